@@ -1,0 +1,1 @@
+"""The installed torch: its public APIs, its OpInfos and their decorators."""

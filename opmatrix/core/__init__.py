@@ -1,0 +1,1 @@
+"""Plain data and the rules that decide on it. Nothing here imports torch."""

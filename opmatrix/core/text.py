@@ -1,0 +1,68 @@
+"""Figures and tables as text. Whatever a user or a test file wrote stays text in every format."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MARKDOWN_SPECIAL = re.compile(r"([\\`*_\[\]<>|~&$!])")
+# What GitHub would turn into a mention, a reference, a link or an emoji.
+_LINKABLE = re.compile(r"(\S*(?:@\w|#\d|\b[Gg][Hh]-\d|://|\bwww\.|:\w+:|\b[0-9a-f]{7,40}\b)\S*)")
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """A share to one decimal, which reads 0% or 100% only when it is exactly that."""
+    if share <= 0:
+        return "0%"
+    if share >= 1:
+        return "100%"
+    return f"{min(max(share * 100, 0.1), 99.9):.1f}%"
+
+
+def one_line(text: str) -> str:
+    """Text without line breaks, and without control characters, which a terminal would obey."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", " ".join(text.split()))
+
+
+def code_span(text: str, *, in_table: bool = False) -> str:
+    text = one_line(text)
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    padding = " " if "`" in text else ""
+    span = f"{fence}{padding}{text}{padding}{fence}" if text else ""
+    return span.replace("|", "\\|") if in_table else span
+
+
+def markdown_text(text: str, *, in_table: bool = False) -> str:
+    """Prose that renders as written, and mentions or links nobody."""
+    parts = _LINKABLE.split(one_line(text))
+    return "".join(
+        code_span(part, in_table=in_table) if index % 2 else _MARKDOWN_SPECIAL.sub(r"\\\1", part)
+        for index, part in enumerate(parts)
+    )
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A table of cells that are Markdown already."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    """CSV in which a spreadsheet finds no formula."""
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(
+        [f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell for cell in row]
+        for row in rows
+    )
+    return buffer.getvalue()
+
+
+def json_text(document: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(document), indent=1).decode() + "\n"

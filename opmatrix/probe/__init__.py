@@ -1,0 +1,1 @@
+"""Measures support by running the transforms."""

@@ -1,0 +1,1 @@
+"""Views of a matrix. They return text and write nothing."""

@@ -1,0 +1,1 @@
+"""What the probe, the tracer and `check` share when they run torch."""

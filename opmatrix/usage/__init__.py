@@ -1,0 +1,1 @@
+"""What programs call: the tracer, its database, rankings and selective-build lists."""
