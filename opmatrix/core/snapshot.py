@@ -155,3 +155,7 @@ def _difference(first: Snapshot, second: Snapshot) -> str:
 def missing_shards(snapshot: Snapshot) -> list[str]:
     total = snapshot.shards[0][1] if snapshot.shards else 0
     return [f"{index}/{total}" for index in range(1, total + 1) if (index, total) not in snapshot.shards]
+
+
+def load_shipped(release: str) -> Snapshot:
+    return load_snapshot(str(SHIPPED / f"{release}.json.gz"))

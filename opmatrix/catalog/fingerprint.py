@@ -1,0 +1,60 @@
+"""Noticing that torch, or a user's library, was rebuilt or edited, without importing it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from opmatrix.core.cache import digest
+from opmatrix.core.errors import OpmatrixError
+
+# Large parts of torch that neither define nor test eager operators.
+_UNRELATED = frozenset(
+    {"__pycache__", "_dynamo", "_export", "_inductor", "ao", "bin", "distributed", "export", "fx", "include"}
+    | {"onnx", "share", "test", "utils"}
+)
+_CODE = (".py", ".so", ".pyd", ".dll", ".dylib")
+_SWITCHES = ("PYTORCH_", "TORCH_", "ATEN_", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+def torch_directory() -> Path:
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise OpmatrixError(
+            f"torch is not installed for {sys.executable}. Install it with `pip install torch`, "
+            "or read a shipped release with `--snapshot VERSION`."
+        )
+    return Path(spec.origin).parent
+
+
+def torch_fingerprint() -> str:
+    switches = sorted(pair for pair in os.environ.items() if pair[0].startswith(_SWITCHES))
+    directory = str(torch_directory())
+    return digest(os.fsencode(directory), sys.version, repr(switches), sorted(_stamps(directory, _UNRELATED)))
+
+
+def module_fingerprint(module: str) -> str:
+    """Covers the whole top-level package, whose other files may hold the kernels."""
+    package = module.partition(".")[0]
+    spec = (find_spec(package) if package.isidentifier() else None) or PathFinder.find_spec(package, [os.getcwd()])
+    if spec is None:
+        return ""  # the import reports it
+    folders = list(spec.submodule_search_locations or ())
+    if not folders and spec.has_location and spec.origin:
+        # A lone module's helpers and extensions lie beside it.
+        return digest(os.fsencode(spec.origin), sorted(_stamps(os.path.dirname(spec.origin), None)))
+    return digest([(os.fsencode(folder), sorted(_stamps(folder, frozenset({"__pycache__"})))) for folder in folders])
+
+
+def _stamps(directory: str, skipped: frozenset[str] | None) -> Iterator[tuple[bytes, int, int]]:
+    """The name, size and time of each code file; below `directory` too, unless `skipped` is None."""
+    with os.scandir(directory) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                if skipped is not None and entry.name not in skipped:
+                    yield from _stamps(entry.path, skipped & {"__pycache__"})
+            elif entry.name.endswith(_CODE) and entry.is_file():
+                status = entry.stat()
+                yield os.fsencode(entry.name), status.st_size, status.st_mtime_ns

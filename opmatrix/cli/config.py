@@ -1,0 +1,32 @@
+"""A project's defaults, from `[tool.opmatrix]` in the nearest pyproject.toml."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from opmatrix.core import toml
+from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.core.files import read_text
+
+
+def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:
+    """The file and its table, whose keys are spelled like the options."""
+    here = Path.cwd()
+    path = next((file for folder in (here, *here.parents) if (file := folder / "pyproject.toml").is_file()), None)
+    if path is None:
+        return here, {}
+    text = read_text(path, "configuration file", toml.SIZE_LIMIT)
+    # Another project's file is not ours to parse, or to find fault with.
+    tools = toml.parse_toml(text, path).get("tool", {}) if "opmatrix" in text.lower() else {}
+    tools = tools if isinstance(tools, dict) else {}
+    if misspelt := [name for name in tools if name.lower() == "opmatrix" != name]:
+        raise OpmatrixError(f"{path}: write [tool.{misspelt[0]}] in lower case, as [tool.opmatrix].")
+    table = tools.get("opmatrix", {})
+    if not isinstance(table, dict):
+        raise OpmatrixError(f"{path}: tool.opmatrix must be a table. Start it with [tool.opmatrix].")
+    table = {key.replace("_", "-"): value for key, value in table.items()}
+    for key in table:
+        if key not in keys:
+            hint = did_you_mean(key.lower(), keys) or f" The keys are {', '.join(keys)}."
+            raise OpmatrixError(f"{path}: unknown key {key!r} in [tool.opmatrix].{hint}")
+    return path, table

@@ -1,0 +1,104 @@
+"""The `opmatrix` command: finds the subcommand, and turns errors into exit statuses."""
+
+import contextlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from opmatrix.core.errors import OpmatrixError, OpmatrixWarning
+from opmatrix.core.version import __version__
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+# Listed here so that `--help` and completion import none of them.
+COMMANDS = {
+    "summary": "Count Yes, No and Unknown for each transform.",
+    "report": "Write the whole matrix as Markdown, HTML, CSV or JSON.",
+    "explain": "Show all the evidence for an operator, kernel or error.",
+    "apis": "Show the funnel from public APIs to tested operators.",
+    "probe": "Run the transforms, and write a snapshot.",
+    "gaps": "Rank the missing kernels and formulas by usage.",
+    "audit": "List where declarations, exemptions and runs disagree.",
+    "diff": "Compare two snapshots, reports or torch releases.",
+    "issue": "Update a tracking issue or a Markdown file.",
+    "trace": "Run a program, and record the operators that it calls.",
+    "usage": "List what a trace recorded.",
+    "oplist": "Write PyTorch's selective-build YAML.",
+    "check": "Find what blocks a transform in your model.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"opmatrix.cli.{cmd_name}").command
+        command.name, command.short_help = cmd_name, COMMANDS[cmd_name]
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(COMMANDS.items())
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            result = super().invoke(ctx)
+            sys.stdout.flush()
+            return result
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="\b\nExample:\n  opmatrix summary --top 125\n\n"
+    "Exit status: 0 done, 1 a gate failed or check found a blocker, 2 bad usage or input, 130 interrupted.",
+)
+@click.version_option(__version__, prog_name="opmatrix")
+def group() -> None:
+    """Which PyTorch operators work under which function transform."""
+
+
+def run(arguments: Sequence[str] | None = None) -> NoReturn:
+    show_as_usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        if issubclass(category, OpmatrixWarning):
+            click.echo(f"warning: {message}", err=True)
+        else:
+            show_as_usual(message, category, *rest)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", OpmatrixWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        try:
+            group.main(arguments, prog_name="opmatrix", windows_expand_args=False)
+        except OpmatrixError as error:
+            click.echo(f"error: {error}", err=True)
+            sys.exit(BAD_INPUT)
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        run()
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            # Python would try again at exit, and print a traceback.
+            with contextlib.suppress(OSError, ValueError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

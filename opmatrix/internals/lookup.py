@@ -1,0 +1,32 @@
+"""Finding torch's private names, which any release may move or drop."""
+
+from importlib import import_module
+from typing import Any
+
+from opmatrix.core.errors import OpmatrixError
+
+
+def find(dotted: str) -> Any:
+    """The object at a dotted path, importing modules on the way, or None where this torch lacks it."""
+    first, *rest = dotted.split(".")
+    found = import_module(first)
+    for depth, part in enumerate(rest, 1):
+        if hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        module = ".".join([first, *rest[:depth]])
+        try:
+            found = import_module(module)
+        except ModuleNotFoundError as error:
+            if error.name and not module.startswith(error.name):
+                raise  # the module is there, and something that it needs is not
+            return None
+    return found
+
+
+def require(dotted: str, feature: str) -> Any:
+    found = find(dotted)
+    if found is None:
+        version = import_module("torch").__version__
+        raise OpmatrixError(f"{feature} needs {dotted}, which torch {version} lacks. Use another torch release for it.")
+    return found

@@ -1,0 +1,55 @@
+"""torch's test database: OpInfos, ModuleInfos, the suite's switches and the GitHub usage count."""
+
+import warnings
+from typing import Any
+
+from opmatrix.internals.lookup import find, require
+
+_TESTING = "torch.testing._internal"
+_FEATURE = "reading OpInfos"
+
+
+def op_db() -> list[Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return list(require(f"{_TESTING}.common_methods_invocations.op_db", _FEATURE))
+
+
+def module_db() -> list[Any]:
+    return list(find(f"{_TESTING}.common_modules.module_db") or ())
+
+
+def opinfo_class() -> Any:
+    return require(f"{_TESTING}.opinfo.core.OpInfo", _FEATURE)
+
+
+def sample_class() -> Any:
+    return require(f"{_TESTING}.opinfo.core.SampleInput", _FEATURE)
+
+
+def dtype_set(*dtypes: Any) -> Any:
+    """The kind of collection that OpInfo insists on for its dtypes."""
+    return require(f"{_TESTING}.common_dtype._dispatch_dtypes", _FEATURE)(dtypes)
+
+
+def suite_flags() -> dict[str, bool]:
+    flags: dict[str, bool] = {}
+    for name in ("common_cuda", "common_utils"):
+        module = find(f"{_TESTING}.{name}")
+        members = vars(module) if module else {}
+        flags.update({key: value for key, value in members.items() if key.isupper() and isinstance(value, bool)})
+    return dict(sorted(flags.items()))
+
+
+def github_counts() -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
+    """Uses of `torch` and of `nn.functional` operators; empty where torch does not carry the count."""
+    module = find("torch._functorch.top_operators_github_usage")
+    return (module.top_torch, module.get_nn_functional_top_list()) if module else ([], [])
+
+
+def without_reseeding() -> None:
+    """Make the wrapper of random OpInfos a plain call: it reseeds, which would hide that they are random."""
+    for name in ("common_methods_invocations", "opinfo.utils", "opinfo.definitions._masked"):
+        module = find(f"{_TESTING}.{name}")
+        if hasattr(module, "wrapper_set_seed"):
+            module.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)

@@ -1,0 +1,163 @@
+"""One run's view of the world: everything is collected on first use."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from opmatrix.catalog.load import installation_key, load_catalog
+from opmatrix.core.cache import Cache, default_directory
+from opmatrix.core.declared import ANY_DEVICE, DeclaredRule
+from opmatrix.core.errors import OpmatrixError, warn
+from opmatrix.core.exemptions import Exemption, Exemptions, load_exemptions
+from opmatrix.core.funnel import Funnel, build_funnel
+from opmatrix.core.matrix import Basis, Matrix, build_matrix
+from opmatrix.core.names import Names
+from opmatrix.core.ranking import Ranking, github_ranking
+from opmatrix.core.records import Catalog, ProbeSettings, SkipLists
+from opmatrix.core.rule import CellRule, Evidence
+from opmatrix.core.snapshot import Snapshot, load_snapshot, merge_snapshots, missing_shards
+from opmatrix.core.transforms import transform_names
+from opmatrix.workspace.checkout import Checkout
+from opmatrix.workspace.measuring import Measured, measure, probe_settings
+from opmatrix.workspace.settings import Settings
+
+
+class Workspace:
+    def __init__(self, settings: Settings) -> None:
+        chosen = [flag for flag in ("top", "all", "ops") if getattr(settings, flag)]
+        if len(chosen) > 1:
+            raise OpmatrixError(f"--{chosen[0]} and --{chosen[1]} both select operators. Give one of them.")
+        self.settings = settings
+        self.transforms = transform_names(settings.transforms)
+        self.evidence = _evidence(settings)
+
+    @cached_property
+    def cache(self) -> Cache:
+        return Cache(None if self.settings.no_cache else self.settings.cache_dir or default_directory())
+
+    @cached_property
+    def snapshot(self) -> Snapshot | None:
+        """What `--snapshot` names. With one, the installed torch is never looked at."""
+        if not self.settings.snapshot:
+            return None
+        snapshot = merge_snapshots([(source, load_snapshot(source)) for source in self.settings.snapshot])
+        if missing := missing_shards(snapshot):
+            warn(f"the snapshot lacks shard {', '.join(missing)}, so those operators are not measured.")
+        return snapshot
+
+    @cached_property
+    def installation(self) -> str:
+        return installation_key(self.settings.imports, self.settings.opinfos)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        if self.snapshot:
+            return self.snapshot.catalog
+        return load_catalog(self.cache, self.installation, self.settings.imports, self.settings.opinfos)
+
+    @cached_property
+    def probe_settings(self) -> ProbeSettings:
+        return probe_settings(self.settings, self.snapshot, self.evidence)
+
+    @property
+    def device(self) -> str:
+        return self.probe_settings.device
+
+    @cached_property
+    def exemptions(self) -> Exemptions:
+        return load_exemptions(self.settings.exemptions)
+
+    @cached_property
+    def github_ranking(self) -> Ranking:
+        return github_ranking(self.catalog, self.exemptions.ignored_in_ranking)
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.catalog, also=self.github_ranking.counts)
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        if not self.settings.usage:
+            return self.github_ranking
+        from opmatrix.usage.sources import load_ranking
+
+        return load_ranking(self.settings.usage, self.settings.weight, self.names, self.github_ranking)
+
+    @cached_property
+    def checkout(self) -> Checkout:
+        return Checkout(self.settings, self.catalog, self.cache, self.device)
+
+    @cached_property
+    def skip_lists(self) -> SkipLists | None:
+        if self.snapshot and not self.settings.gives_test_files:
+            return self.snapshot.skip_lists
+        return self.checkout.skip_lists
+
+    @cached_property
+    def funnel(self) -> Funnel:
+        documented = None if self.snapshot and not self.settings.gives_test_files else self.checkout.documented
+        return build_funnel(self.catalog, documented, self.exemptions.ignored_in_funnel)
+
+    @cached_property
+    def declarations(self) -> DeclaredRule:
+        return DeclaredRule(self.names, None if self.evidence == "measured" else self.skip_lists, self.device)
+
+    @cached_property
+    def exempt_cells(self) -> dict[tuple[str, str], Exemption]:
+        if self.settings.no_exemptions:
+            return {}
+        return self.exemptions.cells(self.catalog.build, self.device, self.names.resolve)
+
+    def selection(self) -> list[str]:
+        settings = self.settings
+        if settings.ops:
+            return self.names.select(settings.ops)
+        if settings.top is not None:
+            if not self.ranking.counts:
+                raise OpmatrixError("--top needs a ranking, and this one is empty. Give one with --usage.")
+            return self.ranking.top(settings.top)
+        rows = [api.operator for api in self.funnel.cared_about]
+        rows += [opinfo.name for opinfo in self.catalog.opinfos if opinfo.origin in self.probe_settings.opinfos]
+        # What a user's programs call belongs to the default selection, in-place operators included.
+        return list(dict.fromkeys(rows + (list(self.ranking.counts) if settings.usage and not settings.all else [])))
+
+    def measured(self, rows: Sequence[str], transforms: Sequence[str]) -> Measured:
+        if self.evidence == "declared":
+            return Measured({}, "")
+        if self.snapshot:
+            return Measured(self.snapshot.measurements, f"snapshot {', '.join(self.settings.snapshot)}")
+        return measure(self, rows, transforms)
+
+    def matrix(self, rows: Sequence[str] | None = None, transforms: Sequence[str] | None = None) -> Matrix:
+        """The matrix of the given rows, or else of the selection. It probes what it lacks."""
+        title = self._selection_title() if rows is None else "chosen operators"
+        rows = self.selection() if rows is None else rows
+        transforms = transforms or self.transforms
+        exempt_cells, declarations = self.exempt_cells, self.declarations  # bad input shows before a long probe
+        measured = self.measured(rows, transforms)
+        skip_lists = None if self.evidence == "measured" else self.skip_lists
+        basis = Basis(
+            self.catalog.build,
+            self.device,
+            self.probe_settings.dtype,
+            self.evidence,
+            title,
+            self.ranking.title,
+            measured.origin,
+            skip_lists.files if skip_lists else (),
+        )
+        rule = CellRule(self.names, self.evidence, declarations, measured.measurements, exempt_cells)
+        return build_matrix(basis, rule, self.ranking, rows, transforms)
+
+    def _selection_title(self) -> str:
+        if self.settings.top is not None:
+            return f"top {self.settings.top}"
+        if self.settings.ops:
+            return "chosen operators"
+        return f"all operators (public by {self.funnel.public_by})"
+
+
+def _evidence(settings: Settings) -> Evidence:
+    any_device = (settings.device or "").strip().lower() == ANY_DEVICE
+    if any_device and settings.evidence not in (None, "declared"):
+        raise OpmatrixError("--device any goes with declared evidence only. Name a device, or use --evidence declared.")
+    return settings.evidence or ("declared" if settings.gives_test_files or any_device else "both")

@@ -1,0 +1,56 @@
+"""Small made-up catalogs and snapshots, for tests that need no torch."""
+
+from opmatrix.core.records import Api, Build, Catalog, Failure, Measurement, OpInfo, ProbeSettings
+from opmatrix.core.snapshot import new_snapshot, save_snapshot
+from opmatrix.core.transforms import DEFAULT_TRANSFORMS
+from opmatrix.core.verdict import Cause
+
+FLOATS = {"cpu": ("float32", "float64")}
+
+
+def opinfo(name, **fields):
+    defaults = {"dtypes": FLOATS, "backward_dtypes": FLOATS, "supports_autograd": True, "supports_forward_ad": True}
+    return OpInfo(name, **{**defaults, **fields})
+
+
+def catalog(opinfos, usage=None, version="2.99.0+cpu", flags=None):
+    """`usage` maps names to GitHub counts. A name in it that has no OpInfo becomes an API without one."""
+    usage = usage or {}
+    tested = {row: each.name for each in opinfos for row in each.rows}
+    apis = tuple(
+        Api(f"torch.{row}", row, has_docstring=True, opinfos=(tested[row],) if row in tested else ())
+        for row in {**tested, **usage}
+    )
+    functional = tuple(pair for pair in usage.items() if pair[0].startswith("nn.functional."))
+    others = tuple(pair for pair in usage.items() if pair not in functional)
+    return Catalog(
+        Build(version, "c0ffee" * 6 + "c0de", "Linux x86_64"), apis, tuple(opinfos), flags or {}, others, functional
+    )
+
+
+def passed(samples=3):
+    return Measurement(passed=samples, dtype="float32")
+
+
+def failed(
+    cause="raises",
+    message="RuntimeError: no",
+    kernels=(),
+    passed=0,
+    call="torch.op(float32[3])",
+    repro="import torch\n",
+):
+    failure = Failure(Cause(cause), message, call, repro=repro)
+    return Measurement(passed=passed, failed=1, dtype="float32", kernels=tuple(kernels), failure=failure)
+
+
+def snapshot(cells, usage=None, version="2.99.0+cpu", device="cpu", opinfos=None, **rest):
+    """`cells` maps each operator to the transforms that did not simply pass: `{"cat": {}, "bincount": {"fast_vmap": failed()}}`."""
+    measurements = {name: {**dict.fromkeys(DEFAULT_TRANSFORMS, passed()), **row} for name, row in cells.items()}
+    listed = opinfos if opinfos is not None else [opinfo(name) for name in cells]
+    return new_snapshot(catalog(listed, usage, version), ProbeSettings(device, "float32"), measurements, **rest)
+
+
+def write_snapshot(path, cells, **options):
+    save_snapshot(snapshot(cells, **options), path)
+    return path
