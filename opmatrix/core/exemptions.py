@@ -11,7 +11,8 @@ from msgspec import Struct
 from opmatrix.core import toml
 from opmatrix.core.errors import OpmatrixError, did_you_mean, warn
 from opmatrix.core.files import read_text
-from opmatrix.core.records import Build, device_type
+from opmatrix.core.names import short_name
+from opmatrix.core.records import KNOWN_DEVICES, Build, device_type
 from opmatrix.core.resources import bundled
 from opmatrix.core.transforms import TRANSFORMS, transform_names
 from opmatrix.core.verdict import Cause, Support
@@ -66,10 +67,10 @@ class Exemption(Struct, frozen=True):
         if not self.torch:
             return True
         from packaging.specifiers import SpecifierSet
-        from packaging.version import Version
 
-        # A nightly or a source build of 2.4 counts as 2.4.
-        return Version(build.version).base_version in SpecifierSet(self.torch)
+        # A nightly, a source build or a vendor's build of 2.4 counts as 2.4.
+        release = re.match(r"[0-9]+(?:\.[0-9]+)*", build.version)
+        return release is not None and release[0] in SpecifierSet(self.torch)
 
 
 class Exemptions(Struct, frozen=True):
@@ -124,9 +125,9 @@ def _read(path: Path, name: str, *, shipped: bool) -> Exemptions:
     text = read_text(path, "exemptions file", toml.SIZE_LIMIT)
     table = toml.parse_toml(text, path)
     if table.get("version", VERSION) != VERSION:
-        raise OpmatrixError(
-            f"{name}: format version {table['version']!r} is not known; this opmatrix reads {VERSION}. Upgrade opmatrix."
-        )
+        newer = isinstance(table["version"], int) and table["version"] > VERSION
+        remedy = "Upgrade opmatrix" if newer else f"Write `version = {VERSION}`"
+        raise OpmatrixError(f"{name}: format version {table['version']!r} is not known; {VERSION} is. {remedy}.")
     document = _convert(table, _Document, name)
     factories = _convert(document.factories, _Factories, f"{name}, [factories]")
     ignore = _convert(document.ignore, _Ignore, f"{name}, [ignore]")
@@ -135,11 +136,29 @@ def _read(path: Path, name: str, *, shipped: bool) -> Exemptions:
         for entry, place in zip(document.exempt, _places(text, name, len(document.exempt)), strict=True)
     ]
     factory = Exemption(
-        tuple(factories.exempt), tuple(TRANSFORMS), factories.reason, f"{name}, [factories]", shipped, cause=Cause.FACTORY
+        tuple(factories.exempt),
+        tuple(TRANSFORMS),
+        factories.reason,
+        f"{name}, [factories]",
+        shipped,
+        cause=Cause.FACTORY,
     )
-    return Exemptions(
-        (factory, *entries), frozenset(factories.need_no_opinfo), frozenset(ignore.funnel), frozenset(ignore.ranking)
-    )
+    in_funnel = frozenset(api for spelling in ignore.funnel for api in _api_names(spelling))
+    in_ranking = frozenset(map(_ranking_name, ignore.ranking))
+    return Exemptions((factory, *entries), frozenset(factories.need_no_opinfo), in_funnel, in_ranking)
+
+
+def _ranking_name(spelling: str) -> str:
+    return re.sub(r"^F\.", "nn.functional.", short_name(spelling.strip()))
+
+
+def _api_names(spelling: str) -> list[str]:
+    """A full name or a glob stands for itself, and a bare name for the function and the method."""
+    spelling = spelling.strip()
+    if spelling.startswith(("torch.", "*")):
+        return [spelling]
+    name = _ranking_name(spelling)
+    return [f"torch.Tensor.{name}"] + ([] if spelling.startswith("Tensor.") else [f"torch.{name}"])
 
 
 def _places(text: str, name: str, count: int) -> list[str]:
@@ -176,6 +195,11 @@ def _exemption(entry: _Entry, place: str, shipped: bool) -> Exemption:
         transforms = transform_names(entry.transforms)
     except OpmatrixError as error:
         raise OpmatrixError(f"{place}: {error}") from None
+    devices = tuple(device_type(device.strip().lower()) for device in entry.devices)
+    for device in devices:
+        # Any name can be an out-of-tree backend, so only a likely slip gets a warning.
+        if device not in KNOWN_DEVICES and (hint := did_you_mean("cuda" if device == "gpu" else device, ["cuda"])):
+            warn(f"{place}: torch has no device {device!r} of its own.{hint}")
     return Exemption(
         tuple(entry.operators),
         transforms,
@@ -184,7 +208,7 @@ def _exemption(entry: _Entry, place: str, shipped: bool) -> Exemption:
         shipped,
         Support(entry.support.strip().lower()),
         torch=entry.torch,
-        devices=tuple(device_type(device.strip().lower()) for device in entry.devices),
+        devices=devices,
         link=entry.link,
     )
 

@@ -3,12 +3,20 @@
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from opmatrix.core.text import one_line
 
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
 _WIDTH_IN_A_PIPE = 120
+
+
+def _window_width() -> int:
+    try:
+        return os.get_terminal_size().columns
+    except OSError:  # Windows calls NUL a terminal
+        return 0
 
 
 class Terminal(NamedTuple):
@@ -19,9 +27,14 @@ class Terminal(NamedTuple):
     def of_stdout(cls) -> "Terminal":
         attached = sys.stdout.isatty()
         columns = os.environ.get("COLUMNS", "")
-        width = int(columns) if columns.isdigit() else os.get_terminal_size().columns if attached else 0
+        width = int(columns) if columns.isdecimal() else _window_width() if attached else 0
         wanted = bool(os.environ.get("FORCE_COLOR")) or (attached and os.environ.get("TERM") != "dumb")
         return cls(max(width or _WIDTH_IN_A_PIPE, 20), wanted and not os.environ.get("NO_COLOR"))
+
+    @classmethod
+    def for_output(cls, output: Path | None) -> "Terminal":
+        """A file gets no colour, and the same bytes whatever the window's size."""
+        return cls.of_stdout() if output is None or str(output) == "-" else cls()
 
     def paint(self, text: str, style: str) -> str:
         return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if self.colour and style else text

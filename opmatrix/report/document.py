@@ -47,8 +47,10 @@ class ForwardAd(Struct, frozen=True):
     with_forward_ad: int
     without_forward_ad: int
     """Differentiable, but only in reverse mode."""
-    working: int
-    """Those with forward AD for which jvp is not No, exemptions aside."""
+    jvp_yes: int
+    """This and the next two split `with_forward_ad` by the verdict under jvp, exemptions aside."""
+    jvp_no: int
+    jvp_unknown: int
 
 
 class Document(Struct, frozen=True, kw_only=True):
@@ -125,7 +127,7 @@ def decode_report(data: bytes, place: str) -> tuple[Document, tuple[OperatorDocu
             raise OpmatrixError(f"{place}: this JSON is not an opmatrix report. {remedy}")
         if header.schema > SCHEMA:
             raise OpmatrixError(
-                f"{place}: report schema {header.schema} is newer than this opmatrix reads ({SCHEMA}). Upgrade opmatrix."
+                f"{place}: schema {header.schema} is newer than this opmatrix reads ({SCHEMA}). Upgrade opmatrix."
             )
         document = msgspec.json.decode(data, type=Document)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:

@@ -29,9 +29,9 @@ def describe_basis(basis: Basis) -> str:
     """One sentence on what a matrix rests on: torch, device and evidence."""
     device = "any device" if basis.device == "any" else basis.device
     files = f"from the OpInfos and {', '.join(basis.test_files)}" if basis.test_files else "from the OpInfos alone"
-    origin = f"{basis.dtype}; {basis.measured}" if basis.measured else basis.dtype
-    measured = f"measured evidence ({origin})"
-    declared = f"declared evidence ({files})"
+    origin = basis.measured if basis.measured.startswith("shipped") else f"from {basis.measured}"
+    measured = f"{basis.dtype} measurements {origin if basis.measured else ''}".strip()
+    declared = f"declarations {files}"
     evidence = {"declared": declared, "measured": measured, "both": f"{measured}, then {declared}"}[basis.evidence]
     return f"torch {basis.build.version} on {device}, by {evidence}."
 
@@ -78,10 +78,10 @@ def advice_on_unknowns(matrix: Matrix) -> list[str]:
 
 def remedy_for(cause: Cause, basis: Basis) -> str:
     """How to get an answer for a cell that is Unknown for this cause."""
-    measure = "measure them with --evidence both" + (" on one --device" if basis.device == "any" else "")
+    measure = "measure with --evidence both" + (" on one --device" if basis.device == "any" else "")
     if cause is Cause.NO_OPINFO:
         own = "give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check"
-        return f"{measure}, which has samples for some, {own}." if basis.evidence == "declared" else f"{own}."
+        return f"{measure}, which has more samples; or {own}." if basis.evidence == "declared" else f"{own}."
     if cause is Cause.UNRESOLVED:
         return f"simplify the skip-list entry that opmatrix explain names, or {measure}."
     if cause is Cause.TIMEOUT:
@@ -89,5 +89,5 @@ def remedy_for(cause: Cause, basis: Basis) -> str:
     if basis.evidence != "declared":
         return "opmatrix explain NAME says why, and opmatrix probe --thorough tries every sample."
     if basis.test_files:
-        return f"PyTorch's tests do not run them; {measure}."
+        return f"the test files do not tell, so {measure}."
     return f"{measure}, or read PyTorch's test files with --pytorch-root DIR, --skip-list FILE or --download."

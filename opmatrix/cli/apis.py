@@ -1,0 +1,82 @@
+"""`opmatrix apis`."""
+
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
+from opmatrix.cli.output import emit
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.funnel import Funnel
+from opmatrix.core.terminal import Terminal
+from opmatrix.core.text import json_text
+from opmatrix.report import apis
+from opmatrix.report.document import SCHEMA
+from opmatrix.report.formats import format_of
+from opmatrix.report.wording import describe_basis
+from opmatrix.workspace.settings import Settings
+from opmatrix.workspace.workspace import Workspace
+
+
+@click.command(
+    epilog=examples(
+        "opmatrix apis",
+        "opmatrix apis --list method-only",
+        "opmatrix apis --list need-opinfo --top 125",
+        "opmatrix apis --per-test --pytorch-root ~/pytorch",
+    )
+)
+@with_settings(SELECTION, EVIDENCE)
+@click.option(
+    "--list",
+    "listed",
+    type=click.Choice(apis.LISTS, case_sensitive=False),
+    help="Print a stage of the funnel; the cared-about APIs that are untested; the methods with no function; "
+    "the operators that need an OpInfo, most used first; or the selection by usage count.",
+)
+@click.option("--per-test", is_flag=True, help="Count Yes, No and Unknown over the OpInfo-tested operators.")
+@format_option("text", "markdown", "csv", "json", default=None)
+@output_option
+def command(
+    settings: Settings, listed: str | None, per_test: bool, output_format: str | None, output: Path | None
+) -> None:
+    """Show the funnel from public overridable APIs down to the operators that an OpInfo tests.
+
+    --top and --ops narrow it to those operators. Without --format, the ending of the -o file picks one, and else it is
+    text.
+    """
+    if listed and per_test:
+        raise OpmatrixError("--list and --per-test print different tables. Give one of them.")
+    workspace = Workspace(settings)
+    funnel, title = workspace.funnel, "all operators"
+    if settings.ops or settings.top is not None:
+        funnel = apis.narrow(funnel, workspace.selection())
+        title = "chosen operators" if settings.ops else f"top {settings.top}"
+    counts = {name: len(apis.stage(funnel, name)) for name in apis.STAGES}
+    document = apis.ApisDocument(SCHEMA, workspace.catalog.build.version, funnel.public_by, title, counts)
+    if listed:
+        document = replace(document, list=listed, names=_names(listed, funnel, workspace))
+    if per_test:
+        matrix = workspace.matrix(sorted({api.operator for api in funnel.tested}))
+        figures = apis.per_test_counts(funnel.tested, matrix)
+        document = replace(document, rests_on=describe_basis(matrix.basis), per_test=figures)
+    match output_format or format_of(output, ("markdown", "csv", "json")):
+        case "json":
+            text = json_text(document)
+        case "csv":
+            text = apis.apis_csv(document)
+        case "markdown":
+            text = apis.apis_markdown(document)
+        case _:
+            text = apis.apis_text(document, Terminal.for_output(output))
+    emit(text, output)
+
+
+def _names(listed: str, funnel: Funnel, workspace: Workspace) -> tuple[apis.Listed, ...]:
+    if listed not in ("need-opinfo", "ranking"):
+        return apis.list_apis(apis.stage(funnel, listed), workspace.ranking)
+    rows = workspace.selection()
+    if listed == "need-opinfo":
+        rows = apis.needing_opinfo(rows, workspace.names, workspace.exemptions.need_no_opinfo)
+    return apis.list_by_count(rows, workspace.ranking)

@@ -1,0 +1,94 @@
+"""`opmatrix summary`."""
+
+import math
+from pathlib import Path
+
+import click
+
+from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
+from opmatrix.cli.output import emit
+from opmatrix.core.matrix import Matrix
+from opmatrix.core.terminal import Terminal
+from opmatrix.core.text import json_text
+from opmatrix.report.document import ForwardAd, summary_document
+from opmatrix.report.formats import format_of
+from opmatrix.report.summary import below_threshold, summary_context, summary_csv, summary_text
+from opmatrix.workspace.settings import Settings
+from opmatrix.workspace.workspace import Workspace
+
+
+def _percentage(text: str) -> float:
+    try:
+        number = float(text.strip().removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= 100:
+        raise click.BadParameter(f"{text!r} is not a percentage. Give a number from 0 to 100, such as 95.")
+    return number
+
+
+@click.command(
+    epilog=examples(
+        "opmatrix summary --top 125",
+        "opmatrix summary --ops 'linalg.*,add_,nn.LSTM' --format markdown",
+        "opmatrix summary --top 60 --transforms vmap,jvp --fail-under 95",
+    )
+)
+@with_settings(SELECTION, EVIDENCE)
+@click.option("--forward-ad", is_flag=True, help="Also count forward AD among the OpInfo-tested operators.")
+@click.option(
+    "--limit",
+    type=click.IntRange(0),
+    default=10,
+    show_default=True,
+    metavar="N",
+    help="How many No or Unknown operators to list; 0 lists all.",
+)
+@click.option(
+    "--fail-under",
+    type=_percentage,
+    metavar="PCT",
+    help="Exit with status 1 if any transform's Yes share of usage is below this.",
+)
+@format_option("text", "markdown", "csv", "json", default=None)
+@output_option
+def command(
+    settings: Settings,
+    forward_ad: bool,
+    limit: int,
+    fail_under: float | None,
+    output_format: str | None,
+    output: Path | None,
+) -> None:
+    """Count Yes, No and Unknown for each transform, plainly and weighted by usage.
+
+    Without --format, the ending of the -o file picks one, and else it is text.
+    """
+    workspace = Workspace(settings)
+    matrix = workspace.matrix()
+    figures = _forward_ad(workspace, matrix) if forward_ad else None
+    match output_format or format_of(output, ("markdown", "csv", "json")):
+        case "json":
+            text = json_text(summary_document(matrix, figures))
+        case "csv":
+            text = summary_csv(matrix, figures)
+        case "markdown":
+            from opmatrix.report.templating import render
+
+            text = render("summary.md.j2", summary_context(matrix, limit, figures))
+        case _:
+            text = summary_text(matrix, Terminal.for_output(output), limit, figures)
+    emit(text, output)
+    if fail_under is not None and (missed := below_threshold(matrix, fail_under)):
+        # Rounded down, so that a share that misses never reads as the threshold itself.
+        listed = ", ".join(f"{name} {math.floor(round(share * 100, 9)) / 100:g}%" for name, share in missed.items())
+        click.echo(f"The Yes share of usage is under {fail_under:g}%: {listed}.", err=True)
+        raise SystemExit(1)
+
+
+def _forward_ad(workspace: Workspace, matrix: Matrix) -> ForwardAd:
+    from opmatrix.report.apis import forward_ad_figures, narrow
+
+    rows = [row.name for row in matrix.rows]
+    under_jvp = matrix if "jvp" in matrix.transforms else workspace.matrix(rows, ["jvp"])
+    return forward_ad_figures(narrow(workspace.funnel, rows).tested, workspace.names, under_jvp)

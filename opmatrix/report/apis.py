@@ -1,0 +1,161 @@
+"""The funnel from overridable APIs to OpInfo-tested operators, and the figures that are taken over its last stage."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from opmatrix.core.funnel import Funnel
+from opmatrix.core.matrix import Matrix
+from opmatrix.core.names import Names
+from opmatrix.core.ranking import Ranking
+from opmatrix.core.records import OP_DB, OWN_SAMPLES, Api, OpInfo
+from opmatrix.core.terminal import Terminal
+from opmatrix.core.text import code_span, csv_text, markdown_table, markdown_text, one_line
+from opmatrix.core.transforms import TRANSFORMS
+from opmatrix.core.verdict import Support
+from opmatrix.report.document import ForwardAd
+
+STAGES = {
+    "apis": "public overridable APIs",
+    "operators": "less the methods that have a function of the same name",
+    "out-of-place": "less the in-place ones",
+    "cared-about": "less those that exemptions.toml ignores",
+    "tested": "those that an OpInfo tests",
+}
+LISTS = (*STAGES, "untested", "method-only", "need-opinfo", "ranking")
+_PUBLIC_BY = {
+    "docs": "Public means listed in PyTorch's docs.",
+    "introspection": "Public means by introspection: a public name with a docstring or an OpInfo. "
+    "With --pytorch-root, PyTorch's docs decide.",
+}
+
+
+class Listed(Struct, frozen=True):
+    name: str
+    usage: float
+
+
+class PerTest(Struct, frozen=True):
+    test: str
+    yes: int
+    no: int
+    unknown: int
+
+
+class ApisDocument(Struct, frozen=True):
+    schema: int
+    torch: str
+    public_by: str
+    selection: str
+    funnel: dict[str, int]
+    rests_on: str | UnsetType = UNSET
+    per_test: dict[str, PerTest] | UnsetType = UNSET
+    list: str | UnsetType = UNSET
+    names: tuple[Listed, ...] | UnsetType = UNSET
+
+
+def narrow(funnel: Funnel, rows: Collection[str]) -> Funnel:
+    """The part of a funnel that these rows answer for."""
+    wanted = set(rows)
+    stages = {name: stage for name, stage in msgspec.structs.asdict(funnel).items() if isinstance(stage, tuple)}
+    kept = {name: tuple(api for api in stage if api.operator in wanted) for name, stage in stages.items()}
+    return msgspec.structs.replace(funnel, **kept)
+
+
+def stage(funnel: Funnel, name: str) -> tuple[Api, ...]:
+    if name == "untested":
+        return tuple(api for api in funnel.cared_about if not api.opinfos)
+    apis: tuple[Api, ...] = getattr(funnel, name.replace("-", "_"))
+    return apis
+
+
+def list_apis(apis: Iterable[Api], ranking: Ranking) -> tuple[Listed, ...]:
+    return tuple(Listed(api.name, ranking.count(api.operator)) for api in sorted(apis, key=lambda api: api.name))
+
+
+def list_by_count(rows: Iterable[str], ranking: Ranking) -> tuple[Listed, ...]:
+    """By raw count, unlike a matrix, which puts an operator that weighs nothing last."""
+    position = {row: index for index, row in enumerate(ranking.counts)}
+    ordered = sorted(rows, key=lambda row: (-ranking.count(row), position.get(row, len(position)), row))
+    return tuple(Listed(row, ranking.count(row)) for row in ordered)
+
+
+def needing_opinfo(rows: Iterable[str], names: Names, need_none: Collection[str]) -> list[str]:
+    """opmatrix's own samples do not count: PyTorch's tests still lack one."""
+    spared = {names.resolve(name) for name in need_none}
+    return [row for row in rows if row not in spared and all(each.origin == OWN_SAMPLES for each in names.opinfos(row))]
+
+
+def per_test_counts(tested: Sequence[Api], matrix: Matrix) -> dict[str, PerTest]:
+    cells = {row.name: row.cells for row in matrix.rows}
+    found = {}
+    for name in matrix.transforms:
+        counts = Counter(cells[api.operator][name].verdict.support for api in tested)
+        found[name] = PerTest(TRANSFORMS[name].test, counts[Support.YES], counts[Support.NO], counts[Support.UNKNOWN])
+    return found
+
+
+def forward_ad_figures(tested: Sequence[Api], names: Names, under_jvp: Matrix) -> ForwardAd:
+    """As discover_coverage does, this takes an operator's flags from its first OpInfo."""
+    verdicts = {row.name: row.cells["jvp"].unexempted for row in under_jvp.rows}
+    firsts = [(api, first) for api in tested if (first := _first_opinfo(api, names))]
+    differentiable = [(api, first) for api, first in firsts if first.supports_autograd]
+    forward = [api for api, first in differentiable if first.supports_forward_ad]
+    counts = Counter(verdicts[api.operator].support for api in forward)
+    return ForwardAd(
+        operators=len(tested),
+        differentiable=len(differentiable),
+        with_forward_ad=len(forward),
+        without_forward_ad=len(differentiable) - len(forward),
+        jvp_yes=counts[Support.YES],
+        jvp_no=counts[Support.NO],
+        jvp_unknown=counts[Support.UNKNOWN],
+    )
+
+
+def _first_opinfo(api: Api, names: Names) -> OpInfo | None:
+    opinfos = (each for name in api.opinfos for each in names.opinfos(name))
+    return next((each for each in opinfos if each.origin == OP_DB), None)
+
+
+def _table(document: ApisDocument) -> tuple[list[str], list[list[object]], str]:
+    """The header, rows and alignment of whichever of its three tables was asked for."""
+    if not isinstance(document.names, UnsetType):
+        return ["name", "usage"], [[each.name, each.usage] for each in document.names], "lr"
+    if not isinstance(document.per_test, UnsetType):
+        rows = [[name, *msgspec.structs.astuple(counts)] for name, counts in document.per_test.items()]
+        return ["transform", "test", "yes", "no", "unknown"], rows, "llrrr"
+    return ["stage", "count", "holds"], [[name, count, STAGES[name]] for name, count in document.funnel.items()], "lrl"
+
+
+def _caption(document: ApisDocument) -> str:
+    if isinstance(document.rests_on, UnsetType):
+        return f"torch {document.torch} ({document.selection}). {_PUBLIC_BY[document.public_by]}"
+    return f"{document.rests_on} Over the {document.funnel['tested']} OpInfo-tested operators ({document.selection})."
+
+
+def apis_text(document: ApisDocument, terminal: Terminal) -> str:
+    header, rows, align = _table(document)
+    if isinstance(document.names, UnsetType):
+        return f"{terminal.wrap(_caption(document))}\n\n{terminal.table(header, rows, align)}\n"
+    # A list has a line for each name and nothing else, for `wc -l` and `grep`.
+    if document.list not in ("need-opinfo", "ranking"):
+        return "".join(f"{one_line(each.name)}\n" for each in document.names)
+    width = max((len(each.name) for each in document.names), default=0)
+    return "".join(f"{one_line(each.name):{width}}  {round(each.usage, 3)}\n" for each in document.names)
+
+
+def apis_csv(document: ApisDocument) -> str:
+    header, rows, _ = _table(document)
+    return csv_text([header, *rows])
+
+
+def apis_markdown(document: ApisDocument) -> str:
+    header, rows, _ = _table(document)
+    cells = [
+        [code_span(str(first), in_table=True), *(markdown_text(str(cell), in_table=True) for cell in rest)]
+        for first, *rest in rows
+    ]
+    return f"{markdown_text(_caption(document))}\n\n{markdown_table(header, cells)}"

@@ -1,0 +1,182 @@
+"""Everything that is known about one operator, as the document that `explain --format json` prints."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from opmatrix.core.declared import DeclaredRule
+from opmatrix.core.matrix import Matrix
+from opmatrix.core.measured import describe_samples, measured_verdict
+from opmatrix.core.messages import Obstacle
+from opmatrix.core.names import Names
+from opmatrix.core.records import Catalog, OpInfo, device_type
+from opmatrix.core.rule import Cell, Evidence
+from opmatrix.core.transforms import TRANSFORMS
+from opmatrix.core.verdict import Support, Verdict
+from opmatrix.report.document import SCHEMA
+from opmatrix.report.question import Question
+from opmatrix.report.releases import Release
+from opmatrix.report.wording import describe_basis, remedy_for
+
+
+class ExemptionNote(Struct, frozen=True):
+    support: Support
+    reason: str
+    place: str
+    link: str
+    applied: bool
+    """False when a measured wrong result or crash overrules it."""
+
+
+class DeclarationNote(Struct, frozen=True):
+    kind: str
+    active: bool
+    place: str
+    description: str
+
+
+class CellEvidence(Struct, frozen=True):
+    verdict: Verdict
+    disagrees: bool
+    exemption: ExemptionNote | None
+    measured: Verdict | None
+    samples: str
+    declared: Verdict | None
+    declarations: tuple[DeclarationNote, ...]
+    remedy: str
+    """How to get an answer for an Unknown."""
+    repro: str
+    releases: dict[str, Verdict | None]
+    """What was measured on the CPU in each shipped release, exemptions aside. None where it was not run."""
+
+
+class OpInfoNote(Struct, frozen=True):
+    name: str
+    variant: str
+    origin: str
+    runs_on_device: bool
+    dtypes: tuple[str, ...]
+    supports_autograd: bool
+    supports_forward_ad: bool
+    supports_fwgrad_bwgrad: bool
+
+
+class OperatorEvidence(Struct, frozen=True):
+    name: str
+    apis: tuple[str, ...]
+    namesakes: tuple[str, ...]
+    """Other rows that the user may have meant: `nn.functional.dropout` for `dropout`."""
+    usage: float
+    usage_share: float
+    """Of the whole ranking."""
+    ranking: str
+    opinfos: tuple[OpInfoNote, ...]
+    cells: dict[str, CellEvidence]
+
+
+class Explanation(Struct, frozen=True):
+    schema: int
+    torch: str
+    device: str
+    evidence: Evidence
+    rests_on: str
+    kernel: str | None
+    other_kernels: tuple[str, ...]
+    obstacle: Obstacle | None
+    meaning: str
+    candidates: dict[str, tuple[str, ...]]
+    """The operators that a kernel or message may come from, with the transforms under which their runs met it."""
+    operator: OperatorEvidence | None
+
+
+def build_explanation(
+    question: Question,
+    matrix: Matrix,
+    catalog: Catalog,
+    names: Names,
+    declarations: DeclaredRule,
+    releases: Sequence[Release],
+) -> Explanation:
+    """`matrix` holds the question's subject alone, or no row."""
+    basis = matrix.basis
+    operator = None
+    for row in matrix.rows:
+        history = {release.version: release.cells(row.name) for release in releases}
+        cells = {
+            transform: _cell_evidence(
+                cell,
+                _declarations(declarations, row.name, transform) if cell.declared else (),
+                remedy_for(cell.verdict.cause, basis) if cell.verdict is cell.unexempted else "",
+                {
+                    version: measured_verdict(runs[transform]) if transform in runs else None
+                    for version, runs in history.items()
+                },
+            )
+            for transform, cell in row.cells.items()
+        }
+        apis = tuple(api.name for api in catalog.apis if api.operator == row.name)
+        notes = tuple(_opinfo_note(opinfo, basis.device) for opinfo in names.opinfos(row.name))
+        namesakes = _namesakes(row.name, names)
+        operator = OperatorEvidence(
+            row.name, apis, namesakes, row.usage, matrix.usage_share, basis.ranking, notes, cells
+        )
+    asked_by_name = question.kernel is None and question.obstacle is None
+    return Explanation(
+        SCHEMA,
+        basis.build.version,
+        basis.device,
+        basis.evidence,
+        describe_basis(basis),
+        question.kernel,
+        question.other_kernels,
+        question.obstacle,
+        question.meaning,
+        {} if asked_by_name else {row: question.seen_in.get(row, ()) for row in question.operators},
+        operator,
+    )
+
+
+def _namesakes(row: str, names: Names) -> tuple[str, ...]:
+    last = row.rpartition(".")[2].lower()
+    return tuple(sorted(each for each in names.rows if each != row and each.rpartition(".")[2].lower() == last))
+
+
+def _declarations(rule: DeclaredRule, row: str, transform: str) -> tuple[DeclarationNote, ...]:
+    notes = (
+        DeclarationNote(each.declaration.kind, each.active, each.declaration.place, each.describe())
+        for each in rule.findings(row, TRANSFORMS[transform])
+    )
+    return tuple(dict.fromkeys(notes))
+
+
+def _cell_evidence(
+    cell: Cell, declarations: tuple[DeclarationNote, ...], remedy: str, releases: dict[str, Verdict | None]
+) -> CellEvidence:
+    entry = cell.exemption
+    applied = cell.verdict != cell.unexempted
+    return CellEvidence(
+        cell.verdict,
+        cell.disagrees,
+        ExemptionNote(entry.support, entry.reason, entry.place, entry.link, applied) if entry else None,
+        cell.measured,
+        describe_samples(cell.measurement) if cell.measurement else "",
+        cell.declared,
+        declarations,
+        remedy if cell.verdict.support is Support.UNKNOWN else "",
+        cell.repro,
+        releases,
+    )
+
+
+def _opinfo_note(opinfo: OpInfo, device: str) -> OpInfoNote:
+    device = device_type(device)
+    return OpInfoNote(
+        opinfo.name,
+        opinfo.variant,
+        opinfo.origin,
+        device == "any" or opinfo.runs_on(device),
+        opinfo.dtypes_on(device),
+        opinfo.supports_autograd,
+        opinfo.supports_forward_ad,
+        opinfo.supports_fwgrad_bwgrad,
+    )

@@ -1,0 +1,70 @@
+"""From an ATen kernel's name to the operators that are named after it."""
+
+import re
+
+from opmatrix.core.names import Names, aten_base_name
+
+_PASS = re.compile(r"_(?:double_backward|backward|forward|jvp)(?:_.*)?$")
+_BACKEND = re.compile(r"^(?:_+|(?:native|cudnn|miopen|mkldnn|mps|thnn|slow|fused|unsafe|safe)_)")
+_IMPLEMENTATION = re.compile(
+    r"(?:_(?:with_indices|with_update|no_update|no_training|legit|functional|interface|impl|helper|dense|sparse|"
+    r"for_cpu|cpu|copy|ex|out|[123]d)|(?<=[a-z])2|_)$"
+)
+# Kernels whose public function goes by another name.
+_FAMILIES = {
+    r"conv(?:olution|_depthwise|_dilated)": ("conv2d", "conv1d", "conv3d", "conv_transpose2d"),
+    r"grid_sampler": ("grid_sample",),
+    r"affine_grid_generator": ("affine_grid",),
+    r"upsample_": ("interpolate",),
+    r"(?:reflection|replication|constant)_pad|pad_(?:circular|enum)": ("nn.functional.pad",),
+    r"scaled_dot_product_|(?:flash|efficient)_attention": ("scaled_dot_product_attention",),
+    r"nll_loss": ("nll_loss", "cross_entropy"),
+    r"cross_entropy_loss": ("cross_entropy",),
+    r"threshold$": ("nn.functional.threshold", "nn.functional.relu"),
+    r"log_sigmoid": ("logsigmoid",),
+    r"rrelu_with_noise": ("nn.functional.rrelu",),
+    r"im2col": ("nn.functional.unfold",),
+    r"col2im": ("nn.functional.fold",),
+    r"rnn_layer|lstm(?!_cell)": ("nn.LSTM",),
+    r"lstm_cell": ("nn.LSTMCell",),
+    r"gru(?!_cell)": ("nn.GRU",),
+    r"gru_cell": ("nn.GRUCell",),
+    r"rnn(?:_tanh|_relu)?$": ("nn.RNN", "nn.LSTM", "nn.GRU"),
+    r"fft_[cr]2[cr]": ("fft.fft", "fft.rfft", "fft.irfft"),
+    r"local_scalar": ("item",),
+    r"to_copy": ("to",),
+    r"trilinear": ("bilinear",),
+}
+
+
+def as_kernel(spelling: str) -> str | None:
+    """`aten::add.Tensor` for `torch.ops.aten.add.Tensor`, or `aten::cdist_backward` for the node `CdistBackward0`."""
+    if aten_base_name(spelling) is not None:
+        return "aten::" + re.split(r"aten(?:::|\.)", spelling, maxsplit=1)[1].removesuffix(".default")
+    if re.fullmatch(r"\w+::\w+(?:\.\w+)?", spelling):
+        return spelling
+    if node := re.fullmatch(r"([A-Z]\w*Backward)\d*", spelling):
+        return "aten::" + re.sub(r"(?<!^)(?<!\d(?=D))(?=[A-Z])", "_", node[1]).lower()
+    return None
+
+
+def same_kernel(wanted: str, kernel: str) -> bool:
+    """A name without an overload stands for all of them."""
+    return wanted in (kernel, kernel.partition(".")[0])
+
+
+def operators_named_after(kernel: str, names: Names) -> list[str]:
+    """Peel off what marks a pass, a backend or an implementation, until an operator's name is left."""
+    base = aten_base_name(kernel)
+    if base is None:
+        return [row] if (row := names.resolve(kernel)) else []
+    found: list[str | None] = []
+    while base:
+        found.append(names.resolve(f"aten::{base}"))
+        for pattern, family in _FAMILIES.items():
+            found += map(names.resolve, family) if re.match(pattern, base) else ()
+        if any(row and names.opinfos(row) for row in found):
+            break
+        peeled = (pattern.sub("", base) for pattern in (_PASS, _BACKEND, _IMPLEMENTATION))
+        base = next((shorter for shorter in peeled if shorter != base), "")
+    return sorted(dict.fromkeys(filter(None, found)), key=lambda row: not names.opinfos(row))

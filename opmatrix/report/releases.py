@@ -1,0 +1,36 @@
+"""The measurements of the shipped torch releases, decoded an operator at a time."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.records import Measurement, Measurements
+from opmatrix.core.snapshot import SHIPPED, read_json, shipped_releases
+
+
+class _Skimmed(msgspec.Struct):
+    measurements: dict[str, msgspec.Raw]
+
+
+class Release:
+    def __init__(self, version: str) -> None:
+        self.version = version
+        path = SHIPPED / f"{version}.json.gz"
+        try:
+            self._rows = msgspec.json.decode(read_json(path, "snapshot"), type=_Skimmed).measurements
+        except msgspec.MsgspecError as error:
+            raise OpmatrixError(f"{path}: this snapshot is damaged ({error}). Install opmatrix again.") from None
+
+    def cells(self, row: str) -> dict[str, Measurement]:
+        return msgspec.json.decode(self._rows[row], type=dict[str, Measurement]) if row in self._rows else {}
+
+    def mentioning(self, text: str) -> Measurements:
+        """The operators in whose measurements `text` occurs."""
+        needle = text.encode(errors="replace")
+        return {row: self.cells(row) for row, raw in self._rows.items() if needle in bytes(raw)}
+
+
+def load_releases() -> Iterator[Release]:
+    """Oldest first."""
+    return map(Release, shipped_releases())
