@@ -73,6 +73,6 @@ def _row_of_operator(method: str, rows: set[str]) -> str | None:
         return None
     word = method[2:-2]
     readings = [(word, ""), (word.removeprefix("i"), "_"), (word.removeprefix("r"), "")]
-    if word in ("int", "float", "bool", "complex", "long", "index"):
+    if word in ("int", "float", "bool", "complex", "long", "index", "nonzero"):
         return None  # these give Python numbers, unlike the methods of the same names
     return next((row for stem, mark in readings if (row := _PROTOCOL.get(stem, stem) + mark) in rows), None)

@@ -26,6 +26,6 @@ def main() -> None:
             f"torch or its OpInfos failed to import: {brief(error)}. "
             "Reinstall torch, with expecttest and a numpy that suits it, or use `--snapshot VERSION`."
         )
-    with open(replies.fileno(), "wb") as buffered:
-        buffered.write(msgspec.json.encode(reply))
+    replies.write(msgspec.json.encode(reply))
+    replies.flush()
     os._exit(0)  # tearing torch down takes most of a second

@@ -30,7 +30,7 @@ def start_child(module: str, stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
 
 def claim_stdout() -> BinaryIO:
     """In a child: keep the pipe to the parent for replies, and send whatever else is printed to stderr."""
-    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     return replies
 

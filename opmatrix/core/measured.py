@@ -21,7 +21,7 @@ def measured_verdict(measurement: Measurement) -> Verdict:
     if failure := measurement.failure:
         variant = f" (variant {failure.variant})" if failure.variant else ""
         detail = f"{failure.call}{variant}: {failure.message}" if failure.call else failure.message
-        partial = measurement.passed > 0
+        partial = failure.partial or measurement.passed > 0
         return Verdict(
             Support.NO, Source.MEASURED, failure.cause, detail, partial, measurement.kernels, measurement.conditions
         )
@@ -33,6 +33,6 @@ def measured_verdict(measurement: Measurement) -> Verdict:
             Support.YES, Source.MEASURED, Cause.PASSED, detail, False, measurement.kernels, measurement.conditions
         )
     if measurement.not_differentiable:
-        detail = "No floating output depends on a floating input."
-        return Verdict(Support.YES, Source.MEASURED, Cause.NOT_DIFFERENTIABLE, detail)
+        detail = "For autograd, no floating output depends on a floating input."
+        return Verdict(Support.YES, Source.MEASURED, Cause.NOT_DIFFERENTIABLE, detail, conditions=measurement.conditions)
     return unknown(Cause.UNTESTED, f"No sample was conclusive: {measurement.note}")

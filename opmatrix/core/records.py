@@ -75,6 +75,9 @@ class Declaration(Record, frozen=True):
             or (OTHER_DEVICES in self.devices and device not in KNOWN_DEVICES)
         )
 
+    def keeps_off(self, device: str) -> bool:
+        return self.kind == "only" and self.active and self.test is None and self.applies_on(device)
+
 
 class OpInfo(Record, frozen=True):
     """One variant of an operator that has samples."""
@@ -112,10 +115,7 @@ class OpInfo(Record, frozen=True):
         return self.backward_dtypes.get(device, self.backward_dtypes.get("cpu", ()))
 
     def runs_on(self, device: str) -> bool:
-        return bool(self.dtypes_on(device)) and not any(
-            each.kind == "only" and each.active and each.test is None and each.applies_on(device)
-            for each in self.decorators
-        )
+        return bool(self.dtypes_on(device)) and not any(each.keeps_off(device) for each in self.decorators)
 
 
 class Api(Record, frozen=True):
@@ -149,6 +149,8 @@ class FoundTest(Record, frozen=True):
     dtypes: tuple[str, ...] | None = None
     """The dtypes that it allows; None is every supported one."""
     one_dtype: bool = False
+    operators: tuple[tuple[str, str], ...] | None = None
+    """The only OpInfos that it runs for, by name and variant; None is all of `op_db`."""
     skips_inplace_operators: bool = False
     skipped_inplace_variants: tuple[str, ...] = ()
     runs_without_forward_ad: tuple[str, ...] = ()
@@ -172,7 +174,9 @@ class Failure(Record, frozen=True):
     call: str = ""
     variant: str = ""
     repro: str = ""
-    """A script that was run and showed the failure."""
+    """A script that needs only torch and shows the failure."""
+    partial: bool = False
+    """Whether some other call, or another way of batching this one, passed."""
 
 
 class Measurement(Record, frozen=True):

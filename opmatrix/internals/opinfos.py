@@ -33,7 +33,7 @@ def dtype_set(*dtypes: Any) -> Any:
 
 
 def suite_flags() -> dict[str, bool]:
-    flags: dict[str, bool] = {}
+    flags = {"TEST_XPU": False}  # older than the switch
     for name in ("common_cuda", "common_utils"):
         module = find(f"{_TESTING}.{name}")
         members = vars(module) if module else {}

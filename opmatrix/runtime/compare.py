@@ -37,7 +37,7 @@ class Tolerance(NamedTuple):
     """The smallest magnitude that an error is measured against, so that noise around zero is no miss."""
 
 
-DOUBLE = Tolerance(1e-5, 1e-2, 1e-4)
+DOUBLE = Tolerance(1e-5, 2e-3, 1e-4)
 SINGLE = Tolerance(2e-3, 1e-1, 1e-3)
 HALF = Tolerance(1e-1, float("inf"), 1e-1)
 _SHARE_OF_LARGEST = 1e-2

@@ -1,0 +1,98 @@
+import re
+import zlib
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from opmatrix.cli import options
+from opmatrix.cli.output import emit
+from opmatrix.core.declared import ANY_DEVICE
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.measured import measured_verdict
+from opmatrix.core.snapshot import Snapshot, encode_snapshot, new_snapshot, save_snapshot
+from opmatrix.core.terminal import Terminal
+from opmatrix.core.text import plural
+from opmatrix.core.verdict import FAILURES_WORST_FIRST, Cause, Support
+from opmatrix.workspace.measuring import probe_here
+from opmatrix.workspace.settings import Settings
+from opmatrix.workspace.workspace import Workspace
+
+
+@click.command(
+    epilog=options.examples(
+        "opmatrix probe --top 125 -o top.json",
+        "opmatrix probe --ops '*' --device cuda --shard 1/4 -o part1.json.gz",
+        "opmatrix probe --opinfos mylib.testing:op_db --ops 'mylib.*'",
+    )
+)
+@options.with_settings(options.SELECTION, options.PROBING, options.TEST_FILES, ("exemptions",), options.CACHE)
+@click.option("--shard", metavar="K/N", help="Probe only the Kth of N parts of the selection.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write a snapshot, compressed if the name ends in .gz; `-` is stdout.",
+)
+def command(settings: Settings, shard: str | None, output: Path | None) -> None:
+    """Run the transforms on the installed torch.
+
+    Shipped measurements are never used here. What is finished is cached, so an interrupted run goes on from there.
+    """
+    part = _parse_shard(shard) if shard else None
+    if output and not output.absolute().parent.is_dir():
+        raise OpmatrixError(f"{output}: its folder does not exist. Create it first.")
+    workspace = Workspace(settings)
+    if workspace.device == ANY_DEVICE:
+        raise OpmatrixError("--device any goes with declared evidence only. Name a device to probe.")
+    rows = [row for row in workspace.selection() if workspace.names.opinfos(row)]
+    if not rows:
+        raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
+    if part:
+        # By name, so that machines agree whatever each has selected or cached.
+        rows = [row for row in rows if zlib.crc32(row.encode()) % part[1] == part[0] - 1]
+    skip_lists = workspace.skip_lists
+    measurements = probe_here(workspace, {row: list(workspace.transforms) for row in rows})
+    snapshot = new_snapshot(
+        workspace.catalog, workspace.probe_settings, measurements, skip_lists=skip_lists, shards=(part,) if part else ()
+    )
+    if str(output) == "-":
+        emit(encode_snapshot(snapshot).decode())
+        return
+    if output:
+        save_snapshot(snapshot, output)
+    emit(_overview(snapshot, workspace.transforms, Terminal.of_stdout()))
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", text.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise OpmatrixError(f"--shard {text}: write K/N with K from 1 to N, such as 2/4.")
+    return int(match[1]), int(match[2])
+
+
+def _overview(snapshot: Snapshot, transforms: tuple[str, ...], terminal: Terminal) -> str:
+    rows, wrong = [], set()
+    for transform in transforms:
+        verdicts = {row: measured_verdict(cells[transform]) for row, cells in snapshot.measurements.items()}
+        supports = Counter(verdict.support for verdict in verdicts.values())
+        causes = Counter(verdict.cause for verdict in verdicts.values())
+        rows.append(
+            [
+                transform,
+                supports[Support.YES],
+                *map(causes.__getitem__, FAILURES_WORST_FIRST),
+                supports[Support.UNKNOWN],
+            ]
+        )
+        wrong |= {row for row, verdict in verdicts.items() if verdict.cause is Cause.WRONG_RESULT}
+    title = (
+        f"Probed {plural(len(snapshot.measurements), 'operator')} on torch {snapshot.catalog.build.version}, "
+        f"{snapshot.settings.device}, {snapshot.settings.dtype}. No exemptions are applied here."
+    )
+    header = ["transform", "yes", *map(str, FAILURES_WORST_FIRST), "unknown"]
+    parts = [terminal.wrap(title), terminal.table(header, rows, "lrrrrrr")]
+    if wrong:
+        parts.append(terminal.wrap(f"Wrong results: {', '.join(sorted(wrong))}. See `opmatrix explain NAME --repro`."))
+    return "\n\n".join(parts)

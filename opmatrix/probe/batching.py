@@ -1,0 +1,173 @@
+"""Judging vmap against a loop, for every way of batching a problem."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch.func import vmap
+
+from opmatrix.core.messages import Obstacle, brief, diagnose
+from opmatrix.core.verdict import Cause
+from opmatrix.probe import repro
+from opmatrix.probe.doubts import doubt_about, has_repeated_indices
+from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
+from opmatrix.probe.problem import Problem, Tensors
+from opmatrix.probe.watch import Watch
+from opmatrix.runtime.compare import Tolerance, compare, compare_types, tolerance_for
+from opmatrix.runtime.observe import Observation, observe
+
+RANDOMNESS = 'randomness="different"'
+WRITTEN = "the tensors that it writes to are batched"
+_PLAINLY_EQUAL = Tolerance(rounding=5e-5, miss=float("inf"), floor=1e-4)
+"""A match this close at the probed dtype needs no second run in double precision."""
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Two members that differ in the batched inputs."""
+
+    problem: Problem
+    batched: frozenset[int]
+
+    @cached_property
+    def _second(self) -> tuple[Tensors, Tensors]:
+        """The second member and its outputs. Where mixing two draws makes an invalid call, it repeats the first."""
+        problem = self.problem
+        pairs = enumerate(zip(problem.first, problem.second, strict=True))
+        inputs = tuple(second if index in self.batched else first for index, (first, second) in pairs)
+        try:
+            outputs = problem.function(*inputs)
+        except Exception:
+            return problem.first, problem.outputs
+        return (inputs, outputs) if compare_types(outputs, problem.outputs).same else (problem.first, problem.outputs)
+
+    @property
+    def members(self) -> tuple[Tensors, Tensors]:
+        return self.problem.first, self._second[0]
+
+    @cached_property
+    def looped(self) -> list[torch.Tensor]:
+        return [torch.stack(pair) for pair in zip(self.problem.outputs, self._second[1], strict=True)]
+
+    def dims(self, last: bool) -> repro.Dims:
+        first = self.problem.first
+        return tuple((each.dim() if last else 0) if index in self.batched else None for index, each in enumerate(first))
+
+    def inputs(self, dims: repro.Dims) -> list[torch.Tensor]:
+        return [a if dim is None else torch.stack((a, b), dim) for a, b, dim in zip(*self.members, dims, strict=True)]
+
+    def script(self, dims: repro.Dims, shows: str, tolerance: Tolerance | None = None) -> repro.Script:
+        return lambda fidelity: repro.batching_script(self.problem, self.inputs(dims), dims, shows, tolerance)(fidelity)
+
+    def run(self, dims: repro.Dims, watch: Watch) -> Observation:
+        function, inputs = vmap(self.problem.function, dims, randomness=self.problem.randomness), self.inputs(dims)
+        return watch.transformed(
+            lambda: observe(lambda: function(*inputs)), repro.unchecked(self.script(dims, "error"))
+        )
+
+
+def _batched_sets(problem: Problem) -> Iterator[frozenset[int]]:
+    everything = frozenset(range(len(problem.first)))
+    yield from dict.fromkeys([everything, *(problem.written | frozenset(group) for group in problem.groups)])
+
+
+def judge_batching(problem: Problem, in_double: Callable[[], Problem], watch: Watch) -> Outcome:
+    trials = []
+    for batched in _batched_sets(problem):
+        batch = _Batch(problem, batched)
+        for dims in dict.fromkeys([batch.dims(last=False), batch.dims(last=True)]):
+            observation = batch.run(dims, watch)
+            if observation.error and not problem.is_random and _wants_randomness(observation.error):
+                # It drew no numbers this time, as with p=0, and vmap asks all the same.
+                return judge_batching(
+                    replace(problem, is_random=True), lambda: replace(in_double(), is_random=True), watch
+                )
+            trials.append(_judge_trial(batch, dims, observation, in_double, watch))
+    return _combined(trials, problem)
+
+
+def _wants_randomness(error: Exception) -> bool:
+    return diagnose(str(error)).obstacle is Obstacle.RANDOMNESS
+
+
+def _combined(trials: Sequence[Outcome], problem: Problem) -> Outcome:
+    worst = min(trials, key=lambda trial: (trial.status is not Status.FAILED, trial.status is Status.PASSED))
+    passed = [trial for trial in trials if trial.status is Status.PASSED]
+    return Outcome(
+        worst.status,
+        worst.note,
+        [finding for trial in trials for finding in trial.findings],
+        (RANDOMNESS,) * problem.is_random + (WRITTEN,) * (bool(problem.written) and len(problem.groups) > 1),
+        works_somehow=bool(passed),
+        works_somehow_fast=any(not trial.findings for trial in passed),
+    )
+
+
+def _context(problem: Problem, dims: repro.Dims) -> str:
+    if None not in dims and not any(dims):
+        return ""
+    batched = [(name, dim) for name, dim in zip(problem.names, dims, strict=True) if dim is not None]
+    roles = {"x": "tensor", "u": "cotangent", "t": "tangent"}
+    names = [f"{roles[name[0]]} {int(name[1:]) + 1}" for name, _ in batched]
+    which = "all tensors" if None not in dims else "only " + ", ".join(names if len(names) < 4 else [*names[:2], "..."])
+    return f"with {which} batched{' along the last dimension' if any(dims) else ''}, "
+
+
+def _judge_trial(
+    batch: _Batch, dims: repro.Dims, observation: Observation, in_double: Callable[[], Problem], watch: Watch
+) -> Outcome:
+    if error := observation.error:
+        script = repro.showing_error(batch.script(dims, "error"), error)
+        outcome = failed(raised(error, script, _context(batch.problem, dims)))
+    else:
+        try:
+            outcome = _judge_values(batch, dims, observation.value, in_double, watch)
+        except Exception as trouble:
+            outcome = inconclusive(f"the loop gives nothing to compare with ({brief(trouble, 100)})")
+    if kernels := observation.fallbacks:
+        message = f"{_context(batch.problem, dims)}no batching rule for {', '.join(kernels)}, so vmap loops."
+        outcome.findings.append(
+            Finding(Cause.FALLBACK, message, repro.showing_fallback(batch.script(dims, "fallback")), kernels)
+        )
+    return outcome
+
+
+def _judge_values(
+    batch: _Batch, dims: repro.Dims, got: Tensors, in_double: Callable[[], Problem], watch: Watch
+) -> Outcome:
+    types = compare_types(got, batch.looped)
+    if not types.same:
+        return _accusation(batch, dims, types.detail, None)
+    if not any(each.numel() for each in got):
+        return inconclusive("the result has no elements")
+    if not batch.problem.has_values or compare(got, batch.looped, _PLAINLY_EQUAL).same:
+        return Outcome(Status.PASSED)
+    wide = _Batch(in_double(), batch.batched)
+    observation = wide.run(dims, watch)
+    if observation.error is None:
+        batch, got = wide, observation.value
+    tolerance = tolerance_for(*batch.problem.first, *batch.looped)
+    comparison = compare(got, batch.looped, tolerance)
+    if comparison.same:
+        return Outcome(Status.PASSED)
+    if not comparison.different:
+        return inconclusive(_unclear(comparison.detail))
+    for member in batch.members:
+        if doubt := doubt_about(batch.problem.function, member, nudge=True):
+            return inconclusive(doubt)
+        if member[0].device.type != "cpu" and has_repeated_indices(member):
+            return inconclusive("its indices repeat, and parallel writes have no order")
+    return _accusation(batch, dims, comparison.detail, tolerance)
+
+
+def _unclear(detail: str) -> str:
+    return detail if "finite" in detail else "vmap and the loop differ by little more than rounding"
+
+
+def _accusation(batch: _Batch, dims: repro.Dims, detail: str, tolerance: Tolerance | None) -> Outcome:
+    script = repro.showing_miss(batch.script(dims, "values", tolerance))
+    if not script:
+        return inconclusive("a miss did not reproduce")
+    message = f"{_context(batch.problem, dims)}vmap differs from a loop: {detail}."
+    return failed(Finding(Cause.WRONG_RESULT, message, lambda: script))

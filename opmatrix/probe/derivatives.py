@@ -1,0 +1,177 @@
+"""Judging forward or reverse mode, two against one: the other mode and central differences are the witnesses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch.func import jvp, vjp
+
+from opmatrix.core.messages import brief
+from opmatrix.core.verdict import Cause
+from opmatrix.probe import repro
+from opmatrix.probe.doubts import doubt_about, has_repeated_indices
+from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
+from opmatrix.probe.problem import Problem, Tensors, widen
+from opmatrix.probe.repro import Mode
+from opmatrix.probe.watch import Watch
+from opmatrix.runtime.compare import (
+    DOUBLE,
+    HALF,
+    SINGLE,
+    Comparison,
+    Tolerance,
+    central_difference,
+    compare,
+    compare_types,
+    tolerance_for,
+)
+from opmatrix.runtime.observe import Observation, observe
+
+_STEPS = {DOUBLE: (1e-6, 2e-5), SINGLE: (1e-2, 2e-2), HALF: (0.25, 0.5)}
+_OTHER: dict[Mode, Mode] = {"forward": "reverse", "reverse": "forward"}
+
+
+def _differentiate(problem: Problem, mode: Mode) -> Callable[[], Tensors]:
+    function = problem.of_primals(problem.first)
+    if mode == "forward":
+        tangents = problem.tangents
+        return lambda: tuple(jvp(function, problem.primals, tangents)[1])
+    cotangents = problem.cotangents
+    return lambda: tuple(vjp(function, *problem.primals)[1](cotangents))
+
+
+def run_mode(problem: Problem, mode: Mode, watch: Watch) -> Observation:
+    call = _differentiate(problem, mode)
+    return watch.transformed(lambda: observe(call), lambda: repro.unchecked(repro.derivative_script(problem, mode))())
+
+
+def refusal(problem: Problem, mode: Mode, error: Exception) -> Outcome:
+    return failed(raised(error, repro.showing_error(repro.derivative_script(problem, mode), error)))
+
+
+def _terms(weights: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> torch.Tensor:
+    dense = ([widen(each.to_dense().cpu()) for each in tensors] for tensors in (weights, values))
+    return torch.cat([(weight.conj() * value).real.reshape(-1) for weight, value in zip(*dense, strict=True)])
+
+
+@dataclass(frozen=True)
+class _Witnesses:
+    """The two modes give vectors in different spaces. They meet in one number, w.(Jv)."""
+
+    problem: Problem
+
+    @cached_property
+    def tolerance(self) -> Tolerance:
+        return tolerance_for(*self.problem.primals, *self.problem.outputs)
+
+    @property
+    def steps(self) -> tuple[float, float]:
+        return _STEPS[self.tolerance]
+
+    def differences(self, step: float) -> list[torch.Tensor]:
+        problem = self.problem
+        return central_difference(problem.of_primals(problem.first), problem.primals, problem.tangents, step)
+
+    @cached_property
+    def numeric(self) -> list[torch.Tensor] | None:
+        try:
+            return self.differences(self.steps[0])
+        except Exception:
+            return None  # a step left the domain
+
+    def against(self, mode: Mode, derivative: Tensors, tangents: Sequence[torch.Tensor]) -> Comparison:
+        """Compare a mode's result with the outputs' tangents as another method found them."""
+        if mode == "forward":
+            return compare(derivative, tangents, self.tolerance)
+        return self.projected(mode, derivative, tangents)
+
+    def projected(self, mode: Mode, derivative: Tensors, tangents: Sequence[torch.Tensor]) -> Comparison:
+        problem = self.problem
+        got = _terms(problem.cotangents, derivative) if mode == "forward" else _terms(derivative, problem.tangents)
+        expected = _terms(problem.cotangents, tangents)
+        # The sum may cancel, so an error is measured against the size of its terms.
+        floor = max(torch.linalg.vector_norm(expected.nan_to_num(0, 0, 0)).item(), self.tolerance.floor)
+        return compare([got.sum()], [expected.sum()], self.tolerance._replace(floor=floor))
+
+    def numeric_is_sound(self) -> bool:
+        """Whether two step sizes agree, and the slopes to either side do too: at a kink, modes may differ by right."""
+        problem, step = self.problem, self.steps[0]
+        if self.numeric is None or not all(each.to_dense().isfinite().all() for each in self.numeric):
+            return False
+        try:
+            wider = self.differences(self.steps[1])
+            moved = (primal + step * tangent for primal, tangent in zip(problem.primals, problem.tangents, strict=True))
+            ahead = problem.of_primals(problem.first)(*moved)
+        except Exception:
+            return False
+        one_sided = [(there - here) / step for there, here in zip(ahead, problem.outputs, strict=True)]
+        curved = self.tolerance._replace(rounding=self.tolerance.miss / 2, floor=1.0)
+        return compare(wider, self.numeric, self.tolerance).same and compare(one_sided, self.numeric, curved).same
+
+
+def judge_derivative(
+    problem: Problem,
+    mode: Mode,
+    in_double: Callable[[], Problem],
+    in_domain: Callable[[], Problem] | None,
+    watch: Watch,
+) -> Outcome:
+    observation = run_mode(problem, mode, watch)
+    if observation.error:
+        return refusal(problem, mode, observation.error)
+    types = compare_types(observation.value, problem.outputs if mode == "forward" else problem.primals)
+    if not types.same:
+        script = repro.derivative_script(problem, mode, types=True)
+        return _accusation(script, f"the derivative has {types.detail}.")
+    if not (any(each.numel() for each in problem.outputs) and any(each.numel() for each in problem.primals)):
+        return inconclusive("the result has no elements")
+    if not problem.has_values:
+        return Outcome(Status.PASSED)
+    try:
+        outcome = _judge_values(in_double, problem, mode, watch)
+        # The OpInfo's wrapper can hide a real fault, so it may settle a doubt but never overrule a verdict.
+        if in_domain and outcome.status is Status.INCONCLUSIVE:
+            return _judge_values(in_domain, problem, mode, watch)
+        return outcome
+    except Exception as trouble:
+        return inconclusive(f"there is nothing to compare with ({brief(trouble, 100)})")
+
+
+def _judge_values(widened: Callable[[], Problem], narrow: Problem, mode: Mode, watch: Watch) -> Outcome:
+    problem = widened()
+    observation = run_mode(problem, mode, watch)
+    if observation.error:
+        problem, observation = narrow, run_mode(narrow, mode, watch)
+    witnesses, derivative = _Witnesses(problem), observation.value
+    numeric = witnesses.numeric
+    if numeric is not None and witnesses.against(mode, derivative, numeric).same:
+        return Outcome(Status.PASSED)
+    other = observe(_differentiate(problem, _OTHER[mode])).value
+    if numeric is None or not witnesses.numeric_is_sound():
+        forward, reverse = (derivative, other) if mode == "forward" else (other, derivative)
+        if other is not None and witnesses.projected("reverse", reverse, forward).same:
+            return Outcome(Status.PASSED)
+        return inconclusive("central differences are unsteady here, and no other mode confirms the result")
+    if other is None:
+        return inconclusive(f"{mode} mode differs from central differences, and no other mode can say which is right")
+    if not witnesses.against(_OTHER[mode], other, numeric).same:
+        return inconclusive("both modes differ from central differences, as they do outside an operator's domain")
+    miss = witnesses.projected(mode, derivative, numeric)
+    if not miss.different:
+        return inconclusive(f"{mode} mode is off by little more than rounding")
+    if has_repeated_indices(problem.first):
+        return inconclusive("its indices repeat, which derivative formulas need not allow for")
+    if doubt := doubt_about(problem.function, problem.first, nudge=False):
+        return inconclusive(doubt)
+    script = repro.wrong_derivative_script(problem, mode, True, witnesses.steps[0], witnesses.tolerance)
+    return _accusation(
+        script, f"{mode} mode gives {miss.detail}, on which {_OTHER[mode]} mode and central differences agree."
+    )
+
+
+def _accusation(script: repro.Script, message: str) -> Outcome:
+    text = repro.showing_miss(script)
+    if not text:
+        return inconclusive("a miss did not reproduce")
+    return failed(Finding(Cause.WRONG_RESULT, message, lambda: text))

@@ -1,0 +1,31 @@
+"""Measurements in the cache, appended as they arrive so that an interrupted run loses none."""
+
+import contextlib
+from pathlib import Path
+
+from opmatrix.core.cache import seal, unseal
+from opmatrix.core.records import Measurement, Measurements
+
+_Line = tuple[str, dict[str, Measurement]]
+
+
+class Journal:
+    """Each line has its own checksum, so a torn write or two runs' mixed lines cost those lines alone."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+
+    def read(self) -> Measurements:
+        found: Measurements = {}
+        with contextlib.suppress(OSError):
+            for line in self._path.read_bytes().split(b"\n") if self._path else ():
+                if line and (entry := unseal(line, _Line)):
+                    found.setdefault(entry[0], {}).update(entry[1])
+        return found
+
+    def add(self, row: str, cells: dict[str, Measurement]) -> None:
+        if self._path:
+            with contextlib.suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with self._path.open("ab", buffering=0) as file:
+                    file.write(b"\n" + seal((row, cells)))

@@ -1,0 +1,154 @@
+"""Worker processes that are replaced when they crash or hang, at the cost of one cell."""
+
+import contextlib
+import signal
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+import msgspec
+
+from opmatrix.core.children import last_words, start_child
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.records import Measurement, ProbeSettings
+from opmatrix.probe.protocol import Reply, Start, Task
+from opmatrix.probe.watch import HANG, SIZE, read_position
+
+_POLL_SECONDS = 0.25
+_STARTUP_SECONDS = 600
+_MOST_DEATHS_OF_A_ROW = 40
+
+
+class _Worker:
+    def __init__(self, settings: ProbeSettings, folder: Path, events: "SimpleQueue[tuple[_Worker, bytes]]") -> None:
+        self._log = tempfile.NamedTemporaryFile(dir=folder, delete=False)  # noqa: SIM115 (closed in `stop`)
+        self._position_file = Path(self._log.name + ".position")
+        self._position_file.write_bytes(bytes(SIZE))
+        self._process = start_child("opmatrix.probe.worker", self._log)
+        self._last_move = ("", time.monotonic())
+        self.task: Task | None = None
+        self.is_ready = False
+        self.has_hung = False
+        threading.Thread(target=self._listen, args=(events,), daemon=True).start()
+        self.send(Start(settings, str(self._position_file)))
+
+    def _listen(self, events: "SimpleQueue[tuple[_Worker, bytes]]") -> None:
+        assert self._process.stdout
+        with self._process.stdout as replies:
+            for line in replies:
+                if line.endswith(b"\n"):
+                    events.put((self, line))
+        events.put((self, b""))
+
+    def send(self, message: Start | Task) -> None:
+        assert self._process.stdin
+        self._last_move = (self.position, time.monotonic())
+        with contextlib.suppress(OSError):  # its end arrives as an event
+            self._process.stdin.write(msgspec.json.encode(message) + b"\n")
+            self._process.stdin.flush()
+
+    @property
+    def position(self) -> str:
+        return read_position(self._position_file)
+
+    def end_if_hung(self, timeout: float) -> None:
+        if (position := self.position) != self._last_move[0]:
+            self._last_move = (position, time.monotonic())
+        elif time.monotonic() - self._last_move[1] > (timeout if self.is_ready else _STARTUP_SECONDS):
+            self.has_hung = True
+            self._process.kill()
+
+    def ending(self) -> str:
+        status = self._process.wait()
+        with contextlib.suppress(ValueError):
+            return signal.Signals(-status).name
+        return f"exit status {status}"
+
+    def last_words(self) -> str:
+        return last_words(self._log)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for file in (self._process.stdin, self._log):
+            with contextlib.suppress(OSError):
+                assert file
+                file.close()
+
+
+class Pool:
+    def __init__(self, settings: ProbeSettings, jobs: int, timeout: float) -> None:
+        self._settings = settings
+        self._jobs = jobs
+        self._timeout = timeout
+        self._events: SimpleQueue[tuple[_Worker, bytes]] = SimpleQueue()
+        self._workers: list[_Worker] = []
+        self._waiting: deque[Task] = deque()
+        self._first_crashes: set[str] = set()
+
+    def run(self, tasks: Sequence[Task]) -> Generator[tuple[str, dict[str, Measurement]], None, None]:
+        """Yield each row with its cells, as it is finished. Closing the iterator ends the workers."""
+        self._waiting.extend(tasks)
+        with tempfile.TemporaryDirectory(prefix="opmatrix-", ignore_cleanup_errors=True) as folder:
+            try:
+                while self._waiting or any(worker.task for worker in self._workers):
+                    self._staff(Path(folder))
+                    yield from self._handle_next_event()
+            finally:
+                for worker in self._workers:
+                    worker.stop()
+
+    def _staff(self, folder: Path) -> None:
+        for worker in self._workers:
+            if worker.is_ready and not worker.task and self._waiting:
+                worker.task = self._waiting.popleft()
+                worker.send(worker.task)
+        starting = sum(not worker.is_ready for worker in self._workers)
+        for _ in range(min(self._jobs - len(self._workers), len(self._waiting) - starting)):
+            self._workers.append(_Worker(self._settings, folder, self._events))
+
+    def _handle_next_event(self) -> Iterator[tuple[str, dict[str, Measurement]]]:
+        for each in self._workers:
+            if each.task or not each.is_ready:
+                each.end_if_hung(self._timeout)
+        try:
+            worker, line = self._events.get(timeout=_POLL_SECONDS)
+        except Empty:
+            return
+        if worker not in self._workers:
+            return
+        if not line:
+            yield from self._replace(worker)
+            return
+        reply = msgspec.json.decode(line, type=Reply)
+        if reply.error:
+            raise OpmatrixError(reply.error)
+        if worker.task:
+            yield worker.task.row, reply.cells
+        worker.task, worker.is_ready = None, True
+        if worker.has_hung:  # it answered just as it was ended
+            self._retire(worker)
+
+    def _retire(self, worker: _Worker) -> None:
+        self._workers.remove(worker)
+        worker.stop()
+
+    def _replace(self, worker: _Worker) -> Iterator[tuple[str, dict[str, Measurement]]]:
+        ending, words, position, task = worker.ending(), worker.last_words(), worker.position, worker.task
+        self._retire(worker)
+        if not worker.is_ready:
+            raise OpmatrixError(f"a worker ended ({ending}) while loading torch: {words} Check that torch imports.")
+        if task is None:
+            return
+        if position in task.fates or len(task.fates) >= _MOST_DEATHS_OF_A_ROW:
+            yield task.row, dict.fromkeys(task.transforms, Measurement(note=f"its workers keep ending ({ending})."))
+            return
+        # A crash counts once a fresh worker repeats it: an earlier operator may have corrupted this one's memory.
+        if worker.has_hung or position in self._first_crashes:
+            task.fates[position] = HANG if worker.has_hung else ending
+        self._first_crashes.add(position)
+        self._waiting.appendleft(task)

@@ -1,0 +1,159 @@
+"""From a sample to a problem: plain calls show what it writes to, and whether its values can be judged."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from opmatrix.internals.tensors import write_count
+from opmatrix.probe.calls import Call, tensor_paths, tensors_of
+from opmatrix.probe.problem import Problem, Tensors, widen
+from opmatrix.probe.samples import Sample
+from opmatrix.probe.spelling import spell_tuple
+from opmatrix.runtime.compare import is_inexact
+
+
+class _Allocations(TorchFunctionMode):
+    """Fills what `empty_like`, `resize_` and their kin leave uninitialised."""
+
+    def __init__(self, value: int) -> None:
+        super().__init__()
+        self._value = value
+        self.seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        size_before = args[0].numel() if name.startswith("resize") else -1
+        result = func(*args, **(kwargs or {}))
+        if ("empty" in name or size_before >= 0) and isinstance(result, torch.Tensor) and result.numel() > size_before:
+            self.seen = True
+            with contextlib.suppress(RuntimeError):  # overlapping strides
+                result.fill_(self._value)
+        return result
+
+
+def _identical(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.shape != other.shape or one.layout != torch.strided:
+        return one.shape == other.shape
+    return torch.equal(one, other) or bool(((one == other) | ((one != one) & (other != other))).all())
+
+
+def _random_states(device: str) -> list[torch.Tensor]:
+    backend = getattr(torch, torch.device(device).type, None)
+    return [torch.get_rng_state(), *([backend.get_rng_state()] if hasattr(backend, "get_rng_state") else [])]  # type: ignore[union-attr]
+
+
+@dataclass(frozen=True)
+class Posed:
+    """A sample that works without any transform."""
+
+    sample: Sample
+    written: frozenset[int]
+    is_random: bool
+    has_values: bool
+    paths: tuple[str, ...]
+    """How a script reaches each output."""
+    kept: tuple[int, ...] | None = None
+    """The outputs that count; None is all."""
+
+    @cached_property
+    def size(self) -> tuple[bool, int, int]:
+        """Smaller is simpler, though a call on empty tensors is the last to show."""
+        counts = [tensor.numel() for tensor in self.sample.first]
+        return 0 in counts, sum(counts), len(counts)
+
+    def _outputs(self, call: Call, inputs: Sequence[torch.Tensor]) -> Tensors:
+        if self.written:
+            inputs = [tensor.clone() if index in self.written else tensor for index, tensor in enumerate(inputs)]
+        result = call(inputs)
+        outputs = tensors_of(result) or ((inputs[0],) if result is None else (torch.as_tensor(result),))
+        return outputs if self.kept is None else tuple(outputs[index] for index in self.kept)
+
+    @cached_property
+    def problem(self) -> Problem:
+        sample, call = self.sample, self.sample.call
+        count = len(sample.first)
+        # A factory is run inside a transform of something else.
+        first, second = (sample.first, sample.second) if count else ((torch.zeros(()),), (torch.ones(()),))
+        names = tuple(f"x{index}" for index in range(len(first)))
+        inputs = len(first) - sample.parameter_count
+        groups = (*((index,) for index in range(inputs)), tuple(range(inputs, len(first))))
+
+        def source() -> list[str]:
+            setup, body = call.source(sample.first)
+            copies = [f"x{index} = x{index}.clone()" for index in sorted(self.written)]
+            paths = [self.paths[index] for index in self.kept or range(len(self.paths))]
+            lines = [*copies, *body, f"return {spell_tuple(paths)}"]
+            return [*setup, *[""] * bool(setup), f"def f({', '.join(names)}):", *(f"    {line}" for line in lines)]
+
+        return Problem(
+            lambda *tensors: self._outputs(call, tensors[:count]),
+            first,
+            second,
+            names,
+            tuple(filter(None, groups)),
+            sample.differentiable,
+            self.written,
+            self.is_random,
+            self.has_values,
+            source,
+        )
+
+    @cached_property
+    def in_double(self) -> "Posed":
+        """The same sample in double precision, or itself where the device or the operator has none."""
+        sample = self.sample
+        try:
+            first, second = (tuple(map(widen, tensors)) for tensors in (sample.first, sample.second))
+            wide = replace(self, sample=replace(sample, call=sample.call.in_double(), first=first, second=second))
+            return wide if len(wide.problem.outputs) == len(self.problem.outputs) else self
+        except Exception:
+            return self
+
+    def with_call(self, call: Call) -> "Posed":
+        return replace(self, sample=replace(self.sample, call=call))
+
+    def keeping(self, outputs: Sequence[int]) -> "Posed":
+        return replace(self, kept=tuple(outputs))
+
+    def floating_outputs(self) -> list[int]:
+        return [index for index, output in enumerate(self.problem.outputs) if is_inexact(output)]
+
+    def differentiable_outputs(self) -> list[int]:
+        """The outputs that ordinary autograd links to an input; all floating ones if it refuses the call."""
+        problem = self.problem
+        try:
+            outputs = problem.of_primals(problem.first)(*(each.detach().requires_grad_() for each in problem.primals))
+        except Exception:
+            return self.floating_outputs()
+        return [index for index, output in enumerate(outputs) if output.requires_grad]
+
+
+def pose(sample: Sample, device: str) -> Posed:
+    """Raises whatever the plain call raises."""
+    copies = [tensor.clone() for tensor in sample.first]
+    counts = list(map(write_count, copies))
+    before = _random_states(device)
+    with _Allocations(0) as allocations:
+        result = sample.call(copies)
+    is_random = not all(map(torch.equal, before, _random_states(device)))
+    written = frozenset(
+        index
+        for index, (copy, original) in enumerate(zip(copies, sample.first, strict=True))
+        if write_count(copy) != counts[index] or not _identical(copy, original)
+    )
+    has_values = not is_random
+    if has_values and allocations.seen:
+        with _Allocations(1):
+            refilled = sample.call([tensor.clone() for tensor in sample.first])
+        has_values = all(map(_identical, tensors_of(result), tensors_of(refilled)))
+    paths = tuple(f"out{path}" for path, _ in tensor_paths(result))
+    posed = Posed(
+        sample, written, is_random, has_values, paths or ("x0" if result is None else "torch.as_tensor(out)",)
+    )
+    assert posed.problem.outputs
+    return posed

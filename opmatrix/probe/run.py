@@ -1,0 +1,57 @@
+"""Probing the cells that the cache lacks. This side of the probe never imports torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from opmatrix.core.cache import Cache
+from opmatrix.core.progress import progress
+from opmatrix.core.records import Measurements, ProbeSettings
+from opmatrix.probe.journal import Journal
+from opmatrix.probe.protocol import Task
+
+DEFAULT_TIMEOUT = 60.0
+_MOST_JOBS_BY_DEFAULT = 8
+_ROWS_WORTH_A_WORKER = 8
+
+
+def probe(
+    cells: Mapping[str, Sequence[str]],
+    settings: ProbeSettings,
+    cache: Cache,
+    installation: str,
+    jobs: int | None = None,
+    timeout: float | None = None,
+) -> Measurements:
+    """`cells` holds the transforms to measure for each row."""
+    timeout = timeout or DEFAULT_TIMEOUT
+    own_code = sorted((path.name, path.stat().st_mtime_ns) for path in Path(__file__).parent.glob("*.py"))
+    key = (installation, settings, own_code)
+    # A time-out holds for that limit only.
+    journal, timeouts = Journal(cache.path("probe", key)), Journal(cache.path("timeouts", (key, timeout)))
+    known = timeouts.read()
+    for row, measured in journal.read().items():
+        known.setdefault(row, {}).update(measured)
+    tasks = [
+        Task(row, lacking)
+        for row in cells
+        if (lacking := [name for name in cells[row] if name not in known.get(row, ())])
+    ]
+    if tasks:
+        from opmatrix.probe.pool import Pool
+
+        pool = Pool(settings, jobs or _default_jobs(len(tasks)), timeout)
+        with progress("Probing operators", len(tasks)) as advance, closing(pool.run(tasks)) as results:
+            for row, measured in results:
+                journal.add(row, {name: cell for name, cell in measured.items() if not cell.timed_out})
+                if hung := {name: cell for name, cell in measured.items() if cell.timed_out}:
+                    timeouts.add(row, hung)
+                known.setdefault(row, {}).update(measured)
+                advance()
+    return {row: {name: known[row][name] for name in transforms} for row, transforms in cells.items()}
+
+
+def _default_jobs(rows: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_JOBS_BY_DEFAULT, 1 + rows // _ROWS_WORTH_A_WORKER)

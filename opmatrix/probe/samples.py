@@ -1,0 +1,124 @@
+"""Drawing a subject's samples twice, so that a batch has distinct members."""
+
+import random
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy
+import torch
+
+from opmatrix.probe.calls import Call
+from opmatrix.probe.choosing import choose
+from opmatrix.runtime.compare import is_inexact
+
+_LARGE_MAGNITUDE = 100.0
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One sample as its generator gave it. The call is built only if the sample is chosen."""
+
+    arguments: Any
+    """What tells this sample from others."""
+    tensors: tuple[torch.Tensor, ...]
+    build: Callable[[], tuple[Call, tuple[torch.Tensor, ...]]]
+    """Gives the call and the tensors that it adds: a module's parameters."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One variant of a row."""
+
+    row: str
+    variant: str
+    dtype: torch.dtype
+    draw: Callable[[bool], Iterator[Draw]]
+    """Given `requires_grad`, yields the samples."""
+    limit: int
+    in_domain: Callable[[Call], Call] | None = None
+    """Applies the OpInfo's `gradcheck_wrapper`, where it has one."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    call: Call
+    first: tuple[torch.Tensor, ...]
+    second: tuple[torch.Tensor, ...]
+    differentiable: tuple[int, ...]
+    parameter_count: int
+
+
+def reseed(*key: object) -> None:
+    seed = zlib.crc32(repr(key).encode())
+    # Seeding every backend takes longer than a sample does.
+    (torch.manual_seed if _has_accelerator else torch.default_generator.manual_seed)(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+
+
+_has_accelerator = False
+
+
+def use_device(device: str) -> None:
+    global _has_accelerator
+    _has_accelerator = torch.device(device).type != "cpu"
+
+
+def draw_samples(subject: Subject, *, for_derivatives: bool, thorough: bool) -> list[Sample]:
+    """Generators give other samples with `requires_grad`, and mark with it which tensors have a derivative."""
+    requires_grad = for_derivatives and (subject.dtype.is_floating_point or subject.dtype.is_complex)
+    reseed(subject.row, subject.variant, "first")
+    try:
+        firsts = list(subject.draw(requires_grad))
+    except Exception:
+        if not requires_grad:
+            raise
+        requires_grad = False
+        firsts = list(subject.draw(requires_grad))
+    chosen = choose([(draw.arguments, draw.tensors) for draw in firsts], subject.limit)
+    indices = range(len(firsts)) if thorough else chosen
+    reseed(subject.row, subject.variant, "second")
+    seconds = list(islice(subject.draw(requires_grad), max(indices, default=-1) + 1))
+    samples = {
+        index: _paired(firsts[index], seconds[index] if index < len(seconds) else firsts[index]) for index in indices
+    }
+    return [*samples.values(), *(_magnified(samples[index]) for index in chosen if thorough)]
+
+
+def _paired(one: Draw, other: Draw) -> Sample:
+    call, parameters = one.build()
+    first = (*one.tensors, *parameters)
+    others: Sequence[torch.Tensor] = (*other.tensors, *parameters) if len(other.tensors) == len(one.tensors) else first
+    marked = tuple(index for index, tensor in enumerate(first) if tensor.requires_grad)
+    if not any(tensor.requires_grad for tensor in one.tensors) and not parameters:
+        marked = tuple(index for index, tensor in enumerate(first) if is_inexact(tensor))
+    return Sample(
+        call,
+        tuple(tensor.detach() for tensor in first),
+        tuple(_distinct(a.detach(), b.detach()) for a, b in zip(first, others, strict=True)),
+        marked,
+        len(parameters),
+    )
+
+
+def _distinct(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """The second draw where it fits and differs. A fixed sample is scaled instead, which keeps it in most domains."""
+    if first.layout != torch.strided:
+        return first
+    fits = (first.shape, first.dtype, first.layout) == (second.shape, second.dtype, second.layout)
+    if fits and not torch.equal(first, second):
+        return second
+    return first * 0.875 if is_inexact(first) and first.element_size() > 1 else first
+
+
+def _magnified(sample: Sample) -> Sample:
+    def scaled(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return tuple(
+            tensor * _LARGE_MAGNITUDE if index in sample.differentiable and tensor.element_size() > 1 else tensor
+            for index, tensor in enumerate(tensors)
+        )
+
+    return replace(sample, first=scaled(sample.first), second=scaled(sample.second))

@@ -1,0 +1,132 @@
+"""What there is to probe for a row: OpInfos through the row's own function, and modules in both modes."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from opmatrix.catalog.apis import torch_attribute
+from opmatrix.catalog.decorators import describe_decorators, dtype_name
+from opmatrix.catalog.sources import functions_by_row, inplace_functions, library_opinfos, live_opinfos
+from opmatrix.core.declared import DTYPES_BY_PREFERENCE
+from opmatrix.core.records import OP_DB, OWN_SAMPLES, ProbeSettings, device_type
+from opmatrix.internals import opinfos
+from opmatrix.probe.calls import Call, FunctionCall, ModuleCall, tensors_of
+from opmatrix.probe.samples import Draw, Subject
+from opmatrix.probe.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
+
+_SAMPLES_OF_AN_OPINFO = 10
+_SAMPLES_OF_A_MODULE = 5
+
+
+class Subjects:
+    def __init__(self, settings: ProbeSettings) -> None:
+        self._settings = settings
+        self._device_type = device_type(settings.device)
+        self._opinfos: dict[str, list[tuple[str, Any]]] = {}
+        for origin, opinfo in live_opinfos(settings.imports, settings.opinfos):
+            for row in functions_by_row(opinfo):
+                self._opinfos.setdefault(row, []).append((origin, opinfo))
+        self._modules = {info.name: info for info in opinfos.module_db()}
+        opinfos.without_reseeding()
+        torch.nn.Module.__new__ = staticmethod(_remember_constructor)  # type: ignore[method-assign,assignment]
+
+    def of(self, row: str) -> Iterator[Subject]:
+        for origin, opinfo in self._opinfos.get(row, ()):
+            dtype = self._dtype(opinfo.supported_dtypes(self._device_type))
+            if dtype and not any(each.keeps_off(self._device_type) for each in describe_decorators(opinfo)):
+                draw = partial(self._draw_opinfo, row, origin, opinfo, dtype)
+                yield Subject(row, opinfo.variant_test_name, dtype, draw, _SAMPLES_OF_AN_OPINFO, _in_domain(opinfo))
+        if (info := self._modules.get(row)) and (dtype := self._dtype(info.dtypes)):
+            for mode in ("train", "eval"):
+                yield Subject(row, mode, dtype, partial(self._draw_module, info, mode, dtype), _SAMPLES_OF_A_MODULE)
+
+    def _dtype(self, supported: Iterable[torch.dtype]) -> torch.dtype | None:
+        by_name = {dtype_name(dtype): dtype for dtype in supported}
+        return next((by_name[name] for name in (self._settings.dtype, *DTYPES_BY_PREFERENCE) if name in by_name), None)
+
+    def _draw_opinfo(
+        self, row: str, origin: str, opinfo: Any, dtype: torch.dtype, requires_grad: bool
+    ) -> Iterator[Draw]:
+        # The generator itself, as with `set_seed=False`, which older releases lack: a reseeded draw would repeat.
+        generator = (self._settings.thorough and opinfo.reference_inputs_func) or opinfo.sample_inputs_func
+        function = functions_by_row(opinfo)[row]
+        in_place = row in inplace_functions(opinfo)
+        spelling, setup = self._spelling(row, origin, opinfo, function)
+        title = spelling if spelling and not setup else row
+        imports = tuple(f"import {module}" for module in self._settings.imports)
+        for sample in generator(opinfo, self._settings.device, dtype, requires_grad):
+            if not (in_place and (sample.broadcasts_input or not isinstance(sample.input, torch.Tensor))):
+                args, kwargs = (sample.input, *sample.args), dict(sample.kwargs)
+                call = FunctionCall(function, args, kwargs, title, spelling, imports + setup)
+                yield Draw((args, kwargs), tensors_of((args, kwargs)), partial(_built, call))
+
+    def _spelling(self, row: str, origin: str, opinfo: Any, function: Any) -> tuple[str | None, tuple[str, ...]]:
+        for path in (row.removeprefix("torch."), f"Tensor.{row}"):
+            if torch_attribute(path) is function:
+                return f"torch.{path}", ()
+        if origin in (OP_DB, OWN_SAMPLES):
+            return None, ()
+        module, _, name = origin.partition(":")
+        index = next(index for index, each in enumerate(library_opinfos(origin)) if each is opinfo)
+        holders = [("", opinfo), *((f".aliases[{number}]", alias) for number, alias in enumerate(opinfo.aliases))]
+        path = next(
+            f"{holder}.{field}"
+            for holder, each in holders
+            for field in ("op", "inplace_variant")
+            if getattr(each, field) is function
+        )
+        return "op", (f"from {module} import {name}", f"op = list({name})[{index}]{path}")
+
+    def _draw_module(self, info: Any, mode: str, dtype: torch.dtype, requires_grad: bool) -> Iterator[Draw]:
+        device = self._settings.device
+        for sample in info.module_inputs_func(
+            info, device=device, dtype=dtype, requires_grad=requires_grad, training=mode == "train"
+        ):
+            if sample.forward_input is not None:
+                made, called = sample.constructor_input, sample.forward_input
+                inputs = (tuple(called.args), dict(called.kwargs))
+                build = partial(_module_call, info.module_cls, made, inputs, mode, device, dtype)
+                yield Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_of(inputs), build)
+
+
+def _built(call: Call) -> tuple[Call, tuple[torch.Tensor, ...]]:
+    return call, ()
+
+
+def _module_call(
+    kind: type[torch.nn.Module], made: Any, inputs: Any, mode: str, device: str, dtype: torch.dtype
+) -> tuple[Call, tuple[torch.Tensor, ...]]:
+    module = kind(*made.args, **made.kwargs).to(device, dtype).train(mode == "train")
+    is_lazy = any(map(torch.nn.parameter.is_lazy, module.parameters()))
+    if is_lazy:
+        module(*inputs[0], **inputs[1])
+
+    def constructor(tensor: SpellTensor) -> str:
+        return f"torch.nn.{kind.__name__}({spell_arguments(made.args, made.kwargs, tensor)})"
+
+    parameters = {name: copy.copy(parameter) for name, parameter in module.named_parameters()}
+    call = ModuleCall(module, *inputs, tuple(parameters), constructor, dtype, device, is_lazy)
+    return call, tuple(parameters.values())
+
+
+def _remember_constructor(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Some samples pass modules to a constructor, and a reproduction has to build those too."""
+    module: object = object.__new__(kind)
+    vars(module)[CONSTRUCTOR] = (args, kwargs)
+    return module
+
+
+def _in_domain(opinfo: Any) -> Callable[[Call], Call] | None:
+    wrapper = opinfo.gradcheck_wrapper
+    if wrapper is type(opinfo).gradcheck_wrapper:
+        return None
+
+    def wrap(call: Call) -> Call:
+        assert isinstance(call, FunctionCall)
+        return replace(call, function=partial(wrapper, call.function), spelling=None)
+
+    return wrap

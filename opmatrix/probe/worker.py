@@ -1,0 +1,90 @@
+"""The worker process: reads tasks from its parent, one a line, and replies to each."""
+
+import os
+import sys
+import threading
+import warnings
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+import msgspec
+
+from opmatrix.core.children import claim_stdout
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.messages import brief
+from opmatrix.core.records import ProbeSettings
+from opmatrix.probe.protocol import Reply, Start, Task
+
+
+def main() -> None:
+    replies = claim_stdout()
+    lines = _lines_from_parent()
+
+    def send(reply: Reply) -> None:
+        replies.write(msgspec.json.encode(reply) + b"\n")
+        replies.flush()
+
+    start = msgspec.json.decode(lines.get(), type=Start)
+    warnings.simplefilter("ignore")
+    try:
+        from opmatrix.probe.measure import measure_row
+        from opmatrix.probe.subjects import Subjects
+        from opmatrix.probe.watch import Watch
+
+        subjects = Subjects(start.settings)
+        _prepare(start.settings)
+    except Exception as error:
+        send(Reply(error=str(error) if isinstance(error, OpmatrixError) else f"torch failed to load: {brief(error)}"))
+        return
+    watch = Watch(Path(start.position_file), partial(_end_if_spoilt, start.settings.device))
+    send(Reply())
+    while True:
+        task = msgspec.json.decode(lines.get(), type=Task)
+        watch.fates = task.fates
+        send(Reply(measure_row(subjects, task.row, task.transforms, start.settings, watch)))
+
+
+def _lines_from_parent() -> "SimpleQueue[bytes]":
+    """A thread listens, so that the worker ends with its parent even in the middle of a hang."""
+    lines: SimpleQueue[bytes] = SimpleQueue()
+
+    def listen() -> None:
+        for line in sys.stdin.buffer:
+            lines.put(line)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    return lines
+
+
+def _prepare(settings: ProbeSettings) -> None:
+    import gc
+
+    import torch
+
+    from opmatrix.internals.functorch import enable_fallback_warnings
+    from opmatrix.probe.samples import use_device
+
+    try:
+        torch.ones(1, device=settings.device).add(1).cpu()
+    except Exception as error:
+        raise OpmatrixError(
+            f"--device {settings.device} does not work with this torch: {brief(error, 160)} "
+            "An out-of-tree backend needs --import MODULE; --evidence declared needs no device."
+        ) from None
+    enable_fallback_warnings()
+    use_device(settings.device)
+    torch.set_num_threads(1)
+    gc.freeze()  # the collector would walk all of torch's objects again and again
+
+
+def _end_if_spoilt(device: str) -> None:
+    """A device-side assert fails every later call in the process, so it counts as a crash of the step before."""
+    if device != "cpu":
+        import torch
+
+        try:
+            torch.ones(1, device=device).cpu()
+        except Exception:
+            os._exit(70)
