@@ -42,11 +42,12 @@ class Terminal(NamedTuple):
     def wrap(self, text: str, indent: int = 0, label: str = "") -> str:
         """Fill `text` after `label`, with later lines under its first word. Long words such as paths stay whole."""
         head = " " * indent + label
-        hanging = " " * (len(head) if len(head) <= self.width // 2 else indent + 2)
+        hanging = len(head) if len(head) <= self.width // 2 else indent + 2
         lines, fresh = [head], True
         for word in one_line(text).split(" "):
             if not fresh and len(lines[-1]) + 1 + len(word) > self.width:
-                lines.append(hanging + word)
+                fits_further_left = indent + len(word) <= self.width < hanging + len(word)
+                lines.append(word.rjust(self.width) if fits_further_left else " " * hanging + word)
             else:
                 lines[-1] += word if fresh else " " + word
             fresh = False

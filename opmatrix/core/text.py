@@ -7,10 +7,13 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from opmatrix.core.files import unix_lines
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_MARKDOWN_SPECIAL = re.compile(r"([\\`*_\[\]<>|~&$!])")
+# An underscore inside a word is plain already.
+_MARKDOWN_SPECIAL = re.compile(r"([\\`*\[\]<>|~&$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))")
 # What GitHub would turn into a mention, a reference, a link or an emoji.
-_LINKABLE = re.compile(r"(\S*(?:@\w|#\d|\b[Gg][Hh]-\d|://|\bwww\.|:\w+:|\b[0-9a-f]{7,40}\b)\S*)")
+_LINKABLE = re.compile(r"((?<!\S)\S*(?:@[\w.-]|#\d|(?<![A-Za-z])[Gg][Hh]-\d|://|www\.|:\w+:|\b[0-9a-f]{7,40}\b)\S*)")
 
 
 def plural(count: float, noun: str) -> str:
@@ -57,11 +60,15 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
     """CSV in which a spreadsheet finds no formula."""
     buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(
-        [f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell for cell in row]
-        for row in rows
-    )
+    csv.writer(buffer, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows)
     return buffer.getvalue()
+
+
+def _csv_cell(cell: object) -> object:
+    if not isinstance(cell, str):
+        return cell
+    text = unix_lines(cell)  # the writer leaves a lone CR unquoted, and readers would start a row there
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
 
 
 def json_text(document: object) -> str:

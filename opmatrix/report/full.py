@@ -12,7 +12,6 @@ from opmatrix.report.summary import name_transforms, summary_context
 from opmatrix.report.templating import render
 from opmatrix.report.wording import CAUSE_MEANINGS, describe_disagreement, describe_verdict
 
-DISAGREEMENT_MARK = "\N{DAGGER}"
 _CSV_HEADER = (
     *("operator", "usage", "transform", "support", "source", "cause"),
     *("partial", "disagrees", "kernels", "conditions", "detail"),
@@ -54,7 +53,7 @@ def report_markdown(matrix: Matrix, template: Path | None = None) -> str:
 def _view(row: Row, share: float) -> OperatorView:
     cells = {transform: cell_document(cell) for transform, cell in row.cells.items()}
     labels = {
-        transform: describe_verdict(cell.verdict) + (f" {DISAGREEMENT_MARK}" if cell.disagrees else "")
+        transform: describe_verdict(cell.verdict) + ("; disputed" if cell.disagrees else "")
         for transform, cell in row.cells.items()
     }
     groups: dict[Reason, list[str]] = {}

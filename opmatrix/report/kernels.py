@@ -7,24 +7,24 @@ from opmatrix.core.names import Names, aten_base_name
 _PASS = re.compile(r"_(?:double_backward|backward|forward|jvp)(?:_.*)?$")
 _BACKEND = re.compile(r"^(?:_+|(?:native|cudnn|miopen|mkldnn|mps|thnn|slow|fused|unsafe|safe)_)")
 _IMPLEMENTATION = re.compile(
-    r"(?:_(?:with_indices|with_update|no_update|no_training|legit|functional|interface|impl|helper|dense|sparse|"
+    r"(?:_(?:with_indices|with_update|no_update|no_training|legit|functional|interface|impl|kernel|helper|dense|sparse|"
     r"for_cpu|cpu|copy|ex|out|[123]d)|(?<=[a-z])2|_)$"
 )
 # Kernels whose public function goes by another name.
 _FAMILIES = {
-    r"conv(?:olution|_depthwise|_dilated)": ("conv2d", "conv1d", "conv3d", "conv_transpose2d"),
+    r"conv(?:olution|_depthwise|_dilated)": ("F.conv2d", "F.conv1d", "F.conv3d", "F.conv_transpose2d"),
     r"grid_sampler": ("grid_sample",),
     r"affine_grid_generator": ("affine_grid",),
     r"upsample_": ("interpolate",),
-    r"(?:reflection|replication|constant)_pad|pad_(?:circular|enum)": ("nn.functional.pad",),
+    r"(?:reflection|replication|constant)_pad|pad_(?:circular|enum)": ("F.pad",),
     r"scaled_dot_product_|(?:flash|efficient)_attention": ("scaled_dot_product_attention",),
     r"nll_loss": ("nll_loss", "cross_entropy"),
     r"cross_entropy_loss": ("cross_entropy",),
-    r"threshold$": ("nn.functional.threshold", "nn.functional.relu"),
+    r"threshold$": ("F.threshold", "F.relu"),
     r"log_sigmoid": ("logsigmoid",),
-    r"rrelu_with_noise": ("nn.functional.rrelu",),
-    r"im2col": ("nn.functional.unfold",),
-    r"col2im": ("nn.functional.fold",),
+    r"rrelu_with_noise": ("F.rrelu",),
+    r"im2col": ("F.unfold",),
+    r"col2im": ("F.fold",),
     r"rnn_layer|lstm(?!_cell)": ("nn.LSTM",),
     r"lstm_cell": ("nn.LSTMCell",),
     r"gru(?!_cell)": ("nn.GRU",),
@@ -32,6 +32,8 @@ _FAMILIES = {
     r"rnn(?:_tanh|_relu)?$": ("nn.RNN", "nn.LSTM", "nn.GRU"),
     r"fft_[cr]2[cr]": ("fft.fft", "fft.rfft", "fft.irfft"),
     r"local_scalar": ("item",),
+    r"index$": ("__getitem__",),
+    r"index_put_?$": ("index_put", "__setitem__"),
     r"to_copy": ("to",),
     r"trilinear": ("bilinear",),
 }
@@ -58,13 +60,17 @@ def operators_named_after(kernel: str, names: Names) -> list[str]:
     base = aten_base_name(kernel)
     if base is None:
         return [row] if (row := names.resolve(kernel)) else []
-    found: list[str | None] = []
+    found: list[str] = []
     while base:
-        found.append(names.resolve(f"aten::{base}"))
-        for pattern, family in _FAMILIES.items():
-            found += map(names.resolve, family) if re.match(pattern, base) else ()
-        if any(row and names.opinfos(row) for row in found):
-            break
-        peeled = (pattern.sub("", base) for pattern in (_PASS, _BACKEND, _IMPLEMENTATION))
+        family = [name for pattern, members in _FAMILIES.items() if re.match(pattern, base) for name in members]
+        rows = [row for row in map(names.resolve, [f"aten::{base}", *family]) if row]
+        found += rows
+        # `index_copy` is an operator of its own, and no implementation of `index`.
+        tested = any(map(names.opinfos, rows))
+        peeled = (pattern.sub("", base) for pattern in (_PASS, _BACKEND, *([] if tested else [_IMPLEMENTATION])))
         base = next((shorter for shorter in peeled if shorter != base), "")
-    return sorted(dict.fromkeys(filter(None, found)), key=lambda row: not names.opinfos(row))
+    return sorted(dict.fromkeys(found), key=lambda row: (not names.opinfos(row), _is_internal(row)))
+
+
+def _is_internal(row: str) -> bool:
+    return bool(_PASS.search(row) or (_BACKEND.match(row) and not row.startswith("__")))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from opmatrix.core.errors import OpmatrixError, did_you_mean
 from opmatrix.core.messages import Obstacle, diagnose
-from opmatrix.core.names import Names
+from opmatrix.core.names import Names, aten_base_name
 from opmatrix.core.ranking import Ranking
 from opmatrix.core.records import Measurement, Measurements
 from opmatrix.core.transforms import TRANSFORMS
@@ -60,7 +60,7 @@ class Reader:
         self._ranking = ranking
         self._at_hand = at_hand
         # The release in use comes first, and then the newest.
-        self._releases = sorted(releases[::-1], key=lambda release: release.version != torch)
+        self._releases = sorted(releases, key=lambda release: release.version == torch)[::-1]
 
     def read(self, text: str) -> Question:
         text = " ".join(text.split())
@@ -80,10 +80,7 @@ class Reader:
             return question
         if kernel is None:
             self._names.require(spelling)
-        known = {each for cells in self._at_hand.values() for cell in cells.values() for each in cell.kernels}
-        hint = did_you_mean(question.kernel or "", sorted(known)) or did_you_mean(
-            spelling.rpartition(":")[2], sorted(self._names.rows)
-        )
+        hint = did_you_mean(aten_base_name(spelling) or spelling, sorted(self._names.rows))
         raise OpmatrixError(
             f"no operator is named after {question.kernel}, and no measurement mentions it."
             + (hint or " `opmatrix check` finds the line of your code that calls it.")

@@ -1,0 +1,141 @@
+import json
+from pathlib import Path
+
+import pytest
+from expecttest import assert_expected_inline
+
+from opmatrix import Operator, OperatorSet, OpmatrixError, Support
+from opmatrix.workspace.workspace import Workspace
+
+
+@pytest.fixture
+def named(small):
+    return lambda *names: OperatorSet.from_names(names, snapshot=small)
+
+
+@pytest.fixture
+def matrices(monkeypatch):
+    """The sizes of the matrices that get built. Each may start a probe."""
+    sizes, build = [], Workspace.matrix
+
+    def counting(self, rows, transforms):
+        sizes.append((len(rows), len(transforms)))
+        return build(self, rows, transforms)
+
+    monkeypatch.setattr(Workspace, "matrix", counting)
+    return sizes
+
+
+def test_no_set_up_is_needed():
+    assert Operator("cat").supports("vmap") is Support.YES
+
+
+def test_operator(small):
+    operator = Operator("torch.cdist", snapshot=Path(small))
+    assert (operator.name, operator.usage, repr(operator)) == ("cdist", 80, "Operator('cdist')")
+    assert [each.supports_forward_ad for each in operator.opinfos] == [False]
+    assert operator.supports("vmap")
+    assert operator.supports("jvp") is Support.NO
+    assert operator.verdict("JVP").kernels == ("aten::_cdist_forward",)
+    assert operator.supports("jvpjvp") is Support.UNKNOWN
+
+
+def test_only_yes_is_true(small):
+    assert not Operator("cdist", snapshot=small).supports("jvp")
+    assert not Operator("smm", snapshot=small).supports("jvp")
+
+
+def test_options_are_keywords(small):
+    assert Operator("nonzero", snapshot=small).verdict("vmap").exempt
+    assert Operator("nonzero", snapshot=small, no_exemptions=True).supports("vmap") is Support.NO
+    assert Operator("cat", snapshot=small, evidence="declared", device="cuda").verdict("jvp").cause == "xfail"
+
+
+def test_an_edited_file_is_read_again(small):
+    for word in ("no", "unknown"):
+        entry = f'[[exempt]]\noperators = ["cat"]\ntransforms = ["jvp"]\nreason = "r"\nsupport = "{word}"\n'
+        Path("own.toml").write_text(entry, encoding="utf-8")
+        assert Operator("cat", snapshot=small, exemptions="own.toml").supports("jvp") == word
+
+
+def test_operators_share_their_work(small, matrices):
+    for transform in ("vmap", "jvp", "vmap"):
+        Operator("cat", snapshot=small).supports(transform)
+    assert [operator.supports("vjp") for operator in OperatorSet.top(3, snapshot=small)] == [Support.YES] * 3
+    assert matrices == [(1, 9), (3, 1)]
+
+
+def test_selections(small, named):
+    assert OperatorSet.top(3, snapshot=small).names == ["cat", "nn.functional.gelu", "nonzero"]
+    assert OperatorSet.top("1+1", snapshot=small).usage_share == 0.7
+    assert named("c*", "F.gelu", "torch.cat").names == ["cat", "nn.functional.gelu", "cdist"]
+    assert OperatorSet.from_names("cat, add_", snapshot=small).names == ["cat", "add_"]
+    assert "add" in OperatorSet.all(snapshot=small)
+    assert "add_" not in OperatorSet.all(snapshot=small)
+
+
+def test_query_and_filter(small, named):
+    top = OperatorSet.top(7, snapshot=small)
+    groups = top.query("fast_vmap")
+    assert {support: len(group) for support, group in groups.items()} == {"yes": 4, "no": 2, "unknown": 1}
+    assert top.query("jvp", Support.NO) == {Support.NO: named("cdist")}
+    assert list(top.query("jvp", ["no", "Unknown"])) == [Support.NO, Support.UNKNOWN]
+    assert top.filter(lambda operator: not operator.has_opinfo) == named("smm")
+
+
+def test_summary_agrees_with_the_command(small, view):
+    summary = OperatorSet.top(7, snapshot=small).summary(["vmap", "jvp"])
+    printed = json.loads(view("summary", "--top", "7", "--format", "json"))["summary"]["vmap"]
+    assert (summary["vmap"].yes, summary["vmap"].usage.no) == (printed["yes"], printed["usage"]["no"])
+    assert_expected_inline(
+        str(summary),
+        """\
+transform  Yes  (exempt)  No  Unknown  Yes usage  No usage  Unknown usage
+vmap         5         1   1        1      92.0%      6.0%           2.0%
+jvp          5         0   1        1      90.0%      8.0%           2.0%""",
+    )
+
+
+def test_set_operations(small, named):
+    left, right = named("cat", "cdist"), named("cdist", "histc")
+    assert (left | right).names == ["cat", "cdist", "histc"]
+    assert (left & right, left - right, left ^ right) == (named("cdist"), named("cat"), named("cat", "histc"))
+    assert named("cat") < left <= left
+    assert left >= named("cat")
+    assert not left <= right
+    assert OperatorSet(list(left)) == OperatorSet() | left == left
+    assert len({left, named("cdist", "cat")}) == 1
+    assert Operator("torch.cat", snapshot=small) in left
+    assert ("torch.cat" in left, "nonsense" in left, 3 in left) == (True, False, False)
+    assert (left - left).summary()["vmap"].yes == 0
+    with pytest.raises(TypeError):
+        left | {"cat"}
+
+
+def test_different_options_do_not_mix(small, named):
+    other = OperatorSet.from_names("cat", snapshot=small, no_exemptions=True)
+    assert other != named("cat")
+    assert set(other).isdisjoint(named("cat"))
+    with pytest.raises(OpmatrixError, match="different options"):
+        other | named("cat")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda small: Operator("cdsit", snapshot=small), OpmatrixError, "Did you mean cdist"),
+        (lambda small: Operator("cat", snapshot=small).supports("vmpa"), OpmatrixError, "Did you mean vmap"),
+        (lambda small: Operator("cat", snapshots=small), TypeError, "Did you mean snapshot"),
+        (lambda small: Operator("cat", snapshot=small, evidence="all"), OpmatrixError, "evidence"),
+        (lambda small: Operator("cat", snapshot=small, exemptions=3), OpmatrixError, "exemptions"),
+        (lambda small: Operator("cat", snapshot=small, weight="heavy"), OpmatrixError, "calls"),
+        (lambda small: Operator("cat", snapshot=small, jobs=0), OpmatrixError, "above 0"),
+        (lambda small: Operator(len, snapshot=small), TypeError, "is a string"),
+        (lambda small: OperatorSet(["cat"]), TypeError, "from_names"),
+        (lambda small: OperatorSet.top(0, snapshot=small), OpmatrixError, "positive"),
+        (lambda small: OperatorSet.top(1, snapshot=small).query("jvp", "maybe"), OpmatrixError, "not a support"),
+    ],
+)
+def test_bad_arguments(small, call, error, message):
+    with pytest.raises(error, match=message):
+        call(small)

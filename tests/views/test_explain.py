@@ -1,0 +1,214 @@
+import io
+import json
+from pathlib import Path
+
+import pytest
+from expecttest import assert_expected_inline
+
+pytestmark = pytest.mark.usefixtures("releases")
+
+FALLBACK_WARNING = """
+/site-packages/torch/_functorch/vmap.py:619: UserWarning: There is a performance drop because we have not yet
+implemented the batching rule for aten::histc. Please file us an issue on GitHub so that we can prioritize its
+implementation. (Triggered internally at /pytorch/aten/src/ATen/functorch/BatchedFallback.cpp:81.)
+"""
+TRACEBACK = """Traceback (most recent call last):
+  File "C:\\Users\\Zoë\\net.py", line 3, in forward
+    return torch.cdist(x, y)
+NotImplementedError: Trying to use forward AD with _cdist_forward that does not support it because it has not been
+implemented yet.
+"""
+
+
+@pytest.fixture
+def ask(view):
+    return lambda *arguments: json.loads(view("explain", *arguments, "--format", "json"))
+
+
+def test_every_piece_of_evidence_and_each_release(view):
+    assert_expected_inline(
+        view("explain", "torch.cdist", "--transforms", "vmap,jvp"),
+        """\
+cdist
+  APIs       torch.cdist
+  usage      80 by PyTorch's GitHub count, 8.0% of all
+  OpInfo     cdist from op_db; claims supports_autograd
+  rests on   torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the
+             OpInfos and test_ops.py.
+
+vmap (batching, by any means): Yes
+  measured   Yes: 3 samples in float32: 3 passed.
+  declared   Yes: test_vmap_exhaustive runs it, with no skip (test_ops.py:10).
+
+jvp (forward mode): No (raises)
+  measured   No (raises): torch.cdist(a, b): NotImplementedError: Trying to use forward AD with _cdist_forward that does
+             not support it
+  samples    1 sample in float32: 1 failed
+  kernels    aten::_cdist_forward
+  declared   No (no_forward_ad): The OpInfo of cdist has supports_autograd without supports_forward_ad.
+
+In each shipped torch release, measured on the CPU, exemptions aside:
+transform  2.9.0        2.10.0  2.11.0
+vmap       Yes          Yes     No (crash)
+jvp        No (raises)  Yes     Yes
+
+Regressed in 2.11.0: vmap.
+Fixed in 2.10.0: jvp.
+
+Add --repro for a script that shows each measured No.
+""",
+    )
+
+
+def test_a_pasted_warning(view):
+    assert_expected_inline(
+        view("explain", FALLBACK_WARNING, "--transforms", "fast_vmap"),
+        """\
+The kernel is aten::histc. The kernel has no batching rule, so vmap runs it once a sample: slow, but not an error.
+
+may come from  why
+histc          its runs met it under fast_vmap
+
+histc
+  APIs       torch.histc
+  usage      40 by PyTorch's GitHub count, 4.0% of all
+  OpInfo     histc from op_db; claims no autograd
+  rests on   torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the
+             OpInfos and test_ops.py.
+
+fast_vmap (batching without the per-sample fallback): No (fallback)
+  measured   No (fallback): torch.histc(float32[3]): fell back for aten::histc
+  samples    1 sample in float32: 1 failed
+  kernels    aten::histc
+  declared   No (xfail): xfail for histc (test_ops.py:21)
+
+In each shipped torch release, measured on the CPU, exemptions aside:
+transform  2.9.0          2.10.0         2.11.0
+fast_vmap  No (fallback)  No (fallback)  No (fallback)
+
+Add --repro for a script that shows each measured No.
+""",
+    )
+
+
+def test_inactive_declarations_are_shown_as_such(view):
+    assert "  inactive   xfail for cat on cuda (test_ops.py:22): flaky | <b>\n" in view("explain", "cat")
+
+
+def test_an_exemption_shows_its_place_and_what_it_hides(view):
+    text = view("explain", "nonzero", "--transforms", "vmap")
+    assert "vmap (batching, by any means): Yes (exempt)" in text
+    assert "(exemptions.toml:" in text
+    assert "measured   No (raises): torch.nonzero" in text
+
+
+def test_an_overruled_exemption_says_so(ask):
+    entry = '[[exempt]]\noperators = ["index_fill"]\ntransforms = ["vmap", "jvp"]\nreason = "Fine."\n'
+    Path("own.toml").write_text(entry, encoding="utf-8")
+    cells = ask("index_fill", "--exemptions", "own.toml")["operator"]["cells"]
+    assert (cells["vmap"]["verdict"]["cause"], cells["vmap"]["exemption"]["applied"]) == ("wrong_result", False)
+    assert (cells["jvp"]["verdict"]["cause"], cells["jvp"]["exemption"]["applied"]) == ("exempt", True)
+
+
+def test_conditions_and_remedies(view):
+    assert '  needs      randomness="different"' in view("explain", "F.gelu")
+    assert "  to decide  give samples with --opinfos" in view("explain", "smm")
+
+
+@pytest.mark.parametrize(
+    ("question", "operator", "kernel"),
+    [
+        ("Tensor.add_", "add_", None),
+        ("nn.LSTM", "nn.LSTM", None),
+        ("`cat`", "cat", None),
+        ("aten::cat", "cat", "aten::cat"),
+        ("torch.ops.aten.add.Tensor", "add", "aten::add.Tensor"),
+        ("torch.ops.aten.cat.default", "cat", "aten::cat"),
+        ("aten::gelu_backward", "nn.functional.gelu", "aten::gelu_backward"),
+        ("GeluBackward0", "nn.functional.gelu", "aten::gelu_backward"),
+        ("_cdist_backward", "cdist", "aten::_cdist_backward"),
+        ("aten::mkldnn_rnn_layer", "nn.LSTM", "aten::mkldnn_rnn_layer"),
+        ("aten::concatenate_backward", "cat", "aten::concatenate_backward"),  # only an old release met it
+        (TRACEBACK, "cdist", "aten::_cdist_forward"),
+        (
+            "RuntimeError: derivative for aten::gelu_backward is not implemented",
+            "nn.functional.gelu",
+            "aten::gelu_backward",
+        ),
+        ("vmap: We do not support batching operators that can output dynamic shape. Attempted", "nonzero", None),
+    ],
+)
+def test_what_users_arrive_with(ask, question, operator, kernel):
+    answer = ask(question)
+    assert (answer["operator"]["name"], answer["kernel"]) == (operator, kernel)
+
+
+def test_an_unquoted_message(ask):
+    assert ask("Batching", "rule", "not", "implemented", "for", "aten::cat.")["obstacle"] == "no_batching_rule"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+def test_the_error_that_ends_a_piped_log_comes_first(ask, monkeypatch, encoding):
+    log = (FALLBACK_WARNING + TRACEBACK).replace("\n", "\r\n").encode(encoding)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(log), encoding="ascii"))
+    answer = ask("-")
+    assert (answer["operator"]["name"], answer["other_kernels"]) == ("cdist", ["aten::histc"])
+
+
+def test_a_message_that_names_no_operator(view):
+    text = view("explain", "RuntimeError: vmap: called random operation while in randomness error mode.")
+    assert 'randomness="different"' in text
+    assert "opmatrix check" in text
+
+
+def test_a_kernel_of_another_library(view):
+    text = view("explain", "we have not yet implemented the batching rule for mylib::blur. Please file")
+    assert text.startswith("The kernel is mylib::blur. The kernel has no batching rule")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["index_fil"], "Did you mean index_fill?"),
+        (["F.gleu"], "nn.functional.gelu"),
+        (["aten::cdsit"], "Did you mean cdist?"),
+        (["cat", "add"], "neither one operator's name nor a message"),
+        (["x" * 5000], "neither one operator's name nor a message"),
+        ([" "], "nothing to explain"),
+        (["cat", "--repro", "--evidence", "declared"], "--evidence both"),
+        (["called random operation while in randomness error mode", "--repro"], "needs one operator"),
+    ],
+)
+def test_bad_questions(cli, small, arguments, message):
+    result = cli("explain", *arguments, "--snapshot", small)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_a_huge_log_is_refused(cli, small, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"x " * 2**20), encoding="ascii"))
+    assert "limit of 1 MB" in cli("explain", "-", "--snapshot", small).stderr
+
+
+def test_a_damaged_shipped_release(cli, small, releases):
+    (releases / "2.10.0.json.gz").write_bytes(b'{"a": 1}')
+    result = cli("explain", "cat", "--snapshot", small)
+    assert result.exit_code == 2
+    assert "Install opmatrix again" in result.stderr
+
+
+def test_repro_prints_only_python(view):
+    assert_expected_inline(
+        view("explain", "index_fill", "--repro"),
+        """\
+# --- index_fill under vmap, fast_vmap: runs, and silently gives a wrong result (torch 2.99.0+cpu on cpu)
+import torch
+print('wrong')
+""",
+    )
+
+
+def test_repro_of_an_exempt_no_a_missing_script_and_no_failure(view):
+    assert view("explain", "nonzero", "--repro").endswith("\nimport torch\n")
+    assert "# The probe could not write a script" in view("explain", "nn.LSTM", "--repro")
+    assert view("explain", "cat", "--repro").startswith("# cat has no measured No under vjp,")
