@@ -1,0 +1,220 @@
+"""HTTP for GitHub's REST API: headers, redirects, rate limits, and what may be sent twice."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+from urllib.parse import urljoin, urlsplit
+
+import msgspec
+
+from opmatrix.core.errors import OpmatrixError, warn
+from opmatrix.core.files import MEGABYTE
+from opmatrix.core.http import USER_AGENT, connection_pool
+from opmatrix.core.text import one_line
+from opmatrix.tracker.address import Server
+from opmatrix.tracker.limits import MAX_WAIT
+
+T = TypeVar("T")
+
+API_VERSIONS = ("2022-11-28", "2026-03-10")
+"""Enterprise Servers know the first. The second takes over when GitHub retires it."""
+TRIES = 5
+_REDIRECTS = 5
+_REPLY_LIMIT = 32 * MEGABYTE
+_BETWEEN_WRITES = 1.0
+_NO_REPLY = 0
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    data: bytes
+    url: str
+    """Where the redirects led."""
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the server may or may not have done as it was asked."""
+        return self.status == _NO_REPLY or self.status >= 500
+
+    @property
+    def rate_limited(self) -> bool:
+        if self.status != 403:
+            return self.status == 429
+        said = self.message.lower()
+        spent = self.headers.get("x-ratelimit-remaining") == "0"
+        return spent or "retry-after" in self.headers or "rate limit" in said or "abuse detection" in said
+
+    @property
+    def message(self) -> str:
+        if self.status == _NO_REPLY:
+            return self.data.decode()
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            problem = msgspec.json.decode(self.data, type=_Problem)
+            details = [each if isinstance(each, str) else each.message or each.code for each in problem.errors or ()]
+            return "; ".join(filter(None, [problem.message, *details]))
+        return ""
+
+
+class _Detail(msgspec.Struct):
+    code: str = ""
+    message: str = ""
+
+
+class _Problem(msgspec.Struct):
+    message: str = ""
+    errors: list[_Detail | str] | None = None
+
+
+class Client:
+    def __init__(self, server: Server, token: str, max_wait: float = MAX_WAIT) -> None:
+        self.server = server
+        self._token = token
+        self._max_wait = max_wait
+        self._pool = connection_pool(server.api)
+        self._versions = list(API_VERSIONS)
+        self._last_write: float | None = None
+
+    def request(self, method: str, url: str, payload: object = None) -> Reply:
+        """GET or POST, with retries. A POST is sent again only when a rate limit has plainly turned it away."""
+        attempt = 1
+        while True:
+            reply = self.send(method, url, payload)
+            if (method == "POST" and reply.in_doubt) or not self.wait_to_retry(reply, attempt):
+                return reply
+            attempt += 1
+
+    def send(self, method: str, url: str, payload: object = None) -> Reply:
+        """One try, which follows redirects within the server."""
+        if method != "GET":
+            self.pace()
+        for _ in range(_REDIRECTS + 1):
+            reply = self._exchange(method, url, payload)
+            if reply.status in (400, 410) and "version" in reply.message.lower() and len(self._versions) > 1:
+                del self._versions[0]
+            elif reply.status in ((301, 302, 303, 307, 308) if method == "GET" else (301, 307, 308)):
+                url = self._redirected(reply)
+            else:
+                if method != "GET":
+                    self._last_write = time.monotonic()
+                return reply
+        raise OpmatrixError(f"{self.server.host} redirects in a circle. Open the issue in a browser, and use that URL.")
+
+    def pace(self) -> None:
+        """Keep writes a second apart, as GitHub asks."""
+        if self._last_write is not None:
+            time.sleep(max(self._last_write + _BETWEEN_WRITES - time.monotonic(), 0))
+            self._last_write = None
+
+    def wait_to_retry(self, reply: Reply, attempt: int) -> bool:
+        """Wait as long as the reply calls for. False when another try is of no use."""
+        if attempt >= TRIES or not (reply.rate_limited or reply.in_doubt):
+            return False
+        seconds = _seconds_to_wait(reply, attempt)
+        if seconds > self._max_wait:
+            return False
+        cause = "rate limit reached" if reply.rate_limited else self._said(reply)
+        warn(f"{self.server.host}: {cause}; try {attempt + 1} of {TRIES} follows in {seconds:.0f} s.")
+        time.sleep(seconds)
+        return True
+
+    def decode(self, reply: Reply, kind: type[T], place: str) -> T:
+        """The content of a good reply. Any other becomes an error."""
+        if not reply.ok:
+            raise self.error(reply, place)
+        try:
+            return msgspec.json.decode(reply.data, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise OpmatrixError(
+                f"{place}: the reply of {self.server.api} is not what GitHub's API sends. Check GITHUB_API_URL."
+            ) from None
+
+    def error(self, reply: Reply, place: str, remedy: str = "") -> OpmatrixError:
+        return OpmatrixError(f"{place}: {self._said(reply)}. {remedy or self._remedy(reply)}")
+
+    def redact(self, text: str) -> str:
+        """Make a server's words fit for a log."""
+        return one_line(text.replace(self._token, "[token]") if self._token else text)[:300]
+
+    def _said(self, reply: Reply) -> str:
+        message = self.redact(reply.message).rstrip(".")
+        if reply.status == _NO_REPLY:
+            return f"no reply from {self.server.api} ({message})"
+        return f"GitHub answered {reply.status}" + (f" ({message})" if message else "")
+
+    def _remedy(self, reply: Reply) -> str:
+        variable = self.server.token_variables[0]
+        if reply.rate_limited:
+            more = "" if self._token else f", or set {variable} for a higher limit"
+            wait = _seconds_to_wait(reply, 1)
+            return (
+                f"This is a rate limit, which asks for a wait of {wait:.0f} s. Run again later, raise --max-wait{more}."
+            )
+        if reply.in_doubt:
+            return "Check the network and GITHUB_API_URL, and run again."
+        access = "that the token can see the repository" if self._token else f"set {variable} for a private repository"
+        return {
+            401: "The token is wrong or has expired. Renew it.",
+            403: "The token needs write access to issues: in Actions, `permissions: issues: write`.",
+            404: f"Check the name and the number, and {access}.",
+            410: "The issue was deleted, or the repository has issues turned off. Open another with --create.",
+            422: "If the body is too long for this server, pass a lower --limit.",
+        }.get(reply.status, "Check the address and GITHUB_API_URL.")
+
+    def _exchange(self, method: str, url: str, payload: object) -> Reply:
+        import urllib3
+
+        headers = {
+            "Accept": "application/vnd.github+json",
+            "User-Agent": USER_AGENT,
+            "X-GitHub-Api-Version": self._versions[0],
+        }
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        if payload is not None:
+            headers["Content-Type"] = "application/json"
+        body = None if payload is None else msgspec.json.encode(payload)
+        try:
+            response = self._pool.request(method, url, body, headers=headers, redirect=False, preload_content=False)
+            with response:
+                data = response.read(_REPLY_LIMIT + 1)
+                if len(data) > _REPLY_LIMIT:
+                    raise OpmatrixError(
+                        f"{self.server.api} sends more than {_REPLY_LIMIT // MEGABYTE} MB in one reply."
+                    )
+                response.read(1)  # a reply that was cut short shows only now
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            return Reply(_NO_REPLY, {}, str(error.__cause__ or error).encode(errors="replace"), url)
+        finally:
+            # The server may close an idle connection, and a POST that meets that could not be sent again.
+            self._pool.clear()
+        return Reply(response.status, response.headers, data, url)
+
+    def _redirected(self, reply: Reply) -> str:
+        with contextlib.suppress(ValueError):
+            url = urljoin(reply.url, reply.headers.get("location", ""))
+            if _origin(url) == _origin(self.server.api):
+                return url
+        raise OpmatrixError(
+            f"{self.server.api} redirects to another host, where the token must not go, so nothing was sent there. "
+            "If the server has moved, set GITHUB_API_URL."
+        )
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+
+
+def _seconds_to_wait(reply: Reply, attempt: int) -> float:
+    with contextlib.suppress(KeyError, ValueError):
+        return max(int(reply.headers["retry-after"]), 0)
+    if reply.headers.get("x-ratelimit-remaining") == "0":
+        with contextlib.suppress(KeyError, ValueError):
+            return max(int(reply.headers["x-ratelimit-reset"]) - time.time(), 0) + 1
+    return (60.0 if reply.rate_limited else 1.0) * 2.0 ** (attempt - 1)

@@ -1,0 +1,86 @@
+"""GitHub issues as bodies that can be read and replaced."""
+
+import msgspec
+
+from opmatrix.core.errors import warn
+from opmatrix.tracker.address import Address, pull_request_error
+from opmatrix.tracker.client import Client, Reply
+from opmatrix.tracker.markers import begin_marker
+
+
+class _Issue(msgspec.Struct):
+    number: int
+    html_url: str = ""
+    title: str = ""
+    state: str = "open"
+    body: str | None = None
+    labels: list[object] = []
+    pull_request: object = None
+
+
+def _issues_url(client: Client, address: Address) -> str:
+    return f"{client.server.api}/repos/{address.repository}/issues"
+
+
+class IssueBody:
+    def __init__(self, client: Client, address: Address) -> None:
+        self.place = str(address)
+        self._client = client
+        self._url = f"{_issues_url(client, address)}/{address.number}"
+        self._first_read = True
+        self._attempt = 0
+
+    def read(self) -> str:
+        self._client.pace()  # now, so that no wait falls between this read and the write
+        reply = self._client.request("GET", self._url)
+        issue = self._client.decode(reply, _Issue, self.place)
+        if issue.pull_request is not None:
+            raise pull_request_error(self.place)
+        if reply.url != self._url:
+            warn(f"{self.place} has moved to {self._client.redact(issue.html_url)}.")
+        if issue.state == "closed" and self._first_read:
+            warn(f"{self.place} is closed, and stays closed.")
+        self._url, self._first_read = reply.url, False
+        return issue.body or ""
+
+    def write(self, text: str) -> bool:
+        """False after a wait for another try. The body may have changed meanwhile, so the caller reads it again."""
+        self._attempt += 1
+        reply = self._client.send("PATCH", self._url, {"body": text})
+        if reply.ok:
+            self._url = reply.url
+        elif not self._client.wait_to_retry(reply, self._attempt):
+            raise self._client.error(reply, self.place)
+        return reply.ok
+
+    def comment(self, text: str) -> None:
+        reply = self._client.request("POST", f"{self._url.partition('?')[0]}/comments", {"body": text})
+        if not reply.ok:
+            raise self._client.error(reply, f"{self.place} was updated, but posting the comment failed", _doubt(reply))
+
+
+def find_twin(client: Client, address: Address, title: str, block: str) -> int | None:
+    """The number of an open issue with this title and block, among the newest hundred."""
+    reply = client.request("GET", f"{_issues_url(client, address)}?state=open&per_page=100")
+    if reply.status == 404:
+        return None  # creating it will fail too, with the better message
+    for issue in client.decode(reply, list[_Issue], str(address)):
+        if issue.pull_request is None and issue.title == title and begin_marker(block) in (issue.body or ""):
+            return issue.number
+    return None
+
+
+def create_issue(client: Client, address: Address, title: str, body: str, labels: tuple[str, ...]) -> tuple[int, str]:
+    """Open an issue, and return its number and its URL."""
+    payload = {"title": title, "body": body, **({"labels": labels} if labels else {})}
+    reply = client.request("POST", _issues_url(client, address), payload)
+    if not reply.ok:
+        raise client.error(reply, str(address), _doubt(reply))
+    issue = client.decode(reply, _Issue, str(address))
+    if labels and not issue.labels:
+        warn("GitHub dropped the labels: setting them takes push access.")
+    return issue.number, client.redact(issue.html_url)
+
+
+def _doubt(reply: Reply) -> str:
+    return "It may have been created all the same, so it was not sent again. Look on GitHub." if reply.in_doubt else ""

@@ -1,0 +1,124 @@
+"""Reading what people have added to a block, and what each addition belongs to."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.files import unix_lines
+from opmatrix.tracker.markers import REMEDY, STATE, Block
+from opmatrix.tracker.marks import Marked, read_hand_written, read_marked, without_marks
+from opmatrix.tracker.state import NO_MEMORY, TICKED, Key, Memory, State, checksum, read_memory
+
+TOP, AFTER_SUMMARY, BOTTOM = Key("", "top"), Key("", "summary"), Key("", "bottom")
+
+
+def heading_of(transform: str) -> Key:
+    return Key(transform, "")
+
+
+def end_of(transform: str) -> Key:
+    return Key(transform, "\n")  # no operator is read as that
+
+
+@dataclass
+class Note:
+    """What people added to one item, heading or part of the block."""
+
+    text: str = ""
+    """On the line itself."""
+    lines: list[str] = field(default_factory=list)
+    """Under it."""
+    ticked_by_hand: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.lines or self.ticked_by_hand)
+
+
+Notes = dict[Key, Note]
+
+
+def is_item(key: Key) -> bool:
+    return bool(key.transform) and key not in (heading_of(key.transform), end_of(key.transform))
+
+
+def read_block(block: Block | None, place: str, failing: Callable[[Key], bool]) -> tuple[Memory, Notes]:
+    """Return the block's memory, and every note in it. `failing` tells which cells are No now."""
+    if block is None:
+        return NO_MEMORY, {}
+    lines = unix_lines(block.inside).split("\n")
+    marked = [read_marked(line) for line in lines]
+    memory = _memory(lines, any(marked), block, place)
+    owners = _owners(marked)
+    unseen = Counter(memory.fixed_lines)
+    notes: Notes = defaultdict(Note)
+    anchor, section = TOP, ""
+    for index, (line, item) in enumerate(zip(lines, marked, strict=True)):
+        if item and index in owners:
+            anchor, section = item.key, item.key.transform
+            notes[anchor] = _note_on(item, memory.state)
+        elif state := STATE.match(line):
+            anchor = BOTTOM
+            notes[anchor].lines.append(without_marks(line[state.end() :]).lstrip())
+        elif unseen[checksum(line)] > 0:
+            unseen[checksum(line)] -= 1
+            anchor = end_of(section) if section else AFTER_SUMMARY
+        else:
+            notes[anchor].lines.append(without_marks(line))
+    notes = _trimmed(notes)
+    # Adopting a line can leave the item above it without a note, and so free to be claimed in turn.
+    while sum(_adopt(key, notes, memory.state, failing) for key in list(notes) if key.transform):
+        notes = _trimmed(notes)
+    return memory, notes
+
+
+def _note_on(item: Marked, state: State) -> Note:
+    return Note(item.note, [], item.ticked and state.standing(*item.key) not in TICKED)
+
+
+def _memory(lines: list[str], has_items: bool, block: Block, place: str) -> Memory:
+    states = [(block.line + index, state) for index, line in enumerate(lines) if (state := STATE.match(line))]
+    if len(states) > 1:
+        raise OpmatrixError(f"{place}:{states[1][0]}: broken markers: the opmatrix:state comment is doubled. {REMEDY}")
+    if has_items and not states:
+        raise OpmatrixError(
+            f"{place}:{block.line}: broken markers: the block {block.name!r} has lost its opmatrix:state comment, "
+            f"without which its own ticks cannot be told from people's. {REMEDY}"
+        )
+    return read_memory(states[0][1]["data"], f"{place}:{states[0][0]}") if states else NO_MEMORY
+
+
+def _owners(marked: list[Marked | None]) -> set[int]:
+    """The line that stands for each item. Copies of it are a person's text."""
+    chosen: dict[Key, int] = {}
+    for wants_intact in (True, False):
+        for index, item in enumerate(marked):
+            if item and item.intact == wants_intact:
+                chosen.setdefault(item.key, index)
+    return set(chosen.values())
+
+
+def _adopt(anchor: Key, notes: Notes, state: State, failing: Callable[[Key], bool]) -> int:
+    """Turn the hand-written items under `anchor` into notes on their cells: the way to claim a folded row."""
+    lines, others = notes[anchor].lines, list[str]()
+    target, fenced, adopted = others, False, 0
+    for line in lines:
+        fenced ^= line.startswith(("```", "~~~"))
+        item = None if fenced else read_hand_written(line, anchor.transform)
+        if item and item.note and item.key not in notes and failing(item.key):
+            notes[item.key] = _note_on(item, state)
+            target, adopted = notes[item.key].lines, adopted + 1
+            continue
+        if not line[:1].isspace():
+            target = others
+        target.append(line)
+    lines[:] = others
+    return adopted
+
+
+def _trimmed(notes: Notes) -> Notes:
+    """Without the blank lines around each note, which the layout supplies. Under an item, one starts a paragraph."""
+    for key, note in notes.items():
+        filled = [index for index, line in enumerate(note.lines) if line.strip()]
+        note.lines = note.lines[0 if is_item(key) else filled[0] : filled[-1] + 1] if filled else []
+    return {key: note for key, note in notes.items() if note}

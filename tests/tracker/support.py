@@ -1,0 +1,76 @@
+"""Made-up matrices, and ways to look at a merged body."""
+
+import os
+import re
+from functools import cache
+
+import cmarkgfm
+import pytest
+from cmarkgfm.cmark import Options
+
+from opmatrix.core.matrix import Basis, Matrix, Row
+from opmatrix.core.measured import measured_verdict
+from opmatrix.core.records import Build, Measurement
+from opmatrix.core.rule import Cell
+from opmatrix.tracker.merge import Merger
+from tests.builders import failed, passed
+
+YES = passed()
+NO = failed("raises", "RuntimeError: no rule")
+SLOW = failed("fallback", "fell back", kernels=["aten::slow"])
+UNKNOWN = Measurement(inconclusive=1, note="not finite")
+
+
+def missing(reason):
+    """Skip, unless this is a run that must leave nothing out."""
+    if os.environ.get("OPMATRIX_TEST_REQUIRE_ALL") == "1":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@cache
+def _cell(measurement):
+    verdict = measured_verdict(measurement)
+    return Cell(verdict, verdict, None, verdict, measurement, None)
+
+
+def matrix(cells, transforms=("vmap",), version="2.99.0", device="cpu"):
+    """`cells` maps operators, most used first, to one measurement for all transforms, or a tuple with one for each."""
+    rows = []
+    for rank, (name, found) in enumerate(cells.items()):
+        each = found if isinstance(found, tuple) else [found] * len(transforms)
+        usage = len(cells) - rank
+        rows.append(Row(name, usage, usage, True, dict(zip(transforms, map(_cell, each), strict=True))))
+    basis = Basis(Build(version, "", ""), device, "float32", "measured", "all", "a made-up count", "", ())
+    return Matrix(basis, tuple(transforms), tuple(rows), 1.0)
+
+
+def merge(body, cells, transforms=("vmap",), **options):
+    """Merge, and check on the way that a second run changes nothing."""
+    merger = Merger(matrix(cells, transforms), **options)
+    merged = merger.merge(body or "", "body").body
+    assert merger.merge(merged, "body").body == merged
+    return merged
+
+
+def checklists(body):
+    """The block from its first checklist on, without what is hidden."""
+    text = re.sub(r" ?<!--.*?-->", "", body[body.index("### ") :])
+    return text.strip().replace("\N{EM DASH}", "--") + "\n"
+
+
+def item(body, name):
+    return next(line for line in body.splitlines() if re.match(rf"- \[.\] `{re.escape(name)}`", line))
+
+
+def edit(body, name, change):
+    line = item(body, name)
+    return body.replace(line, change(line), 1)
+
+
+def tick(line):
+    return line.replace("[ ]", "[x]", 1)
+
+
+def rendered(markdown):
+    return cmarkgfm.github_flavored_markdown_to_html(markdown, options=Options.CMARK_OPT_UNSAFE)
