@@ -2,15 +2,17 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.errors import OpmatrixError, did_you_mean
 from opmatrix.usage.profiles import Profile, merge_into
 
 FORMAT_VERSION = 1
@@ -42,7 +44,8 @@ CREATE TABLE profiles (
 CREATE TABLE notes (label_id INTEGER REFERENCES labels, note TEXT, PRIMARY KEY (label_id, note)) WITHOUT ROWID;
 CREATE TABLE overridable (torch TEXT, func TEXT, PRIMARY KEY (torch, func)) WITHOUT ROWID;
 CREATE VIEW counts_view AS
-    SELECT file, label, level, func, phase, within, count FROM calls JOIN labels USING (label_id) JOIN funcs USING (func_id);
+    SELECT file, label, level, func, phase, within, count
+    FROM calls JOIN labels USING (label_id) JOIN funcs USING (func_id);
 CREATE VIEW calls_view AS SELECT DISTINCT file, label AS test, func FROM counts_view WHERE level = 'api'
 """
 _PROFILE_COLUMNS = "seen_tensor, seen_none, dtype, device, sizes, requires_grad"
@@ -60,12 +63,12 @@ class Batch(NamedTuple):
     """What one label gathered since it was last saved."""
 
     label: str
-    counts: Mapping[tuple[Site, str], int]
-    """By site, and by the function within which it was called."""
-    profiles: Mapping[tuple[Site, str], Profile]
-    """By site and argument."""
-    notes: Iterable[str]
     file: str
+    counts: dict[tuple[Site, str], int]
+    """By site, and by the function within which it was called."""
+    profiles: dict[tuple[Site, str], Profile]
+    """By site and argument."""
+    notes: set[str]
 
 
 class Calls(Struct, frozen=True, array_like=True, gc=False):
@@ -108,6 +111,12 @@ def is_database(path: Path) -> bool:
         return False
 
 
+def refuse_to_overwrite(output: Path | None) -> None:
+    """`trace -o usage.db` makes `usage -o usage.db` an easy slip, which would cost the whole trace."""
+    if output and is_database(output):
+        raise OpmatrixError(f"{output}: this is a database, and the output would replace it. Name another file.")
+
+
 def prepare(path: Path, torch_version: str, overridable: Iterable[str]) -> None:
     """Create the database, or check that it can be added to. `overridable` is read once for each torch version."""
     with _writing(path) as connection:
@@ -140,16 +149,16 @@ def append(path: Path, torch_version: str, level: str, batches: Iterable[Batch])
             connection.executemany("INSERT OR IGNORE INTO notes VALUES (?, ?)", notes)
 
 
-def read_usage(paths: Iterable[Path], *, labels: Iterable[str] = (), profiles: bool = False) -> Usage:
+def read_usage(paths: Sequence[Path], *, labels: Sequence[str] = (), profiles: bool = False) -> Usage:
     """Read the labels that match any of the names or globs in `labels`, or all of them."""
     usage = Usage([], [], {}, {}, set())
-    patterns = [pattern for label in labels for pattern in (label, label)]
-    wanted = " WHERE " + " OR ".join(["label = ? OR label GLOB ?"] * (len(patterns) // 2)) if patterns else ""
+    wanted = " WHERE wanted(label)" if labels else ""
     for path in {path.resolve(): path for path in paths}.values():
         with _reading(path) as connection:
+            connection.create_function("wanted", 1, cache(lambda known: any(_matches(known, each) for each in labels)))
 
             def select(columns: str, tables: str) -> list[Any]:
-                return connection.execute(f"SELECT {columns} FROM {tables}{wanted}", patterns).fetchall()
+                return connection.execute(f"SELECT {columns} FROM {tables}{wanted}").fetchall()
 
             runs = msgspec.convert(select("label, torch, level", "runs JOIN labels USING (label_id)"), list[Run])
             usage.runs.extend(runs)
@@ -163,7 +172,15 @@ def read_usage(paths: Iterable[Path], *, labels: Iterable[str] = (), profiles: b
                 tables = "profiles JOIN labels USING (label_id) JOIN funcs USING (func_id)"
                 for row in select(f"level, func, phase, argument, {_PROFILE_COLUMNS}", tables):
                     merge_into(usage.profiles, (Site(*row[:3]), str(row[3])), _profile(row[4:]))
+    for label in labels:
+        if not any(_matches(known, label) for known in usage.labels):
+            hint = did_you_mean(label, read_usage(paths).labels) or " `opmatrix usage` lists the labels."
+            raise OpmatrixError(f"no label in {', '.join(map(str, paths))} matches {label!r}.{hint}")
     return usage
+
+
+def _matches(label: str, pattern: str) -> bool:
+    return label == pattern or fnmatchcase(label, pattern)  # a test's id may hold brackets
 
 
 def _storable(text: str) -> str:

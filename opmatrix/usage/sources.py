@@ -98,7 +98,7 @@ def _read_file(source: str, names: Names) -> Iterator[_Use]:
         hint = did_you_mean(source, (GITHUB, MODELS))
         raise OpmatrixError(f"{source}: no such file. --usage takes a file, `{MODELS}` or `{GITHUB}`.{hint}")
     if is_database(path):
-        yield from _read_database(path)
+        yield from _read_database(path, names)
         return
     text = read_text(path, "usage file", SIZE_LIMIT)
     if text.lstrip().startswith(("{", "[")):
@@ -109,12 +109,16 @@ def _read_file(source: str, names: Names) -> Iterator[_Use]:
         yield _Use(entry.name, entry.calls, source, 1 if entry.labels is None else entry.labels)
 
 
-def _read_database(path: Path) -> Iterator[_Use]:
+def _read_database(path: Path, names: Names) -> Iterator[_Use]:
     from opmatrix.usage.database import read_usage
 
     usage = read_usage([path])
     with_apis = {each.label for each in usage.calls if each.level == "api" and not is_metadata(each.func)}
+    # A helper that is no operator, such as `nn.init.normal_`, is already there as the calls that it made.
+    helpers = {name for name in {each.within for each in usage.calls} if name and not names.resolve(name)}
     for each in usage.calls:
+        if each.func in helpers:
+            continue
         # Where no API was seen, as in TorchScript, the forward ATen operators are the next best thing.
         if each.level == "api" or (each.label not in with_apis and each.phase == "forward" and not each.within):
             yield _Use(each.func, each.count, each.label)

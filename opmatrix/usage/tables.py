@@ -121,11 +121,8 @@ def _is_data(row: _Row, is_known: IsKnown) -> bool:
     if any(map(looks_numeric, cells)):
         return any(map(is_known, cells)) or (len(cells) == 2 and any(map(_is_dotted_name, cells)))
     # `name` is a header before it is Tensor.name, and a title may hold a word such as `sum`.
-    return (
-        (find_title(cells[:1], NAME_TITLES + COUNT_TITLES) is None
-        and is_known(cells[0])
-        and len(cells) <= 2)
-        or (all(map(is_known, cells)) and find_title(cells, NAME_TITLES) is None)
+    return (find_title(cells[:1], NAME_TITLES + COUNT_TITLES) is None and is_known(cells[0]) and len(cells) <= 2) or (
+        all(map(is_known, cells)) and find_title(cells, NAME_TITLES) is None
     )
 
 

@@ -1,0 +1,59 @@
+"""`opmatrix trace`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from opmatrix.cli.options import examples
+from opmatrix.usage.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
+
+
+class _TraceCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # As with python, all that follows `-m MODULE` is the module's, even if it looks like an option of ours.
+        takes_value = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
+        index = 0
+        while index < len(args) and args[index].startswith("-") and args[index] != "--":
+            if args[index] in ("-m", "--module"):
+                args = [*args[: index + 1], "--", *args[index + 1 :]]
+                break
+            index += 2 if args[index] in takes_value else 1
+        return super().parse_args(ctx, args)
+
+
+@click.command(
+    cls=_TraceCommand,
+    context_settings={"allow_interspersed_args": False},
+    epilog=examples(
+        "opmatrix trace -o usage.db train.py --epochs 1",
+        "opmatrix trace -o usage.db --label bert --shapes -m my_package.train",
+    ),
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    default="usage.db",
+    show_default=True,
+    metavar="FILE",
+    help="The usage database to add to.",
+)
+@click.option("--label", metavar="NAME", help="The model's name (default: the script's or the module's).")
+@click.option("--level", type=click.Choice(LEVELS, case_sensitive=False), default=LEVELS[0], help=LEVEL_HELP)
+@click.option("--shapes", is_flag=True, help=SHAPES_HELP)
+@click.option("-m", "--module", "is_module", is_flag=True, help="PROGRAM is a module, as with `python -m`.")
+@click.argument("program", type=click.Path(readable=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def command(
+    output: Path, label: str | None, level: str, shapes: bool, is_module: bool, program: str, arguments: tuple[str, ...]
+) -> None:
+    """Run an unchanged Python program, and record the torch APIs and ATen operators that it calls.
+
+    Its output and its exit status are passed on. Options of opmatrix come before the program.
+    """
+    from opmatrix.usage.program import Program, run_traced
+
+    if str(output) == "-":
+        raise click.BadParameter("a database cannot go to stdout. Name a file.", param_hint="-o")
+    sys.exit(run_traced(Program(program, is_module, arguments), output, label, level, shapes))

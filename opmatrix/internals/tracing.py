@@ -1,0 +1,184 @@
+"""The mode stacks, and the other private parts of torch that the tracer needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.internals.lookup import find, require
+
+_APIS = "tracing API calls"
+_ATEN = "tracing ATen operators"
+
+graph_task: Callable[[], int] = require("torch._C._current_graph_task_id", "telling backward from forward")
+"""Which backward pass this thread is in, or -1."""
+function_mode_enabled: Callable[[], bool] = require("torch._C._is_torch_function_mode_enabled", _APIS)
+without_torch_function: Callable[[], AbstractContextManager[None]] = require("torch._C.DisableTorchFunction", _APIS)
+
+
+class ModeStack(NamedTuple):
+    """This thread's modes. Entering a mode would also set global flags, which threads would overwrite in turn."""
+
+    push: Callable[[Any], None]
+    pop: Callable[[], Any]
+    size: Callable[[], int]
+    at: Callable[[int], Any]
+
+    def top(self) -> Any:
+        size = self.size()
+        return self.at(size - 1) if size else None
+
+    def remove(self, mode: Any) -> None:
+        """Take a mode out, from under any that the program entered and never left."""
+        above = []
+        while any(self.at(index) is mode for index in range(self.size())):
+            above.append(self.pop())
+        for other in reversed(above[:-1]):
+            self.push(other)
+
+    @contextmanager
+    def without(self, unwanted: Callable[[Any], bool]) -> Iterator[None]:
+        """Take some modes out for a while, then put them back where they were."""
+        popped = []
+        while any(unwanted(self.at(index)) for index in range(self.size())):
+            popped.append(self.pop())
+        others = [mode for mode in reversed(popped) if not unwanted(mode)]
+        for mode in others:
+            self.push(mode)
+        try:
+            yield
+        finally:
+            for _ in others:
+                self.pop()
+            for mode in reversed(popped):
+                self.push(mode)
+
+
+FUNCTION_MODES = ModeStack(
+    require("torch._C._push_on_torch_function_stack", _APIS),
+    require("torch._C._pop_torch_function_stack", _APIS),
+    require("torch._C._len_torch_function_stack", _APIS),
+    require("torch._C._get_function_stack_at", _APIS),
+)
+
+
+@cache
+def dispatch_modes() -> ModeStack:
+    return ModeStack(
+        require("torch.utils._python_dispatch._push_mode", _ATEN),
+        require("torch.utils._python_dispatch._pop_mode", _ATEN),
+        require("torch._C._len_torch_dispatch_stack", _ATEN),
+        require("torch._C._get_dispatch_stack_at", _ATEN),
+    )
+
+
+def is_own_dispatch_mode(mode: Any) -> bool:
+    return isinstance(mode, _dispatch_mode_class())
+
+
+def new_dispatch_mode(handler: Callable[..., Any]) -> Any:
+    """A mode that passes `(operator, args, kwargs)` to `handler`."""
+    mode = _dispatch_mode_class()()
+    mode.handler = handler
+    return mode
+
+
+@cache
+def _dispatch_mode_class() -> Any:
+    class Mode(require("torch.utils._python_dispatch.TorchDispatchMode", _ATEN)):  # type: ignore[misc]
+        supports_higher_order_operators = True
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # the compiler is off while tracing, and the wrapper that keeps it out costs more than we do
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self.handler(func, args, kwargs or {})
+
+    return Mode
+
+
+class Schema(NamedTuple):
+    name: str
+    """As selective builds spell it: `aten::add.Tensor`, or `aten::relu` for a default overload."""
+    arguments: tuple[str, ...] = ()
+    tensor_arguments: frozenset[str] = frozenset()
+    higher_order: bool = False
+
+
+def schema_of(operator: Any) -> Schema:
+    schema = getattr(operator, "_schema", None)
+    if schema is None:
+        return Schema(f"higher_order::{operator.name()}", higher_order=True)
+    return Schema(
+        f"{schema.name}.{schema.overload_name}" if schema.overload_name else schema.name,
+        tuple(argument.name for argument in schema.arguments),
+        frozenset(argument.name for argument in schema.arguments if "Tensor" in str(argument.type)),
+    )
+
+
+def compiler_stance(stance: str) -> AbstractContextManager[Any]:
+    set_stance = find("torch.compiler.set_stance")
+    return set_stance(stance) if set_stance else nullcontext()
+
+
+def script_callables() -> list[type]:
+    """The classes whose `__call__` enters TorchScript."""
+    return [kind for name in ("ScriptFunction", "ScriptMethod") if (kind := find(f"torch._C.{name}"))]
+
+
+def graph_capturers() -> list[tuple[Any, str]]:
+    """The functions that need the compiler even in eager code: export, and what lies behind `torch.cond`."""
+    places = (("torch.export", "export"), ("torch._higher_order_ops.utils", "_hop_compile_and_call"))
+    return [(module, name) for path, name in places if hasattr(module := find(path), name)]
+
+
+def prepare_to_replace_has_torch_function(function: Callable[..., Any]) -> None:
+    """TorchScript and the compiler know the original by identity. Teach one the new, and let the other see the old."""
+    if handlers := find("torch._dynamo.variables.torch.TorchInGraphFunctionVariable._get_handlers"):
+        handlers()
+    if register := find("torch.jit._builtins._register_builtin"):
+        register(function, "aten::has_torch_function")
+
+
+def is_tensor_method(function: Any) -> bool:
+    return any(member is function for member in vars(torch.Tensor).values())
+
+
+class KernelCall(NamedTuple):
+    name: str
+    backward: bool
+    within: str
+
+
+@contextmanager
+def kernel_calls(found: Callable[[KernelCall], None]) -> Iterator[None]:
+    """Profile this thread, then report every operator that ran, those called by other operators included."""
+    feature = "tracing at the level `kernels`"
+    if require("torch._C._autograd._profiler_enabled", feature)():
+        raise OpmatrixError(f"{feature} uses torch's profiler, which is running already. Stop it, or use `both`.")
+    settings = require("torch._C._profiler._ExperimentalConfig", feature)(capture_overload_names=True)
+    profiler: Any = torch.autograd.profiler.profile(use_kineto=True, experimental_config=settings)
+    try:
+        with profiler:
+            yield
+    finally:
+        events = profiler.kineto_results.experimental_event_tree() if profiler.kineto_results else []
+        waiting = [(event, False, "") for event in events]
+        while waiting:
+            event, backward, within = waiting.pop()
+            if _is_operator(event.name):
+                name = f"{event.name}.{event.overload_name}" if event.overload_name else event.name
+                found(KernelCall(name, backward, within))
+                within = name
+            backward = backward or event.name.startswith("autograd::engine::evaluate_function")
+            waiting += [(child, backward, within) for child in event.children]
+
+
+@cache
+def _is_operator(name: str) -> bool:
+    namespace, _, base = name.partition("::")
+    return namespace.isidentifier() and base.isidentifier() and hasattr(getattr(torch.ops, namespace), base)

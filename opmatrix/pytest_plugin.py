@@ -1,0 +1,75 @@
+"""`pytest --opmatrix-trace=FILE` records the operators that each test calls. Without it, this does nothing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.usage.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
+
+if TYPE_CHECKING:
+    from opmatrix.usage.tracing import Session
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("opmatrix")
+    group.addoption("--opmatrix-trace", metavar="FILE", help="Add each test's torch calls to this usage database.")
+    group.addoption("--opmatrix-level", choices=LEVELS, default=LEVELS[0], help=LEVEL_HELP)
+    group.addoption("--opmatrix-shapes", action="store_true", help=SHAPES_HELP)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("opmatrix_trace"):
+        config.pluginmanager.register(_Tracer(config), "opmatrix-tracer")
+
+
+class _Tracer:
+    """One trace for each process that runs tests, relabelled at each test, so that a fixture's threads stay in it."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        from opmatrix.usage.tracing import plan_trace
+
+        self._config = config
+        self._session: Session | None = None
+        self._notes: dict[str, None] = {}
+        path = config.invocation_params.dir / Path(config.getoption("opmatrix_trace")).expanduser()
+        level, shapes = config.getoption("opmatrix_level"), config.getoption("opmatrix_shapes")
+        try:
+            self._plan = plan_trace(path, "pytest", "pytest", level, shapes)
+        except OpmatrixError as error:
+            raise pytest.UsageError(str(error)) from None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> None:
+        from opmatrix.usage.tracing import Session
+
+        label, file = item.nodeid, item.nodeid.partition("::")[0]
+        if self._session:
+            self._session.relabel(label, file)
+        else:
+            self._session = Session(self._plan._replace(label=label, file=file))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._session:
+            try:
+                self._session.close()
+            except OpmatrixError as error:
+                self._notes[f"error: {error}"] = None
+            self._notes.update(self._session.recording.notes)
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput["opmatrix"] = list(self._notes)
+        if any(note.startswith("error: ") for note in self._notes):
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        """An xdist worker has finished."""
+        self._notes.update(dict.fromkeys(getattr(node, "workeroutput", {}).get("opmatrix", ())))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        terminalreporter.write_sep("-", f"opmatrix usage database: {self._plan.path}")
+        for note in self._notes:
+            terminalreporter.write_line(note)

@@ -1,0 +1,8 @@
+"""How deep a trace looks. The command line and the pytest plugin read this without importing torch."""
+
+LEVELS = ("both", "api", "aten", "kernels")
+LEVEL_HELP = (
+    "What to record: public API calls, ATen operators, or both (the default). `kernels` adds the operators that "
+    "other operators call, as a selective build needs."
+)
+SHAPES_HELP = "Also record each argument's dtype, device, sizes and requires_grad."
