@@ -23,6 +23,7 @@ DTYPES_BY_PREFERENCE = (
     *("int64", "int32", "int16", "int8", "uint8", "bool", "float8_e4m3fn", "float8_e5m2"),
 )
 """The order in which `OpDTypes.any_one` picks."""
+_TESTED_DEVICES = ("cpu", "cuda")
 
 
 class Finding(NamedTuple):
@@ -37,7 +38,7 @@ class Finding(NamedTuple):
         """Whether it skips or xfails this very test."""
         return self.active and self.declaration.kind in ("xfail", "skip") and self.declaration.test is not None
 
-    def describe(self) -> str:
+    def describe(self, *, place: bool = True) -> str:
         each = self.declaration
         limits = [
             f"on {'/'.join(each.devices)}" if each.devices else "",
@@ -48,7 +49,7 @@ class Finding(NamedTuple):
         ]
         what = "cannot evaluate an entry" if each.kind == "unresolved" else each.kind
         head = " ".join(filter(None, [f"{what} for {self.subject}", *limits]))
-        return f"{head} ({each.place})" + (f": {each.reason}" if each.reason else "")
+        return head + (f" ({each.place})" if place else "") + (f": {each.reason}" if each.reason else "")
 
 
 def _declared(support: Support, cause: Cause, detail: str, *, partial: bool = False) -> Verdict:
@@ -84,20 +85,20 @@ class DeclaredRule:
     def __init__(self, names: Names, skip_lists: SkipLists | None, device: str) -> None:
         self._names = names
         self._skip_lists = skip_lists
-        self._tests = {test.name: test for test in skip_lists.tests} if skip_lists else {}
+        self._device = device_type(device)
+        self._tests: dict[str, list[FoundTest]] = {}
+        for test in skip_lists.tests if skip_lists else ():
+            self._tests.setdefault(test.name, []).append(test)
         self._entries: dict[tuple[str | None, str | None], list[Declaration]] = {}
-        named_devices: set[str] = set()
         for entry in skip_lists.entries if skip_lists else ():
             self._entries.setdefault((entry.test, entry.operator), []).append(entry)
-            named_devices.update(entry.devices or ())
-        others = sorted(named_devices - {"cpu", "cuda", ACCELERATOR})
-        self._devices = ["cpu", "cuda", *others] if device == ANY_DEVICE else [device_type(device)]
 
     def findings(self, row: str, transform: Transform) -> list[Finding]:
         """Every declaration that concerns the cell, inactive ones included."""
+        opinfos = self._opinfos(row)
         merged: dict[tuple[Declaration, str], bool] = {}
-        for device in self._devices if transform.test else ():
-            for declaration, subject, active in self._findings_on(self._opinfos(row), transform, device):
+        for device in self._devices(opinfos, transform) if transform.test else ():
+            for declaration, subject, active in self._findings_on(opinfos, transform, device):
                 merged[declaration, subject] = active or merged.get((declaration, subject), False)
         return [Finding(*key, active) for key, active in merged.items()]
 
@@ -107,43 +108,72 @@ class DeclaredRule:
             return unknown(Cause.NO_OPINFO, "PyTorch has no OpInfo for it.")
         if not transform.test:
             return unknown(Cause.UNTESTED, f"{transform.name} is measured only.")
-        verdicts = [self._verdict_on(row, opinfos, transform, device) for device in self._devices]
-        # Across devices, a No anywhere wins, then a doubt, then a Yes anywhere.
+        if self._device != ANY_DEVICE:
+            return self._verdict_on(row, opinfos, transform, self._device)
+        on = {device: self._verdict_on(row, opinfos, transform, device) for device in self._devices(opinfos, transform)}
+        # A No anywhere wins, then a doubt, then a Yes where PyTorch runs these tests.
         worst = min(
-            verdicts,
+            (verdict for device, verdict in on.items() if device in _TESTED_DEVICES or not verdict.support),
             key=lambda each: (each.support is not Support.NO, each.cause is not Cause.UNRESOLVED, not each.support),
         )
-        if worst.support is Support.NO and any(each.support for each in verdicts):
+        if worst.support is Support.NO and any(each.support for each in on.values()):
             return _declared(worst.support, worst.cause, worst.detail, partial=True)
         return worst
 
     def names_an_opinfo(self, entry: Declaration) -> bool:
         """Whether an entry matches an OpInfo of this torch, or one that the checkout is known to define."""
         extras = self._skip_lists.extra_variants if self._skip_lists else None
-        return (entry.operator, entry.variant) in (extras or ()) or any(
-            (opinfo.name, opinfo.variant) == (entry.operator, entry.variant)
+        return (entry.operator, entry.variant) in (extras or ()) or self.names_an_opinfo_of_torch(entry)
+
+    def names_an_opinfo_of_torch(self, entry: Declaration) -> bool:
+        return any(
+            opinfo.name == entry.operator and entry.variant in (None, opinfo.variant)
             for opinfo in self._opinfos(entry.operator or "")
         )
 
     def _opinfos(self, row: str) -> list[OpInfo]:
         return [opinfo for opinfo in self._names.opinfos(row) if opinfo.origin == OP_DB]
 
+    def _devices(self, opinfos: Sequence[OpInfo], transform: Transform) -> list[str]:
+        """For `any`, the usual two and each other that a declaration for the cell names."""
+        if self._device != ANY_DEVICE:
+            return [self._device]
+        declarations = [finding.declaration for finding in self._findings_on(opinfos, transform, "cpu")]
+        named = {device for each in declarations if each.test and each.kind != "only" for device in each.devices or ()}
+        return [*_TESTED_DEVICES, *sorted(named - {*_TESTED_DEVICES, ACCELERATOR})]
+
+    def _test_on(self, transform: Transform, device: str) -> FoundTest | None:
+        """Of several definitions of a test, the last that runs on the device."""
+        defined = self._tests.get(transform.test)
+        if not defined or len(defined) == 1:
+            return defined[0] if defined else None
+        running = [
+            test for test in defined if not any(each.active and each.applies_on(device) for each in test.decorators)
+        ]
+        return (running or defined)[-1]
+
     def _findings_on(self, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Iterator[Finding]:
-        test = self._tests.get(transform.test)
+        test = self._test_on(transform, device)
         for opinfo in opinfos:
+            listed = self._entries.get((transform.test, opinfo.name), ())
+            declarations = [
+                each
+                for each in (
+                    *opinfo.decorators,
+                    *(test.decorators if test else ()),
+                    *self._entries.get((transform.test, None), ()),
+                    *(entry for entry in listed if self._counts_for(entry, opinfo, opinfos)),
+                )
+                if _concerns(each, transform)
+            ]
+            if not declarations:
+                continue
             dtypes = _dtypes_tested(opinfo, transform, test, device)
             runs = opinfo.runs_on(device)
-            listed = self._entries.get((transform.test, opinfo.name), [])
-            for each in (
-                *opinfo.decorators,
-                *(test.decorators if test else ()),
-                *self._entries.get((transform.test, None), ()),
-                *(entry for entry in listed if self._counts_for(entry, opinfo, opinfos)),
-            ):
-                if _concerns(each, transform):
-                    variant = opinfo.variant if each.variant is None else each.variant
-                    subject = with_variant(opinfo.name, variant) if each.operator else transform.test
-                    yield Finding(each, subject, runs and _holds(each, device, dtypes))
+            for each in declarations:
+                variant = opinfo.variant if each.variant is None else each.variant
+                subject = with_variant(opinfo.name, variant) if each.operator else transform.test
+                yield Finding(each, subject, runs and _holds(each, device, dtypes))
 
     def _counts_for(self, entry: Declaration, opinfo: OpInfo, siblings: Sequence[OpInfo]) -> bool:
         if entry.variant in (None, opinfo.variant):
@@ -156,11 +186,13 @@ class DeclaredRule:
         return bool(entry.variant) if extras is None else (entry.operator, entry.variant) in extras
 
     def _verdict_on(self, row: str, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Verdict:
-        runnable = [opinfo for opinfo in opinfos if opinfo.runs_on(device)]
+        findings = [each for each in dict.fromkeys(self._findings_on(opinfos, transform, device)) if each.active]
+        kept_off = {each.subject for each in findings if each.declaration.kind == "only" and each.declaration.operator}
+        runnable = [opinfo for opinfo in opinfos if opinfo.runs_on(device) and opinfo.label not in kept_off]
         if not runnable:
             return unknown(Cause.UNTESTED, f"None of its OpInfos runs on {device}.")
-        findings = [each for each in dict.fromkeys(self._findings_on(opinfos, transform, device)) if each.active]
-        test = self._tests.get(transform.test)
+        findings = [each for each in findings if each.subject not in kept_off]
+        test = self._test_on(transform, device)
         verdict = (
             _skipped(findings, runnable)
             or _without_forward_ad(runnable, transform, test)
@@ -175,7 +207,7 @@ class DeclaredRule:
     def _tested(
         self, findings: Sequence[Finding], opinfos: Sequence[OpInfo], transform: Transform, device: str
     ) -> Verdict:
-        test = self._tests.get(transform.test)
+        test = self._test_on(transform, device)
         if test is None:
             missing = f"The test files lack {transform.test}." if self._skip_lists else "No test files were read."
             return unknown(Cause.UNTESTED, missing)
@@ -187,6 +219,8 @@ class DeclaredRule:
         ]
         if not in_test:
             return unknown(Cause.UNTESTED, f"{test.name} has no dtype that it supports.")
+        if test.operators is not None and not any((each.name, each.variant) in test.operators for each in in_test):
+            return unknown(Cause.UNTESTED, f"{test.name} runs for a list of OpInfos that lacks it.")
         subjects = {test.name, *(opinfo.label for opinfo in in_test)}
         for finding in findings:
             if finding.declaration.kind in ("xfail", "skip", "only") and finding.subject in subjects:
@@ -232,7 +266,9 @@ def _not_differentiable(opinfos: Sequence[OpInfo], transform: Transform) -> Verd
     return _declared(Support.YES, Cause.NOT_DIFFERENTIABLE, "None of its OpInfos has supports_autograd.")
 
 
-def _for_inplace_variant(out_of_place: Verdict, opinfo: OpInfo, transform: Transform, test: FoundTest | None) -> Verdict:
+def _for_inplace_variant(
+    out_of_place: Verdict, opinfo: OpInfo, transform: Transform, test: FoundTest | None
+) -> Verdict:
     """Entries name the out-of-place operator, so only a vmap test that passes speaks for the in-place one."""
     if test and opinfo.name in test.skipped_inplace_variants:
         detail = f"{test.name} leaves out the in-place variant of {opinfo.name} ({test.file}:{test.line})."

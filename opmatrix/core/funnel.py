@@ -36,7 +36,9 @@ def build_funnel(catalog: Catalog, documented: Collection[str] | None, ignored: 
         if api.overridable and (_looks_public(api) if documented is None else api.name in documented)
     ]
     names = {api.name for api in apis}
-    operators = [api for api in apis if not api.name.startswith(_METHOD) or f"torch.{short_name(api.name)}" not in names]
+    operators = [
+        api for api in apis if not api.name.startswith(_METHOD) or f"torch.{short_name(api.name)}" not in names
+    ]
     out_of_place = [api for api in operators if not api.name.endswith("_")]
     globs = [pattern for pattern in ignored if set(pattern) & set("*?[")]
     matches_glob = re.compile("|".join(map(translate, globs)) or "$^").match

@@ -1,0 +1,32 @@
+"""`opmatrix gaps`."""
+
+from pathlib import Path
+
+import click
+
+from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
+from opmatrix.cli.pages import emit_page, page_options
+from opmatrix.report.gaps import find_gaps, gaps_page
+from opmatrix.workspace.settings import Settings
+from opmatrix.workspace.workspace import Workspace
+
+
+@click.command(
+    epilog=examples(
+        "opmatrix gaps",
+        "opmatrix gaps --transforms fast_vmap --usage models",
+        "opmatrix gaps --snapshot 2.16.0 -o gaps.md",
+    )
+)
+@with_settings(SELECTION, EVIDENCE)
+@page_options
+def command(settings: Settings, limit: int | None, output_format: str | None, output: Path | None) -> None:
+    """Say what to implement next.
+
+    Groups the Noes by the missing kernel or formula, and ranks each by the usage that fixing it would unlock. Silent
+    wrong results come first, and operators with no OpInfo get their own list.
+    """
+    workspace = Workspace(settings)
+    matrix = workspace.matrix()
+    gaps = find_gaps(matrix, workspace.names, workspace.exemptions.need_no_opinfo)
+    emit_page(gaps, gaps_page(gaps, matrix), output_format, limit, output)

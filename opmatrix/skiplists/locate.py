@@ -1,0 +1,65 @@
+"""Where a PyTorch checkout keeps the files that opmatrix reads."""
+
+from pathlib import Path
+
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.files import MEGABYTE, read_text
+
+SIZE_LIMIT = 4 * MEGABYTE
+TEST_FOLDER = "test/functorch"
+TEST_FILES = ("test_ops.py", "test_vmap.py")
+ADDITIONAL_OPINFOS = "functorch_additional_op_db.py"
+LAGGING_OPINFOS = "functorch_lagging_op_db.py"
+VERSION_FILE = "version.txt"
+DOCS_FOLDER = "docs/source"
+DOCS_PAGES = ("torch", "tensors", "nn.functional", "linalg", "fft", "special")
+DOCS_SUFFIXES = (".md", ".rst")
+
+_OLDER_FOLDERS = ("functorch/test", "test")  # PyTorch 1.13, and functorch's own repository
+
+
+def test_files(root: Path) -> list[Path]:
+    """The test files of a checkout."""
+    if not root.is_dir():
+        raise OpmatrixError(
+            f"{root}: not a folder. --pytorch-root takes the top of a PyTorch checkout; --skip-list takes single files."
+        )
+    if found := [root / TEST_FOLDER / name for name in TEST_FILES if (root / TEST_FOLDER / name).is_file()]:
+        return found
+    for folder in _OLDER_FOLDERS:
+        # PyTorch's own test/ has an unrelated test_ops.py, and once had a test_vmap.py for an older vmap.
+        if all((root / folder / name).is_file() for name in (*TEST_FILES, ADDITIONAL_OPINFOS)):
+            return [root / folder / name for name in TEST_FILES]
+    top = next((each for each in root.resolve().parents if (each / TEST_FOLDER / TEST_FILES[0]).is_file()), None)
+    remedy = f"Did you mean {top}?" if top else "Give the top of a PyTorch checkout, or single files with --skip-list."
+    raise OpmatrixError(f"{root}: holds no {TEST_FOLDER}/{TEST_FILES[0]} or {TEST_FILES[1]}. {remedy}")
+
+
+def companions(files: list[Path]) -> list[Path]:
+    """The other files that the reader opens for these test files."""
+    folders = dict.fromkeys(path.parent for path in files)
+    paths = [folder / name for folder in folders for name in (ADDITIONAL_OPINFOS, LAGGING_OPINFOS)]
+    return [path for path in paths if path.is_file()]
+
+
+def docs_pages(root: Path) -> dict[str, Path]:
+    """The pages of the docs that a checkout has, by name."""
+    paths = [root / DOCS_FOLDER / f"{page}{suffix}" for page in DOCS_PAGES for suffix in reversed(DOCS_SUFFIXES)]
+    return {path.stem: path for path in paths if path.is_file()}
+
+
+def checkout_version(test_file: Path) -> str | None:
+    """The version of the checkout that holds a test file, if it stands in one."""
+    folder = test_file.resolve().parent
+    for layout in (TEST_FOLDER, *_OLDER_FOLDERS):
+        if folder.as_posix().endswith(f"/{layout}"):
+            path = folder.parents[layout.count("/")] / VERSION_FILE
+            if path.is_file():
+                return read_text(path, "version file", SIZE_LIMIT).strip().partition("\n")[0] or None
+    return None
+
+
+def editable_root(package: Path) -> Path | None:
+    """The checkout that the `torch` package stands in, after an editable install."""
+    root = package.resolve().parent
+    return root if (root / VERSION_FILE).is_file() and (root / TEST_FOLDER / TEST_FILES[0]).is_file() else None

@@ -1,0 +1,121 @@
+"""The two sides of a diff: snapshots, shipped releases or saved reports. The installed torch plays no part."""
+
+from msgspec.structs import replace
+
+from opmatrix.core.errors import OpmatrixError, warn
+from opmatrix.core.names import Names
+from opmatrix.core.ranking import Ranking
+from opmatrix.core.records import Build, Catalog
+from opmatrix.core.rule import Evidence
+from opmatrix.core.snapshot import Snapshot, decode_snapshot, locate_snapshot, read_json
+from opmatrix.core.transforms import TRANSFORMS, transform_names
+from opmatrix.report.diff import Cells, Diff, Side, compare
+from opmatrix.report.document import decode_report, is_report
+from opmatrix.workspace.settings import Settings
+from opmatrix.workspace.workspace import Workspace
+
+
+class _SavedReport:
+    """Its cells are decided already."""
+
+    def __init__(self, source: str, data: bytes) -> None:
+        document, operators = decode_report(data, source)
+        self.evidence: Evidence = document.evidence
+        self.side = Side(source, document.torch, document.device, document.dtype, document.evidence)
+        self._cells = {each.name: {name: cell.verdict for name, cell in each.cells.items()} for each in operators}
+        self.rows = set(self._cells)
+        self.transforms = {name for cells in self._cells.values() for name in cells}
+        self.catalog = Catalog(Build(document.torch, "", ""), (), (), {}, (), ())
+        by_count = Ranking.by_count(document.ranking, {each.name: each.usage for each in operators})
+        self.ranking = replace(by_count, weightless=frozenset(each.name for each in operators if each.weight == 0))
+
+    def cells(self, rows: set[str], transforms: list[str]) -> Cells:
+        return {row: self._cells[row] for row in rows & self.rows}
+
+
+class _Measured:
+    """Its cells are decided now, by the same rule and exemptions as the other side's."""
+
+    def __init__(self, source: str, snapshot: Snapshot, settings: Settings) -> None:
+        self._workspace = workspace = Workspace(replace(settings, snapshot=(source,)))
+        workspace.snapshot = snapshot
+        self.catalog = snapshot.catalog
+        self.ranking = workspace.github_ranking
+        probed = snapshot.settings
+        self.side = Side(source, self.catalog.build.version, probed.device, probed.dtype, workspace.evidence)
+        self.rows = set(snapshot.measurements)
+        self.transforms = {name for cells in snapshot.measurements.values() for name in cells}
+
+    def cells(self, rows: set[str], transforms: list[str]) -> Cells:
+        matrix = self._workspace.matrix(sorted(rows & self.rows), transforms)
+        return {row.name: {name: cell.verdict for name, cell in row.cells.items()} for row in matrix.rows}
+
+
+def diff_of(before: str, after: str, settings: Settings) -> Diff:
+    loaded = [_load(before), _load(after)]
+    reports = [each for each in loaded if isinstance(each, _SavedReport)]
+    if reports and (settings.exemptions or settings.no_exemptions):
+        warn("a saved report keeps the exemptions that it was written with.")
+    # A snapshot is judged as the report beside it was.
+    for_snapshots = replace(
+        settings, evidence=settings.evidence or (reports[0].evidence if reports else None), usage=()
+    )
+    old, new = (
+        each if isinstance(each, _SavedReport) else _Measured(source, each, for_snapshots)
+        for source, each in zip((before, after), loaded, strict=True)
+    )
+    if old.side.evidence != new.side.evidence:
+        warn(f"the sides' evidence differs ({old.side.evidence}, {new.side.evidence}), which alone can change cells.")
+    transforms = _transforms(settings, old, new)
+    names = Names(new.catalog if new.catalog.apis else old.catalog, also=old.rows | new.rows)
+    ranking = _ranking(settings, names, old, new)
+    rows = _selection(settings, names, ranking, old.rows | new.rows)
+    if not rows & (old.rows | new.rows):
+        raise OpmatrixError(f"neither {before} nor {after} holds any of the selected operators. Select others.")
+    if not rows & old.rows & new.rows:
+        warn(f"{before} and {after} have no operator in common, so no cell was compared.")
+    return compare(
+        (old.side, old.cells(rows, transforms)), (new.side, new.cells(rows, transforms)), transforms, ranking
+    )
+
+
+def _load(source: str) -> _SavedReport | Snapshot:
+    data = read_json(locate_snapshot(source), "snapshot or report")
+    return _SavedReport(source, data) if is_report(data) else decode_snapshot(data, source)
+
+
+def _transforms(settings: Settings, old: _SavedReport | _Measured, new: _SavedReport | _Measured) -> list[str]:
+    wanted = transform_names(settings.transforms) if settings.transforms else tuple(TRANSFORMS)
+    common = [name for name in wanted if name in old.transforms and name in new.transforms]
+    if not common:
+        raise OpmatrixError(
+            f"{old.side.source} and {new.side.source} share none of the transforms to compare. "
+            "Write both with the same --transforms."
+        )
+    held = old.transforms | new.transforms
+    expected = wanted if settings.transforms else [name for name in transform_names(()) if name in held]
+    if missing := [name for name in expected if name not in common]:
+        warn(f"{', '.join(missing)}: not in both sides, so not compared.")
+    return common
+
+
+def _ranking(settings: Settings, names: Names, old: _SavedReport | _Measured, new: _SavedReport | _Measured) -> Ranking:
+    counts = new.ranking.counts | {
+        row: count for row, count in old.ranking.counts.items() if row not in new.ranking.counts
+    }
+    own = Ranking(
+        new.ranking.title, counts, new.ranking.weightless | (old.ranking.weightless - new.ranking.counts.keys())
+    )
+    if not settings.usage:
+        return own
+    from opmatrix.usage.sources import load_ranking
+
+    return load_ranking(settings.usage, settings.weight, names, own)
+
+
+def _selection(settings: Settings, names: Names, ranking: Ranking, held: set[str]) -> set[str]:
+    if settings.ops and settings.top is not None:
+        raise OpmatrixError("--top and --ops both select operators. Give one of them.")
+    if settings.ops:
+        return set(names.select(settings.ops))
+    return held if settings.top is None else set(ranking.top(settings.top))
