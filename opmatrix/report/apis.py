@@ -109,6 +109,7 @@ def forward_ad_figures(tested: Sequence[Api], names: Names, under_jvp: Matrix) -
         differentiable=len(differentiable),
         with_forward_ad=len(forward),
         without_forward_ad=len(differentiable) - len(forward),
+        coverage=len(forward) - counts[Support.NO],
         jvp_yes=counts[Support.YES],
         jvp_no=counts[Support.NO],
         jvp_unknown=counts[Support.UNKNOWN],

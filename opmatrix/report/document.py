@@ -47,6 +47,8 @@ class ForwardAd(Struct, frozen=True):
     with_forward_ad: int
     without_forward_ad: int
     """Differentiable, but only in reverse mode."""
+    coverage: int
+    """Those with forward AD that are not No under jvp, which is discover_coverage's figure."""
     jvp_yes: int
     """This and the next two split `with_forward_ad` by the verdict under jvp, exemptions aside."""
     jvp_no: int

@@ -75,9 +75,10 @@ def forward_ad_rows(figures: ForwardAd) -> list[tuple[str, int]]:
         ("differentiable", figures.differentiable),
         ("differentiable, without forward AD", figures.without_forward_ad),
         ("with forward AD", figures.with_forward_ad),
-        ("with forward AD, Yes under jvp", figures.jvp_yes),
         ("with forward AD, No under jvp", figures.jvp_no),
         ("with forward AD, Unknown under jvp", figures.jvp_unknown),
+        ("with forward AD, Yes under jvp", figures.jvp_yes),
+        ("with forward AD, Yes or Unknown (coverage)", figures.coverage),
     ]
 
 

@@ -24,14 +24,15 @@ vmap         5         1   1        1      92.0%      6.0%           2.0%
 fast_vmap    4         1   2        1      88.0%     10.0%           2.0%
 jvp          5         0   1        1      90.0%      8.0%           2.0%
 
-forward AD                          operators
-OpInfo-tested operators                     6
-differentiable                              5
-differentiable, without forward AD          1
-with forward AD                             4
-with forward AD, Yes under jvp              4
-with forward AD, No under jvp               0
-with forward AD, Unknown under jvp          0
+forward AD                                  operators
+OpInfo-tested operators                             6
+differentiable                                      5
+differentiable, without forward AD                  1
+with forward AD                                     4
+with forward AD, No under jvp                       0
+with forward AD, Unknown under jvp                  0
+with forward AD, Yes under jvp                      4
+with forward AD, Yes or Unknown (coverage)          4
 
 Operators that are No or Unknown, most used first:
 operator    usage  verdict
@@ -78,9 +79,10 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then 
 | differentiable | 5 |
 | differentiable, without forward AD | 1 |
 | with forward AD | 4 |
-| with forward AD, Yes under jvp | 4 |
 | with forward AD, No under jvp | 0 |
 | with forward AD, Unknown under jvp | 0 |
+| with forward AD, Yes under jvp | 4 |
+| with forward AD, Yes or Unknown (coverage) | 4 |
 
 ### Operators that are No or Unknown
 
@@ -117,6 +119,7 @@ def test_forward_ad_figures_do_not_need_the_jvp_column(view):
         "differentiable": 5,
         "with_forward_ad": 4,
         "without_forward_ad": 1,
+        "coverage": 4,
         "jvp_yes": 4,
         "jvp_no": 0,
         "jvp_unknown": 0,
