@@ -7,6 +7,7 @@ release, or the first warm-up measures every operator. Exits with status 1 when 
 """
 
 import argparse
+import compileall
 import os
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from timing import OPMATRIX, Cost, cost, median_cost, yardstick
 
+from opmatrix.core.resources import PACKAGE
 from opmatrix.core.snapshot import shipped_releases
 
 SUMMARY_MEGABYTES = 80
@@ -65,6 +67,7 @@ def main() -> None:
     test_files = [word for file in options.skip_list for word in ("--skip-list", file)]
     test_files += ["--pytorch-root", options.pytorch_root] if options.pytorch_root else []
 
+    compileall.compile_dir(PACKAGE, quiet=1)  # as an install does, whatever PYTHONDONTWRITEBYTECODE says
     slow_runs = min(options.runs, 3)
     y = yardstick(slow_runs)
     print(f"Y = {y:.2f} s\n{'':32}{'wall':>9}{'CPU':>9}{'memory':>9}{'ratio':>10}{'target':>9}")

@@ -61,8 +61,8 @@ def _heading(explanation: Explanation, operator: OperatorEvidence, terminal: Ter
 def _describe_opinfo(opinfo: OpInfoNote, row: str, device: str) -> str:
     kinship = "" if opinfo.name == row else ", of which this is an alias or the in-place form"
     label = f"{with_variant(opinfo.name, opinfo.variant)} from {opinfo.origin}{kinship}"
-    if not opinfo.runs_on_device:
-        return f"{label}; left out, since it cannot run on {device}"
+    if opinfo.left_out:
+        return f"{label}; left out on {device}: {opinfo.left_out}"
     flags = ("supports_autograd", "supports_forward_ad", "supports_fwgrad_bwgrad")
     claims = ", ".join(flag for flag in flags if getattr(opinfo, flag)) or "no autograd"
     return f"{label}; claims {claims}" if opinfo.origin == OP_DB else label

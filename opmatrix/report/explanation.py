@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from opmatrix.core.declared import DeclaredRule
+from opmatrix.core.declared import ANY_DEVICE, DeclaredRule
 from opmatrix.core.matrix import Matrix
 from opmatrix.core.measured import describe_samples, measured_verdict
 from opmatrix.core.messages import Obstacle
 from opmatrix.core.names import Names
-from opmatrix.core.records import Catalog, OpInfo, device_type
+from opmatrix.core.records import Catalog, OpInfo, device_type, with_variant
 from opmatrix.core.rule import Cell, Evidence
 from opmatrix.core.transforms import TRANSFORMS
 from opmatrix.core.verdict import Support, Verdict
@@ -54,7 +54,8 @@ class OpInfoNote(Struct, frozen=True):
     name: str
     variant: str
     origin: str
-    runs_on_device: bool
+    left_out: str
+    """Why it cannot run on the device, or empty."""
     dtypes: tuple[str, ...]
     supports_autograd: bool
     supports_forward_ad: bool
@@ -101,11 +102,12 @@ def build_explanation(
     basis = matrix.basis
     operator = None
     for row in matrix.rows:
+        notes = tuple(_opinfo_note(opinfo, basis.device) for opinfo in names.opinfos(row.name))
         history = {release.version: release.cells(row.name) for release in releases}
         cells = {
             transform: _cell_evidence(
                 cell,
-                _declarations(declarations, row.name, transform) if cell.declared else (),
+                _declarations(declarations, row.name, transform, notes) if cell.declared else (),
                 remedy_for(cell.verdict.cause, basis) if cell.verdict is cell.unexempted else "",
                 {
                     version: measured_verdict(runs[transform]) if transform in runs else None
@@ -115,7 +117,6 @@ def build_explanation(
             for transform, cell in row.cells.items()
         }
         apis = tuple(api.name for api in catalog.apis if api.operator == row.name)
-        notes = tuple(_opinfo_note(opinfo, basis.device) for opinfo in names.opinfos(row.name))
         namesakes = _namesakes(row.name, names)
         operator = OperatorEvidence(
             row.name, apis, namesakes, row.usage, matrix.usage_share, basis.ranking, notes, cells
@@ -141,10 +142,15 @@ def _namesakes(row: str, names: Names) -> tuple[str, ...]:
     return tuple(sorted(each for each in names.rows if each != row and each.rpartition(".")[2].lower() == last))
 
 
-def _declarations(rule: DeclaredRule, row: str, transform: str) -> tuple[DeclarationNote, ...]:
+def _declarations(
+    rule: DeclaredRule, row: str, transform: str, opinfos: Sequence[OpInfoNote]
+) -> tuple[DeclarationNote, ...]:
+    # What holds in every test of a variant that is left out anyway would only repeat under each transform.
+    left_out = {with_variant(each.name, each.variant) for each in opinfos if each.left_out}
     notes = (
         DeclarationNote(each.declaration.kind, each.active, each.declaration.place, each.describe())
         for each in rule.findings(row, TRANSFORMS[transform])
+        if each.active or each.declaration.test or each.subject not in left_out
     )
     return tuple(dict.fromkeys(notes))
 
@@ -168,13 +174,20 @@ def _cell_evidence(
     )
 
 
+def _left_out(opinfo: OpInfo, device: str) -> str:
+    if device == ANY_DEVICE or opinfo.runs_on(device):
+        return ""
+    limits = (each.reason for each in opinfo.decorators if each.kind == "only" and each.applies_on(device))
+    return next(limits, "it has no dtype there") or "it is for other devices"
+
+
 def _opinfo_note(opinfo: OpInfo, device: str) -> OpInfoNote:
     device = device_type(device)
     return OpInfoNote(
         opinfo.name,
         opinfo.variant,
         opinfo.origin,
-        device == "any" or opinfo.runs_on(device),
+        _left_out(opinfo, device),
         opinfo.dtypes_on(device),
         opinfo.supports_autograd,
         opinfo.supports_forward_ad,

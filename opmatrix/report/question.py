@@ -106,7 +106,7 @@ class Reader:
             )
         # A traceback shows the call, which tells apart the operators that share a message.
         called = {self._names.resolve(word) for word in set(re.findall(r"(?<![\w.])[\w.]+(?=\()", text))}
-        operators = self._ranking.most_used_first(called.intersection(seen_in) or seen_in)
+        operators = self._ranking.most_used_first([row for row in seen_in if row in called] or seen_in)
         return Question(tuple(operators), None, obstacle, {row: seen_in[row] for row in operators})
 
     def _about_kernel(self, kernel: str, obstacle: Obstacle | None = None) -> Question:

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from expecttest import assert_expected_inline
 
+from opmatrix.core.records import Declaration
+from tests.builders import opinfo, write_snapshot
+
 pytestmark = pytest.mark.usefixtures("releases")
 
 FALLBACK_WARNING = """
@@ -212,3 +215,11 @@ def test_repro_of_an_exempt_no_a_missing_script_and_no_failure(view):
     assert view("explain", "nonzero", "--repro").endswith("\nimport torch\n")
     assert "# The probe could not write a script" in view("explain", "nn.LSTM", "--repro")
     assert view("explain", "cat", "--repro").startswith("# cat has no measured No under vjp,")
+
+
+def test_a_variant_for_another_device_is_named_once(cli, tmp_path):
+    only_cuda = Declaration("only", "bmm", "triton", devices=("cpu",), reason="Only runs on cuda")
+    opinfos = [opinfo("bmm"), opinfo("bmm", variant="triton", decorators=(only_cuda,))]
+    text = cli("explain", "bmm", "--snapshot", write_snapshot(tmp_path / "s.json", {"bmm": {}}, opinfos=opinfos)).stdout
+    assert "bmm (triton) from op_db; left out on cpu: Only runs on cuda" in text
+    assert text.count("triton") == 1
