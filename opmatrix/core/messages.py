@@ -37,6 +37,17 @@ _PATTERNS = (
     (Obstacle.MUTATION, r"would mutate a captured Tensor|running_mean or running_var"),
     (Obstacle.MUTATION, r"inplace arithmetic\(self, \*extra_args\)|out-of-place operators instead of"),
     (Obstacle.DATA_DEPENDENT, r"data-dependent|calling \.item\(\)|(?:output|support) dynamic shape"),
+    (Obstacle.DATA_DEPENDENT, r"differently shaped Tensor|DataDependentOutputException|DynamicOutputShapeException"),
+    (
+        Obstacle.DATA_DEPENDENT,
+        r"data pointer of Tensor that doesn't have storage|numpy\(\) (?:on Tensor|is not supported)",
+    ),
+    (Obstacle.MUTATION, r"leaf Variable that requires grad is being (?:used|modified) in"),
+    (
+        Obstacle.NO_BATCHING_RULE,
+        r"vmap over torch\.\w+ isn't supported|vmap: [Ww]e do not yet support|NYI: .* inside of vmap",
+    ),
+    (Obstacle.NO_BATCHING_RULE, r"NYI: .* inside vmap"),
 )
 _ANY_KERNEL = r"\baten::\w+(?:\.\w+)?"
 

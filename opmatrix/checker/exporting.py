@@ -1,0 +1,261 @@
+"""`torch.export`, and the descent that finds every submodule to blame when it fails.
+
+A call that export traced inside its parent is settled by that. Only calls that the failed export never reached are
+exported alone, each with its own recorded arguments.
+"""
+
+import contextlib
+import copy
+import io
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opmatrix.checker.blame import operator_at
+from opmatrix.checker.events import Event, Run, watch
+from opmatrix.checker.findings import Blocker
+from opmatrix.checker.nested import attributes, distinct_tensors, substituted, tensors_in
+from opmatrix.checker.places import Places, enter
+from opmatrix.checker.recording import Call, Origin, Recorder, Recording, signature
+from opmatrix.checker.references import PLAIN_RUN, Judgement
+from opmatrix.checker.replay import kernel_behind
+from opmatrix.checker.subject import Holder, Setup, Subject
+from opmatrix.core.messages import brief
+from opmatrix.core.progress import progress
+from opmatrix.runtime.compare import compare
+from opmatrix.runtime.observe import observe
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A failing export prints its partial graph, and logs the error that it is about to raise."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _export(module: nn.Module, args: Any, kwargs: Any, places: Places) -> Run:
+    with _quiet():
+        return watch(lambda: enter(torch.export.export, (module, tuple(args), kwargs), {"strict": False}), places)
+
+
+def run_export(subject: Subject, setup: Setup) -> Run:
+    subject.problem(setup, batched=False).reset()
+    with contextlib.ExitStack() as stack:
+        for context in setup.contexts:
+            stack.enter_context(context())
+        return _export(subject.module, *subject.fresh_arguments(), subject.places)
+
+
+def judge_export(subject: Subject, setup: Setup, program: Any) -> Judgement:
+    problem = subject.problem(setup, batched=False)
+
+    def plain() -> list[Tensor]:
+        return [each.detach().clone() for each in tensors_in(problem.run())]
+
+    expected = observe(plain).value
+    problem.reset()
+    args, kwargs = subject.fresh_arguments()
+    seen = observe(lambda: [each.detach().clone() for each in tensors_in(program.module()(*args, **kwargs))])
+    if seen.error:
+        return Judgement(note=f"The exported program did not run, so values were not compared: {brief(seen.error)}")
+    comparison = compare(seen.value, expected)
+    if comparison.same:
+        return Judgement((PLAIN_RUN,))
+    if comparison.different and compare(observe(plain).value, expected).same:
+        return Judgement(miss=f"{comparison.detail}, by {PLAIN_RUN}", certain=True)
+    return Judgement(note="Rounding or randomness may explain a difference from a plain run.")
+
+
+@dataclass(eq=False)
+class _ModuleCall:
+    module: Any
+    arguments: Any = None
+    constants: set[int] = field(default_factory=set)
+    """The tensors among the arguments whose values export knows while it traces the parent."""
+    first_step: int = 0
+    last_step: int = 0
+    children: list["_ModuleCall"] = field(default_factory=list)
+
+    def descendants(self) -> Iterator["_ModuleCall"]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+
+@contextlib.contextmanager
+def _hooks(modules: list[nn.Module], before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in dict.fromkeys(modules):
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+                stack.enter_context(module.register_forward_hook(after))
+        yield
+
+
+def _frozen(value: Any, copies: dict[int, Any]) -> Any:
+    """Arguments as they are now. Objects such as attention caches change during the call."""
+    tensors = distinct_tensors(value)
+    for tensor in tensors:
+        copies[id(tensor)] = tensor.detach().clone()
+    if any(attributes(each) for each in (*value[0], *value[1].values()) if not isinstance(each, Tensor)):
+        with contextlib.suppress(Exception):
+            return copy.deepcopy(value, dict(copies))
+    return substituted(value, tensors, [copies[id(each)] for each in tensors])
+
+
+class Descent:
+    def __init__(self, subject: Subject, setup: Setup) -> None:
+        self._subject = subject
+        self._problem = subject.problem(setup, batched=False)
+        self._cleared: set[int] = set()
+        """The recorded steps that some export got past."""
+        self._events: list[tuple[Event, _ModuleCall]] = []
+        self.exports: dict[str, bool] = {}
+
+    def blockers(self, error: Event) -> list[Blocker]:
+        root, recording = self._record()
+        subject = self._subject
+        waiting = self._follow(
+            root, recording, lambda: _export(subject.module, *subject.fresh_arguments(), subject.places)
+        )
+        tried = set()
+        with progress("Exporting submodules", sum(1 for _ in root.descendants())) as advance:
+            while waiting:
+                call = waiting.pop(0)
+                key = (id(call.module), signature(call.arguments), len(call.constants))
+                if key not in tried:
+                    tried.add(key)
+                    waiting = self._alone(call, recording) + waiting
+                advance()
+        self.exports[""] = False
+        found = [self._blocker(error, root, recording, observed=True)]
+        found += [self._blocker(event, call, recording, observed=False) for event, call in self._events]
+        return found + self._replayed(recording, {(each.module, each.where) for each in found})
+
+    def _record(self) -> tuple[_ModuleCall, Recording]:
+        recorder = Recorder(self._subject)
+        steps = recorder.recording.steps
+        stack = [_ModuleCall(self._subject.target)]
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            copies: dict[int, Any] = {}
+            with recorder.paused():
+                call = _ModuleCall(module, _frozen((args, kwargs), copies), first_step=len(steps))
+                for tensor in distinct_tensors((args, kwargs)):
+                    if tensor.numel() == 1 and not recorder.origin(tensor) & Origin.VARIABLE:
+                        call.constants.add(id(copies[id(tensor)]))
+            stack[-1].children.append(call)
+            stack.append(call)
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            while len(stack) > 1:  # more than once, when the model caught an error of a child's
+                call = stack.pop()
+                call.last_step = len(steps)
+                if call.module is module:
+                    break
+
+        # `record` restores the model first, which would remove hooks that were added before it.
+        def function(tensors: list[Tensor]) -> Any:
+            with _hooks(list(self._subject.places.modules.values()), before, after):
+                return self._problem.function(tensors)
+
+        recording = recorder.record(replace(self._problem, function=function))
+        stack[0].last_step = len(steps)
+        return stack[0], recording
+
+    def _alone(self, call: _ModuleCall, recording: Recording) -> list[_ModuleCall]:
+        """Export one call. Only its tensors become inputs and outputs, so no type that holds them can be at fault."""
+        held = distinct_tensors(call.arguments)
+        inputs = [each.clone() for each in held if id(each) not in call.constants]
+        known = {id(each): (each.tolist(), each.dtype) for each in held if id(each) in call.constants}
+
+        def function(*tensors: Tensor) -> list[Tensor]:
+            given = iter(tensors)
+            values = [
+                torch.tensor(known[id(each)][0], dtype=known[id(each)][1]) if id(each) in known else next(given)
+                for each in held
+            ]
+            args, kwargs = substituted(call.arguments, held, values)
+            return tensors_in(call.module(*args, **kwargs))
+
+        holder = Holder(function, {"": call.module})
+        outer = _ModuleCall(holder, first_step=call.first_step, last_step=call.last_step, children=[call])
+        waiting = self._follow(outer, recording, lambda: _export(holder, inputs, {}, self._subject.places), alone=True)
+        return call.children if call in waiting else waiting
+
+    def _follow(
+        self, outer: _ModuleCall, recording: Recording, export: Callable[[], Run], alone: bool = False
+    ) -> list[_ModuleCall]:
+        """Export with hooks that tell how far it got, and return the outermost calls that it did not reach."""
+        calls = list(outer.descendants())
+        entered: Counter[int] = Counter()
+        running: list[tuple[int, int]] = []
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            entered[id(module)] += 1
+            running.append((id(module), entered[id(module)]))
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            while running and running.pop()[0] != id(module):
+                pass
+
+        self._problem.reset()
+        with _hooks([call.module for call in calls], before, after):
+            error = export().error
+        numbers: Counter[int] = Counter()
+        failing, unreached = [], []
+        for call in calls:
+            numbers[id(call.module)] += 1
+            if numbers[id(call.module)] > entered[id(call.module)]:
+                unreached.append(call)
+                continue
+            fails = error is not None and (id(call.module), numbers[id(call.module)]) in running
+            name = self._subject.places.name_of(call.module)
+            if name is not None:
+                self.exports[name] = self.exports.get(name, True) and not fails
+            if fails:
+                failing.append(call)
+            else:
+                self._cleared.update(range(call.first_step, call.last_step))
+        if error is not None and (failing or not alone):
+            span = range(outer.first_step, outer.last_step)
+            stop = next((step for step in span if recording.steps[step][1] == error.trail.site), None)
+            self._cleared.update(range(outer.first_step, stop or 0))
+            if alone:
+                self._events.append((error, failing[-1]))
+        lost = {id(each) for call in unreached for each in call.children}
+        return [call for call in unreached if id(call) not in lost and call.first_step not in self._cleared]
+
+    def _blocker(self, event: Event, call: _ModuleCall, recording: Recording, observed: bool) -> Blocker:
+        site = event.trail.site if event.trail.site.where else self._subject.places.definition(call.module)
+        operator = operator_at(event, recording)
+        same = (each for each, place in recording.steps if place == site and each.operator == operator)
+        behind = next(same, None)
+        return event.blocker(site, operator, observed, kernel_behind(behind, event.cause) if behind else None)
+
+    def _replayed(self, recording: Recording, blamed: set[Any]) -> list[Blocker]:
+        """Later blockers in a forward that failed: calls that hand values to Python, and operators from outside torch."""
+        errors: dict[Call, Event | None] = {}
+        found = []
+        for step, (call, site) in enumerate(recording.steps):
+            doubtful = not call.returns_tensors or call.custom or (call.operator or "").startswith("ops.")
+            varies = any(origin & Origin.VARIABLE for origin in call.origins)
+            if not doubtful or not varies or step in self._cleared or site in blamed:
+                continue
+            if call not in errors:
+                holder = Holder(lambda *tensors, call=call: tensors_in(call.invoke([t.clone() for t in tensors])), {})
+                repeats = not observe(lambda holder=holder, call=call: holder(*call.tensors)).error
+                errors[call] = _export(holder, call.tensors, {}, Places()).error if repeats else None
+            if error := errors[call]:
+                found.append(error.blocker(site, call.operator, False, kernel_behind(call, error.cause)))
+        return found

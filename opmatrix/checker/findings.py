@@ -1,0 +1,129 @@
+"""What `check` returns. These records are also its JSON format."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.core.text import json_text
+
+Outcome = Literal["works", "fallback", "raises", "wrong"]
+OUTCOMES_BEST_FIRST: tuple[Outcome, ...] = ("works", "fallback", "raises", "wrong")
+
+BlockerCause = Literal[
+    "fallback",
+    "no_batching_rule",
+    "no_forward_ad",
+    "no_derivative",
+    "randomness",
+    "mutation",
+    "data_dependent",
+    "autograd_function",
+    "fast_path",
+    "wrong_result",
+    "other",
+]
+
+
+class ModelError(OpmatrixError):
+    """The model fails without any transform. Its own error is the `__cause__`."""
+
+
+class Blocker(Struct, frozen=True):
+    """One reason why a transform does not simply work, with every submodule that has it on the same line."""
+
+    operator: str | None
+    kernel: str | None
+    module: str | None
+    """The first of `modules`. The model itself is the empty name."""
+    where: str | None
+    """`file:line` of the call; for a backward kernel, of its forward call."""
+    cause: BlockerCause
+    outcome: Outcome
+    """What this blocker alone does to the transform."""
+    evidence: Literal["observed", "predicted"]
+    """Seen in the real run, or in a replay of a call that the real run did not reach."""
+    backward: bool
+    message: str
+    modules: tuple[str, ...] = ()
+
+
+class Fix(Struct, frozen=True):
+    """Changes with which every requested transform was run again."""
+
+    remedies: tuple[str, ...]
+    title: str
+    code: str
+    outcomes: dict[str, Outcome]
+    mends: tuple[str, ...]
+    """The transforms whose outcome it improves."""
+    breaks: tuple[str, ...]
+    changes: tuple[str, ...]
+    """What the model does differently with it."""
+
+
+class TransformResult(Struct, frozen=True):
+    outcome: Outcome
+    blockers: tuple[Blocker, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+    compared_with: tuple[str, ...] = ()
+    """The references that the values agreed with. Empty when they were not compared; `notes` then says why."""
+    notes: tuple[str, ...] = ()
+
+
+class Submodule(Struct, frozen=True):
+    name: str
+    type: str
+    blocks: dict[str, Outcome]
+    """For each transform that has blockers in it or below it, their worst outcome."""
+    exports: bool | None
+    """None when export was not checked, or could not be tried for this submodule."""
+    children: tuple["Submodule", ...] = ()
+
+    def walk(self) -> Iterator["Submodule"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class CheckReport(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    torch: str
+    subject: str
+    results: dict[str, TransformResult]
+    skipped: dict[str, str]
+    """Default transforms that do not apply to this model, with the reason."""
+    fixes: tuple[Fix, ...]
+    tree: Submodule
+    notes: tuple[str, ...]
+
+    def __getitem__(self, transform: str) -> TransformResult:
+        return self.results[transform]
+
+    def passed(self, strict: bool = False) -> bool:
+        """Whether nothing raises or is wrong; with `strict`, also whether nothing falls back."""
+        allowed = ("works",) if strict else ("works", "fallback")
+        return all(result.outcome in allowed for result in self.results.values())
+
+    def submodule(self, name: str) -> Submodule:
+        nodes = {node.name: node for node in self.tree.walk()}
+        if name not in nodes:
+            raise OpmatrixError(f"{self.subject} has no submodule {name!r}.{did_you_mean(name, nodes)}")
+        return nodes[name]
+
+    def to_json(self) -> str:
+        return json_text(self)
+
+    def to_markdown(self) -> str:
+        from opmatrix.checker.render import as_markdown
+
+        return as_markdown(self)
+
+    def __str__(self) -> str:
+        from opmatrix.checker.render import as_text
+
+        return as_text(self)
+
+    __repr__ = __str__
+    _repr_markdown_ = to_markdown  # for notebooks

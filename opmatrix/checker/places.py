@@ -1,0 +1,161 @@
+"""From Python's stack to the submodule and the line to blame. Reading frames needs no hook, so it changes no run."""
+
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from opmatrix.core.names import short_name
+from opmatrix.internals.instruments import is_backward_frame
+from opmatrix.runtime.naming import api_name
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PLUMBING = tuple(os.sep + name for name in ("warnings.py", "_py_warnings.py", "contextlib.py"))
+
+Frames = Iterable[tuple[FrameType, int]]
+"""Frames with their current lines, innermost first."""
+
+
+def enter(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call the user's code. Frames outside this one are never blamed."""
+    return function(*args, **kwargs)
+
+
+class Site(NamedTuple):
+    module: str | None = None
+    where: str | None = None
+
+
+class Trail(NamedTuple):
+    """All that the stack says about an error or a warning."""
+
+    site: Site
+    lines: frozenset[str]
+    """Every line of the user's on the way there."""
+    forward: bool
+    backward: bool
+    operator: str | None
+
+
+def operator_name(function: Any) -> str | None:
+    """Spelled like a row of the matrix."""
+    name = api_name(function)
+    return short_name(name) if name else None
+
+
+def live_frames() -> Iterator[tuple[FrameType, int]]:
+    return traceback.walk_stack(sys._getframe(1))
+
+
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The error's frames, or those of an error that it wraps, if only that one passed through the user's code."""
+    own = list(traceback.walk_tb(error.__traceback__))[::-1]
+    inner = error.__cause__ or error.__context__
+    if inner is None or any(_is_users(frame) for frame, _ in own):
+        return own
+    return frames_of(inner) + own
+
+
+def _is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    if file.startswith("<"):  # typed at a prompt, or generated, as the methods of torch's dataclasses are
+        file = frame.f_globals.get("__file__") or file
+    return not file.startswith((_TORCH, _OWN, "<eval_with_key>", "<frozen")) and not file.endswith(_PLUMBING)
+
+
+class Places:
+    """The names of a model's submodules."""
+
+    def __init__(self) -> None:
+        self.roots: dict[str, nn.Module] = {}
+        self.modules: dict[str, nn.Module] = {}
+        self._names: dict[int, str] = {}
+        self._shown: dict[str, str] = {}
+
+    def adopt(self, root: nn.Module, name: str) -> None:
+        """Name `root` and its submodules, unless they have names already."""
+        if id(root) in self._names:
+            return
+        unique = next(each for n in range(1, sys.maxsize) if (each := name + f"_{n}" * (n > 1)) not in self.modules)
+        self.roots[unique] = root
+        for path, module in root.named_modules(prefix=unique):
+            if id(module) not in self._names:
+                self._names[id(module)] = path
+                self.modules[path] = module
+
+    def name_of(self, module: nn.Module) -> str | None:
+        return self._names.get(id(module))
+
+    def site(self, frames: Frames) -> Site:
+        """The innermost submodule, and the innermost line outside torch. A model that is all torch's has its layer's."""
+        module = where = in_layer = None
+        for frame, line in frames:
+            code = frame.f_code
+            if code is enter.__code__:
+                break
+            file = code.co_filename
+            if module is None and code.co_argcount and code.co_varnames[0] == "self" and not file.startswith(_OWN):
+                module = self._names.get(id(frame.f_locals.get("self")))
+            if where is None and _is_users(frame):
+                where = self._line(file, line)
+            elif in_layer is None and file.startswith(_LAYERS) and not file.endswith("module.py"):
+                in_layer = self._line(file, line)
+            if module is not None and where is not None:
+                break
+        return Site(module, where or in_layer)
+
+    def trail(self, frames: Frames) -> Trail:
+        inside: list[tuple[FrameType, int]] = []
+        forward = backward = False
+        operator = None
+        for frame, line in frames:
+            forward, backward = frame.f_code is enter.__code__, is_backward_frame(frame.f_code.co_name)
+            if forward or backward:
+                break
+            inside.append((frame, line))
+        else:
+            inside = []
+        for frame, _ in inside:
+            if _is_users(frame):
+                break
+            operator = _operator_of(frame) or operator
+        users = (self._line(frame.f_code.co_filename, n) for frame, n in inside if _is_users(frame))
+        return Trail(self.site(inside), frozenset(users), forward, backward, operator)
+
+    def definition(self, function: Any) -> Site:
+        """Where a module or function begins, for what no single line of it caused."""
+        is_module = isinstance(function, nn.Module)
+        code = getattr(inspect.unwrap(function.forward if is_module else function), "__code__", None)
+        where = self._line(code.co_filename, code.co_firstlineno) if code else None
+        return Site(self.name_of(function) if is_module else None, where)
+
+    def _line(self, file: str, line: int) -> str:
+        if file not in self._shown:
+            self._shown[file] = _shortened(Path(file))
+        return f"{self._shown[file]}:{line}"
+
+
+def _operator_of(frame: FrameType) -> str | None:
+    """The operator that one of torch's own frames is running, if it shows."""
+    name = frame.f_code.co_name
+    if name == "__torch_function__":
+        return operator_name(frame.f_locals.get("func"))
+    if frame.f_globals is vars(nn.functional) and not name.startswith("_") and hasattr(nn.functional, name):
+        return f"nn.functional.{name}"
+    return None
+
+
+def _shortened(path: Path) -> str:
+    for index, part in enumerate(path.parts):
+        if part in ("site-packages", "dist-packages"):
+            return Path(*path.parts[index + 1 :]).as_posix()
+    return path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else str(path)

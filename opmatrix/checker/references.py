@@ -1,0 +1,237 @@
+"""Whether a transform's result is right, by a loop, ordinary autograd and finite differences."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opmatrix.checker.nested import tensors_in
+from opmatrix.checker.problem import Problem, directions, doubled, real_outputs
+from opmatrix.checker.transforms import Transform
+from opmatrix.runtime.compare import (
+    DOUBLE,
+    Agreement,
+    Comparison,
+    central_difference,
+    compare,
+    compare_types,
+    tolerance_for,
+)
+from opmatrix.runtime.observe import observe
+
+MAX_LOOPED_SAMPLES = 16
+LOOP, AUTOGRAD, DIFFERENCES, PLAIN_RUN = "a loop", "ordinary autograd", "finite differences", "a plain run"
+_STEP = 1e-6
+# Every miss is settled in float64, against differences that two step sizes agree on, so a smaller one can be believed.
+_SETTLED = DOUBLE._replace(miss=1e-3)
+
+Tensors = Sequence[Tensor]
+
+
+class Judgement(NamedTuple):
+    agreed: tuple[str, ...] = ()
+    miss: str = ""
+    """How the result differs from a reference, beyond rounding."""
+    certain: bool = False
+    """No reference sides with the result. Otherwise the miss may be meant, as after a `detach`."""
+    autograd_agrees: bool = False
+    flat: bool = False
+    """The result or the finite differences are zero throughout, as with a surrogate gradient."""
+    note: str = ""
+
+
+def looped_samples(size: int) -> list[int]:
+    count = min(size, MAX_LOOPED_SAMPLES)
+    return [step * (size - 1) // max(count - 1, 1) for step in range(count)]
+
+
+def _dot(left: Tensors, right: Tensors) -> Tensor:
+    pairs = zip(left, right, strict=True)
+    return torch.stack([(one.to_dense().double() * other.double()).sum().cpu() for one, other in pairs]).sum()
+
+
+def _backward(outputs: Tensors, leaves: Tensors, weights: Tensors, keep: bool = False) -> list[Tensor]:
+    live = [index for index, each in enumerate(outputs) if each.requires_grad]
+    if not live:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    chosen = [outputs[index] for index in live], leaves, [weights[index] for index in live]
+    return list(torch.autograd.grad(*chosen, create_graph=keep, materialize_grads=True))
+
+
+def _tracked(problem: Problem, function: Callable[..., Any], primals: Tensors) -> tuple[Any, list[Tensor]]:
+    problem.reset()
+    leaves = [each.detach().requires_grad_() for each in primals]
+    return function(*(leaf.clone() for leaf in leaves)), leaves
+
+
+def _gradient(problem: Problem, *primals: Tensor) -> list[Tensor]:
+    loss, leaves = _tracked(problem, problem.loss_at, primals)
+    return _backward([loss], leaves, [torch.ones_like(loss)])
+
+
+def _pullback(problem: Problem) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """The outputs, fixed weights for them, and the gradient of their weighted sum."""
+    outputs, leaves = _tracked(problem, problem.outputs_at, problem.primals)
+    weights = directions([torch.ones_like(each).reshape(-1) for each in outputs])
+    weights = [weight.reshape(each.shape) for weight, each in zip(weights, outputs, strict=True)]
+    return outputs, weights, _backward(outputs, leaves, weights)
+
+
+def _contracted(blocks: Any, tangents: Tensors) -> list[Tensor]:
+    """A Jacobian, in blocks by output and input, times the tangents."""
+    return [
+        torch.stack(
+            [
+                torch.tensordot(doubled(part), doubled(along), along.dim())
+                for part, along in zip(row, tangents, strict=True)
+            ]
+        ).sum(0)
+        for row in blocks
+    ]
+
+
+def _by_autograd(name: str, problem: Problem, result: Any) -> tuple[Tensors, Tensors]:
+    """The result and what a loop or ordinary autograd makes of the same problem, in one form."""
+    if name in ("vmap", "per_sample_grad"):
+        indices = looped_samples(problem.batch_size)
+        samples = map(problem.sample, indices)
+        rows = [
+            [tensor.detach().clone() for tensor in tensors_in(each.run())]
+            if name == "vmap"
+            else [gradient.to_dense() for gradient in _gradient(each, *each.primals)]
+            for each in samples
+        ]
+        return [each[indices] for each in result], [torch.stack(column) for column in zip(*rows, strict=True)]
+    if name == "grad":
+        return result, _gradient(problem, *problem.primals)
+    if name in ("hvp", "hessian"):
+        loss, leaves = _tracked(problem, problem.loss_at, problem.primals)
+        gradient = _backward([loss], leaves, [torch.ones_like(loss)], keep=True)
+        expected = _backward(gradient, leaves, problem.tangents)
+        return _along_tangents(name, problem, result), list(map(doubled, expected))
+    _, weights, gradient = _pullback(problem)
+    if name == "jvp":
+        return [_dot(result[1], weights)], [_dot(gradient, problem.tangents)]
+    pulled = [
+        torch.stack(
+            [torch.tensordot(doubled(by), doubled(part), by.dim()) for by, part in zip(weights, column, strict=True)]
+        ).sum(0)
+        for column in zip(*result, strict=True)
+    ]
+    return pulled, list(map(doubled, gradient))
+
+
+def _along_tangents(name: str, problem: Problem, result: Any) -> list[Tensor]:
+    if name == "grad":
+        return [_dot(result, problem.tangents)]
+    if name in ("jvp", "hvp"):
+        return [doubled(each) for each in (result[1] if name == "jvp" else result)]
+    return _contracted(result, problem.tangents)
+
+
+def _differenced(transform: Transform, problem: Problem, *primals: Tensor) -> list[Tensor]:
+    """What the transform's result, along the tangents, is the derivative of."""
+    if transform.reverse and transform.forward:
+        return [each.to_dense() for each in _gradient(problem, *primals)]
+    problem.reset()
+    copies = [each.clone() for each in primals]
+    values = [problem.loss_at(*copies)] if transform.of_loss else problem.outputs_at(*copies)
+    return [each.detach().clone() for each in values]
+
+
+def _differences(transform: Transform, problem: Problem, step: float = _STEP) -> list[Tensor]:
+    return central_difference(partial(_differenced, transform, problem), problem.primals, problem.tangents, step)
+
+
+def _smooth_differences(transform: Transform, problem: Problem) -> list[Tensor] | None:
+    """Differences that do not depend on the step or its side, as they do at a kink or a jump."""
+    central = _differences(transform, problem)
+    ahead = [primal + _STEP * tangent for primal, tangent in zip(problem.primals, problem.tangents, strict=True)]
+    one_sided = central_difference(partial(_differenced, transform, problem), ahead, problem.tangents, _STEP / 2)
+    others = (one_sided, _differences(transform, problem, _STEP * 7))
+    steady = _SETTLED._replace(rounding=_SETTLED.miss / 4)
+    finite = all(each.isfinite().all() for each in central)
+    return central if finite and all(compare(other, central, steady).same for other in others) else None
+
+
+def _dtype_miss(name: str, problem: Problem, result: Any, outputs: Tensors) -> str:
+    if name in ("jvp", "hvp"):
+        types = compare_types(*((result[1], result[0]) if name == "jvp" else (result, problem.primals)))
+        return "" if types.same else f"the tangent has {types.detail}"
+    if name in ("jacrev", "jacfwd", "hessian"):
+        for row, output in zip(result, problem.primals if name == "hessian" else outputs, strict=True):
+            for block, primal in zip(row, problem.primals, strict=True):
+                if block.dtype not in (output.dtype, primal.dtype):
+                    return f"the derivative has dtype {block.dtype} instead of {output.dtype}"
+    return ""
+
+
+def _attempt(compute: Callable[[], Any]) -> Any:
+    """None where a reference cannot be had, such as a second derivative that autograd lacks."""
+    return observe(compute).value
+
+
+def _repeatable(problem: Problem) -> bool:
+    sample = problem.sample(0)
+    first = [each.detach().clone() for each in tensors_in(sample.run())]
+    return compare(tensors_in(sample.run()), first).same
+
+
+def judge(transform: Transform, problem: Problem, result: Any) -> Judgement:
+    name = transform.name
+    ordinary = LOOP if transform.batched else AUTOGRAD
+    needs_outputs = transform.differentiates and not transform.of_loss
+    outputs = _attempt(lambda: real_outputs(problem.run())) if needs_outputs else []
+    if miss := _attempt(lambda: _dtype_miss(name, problem, result, outputs)):
+        return Judgement(miss=miss, certain=True)
+    tolerance = tolerance_for(*problem.tensors, *tensors_in(result))
+    first = {ordinary: _attempt(lambda: compare(*_by_autograd(name, problem, result), tolerance))}
+    if first[ordinary] and first[ordinary].error == float("inf"):
+        return Judgement(miss=f"{first[ordinary].detail}, by {ordinary}", certain=True)
+    if not transform.batched:
+        first[DIFFERENCES] = _attempt(
+            lambda: compare(
+                _along_tangents(name, problem, result), _differences(transform, problem.in_double), tolerance
+            )
+        )
+    agreed = tuple(reference for reference, comparison in first.items() if comparison and comparison.same)
+    if len(agreed) == sum(comparison is not None for comparison in first.values()):
+        return Judgement(agreed, note="" if agreed else "No reference could be computed, so values were not compared.")
+    if not _attempt(lambda: _repeatable(problem)):
+        note = "Two plain runs differ, as with randomness from outside torch, so values were not compared."
+        return Judgement(note=note)
+    return _settle(transform, problem, result, first[ordinary])._replace(agreed=agreed)
+
+
+def _settle(transform: Transform, problem: Problem, result: Any, first: Comparison | None) -> Judgement:
+    """Look at a disagreement again with the transform and its references all in float64."""
+    name, wide = transform.name, problem.in_double
+    ordinary = LOOP if transform.batched else AUTOGRAD
+    problem.reset()
+    again = _attempt(lambda: transform.apply(wide))
+    if again is None:
+        if first and first.different:
+            return Judgement(miss=f"{first.detail}, by {ordinary}", certain=not transform.forward)
+        return Judgement(note="" if first and first.same else "Rounding may explain a difference; float64 did not run.")
+    direct = _attempt(lambda: compare(*_by_autograd(name, wide, again), _SETTLED)) or Comparison(Agreement.UNCLEAR)
+    differences = None if transform.batched else _attempt(lambda: _smooth_differences(transform, wide))
+    claimed = _along_tangents(name, wide, again) if differences else []
+    numeric = compare(claimed, differences, _SETTLED) if differences else Comparison(Agreement.UNCLEAR)
+    finite = all(each.to_dense().isfinite().all() for each in tensors_in(again))
+    # The difference of a loss is one number, too coarse to overrule autograd's whole gradient.
+    if direct.different and (transform.batched or name == "grad"):
+        return Judgement(miss=f"{direct.detail}, by {ordinary}", certain=True)
+    if numeric.different:
+        flat = any(not any(each.any() for each in side) for side in (claimed, differences or ()))
+        return Judgement((), f"{numeric.detail}, by {DIFFERENCES}", direct.different, direct.same, flat)
+    if direct.different and not numeric.same:
+        return Judgement(miss=f"{direct.detail}, by {ordinary}", certain=not finite)
+    if not finite:
+        return Judgement(note=f"The result is not finite, and neither is that of {ordinary}.")
+    if not direct.same and not numeric.same:
+        return Judgement(note=f"The result is close to that of {ordinary}, but too ill-conditioned to confirm.")
+    if first and not first.same and direct.same:
+        return Judgement(note=f"It differs from {ordinary} by rounding only: in float64 they agree.")
+    return Judgement()

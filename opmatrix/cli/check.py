@@ -1,0 +1,116 @@
+"""`opmatrix check`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opmatrix.checker.limits import MAX_JACOBIAN
+from opmatrix.cli.options import examples, format_option, output_option
+from opmatrix.cli.output import emit
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.terminal import Terminal
+
+
+def _in_dims(text: str) -> int | dict[str, int | None]:
+    """`1` is for every tensor, `0,none` goes by position, and `mask=none` by name."""
+    if re.fullmatch(r"\s*-?\d{1,9}\s*", text):
+        return int(text)
+    dims: dict[str, int | None] = {}
+    for position, word in enumerate(text.split(",")):
+        match = re.fullmatch(r"\s*(?:([^=]+?)\s*=\s*)?(-?\d{1,9}|none)\s*", word, re.IGNORECASE)
+        if not match:
+            raise OpmatrixError(f"--in-dims has {word!r}. Write a dimension or none, as in 0,none or mask=none.")
+        dims[match[1] or str(position)] = None if match[2].lower() == "none" else int(match[2])
+    return dims
+
+
+@click.command(
+    epilog=examples(
+        "opmatrix check net.py:build",
+        "opmatrix check net.py:build --transforms per_sample_grad,hvp --strict",
+        "opmatrix check my_package.models:small --in-dims mask=none --format json",
+    )
+)
+@click.argument("factory", metavar="FILE.py:FACTORY")
+@click.option(
+    "--transforms",
+    multiple=True,
+    metavar="NAME,...",
+    help="grad, vmap, per_sample_grad, jvp, hvp and export (the default), jacrev, jacfwd, hessian, or `all`.",
+)
+@click.option("--strict", is_flag=True, help="Exit with status 1 for a slow fallback too.")
+@click.option("--fixes/--no-fixes", default=True, help="Whether to search for fixes (default: yes).")
+@click.option(
+    "--wrt",
+    type=click.Choice(["parameters", "inputs", "all"], case_sensitive=False),
+    help="What derivatives are by (default: a module's parameters, a function's inputs).",
+)
+@click.option(
+    "--in-dims",
+    default="0",
+    metavar="DIMS",
+    help="Batch dimensions: one for all (default: 0), by position (0,none), or by name (mask=none).",
+)
+@click.option(
+    "--batch-of-one/--no-batch-of-one",
+    default=None,
+    help="Whether a sample keeps its batch dimension (default: for a module only).",
+)
+@click.option(
+    "--loss",
+    metavar="FILE.py:FUNCTION",
+    help="From the output to a scalar (default: its `loss`, else a nonlinear reduction).",
+)
+@click.option(
+    "--randomness",
+    type=click.Choice(["error", "different", "same"], case_sensitive=False),
+    default="error",
+    show_default=True,
+    help="As for torch.func.vmap.",
+)
+@click.option(
+    "--max-jacobian",
+    type=click.IntRange(1),
+    default=MAX_JACOBIAN,
+    show_default=True,
+    metavar="N",
+    help="The most entries that jacrev, jacfwd and hessian may build.",
+)
+@format_option("terminal", "markdown", "json")
+@output_option
+def command(
+    factory: str,
+    transforms: tuple[str, ...],
+    strict: bool,
+    in_dims: str,
+    loss: str | None,
+    output_format: str,
+    output: Path | None,
+    **options: Any,
+) -> None:
+    """Run transforms on your model, and show what blocks each, where, and what fixes it.
+
+    FACTORY is a function without arguments, in a file or an importable module, that returns (callable, args) or
+    (callable, args, kwargs). Exit status: 1 if a transform raises or is wrong, 2 if the model fails without one.
+    """
+    dims = _in_dims(in_dims)
+    from opmatrix.checker.factory import Loader, users_code
+    from opmatrix.checker.render import as_text
+    from opmatrix.checker.run import check
+    from opmatrix.checker.transforms import parse_names
+
+    names = parse_names(transforms) if transforms else None
+    with users_code():
+        loader = Loader()
+        model, args, kwargs = loader.build(factory)
+        report = check(
+            model, args, kwargs, names, in_dims=dims, loss=loader.function(loss) if loss else None, **options
+        )
+    if output_format == "terminal":
+        emit(as_text(report, Terminal.of_stdout() if output is None or str(output) == "-" else Terminal()), output)
+    else:
+        emit(report.to_json() if output_format == "json" else report.to_markdown(), output)
+    if not report.passed(strict):
+        click.get_current_context().exit(1)
