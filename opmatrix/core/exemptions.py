@@ -128,6 +128,8 @@ def _read(path: Path, name: str, *, shipped: bool) -> Exemptions:
         newer = isinstance(table["version"], int) and table["version"] > VERSION
         remedy = "Upgrade opmatrix" if newer else f"Write `version = {VERSION}`"
         raise OpmatrixError(f"{name}: format version {table['version']!r} is not known; {VERSION} is. {remedy}.")
+    if not table:
+        warn(f"{name}: this exemptions file is empty.")
     if isinstance(table.get("exempt"), dict):
         raise OpmatrixError(f"{name}: [exempt] is not a list of entries. Write [[exempt]], with two brackets.")
     document = _convert(table, _Document, name)

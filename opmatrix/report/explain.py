@@ -19,8 +19,9 @@ _LABEL_WIDTH = 11
 def explanation_text(explanation: Explanation, terminal: Terminal) -> str:
     blocks = list(_question_blocks(explanation, terminal))
     if operator := explanation.operator:
-        blocks.append(_heading(explanation, operator, terminal))
-        blocks += [_cell_block(name, cell, terminal) for name, cell in operator.cells.items()]
+        silence = _common_silence(operator)
+        blocks.append(_heading(explanation, operator, silence, terminal))
+        blocks += [_cell_block(name, cell, silence, terminal) for name, cell in operator.cells.items()]
         blocks += _release_blocks(operator, terminal)
         if any(cell.repro for cell in operator.cells.values()):
             blocks.append(terminal.wrap("Add --repro for a script that shows each measured No."))
@@ -45,7 +46,14 @@ def _question_blocks(explanation: Explanation, terminal: Terminal) -> Iterator[s
         yield terminal.wrap("opmatrix check runs the transforms on your own code, and finds the line that is to blame.")
 
 
-def _heading(explanation: Explanation, operator: OperatorEvidence, terminal: Terminal) -> str:
+def _common_silence(operator: OperatorEvidence) -> Verdict | None:
+    """The declared Unknown, such as for want of test files, that would otherwise repeat under each measured cell."""
+    declared = [cell.declared for cell in operator.cells.values() if cell.measured]
+    unknowns = [each for each in declared if each and each.support is Support.UNKNOWN]
+    return unknowns[0] if len(unknowns) > 1 and len(set(unknowns)) == 1 else None
+
+
+def _heading(explanation: Explanation, operator: OperatorEvidence, silence: Verdict | None, terminal: Terminal) -> str:
     usage = f"{round(operator.usage, 3):,} by {operator.ranking}, {percent(operator.usage_share)} of all"
     facts = [
         ("APIs", ", ".join(operator.apis)),
@@ -54,6 +62,7 @@ def _heading(explanation: Explanation, operator: OperatorEvidence, terminal: Ter
         ("OpInfo", "" if operator.opinfos else "none"),
         ("see also", ", ".join(operator.namesakes)),
         ("rests on", explanation.rests_on),
+        ("declared", f"Unknown, unless a transform below says otherwise: {silence.detail}" if silence else ""),
     ]
     return "\n".join([terminal.paint(one_line(operator.name), "bold"), *_facts(facts, terminal)])
 
@@ -72,7 +81,7 @@ def _facts(facts: list[tuple[str, str]], terminal: Terminal) -> list[str]:
     return [terminal.wrap(text, indent=2, label=label.ljust(_LABEL_WIDTH)) for label, text in facts if text]
 
 
-def _cell_block(transform: str, cell: CellEvidence, terminal: Terminal) -> str:
+def _cell_block(transform: str, cell: CellEvidence, silence: Verdict | None, terminal: Terminal) -> str:
     verdict = cell.verdict
     facts = []
     if entry := cell.exemption:
@@ -86,7 +95,7 @@ def _cell_block(transform: str, cell: CellEvidence, terminal: Terminal) -> str:
             ("needs", ", ".join(measured.conditions)),
         ]
     if declared := cell.declared:
-        facts.append(("declared", _with_detail(declared)))
+        facts.append(("declared", "" if declared == silence else _with_detail(declared)))
         facts += [
             ("active" if each.active else "inactive", each.description)
             for each in cell.declarations

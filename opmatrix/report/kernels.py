@@ -5,19 +5,22 @@ import re
 from opmatrix.core.names import Names, aten_base_name
 
 _PASS = re.compile(r"_(?:double_backward|backward|forward|jvp)(?:_.*)?$")
-_BACKEND = re.compile(r"^(?:_+|(?:native|cudnn|miopen|mkldnn|mps|thnn|slow|fused|unsafe|safe)_)")
+_BACKEND = re.compile(
+    r"^(?:_+|(?:native|cudnn|miopen|mkldnn|mps|thnn|slow|fused|unsafe|safe|sparse|nested|infinitely|differentiable)_)"
+)
 _IMPLEMENTATION = re.compile(
-    r"(?:_(?:with_indices|with_update|no_update|no_training|legit|functional|interface|impl|kernel|helper|dense|sparse|"
-    r"for_cpu|cpu|copy|ex|out|[123]d)|(?<=[a-z])2|_)$"
+    r"(?:_(?:with_indices|with_update|no_update|no_training|legit|functional|interface|impl_index|impl|kernel|helper|"
+    r"dense|sparse|per_sample_weights|for_cpu|cpu|copy|ex|out|[123]d)|(?<=[a-z])2|_)$"
 )
 # Kernels whose public function goes by another name.
 _FAMILIES = {
+    r"convolution_transpose": ("F.conv_transpose2d", "F.conv_transpose1d", "F.conv_transpose3d"),
     r"conv(?:olution|_depthwise|_dilated)": ("F.conv2d", "F.conv1d", "F.conv3d", "F.conv_transpose2d"),
     r"grid_sampler": ("grid_sample",),
     r"affine_grid_generator": ("affine_grid",),
     r"upsample_": ("interpolate",),
     r"(?:reflection|replication|constant)_pad|pad_(?:circular|enum)": ("F.pad",),
-    r"scaled_dot_product_|(?:flash|efficient)_attention": ("scaled_dot_product_attention",),
+    r"scaled_dot_product_|(?:flash|efficient|cudnn)_attention": ("scaled_dot_product_attention",),
     r"nll_loss": ("nll_loss", "cross_entropy"),
     r"cross_entropy_loss": ("cross_entropy",),
     r"threshold$": ("F.threshold", "F.relu"),
@@ -35,6 +38,8 @@ _FAMILIES = {
     r"index$": ("__getitem__",),
     r"index_put_?$": ("index_put", "__setitem__"),
     r"to_copy": ("to",),
+    r"value_selecting_reduction": ("max", "min", "topk", "sort", "median", "mode", "kthvalue"),
+    r"cummaxmin": ("cummax", "cummin"),
     r"trilinear": ("bilinear",),
 }
 
@@ -69,7 +74,20 @@ def operators_named_after(kernel: str, names: Names) -> list[str]:
         tested = any(map(names.opinfos, rows))
         peeled = (pattern.sub("", base) for pattern in (_PASS, _BACKEND, *([] if tested else [_IMPLEMENTATION])))
         base = next((shorter for shorter in peeled if shorter != base), "")
-    return sorted(dict.fromkeys(found), key=lambda row: (not names.opinfos(row), _is_internal(row)))
+    # Users call `F.layer_norm` and `F.grid_sample`, rather than the bindings `layer_norm` and `grid_sampler_2d`.
+    found += [
+        opinfo.name
+        for row in found
+        for opinfo in names.opinfos(row)
+        if _is_functional(opinfo.name) and row in opinfo.aliases
+    ]
+    return sorted(
+        dict.fromkeys(found), key=lambda row: (not names.opinfos(row), _is_internal(row), not _is_functional(row))
+    )
+
+
+def _is_functional(row: str) -> bool:
+    return row.startswith("nn.functional.")
 
 
 def _is_internal(row: str) -> bool:

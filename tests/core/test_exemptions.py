@@ -126,6 +126,7 @@ def test_opposite_entries_may_hold_for_different_releases(own):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        ("```toml\n" + ENTRY, "Mend that line, which starts '```toml'"),
         (ENTRY + "link =", "own.toml: not valid TOML"),
         (ENTRY.replace('"Because."', "\u201cBecause.\u201d"), "line 4, column 10). Replace the curly quotes"),
         (ENTRY.replace("Because.", "See C:\\Users"), "in 'single quotes'"),
@@ -163,6 +164,11 @@ def test_bad_input_gets_one_message_and_status_2(cli, own, content, message):
     result = cli("summary", "--snapshot", write_snapshot(Path("s.json"), {"cat": {}}), "--exemptions", own(content))
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
+
+
+def test_an_empty_file_gets_a_warning(own):
+    with pytest.warns(OpmatrixWarning, match="is empty"):
+        assert cells(own("")) == cells()
 
 
 def test_a_missing_file(tmp_path):

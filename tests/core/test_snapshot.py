@@ -17,7 +17,7 @@ from opmatrix.core.transforms import TRANSFORMS
 from opmatrix.core.verdict import FAILURES_WORST_FIRST
 from tests.builders import failed, snapshot
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "snapshot-1.json"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "snapshot-1.json.gz"
 GOOD = snapshot({"cat": {}, "abs": {"jvp": failed(message="café")}})
 ENCODED = encode_snapshot(GOOD)
 
@@ -135,6 +135,6 @@ def test_releases_sort_as_numbers_and_take_their_usual_spellings(tmp_path, monke
 
 def test_the_format_sample_still_opens(cli):
     schema = json.loads((DATA / "schemas" / "snapshot.schema.json").read_bytes())
-    jsonschema.validate(json.loads(FIXTURE.read_bytes()), schema)
+    jsonschema.validate(json.loads(gzip.decompress(FIXTURE.read_bytes())), schema)
     report = json.loads(cli("report", "--snapshot", FIXTURE, "--ops", "cat,bincount", "--format", "json").stdout)
     assert [each["cells"]["fast_vmap"]["cause"] for each in report["operators"]] == ["passed", "fallback"]

@@ -223,3 +223,8 @@ def test_a_variant_for_another_device_is_named_once(cli, tmp_path):
     text = cli("explain", "bmm", "--snapshot", write_snapshot(tmp_path / "s.json", {"bmm": {}}, opinfos=opinfos)).stdout
     assert "bmm (triton) from op_db; left out on cpu: Only runs on cuda" in text
     assert text.count("triton") == 1
+
+
+def test_the_want_of_test_files_is_said_once(cli, tmp_path):
+    text = cli("explain", "cat", "--snapshot", write_snapshot(tmp_path / "s.json", {"cat": {}})).stdout
+    assert text.count("No test files were read") == 1
