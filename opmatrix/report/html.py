@@ -63,13 +63,16 @@ def _script_safe_json(value: object) -> str:
 def _page_data(matrix: Matrix) -> dict[str, object]:
     """What the table needs, as plain JSON, and the evidence, which is unpacked when a cell is first opened."""
     looks = _Pool[tuple[object, ...]]()
+    kernels = _Pool[tuple[str, ...]]()
     verdicts = _Pool[Verdict | None]()
     verdicts.number(None)
     shares = matrix.shares()
     rows, evidence = [], []
     for row in matrix.rows:
         cells = [row.cells[transform] for transform in matrix.transforms]
-        rows.append((row.name, row.usage, shares[row.name], [looks.number(_look(cell)) for cell in cells]))
+        shown = [looks.number(_look(cell)) for cell in cells]
+        searched = [kernels.number(cell.verdict.kernels) for cell in cells]
+        rows.append((row.name, row.usage, shares[row.name], shown, searched))
         evidence.append([_evidence(cell, verdicts) for cell in cells])
     packed = zlib.compress(msgspec.json.encode({"verdicts": list(verdicts.numbers), "cells": evidence}), 4)
     return {
@@ -80,16 +83,16 @@ def _page_data(matrix: Matrix) -> dict[str, object]:
             cause.value: (meaning, remedy_for(cause, matrix.basis)) for cause, meaning in CAUSE_MEANINGS.items()
         },
         "looks": list(looks.numbers),
+        "kernels": list(kernels.numbers),
         "rows": rows,
         "evidence": base64.b64encode(packed).decode(),
     }
 
 
 def _look(cell: Cell) -> tuple[object, ...]:
-    """All that drawing, searching and filtering need to know of a cell."""
+    """All that drawing and filtering need to know of a cell."""
     verdict = cell.verdict
-    conditional = bool(verdict.conditions)
-    return verdict.support, verdict.source, verdict.cause, verdict.partial, conditional, cell.disagrees, verdict.kernels
+    return verdict.support, verdict.source, verdict.cause, verdict.partial, bool(verdict.conditions), cell.disagrees
 
 
 def _evidence(cell: Cell, verdicts: _Pool[Verdict | None]) -> tuple[object, ...]:

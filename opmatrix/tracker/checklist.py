@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from itertools import accumulate, takewhile
 from pathlib import PurePath
 
 from msgspec.structs import replace
@@ -108,6 +109,11 @@ class Checklists:
         parts += [[memory.comment(folded=shown < len(self.foldable))], self._under(BOTTOM), [end_marker(self._name)]]
         return "\n\n".join("\n".join(part) for part in parts if part)
 
+    def rows_within(self, room: int) -> int:
+        """How many foldable rows would fill `room` characters by themselves. The rest need never be worded."""
+        lengths = accumulate(len(self._item(key, False)[0]) for key in self.foldable)
+        return sum(1 for _ in takewhile(lambda length: length <= room, lengths))
+
     @cached_property
     def _ranks(self) -> dict[str, int]:
         return {name: rank for rank, name in enumerate(self._rows)}
@@ -128,6 +134,7 @@ class Checklists:
             box = "- [x]" if note.ticked_by_hand or standing in TICKED else "- [ ]"
             status = self._status(key, standing, note, terse)
             text = code_span(key.operator) + (f" \N{EM DASH} {status}" if status else "")
+            text += " \N{MIDDLE DOT}" if note.text else ""
             # A paragraph or HTML at the margin would swallow the next item.
             gap = [""] if note.lines and not all(line[:1].isspace() for line in note.lines if line) else []
             self._items[key, terse] = [marked_line(box, key.transform, text, note.text), *note.lines, *gap]

@@ -14,11 +14,10 @@ from opmatrix.tracker.checklist import Checklists, summary_lines
 from opmatrix.tracker.limits import BODY_LIMIT
 from opmatrix.tracker.markers import DEFAULT_NAME, STATE, Block, Layout, block_name, find_blocks
 from opmatrix.tracker.notes import is_item, read_block
-from opmatrix.tracker.state import FAILING, Key, Memory, advance, pack
+from opmatrix.tracker.state import FAILING, TICKED, Key, Memory, advance, pack
 
 _FILLED = 0.85
 """Generated rows stop here, so that people can still add notes, or another block."""
-_SHORTEST_ROW = 30
 
 
 class Merged(NamedTuple):
@@ -49,6 +48,9 @@ class Merger:
         memory, notes = read_block(block, place, self._is_failing)
         before = memory.state
         after = advance(before, self.matrix, list(filter(is_item, notes)))
+        for key, note in notes.items():
+            note.ticked_by_hand &= after.standing(*key) not in TICKED  # the evidence has caught up with the tick
+        notes = {key: note for key, note in notes.items() if note}
         if before.device not in ("", after.device):
             warn(
                 f"{place}: the block {self.name!r} tracked {before.device}, and now tracks {after.device}. "
@@ -80,10 +82,10 @@ class Merger:
         # Blocks that want more room share it evenly. Otherwise the first would keep it all.
         rivals = [block for block in layout.blocks.values() if block.name != self.name and _wants_room(block)]
         room = min(room, (room + sum(_size(block.inside) for block in rivals)) // (len(rivals) + 1))
-        if everything * _SHORTEST_ROW <= room and _size(text := checklists.text(everything)) <= room:
+        at_most = checklists.rows_within(room)
+        if at_most == everything and _size(text := checklists.text(everything)) <= room:
             return text, everything
-        counts = range(min(everything, max(room, 0) // _SHORTEST_ROW + 1))
-        shown = max(bisect_right(counts, room, key=lambda count: _size(checklists.text(count))) - 1, 0)
+        shown = max(bisect_right(range(at_most), room, key=lambda count: _size(checklists.text(count))) - 1, 0)
         text = checklists.text(shown)
         if _size(outside) + _size(text) > self._limit:
             text = checklists.text(shown, terse=True)

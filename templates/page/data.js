@@ -12,7 +12,7 @@ const KINDS = [
   { id: "fallback", sign: "↻", legend: "No: slow fallback" },
   { id: "unknown", sign: "?", legend: "Unknown" },
   { id: "exempt", sign: "E", legend: "Yes, by exemption" },
-  { id: "constant", sign: "–", legend: "Yes: nothing to differentiate" },
+  { id: "constant", sign: "(✓)", legend: "Yes: nothing to differentiate" },
   { id: "yes", sign: "✓", legend: "Yes" },
 ];
 const MARKS = [
@@ -27,7 +27,7 @@ const WORDS = {
   fallback: "Fallback",
   xfail: "Xfail",
   skip: "Skipped",
-  not_differentiable: "No grad",
+  not_differentiable: "Trivial",
 };
 
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
@@ -48,7 +48,8 @@ function kindOf({ support, source, cause }) {
   return cause === "wrong_result" || cause === "crash" ? "wrong" : cause === "fallback" ? "fallback" : "no";
 }
 
-function makeLook(fields) {
+function makeLook([support, source, cause, partial, conditional, disagrees]) {
+  const fields = { support, source, cause, partial, conditional, disagrees };
   const rank = KINDS.findIndex((kind) => kind.id === kindOf(fields));
   const kind = KINDS[rank];
   const word = kind.id === "exempt" ? "Exempt" : (WORDS[fields.cause] ?? capital(fields.support));
@@ -58,18 +59,17 @@ function makeLook(fields) {
   return { ...fields, rank, kind, word, marks, meaning, spoken };
 }
 
-const looks = data.looks.map(([support, source, cause, partial, conditional, disagrees, kernels]) => ({
-  ...makeLook({ support, source, cause, partial, conditional, disagrees }),
-  searchText: kernels.join(" ").toLowerCase(),
-}));
+const looks = data.looks.map(makeLook);
+const kernelLists = data.kernels.map((names) => names.join(" ").toLowerCase());
 
-const operators = data.rows.map(([name, usage, share, cells], index) => ({
+const operators = data.rows.map(([name, usage, share, cells, kernels], index) => ({
   name,
   usage,
   share,
   index,
   searchText: name.toLowerCase(),
   cells: cells.map((number) => looks[number]),
+  kernels: kernels.map((number) => kernelLists[number]),
 }));
 
 function fill(node, attributes, children) {

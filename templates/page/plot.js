@@ -34,7 +34,7 @@ function drawPlot() {
   if (cursor !== null) {
     plot.append(svg("path", { class: "cursor", d: `M${x(reach[at])} ${box.top}V${box.bottom}` }));
   }
-  const labels = spread(curves.map((curve) => y(curve.values.at(-1))), box.top, height - 8);
+  const labels = spread(curves.map((curve) => y(curve.values.at(-1))), box.top, box.bottom);
   curves.forEach(({ transform, values }, index) => {
     const points = values.map((value, rank) => `L${x(reach[rank]).toFixed(1)} ${y(value).toFixed(1)}`);
     const dimmed = view.transform && view.transform !== transform.name;

@@ -42,8 +42,8 @@ function searchWords() {
 
 function matches(operator, words) {
   const chosen = transformNamed(view.transform);
-  const cells = chosen ? [operator.cells[chosen.column]] : operator.cells;
-  const found = (word) => operator.searchText.includes(word) || cells.some((look) => look.searchText.includes(word));
+  const [cells, kernels] = [operator.cells, operator.kernels].map((row) => (chosen ? [row[chosen.column]] : row));
+  const found = (word) => [operator.searchText, ...kernels].some((text) => text.includes(word));
   const hasStatus = STATUSES[view.status] ?? (() => true);
   if (view.status === "yes" && !cells.every(hasStatus)) return false;
   return words.every(found) && cells.some((look) => hasStatus(look) && (!view.cause || look.cause === view.cause));

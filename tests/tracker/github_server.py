@@ -61,13 +61,16 @@ class GitHub:
             **dict.fromkeys(["url", "comments_url", "events_url", "labels_url", "repository_url"], url),
             **dict.fromkeys(["assignee", "closed_at", "milestone", "user"]),
             **dict.fromkeys(["created_at", "updated_at"], _TIME),
-
-                "id": number,
-                "node_id": "I_1",
-                "number": number,
-                "html_url": f"https://hub.example/o/r/issues/{number}"
-            ,
-            "comments": 0, "labels": [], "locked": False, "state": "open", "title": "Tracker", "body": body,
+            "id": number,
+            "node_id": "I_1",
+            "number": number,
+            "html_url": f"https://hub.example/o/r/issues/{number}",
+            "comments": 0,
+            "labels": [],
+            "locked": False,
+            "state": "open",
+            "title": "Tracker",
+            "body": body,
             **fields,
         }
         return self.issues[number]

@@ -56,7 +56,7 @@ def merge(body, cells, transforms=("vmap",), **options):
 def checklists(body):
     """The block from its first checklist on, without what is hidden."""
     text = re.sub(r" ?<!--.*?-->", "", body[body.index("### ") :])
-    return text.strip().replace("\N{EM DASH}", "--") + "\n"
+    return text.strip().replace("\N{EM DASH}", "--").replace("\N{MIDDLE DOT}", "|") + "\n"
 
 
 def item(body, name):

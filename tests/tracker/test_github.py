@@ -1,6 +1,11 @@
 """The command against a server, over real HTTP."""
 
+import shlex
+import shutil
+from pathlib import Path
+
 import pytest
+import yaml
 from expecttest import assert_expected_inline
 
 from tests.tracker.github_server import DROP, TOKEN, GitHub, Request
@@ -286,3 +291,17 @@ def test_without_a_token_it_reads_but_does_not_write(issue, github, tracker, mon
     assert "authorization" not in github.requests[0].headers
     assert "--write needs a token" in issue("o/r#1", "--write").stderr
     assert github.methods == ["GET"]
+
+
+def test_the_documented_workflow(cli, github, tracker, snapshots, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "tracking.md").read_text(encoding="utf-8")
+    workflow = yaml.safe_load(page.partition("```yaml")[2].partition("```")[0])
+    assert workflow["permissions"]["issues"] == "write"
+    lines = [line for step in workflow["jobs"]["update"]["steps"] for line in step.get("run", "").splitlines()]
+    commands = [
+        shlex.split(line.partition(">>")[0].replace("$ISSUE", "o/r#1")) for line in lines if "--snapshot" in line
+    ]
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(snapshots[0], "snapshot.json.gz")
+    assert [cli(*command[1:]).exit_code for command in commands] == [0, 0, 0]
+    assert ("opmatrix:begin" in tracker["body"], len(github.comments), Path("matrix.html").exists()) == (True, 1, True)

@@ -5,6 +5,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 from opmatrix.core.errors import OpmatrixError, OpmatrixWarning
+from opmatrix.core.records import Measurement
 from opmatrix.tracker.changes import comment_text
 from opmatrix.tracker.merge import Merger
 from tests.builders import failed
@@ -49,15 +50,15 @@ def test_the_life_of_an_item():
     assert_expected_inline(
         "\n".join(lines),
         """\
-- [x] `sort` -- fixed @me
-- [x] `sort` -- fixed @me
-- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` @me
-- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` @me
-- [x] `sort` -- **ticked by hand, but the evidence says No**; **regressed**; raises: `RuntimeError: no rule` @me
-- [x] `sort` -- **ticked by hand, but the evidence says Unknown**; untested: No sample was conclusive: not finite @me
-- [x] `sort` -- fixed @me
-- [ ] `sort` -- Unknown now; untested: No sample was conclusive: not finite @me
-- [ ] `sort` -- **regressed**; fallback: `aten::slow` @me""",
+- [x] `sort` -- fixed | @me
+- [x] `sort` -- fixed | @me
+- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` | @me
+- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` | @me
+- [x] `sort` -- **ticked by hand, but the evidence says No**; **regressed**; raises: `RuntimeError: no rule` | @me
+- [x] `sort` -- **ticked by hand, but the evidence says Unknown**; untested: No sample was conclusive: not finite | @me
+- [x] `sort` -- fixed | @me
+- [ ] `sort` -- Unknown now; untested: No sample was conclusive: not finite | @me
+- [ ] `sort` -- **regressed**; fallback: `aten::slow` | @me""",
     )
 
 
@@ -81,7 +82,7 @@ def test_notes_follow_their_item():
 Lazy line.
 
 - [ ] `new` -- raises: `RuntimeError: no rule`
-- [x] `sort` -- fixed @me, o/r#5
+- [x] `sort` -- fixed | @me, o/r#5
   - [x] stable
   - [ ] dim
 
@@ -106,7 +107,7 @@ Open under `vmap`: 2 of 3 operators.
 )
 def test_words_anywhere_on_the_line_are_kept(change, note):
     body = merge(edit(merge("", CELLS), "sort", change), {**CELLS, "sort": SLOW})
-    assert item(checklists(body), "sort") == f"- [ ] `sort` -- fallback: `aten::slow` {note}".replace(
+    assert item(checklists(body), "sort") == f"- [ ] `sort` -- fallback: `aten::slow` | {note}".replace(
         "\N{EM DASH}", "--"
     )
     assert body.count("`sort`") == 1
@@ -140,7 +141,7 @@ Open under `jvp`: 0 of 1 operator.
 
 ### `vmap` (batching, by any means)
 
-- [ ] `sort` -- no longer tracked keep me
+- [ ] `sort` -- no longer tracked | keep me
 
 `vmap` is no longer tracked, and stays for its notes.
 """,
@@ -241,10 +242,15 @@ def test_a_folded_row_can_be_claimed_and_its_changes_are_reported():
     assert merged.changes.cells == {"Fixed": [("vmap", "operator599")]}
 
 
+def test_a_tick_that_the_evidence_confirms_no_longer_holds_a_row_open():
+    body = edit(merge("", MANY, THREE, limit=0), "operator599", tick)
+    assert "`operator599`" not in merge(body, {**MANY, "operator599": YES}, THREE)
+
+
 def test_reasons_go_before_notes_do():
     body = re.sub(r"(?m)^(- \[ \].*)$", r"\1 mine", merge("", MANY, limit=0))
-    merged = merge(body, MANY, limit=35_000)
-    assert (merged.count(" mine\n"), "raises" in merged, len(merged) <= 35_000) == (600, False, True)
+    merged = merge(body, MANY, limit=37_000)
+    assert (merged.count(" mine\n"), "raises" in merged, len(merged) <= 37_000) == (600, False, True)
     with pytest.raises(OpmatrixError, match="with every generated row folded"):
         merge(body, MANY, limit=20_000)
 
@@ -268,8 +274,6 @@ def test_a_huge_comment_is_shortened():
 
 @pytest.mark.parametrize("cause", ["raises", "wrong_result", None])
 def test_generated_text_mentions_and_links_nobody(cause):
-    from opmatrix.core.records import Measurement
-
     text = f"@org/team #12 GH-3 o/r#4 https://x.example a@b.example <b> `|` :smile: {END} <!--vmap 1.AAAAAA-->"
     found = failed(cause, text, kernels=["aten::__and__"]) if cause else Measurement(timed_out=True, note=text)
     body = merge(merge("", {"__add__": NO, "<lambda>": NO}), {"__add__": found, "<lambda>": found})
@@ -295,7 +299,7 @@ def test_a_block_of_format_1_is_read():
 ### `vmap` (batching, by any means)
 
 - [ ] `cat` -- **regressed**; raises: `RuntimeError: no rule`
-- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` fixed by example/backend#7
+- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` | fixed by example/backend#7
   - [x] stable sort
 - [ ] `bincount` -- **regressed**; fallback: `aten::slow`
 

@@ -1,0 +1,25 @@
+"""Text that must stay text, and a matrix as large as all of torch."""
+
+import random
+
+from opmatrix.core.transforms import DEFAULT_TRANSFORMS
+from tests.builders import failed
+from tests.tracker.support import YES, matrix
+
+REASON = '</script><!--<script> <b id="planted">bold</b> &amp; {{ 7 * 7 }} caf\xe9'
+REPRO = 'import torch\n\nif 1 < 2:\n    print("</script>")\n'
+
+
+def large_matrix():
+    """1,500 operators, with 3,000 reproductions of 600 bytes that are half random digits."""
+    draw = random.Random(0)
+
+    def cell(name, number):
+        if number % 9 > 1:
+            return YES
+        values = [round(draw.gauss(0, 1), 4) for _ in range(36)]
+        repro = f"import torch\nx = torch.tensor({values})\ntorch.{name}(x)\n".ljust(600, "#")
+        return failed("raises", f"RuntimeError: {name} has no rule ({number})", [f"aten::{name}"], repro=repro)
+
+    names = [f"nn.functional.operator_{number}" for number in range(1500)]
+    return matrix({name: tuple(cell(name, number) for number in range(9)) for name in names}, DEFAULT_TRANSFORMS)
