@@ -28,11 +28,13 @@ def measured_verdict(measurement: Measurement) -> Verdict:
     if measurement.timed_out:
         return unknown(Cause.TIMEOUT, measurement.note)
     if measurement.passed:
-        detail = describe_samples(measurement) + "."
+        detail = describe_samples(measurement) + (f" ({measurement.note.rstrip('.')})." if measurement.note else ".")
         return Verdict(
             Support.YES, Source.MEASURED, Cause.PASSED, detail, False, measurement.kernels, measurement.conditions
         )
     if measurement.not_differentiable:
         detail = "For autograd, no floating output depends on a floating input."
-        return Verdict(Support.YES, Source.MEASURED, Cause.NOT_DIFFERENTIABLE, detail, conditions=measurement.conditions)
+        return Verdict(
+            Support.YES, Source.MEASURED, Cause.NOT_DIFFERENTIABLE, detail, conditions=measurement.conditions
+        )
     return unknown(Cause.UNTESTED, f"No sample was conclusive: {measurement.note}")

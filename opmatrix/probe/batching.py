@@ -19,6 +19,8 @@ from opmatrix.runtime.observe import Observation, observe
 
 RANDOMNESS = 'randomness="different"'
 WRITTEN = "the tensors that it writes to are batched"
+_WRITES_TO_AN_ARGUMENT = "will be updated in place"
+_SLICES_FAIL = "a loop over the batch's slices fails too"
 _PLAINLY_EQUAL = Tolerance(rounding=5e-5, miss=float("inf"), floor=1e-4)
 """A match this close at the probed dtype needs no second run in double precision."""
 
@@ -57,6 +59,15 @@ class _Batch:
     def inputs(self, dims: repro.Dims) -> list[torch.Tensor]:
         return [a if dim is None else torch.stack((a, b), dim) for a, b, dim in zip(*self.members, dims, strict=True)]
 
+    def loops_over_slices(self, dims: repro.Dims) -> bool:
+        pairs = list(zip(self.inputs(dims), dims, strict=True))
+        try:
+            for member in range(2):
+                self.problem.function(*(each if dim is None else each.select(dim, member) for each, dim in pairs))
+        except Exception:
+            return False
+        return True
+
     def script(self, dims: repro.Dims, shows: str, tolerance: Tolerance | None = None) -> repro.Script:
         return lambda fidelity: repro.batching_script(self.problem, self.inputs(dims), dims, shows, tolerance)(fidelity)
 
@@ -73,32 +84,37 @@ def _batched_sets(problem: Problem) -> Iterator[frozenset[int]]:
 
 
 def judge_batching(problem: Problem, in_double: Callable[[], Problem], watch: Watch) -> Outcome:
-    trials = []
+    trials: list[Outcome] = []
+    writes = bool(problem.written) and len(problem.groups) > 1
     for batched in _batched_sets(problem):
         batch = _Batch(problem, batched)
         for dims in dict.fromkeys([batch.dims(last=False), batch.dims(last=True)]):
-            observation = batch.run(dims, watch)
-            if observation.error and not problem.is_random and _wants_randomness(observation.error):
+            try:
+                observation = batch.run(dims, watch)
+            except Exception as trouble:
+                trials.append(inconclusive(f"its tensors cannot be stacked ({brief(trouble, 100)})"))
+                continue
+            message = str(observation.error or "")
+            if message and not problem.is_random and diagnose(message).obstacle is Obstacle.RANDOMNESS:
                 # It drew no numbers this time, as with p=0, and vmap asks all the same.
-                return judge_batching(
-                    replace(problem, is_random=True), lambda: replace(in_double(), is_random=True), watch
-                )
+                random = replace(problem, is_random=True)
+                return judge_batching(random, lambda: replace(in_double(), is_random=True), watch)
+            if _WRITES_TO_AN_ARGUMENT in message and trials and trials[0].status is Status.PASSED:
+                writes = True  # a write that changed no value, and so went unseen
+                continue
             trials.append(_judge_trial(batch, dims, observation, in_double, watch))
-    return _combined(trials, problem)
+    return _combined(trials, (RANDOMNESS,) * problem.is_random + (WRITTEN,) * writes)
 
 
-def _wants_randomness(error: Exception) -> bool:
-    return diagnose(str(error)).obstacle is Obstacle.RANDOMNESS
-
-
-def _combined(trials: Sequence[Outcome], problem: Problem) -> Outcome:
-    worst = min(trials, key=lambda trial: (trial.status is not Status.FAILED, trial.status is Status.PASSED))
+def _combined(trials: Sequence[Outcome], conditions: tuple[str, ...]) -> Outcome:
+    judged = [trial for trial in trials if trial.note != _SLICES_FAIL] or trials
+    worst = min(judged, key=lambda trial: (trial.status is not Status.FAILED, trial.status is Status.PASSED))
     passed = [trial for trial in trials if trial.status is Status.PASSED]
     return Outcome(
         worst.status,
         worst.note,
         [finding for trial in trials for finding in trial.findings],
-        (RANDOMNESS,) * problem.is_random + (WRITTEN,) * (bool(problem.written) and len(problem.groups) > 1),
+        conditions,
         works_somehow=bool(passed),
         works_somehow_fast=any(not trial.findings for trial in passed),
     )
@@ -117,7 +133,10 @@ def _context(problem: Problem, dims: repro.Dims) -> str:
 def _judge_trial(
     batch: _Batch, dims: repro.Dims, observation: Observation, in_double: Callable[[], Problem], watch: Watch
 ) -> Outcome:
-    if error := observation.error:
+    error = observation.error
+    if error and not batch.loops_over_slices(dims):
+        outcome = inconclusive(_SLICES_FAIL)
+    elif error:
         script = repro.showing_error(batch.script(dims, "error"), error)
         outcome = failed(raised(error, script, _context(batch.problem, dims)))
     else:
@@ -166,7 +185,7 @@ def _unclear(detail: str) -> str:
 
 
 def _accusation(batch: _Batch, dims: repro.Dims, detail: str, tolerance: Tolerance | None) -> Outcome:
-    script = repro.showing_miss(batch.script(dims, "values", tolerance))
+    script = repro.showing_miss(batch.script(dims, "values", tolerance), any_floats=True)
     if not script:
         return inconclusive("a miss did not reproduce")
     message = f"{_context(batch.problem, dims)}vmap differs from a loop: {detail}."

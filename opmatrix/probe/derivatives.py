@@ -1,7 +1,7 @@
 """Judging forward or reverse mode, two against one: the other mode and central differences are the witnesses."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -12,7 +12,7 @@ from opmatrix.core.verdict import Cause
 from opmatrix.probe import repro
 from opmatrix.probe.doubts import doubt_about, has_repeated_indices
 from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
-from opmatrix.probe.problem import Problem, Tensors, widen
+from opmatrix.probe.problem import Problem, Tensors, directions, widen
 from opmatrix.probe.repro import Mode
 from opmatrix.probe.watch import Watch
 from opmatrix.runtime.compare import (
@@ -29,6 +29,7 @@ from opmatrix.runtime.compare import (
 from opmatrix.runtime.observe import Observation, observe
 
 _STEPS = {DOUBLE: (1e-6, 2e-5), SINGLE: (1e-2, 2e-2), HALF: (0.25, 0.5)}
+_SLIGHT = "the derivative is off by little more than rounding"
 _OTHER: dict[Mode, Mode] = {"forward": "reverse", "reverse": "forward"}
 
 
@@ -83,7 +84,7 @@ class _Witnesses:
     def against(self, mode: Mode, derivative: Tensors, tangents: Sequence[torch.Tensor]) -> Comparison:
         """Compare a mode's result with the outputs' tangents as another method found them."""
         if mode == "forward":
-            return compare(derivative, tangents, self.tolerance)
+            return compare([*map(widen, derivative)], [*map(widen, tangents)], self.tolerance)
         return self.projected(mode, derivative, tangents)
 
     def projected(self, mode: Mode, derivative: Tensors, tangents: Sequence[torch.Tensor]) -> Comparison:
@@ -132,10 +133,30 @@ def judge_derivative(
         outcome = _judge_values(in_double, problem, mode, watch)
         # The OpInfo's wrapper can hide a real fault, so it may settle a doubt but never overrule a verdict.
         if in_domain and outcome.status is Status.INCONCLUSIVE:
-            return _judge_values(in_domain, problem, mode, watch)
+            outcome = _judge_values(in_domain, problem, mode, watch)
+        if outcome.note == _SLIGHT:
+            # A wrong formula can be nearly right at a tame sample, such as a matrix close to the identity.
+            nearby = _judge_values(lambda: _moved((in_domain or in_double)()), problem, mode, watch)
+            return nearby if nearby.status is Status.FAILED else outcome
         return outcome
     except Exception as trouble:
         return inconclusive(f"there is nothing to compare with ({brief(trouble, 100)})")
+
+
+def _moved(problem: Problem) -> Problem:
+    shifts = dict(zip(problem.differentiable, directions(problem.primals, seed=1), strict=True))
+    moved = (each + shifts[index] / 4 if index in shifts else each for index, each in enumerate(problem.first))
+    return replace(problem, first=tuple(moved))
+
+
+def _other_mode(problem: Problem, mode: Mode) -> Tensors | None:
+    """Ordinary autograd is the witness for reverse mode, since it also takes functions that torch.func refuses."""
+    function, cotangents = problem.of_primals(problem.first), problem.cotangents
+    if mode == "forward":
+        witness = observe(lambda: torch.autograd.functional.vjp(function, problem.primals, cotangents)[1])
+    else:
+        witness = observe(_differentiate(problem, "forward"))
+    return None if witness.error else tuple(witness.value)
 
 
 def _judge_values(widened: Callable[[], Problem], narrow: Problem, mode: Mode, watch: Watch) -> Outcome:
@@ -147,7 +168,7 @@ def _judge_values(widened: Callable[[], Problem], narrow: Problem, mode: Mode, w
     numeric = witnesses.numeric
     if numeric is not None and witnesses.against(mode, derivative, numeric).same:
         return Outcome(Status.PASSED)
-    other = observe(_differentiate(problem, _OTHER[mode])).value
+    other = _other_mode(problem, mode)
     if numeric is None or not witnesses.numeric_is_sound():
         forward, reverse = (derivative, other) if mode == "forward" else (other, derivative)
         if other is not None and witnesses.projected("reverse", reverse, forward).same:
@@ -159,12 +180,12 @@ def _judge_values(widened: Callable[[], Problem], narrow: Problem, mode: Mode, w
         return inconclusive("both modes differ from central differences, as they do outside an operator's domain")
     miss = witnesses.projected(mode, derivative, numeric)
     if not miss.different:
-        return inconclusive(f"{mode} mode is off by little more than rounding")
+        return inconclusive(_SLIGHT)
     if has_repeated_indices(problem.first):
         return inconclusive("its indices repeat, which derivative formulas need not allow for")
     if doubt := doubt_about(problem.function, problem.first, nudge=False):
         return inconclusive(doubt)
-    script = repro.wrong_derivative_script(problem, mode, True, witnesses.steps[0], witnesses.tolerance)
+    script = repro.wrong_derivative_script(problem, mode, witnesses.steps[0], witnesses.tolerance)
     return _accusation(
         script, f"{mode} mode gives {miss.detail}, on which {_OTHER[mode]} mode and central differences agree."
     )

@@ -59,6 +59,8 @@ class Posed:
     """How a script reaches each output."""
     kept: tuple[int, ...] | None = None
     """The outputs that count; None is all."""
+    by_magnitude: bool = False
+    """Whether complex outputs count by their absolute values."""
 
     @cached_property
     def size(self) -> tuple[bool, int, int]:
@@ -71,6 +73,8 @@ class Posed:
             inputs = [tensor.clone() if index in self.written else tensor for index, tensor in enumerate(inputs)]
         result = call(inputs)
         outputs = tensors_of(result) or ((inputs[0],) if result is None else (torch.as_tensor(result),))
+        if self.by_magnitude:
+            outputs = tuple(output.abs() if output.is_complex() else output for output in outputs)
         return outputs if self.kept is None else tuple(outputs[index] for index in self.kept)
 
     @cached_property
@@ -87,6 +91,8 @@ class Posed:
             setup, body = call.source(sample.first)
             copies = [f"x{index} = x{index}.clone()" for index in sorted(self.written)]
             paths = [self.paths[index] for index in self.kept or range(len(self.paths))]
+            if self.by_magnitude:
+                paths = [f"{path}.abs() if {path}.is_complex() else {path}" for path in paths]
             lines = [*copies, *body, f"return {spell_tuple(paths)}"]
             return [*setup, *[""] * bool(setup), f"def f({', '.join(names)}):", *(f"    {line}" for line in lines)]
 
@@ -123,14 +129,30 @@ class Posed:
     def floating_outputs(self) -> list[int]:
         return [index for index, output in enumerate(self.problem.outputs) if is_inexact(output)]
 
-    def differentiable_outputs(self) -> list[int]:
-        """The outputs that ordinary autograd links to an input; all floating ones if it refuses the call."""
+    def for_derivatives(self) -> "Posed | None":
+        """The sample with the outputs that ordinary autograd links to an input, or None if there are none."""
         problem = self.problem
         try:
             outputs = problem.of_primals(problem.first)(*(each.detach().requires_grad_() for each in problem.primals))
+            linked = [index for index, output in enumerate(outputs) if output.requires_grad]
         except Exception:
-            return self.floating_outputs()
-        return [index for index, output in enumerate(outputs) if output.requires_grad]
+            linked = self.floating_outputs()
+        if not linked:
+            return None
+        posed = self.keeping(linked)
+        if any(output.is_complex() for output in posed.problem.outputs) and not posed._has_gradients():
+            # Eigenvectors and the like have an arbitrary phase, and autograd rightly refuses a loss that reads it.
+            magnitudes = replace(posed, by_magnitude=True)
+            return magnitudes if magnitudes._has_gradients() else posed
+        return posed
+
+    def _has_gradients(self) -> bool:
+        problem = self.problem
+        try:
+            torch.autograd.functional.vjp(problem.of_primals(problem.first), problem.primals, problem.cotangents)
+        except Exception:
+            return False
+        return True
 
 
 def pose(sample: Sample, device: str) -> Posed:

@@ -1,5 +1,6 @@
 """Scripts that need only torch and show a failure. Each is run before it is kept."""
 
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ Mode = Literal["forward", "reverse"]
 Script = Callable[[Fidelity], str]
 Dims = tuple[int | None, ...]
 _FILE = "<reproduction>"
+_LONG = 3000
 _TRUE_TO_THE_SAMPLE = (Fidelity.ROUNDED, Fidelity.EXACT)
 
 
@@ -27,7 +29,7 @@ def _script(problem: Problem, tensors: Iterable[tuple[str, torch.Tensor]], endin
         body = "\n".join([*problem.source(), "", *inputs, *ending])
         header = ["import warnings", ""] if "warnings." in body else []
         header.append("import torch")
-        if used := [name for name in ("jvp", "vjp", "vmap") if f"{name}(" in body]:
+        if used := [name for name in ("jvp", "vjp", "vmap") if re.search(rf"(?<![.\w]){name}\(", body)]:
             header.append(f"from torch.func import {', '.join(used)}")
         seed = ["torch.manual_seed(0)", ""] if "rand" in body or "module" in body else []
         return "\n".join([*header, "", *seed, body, ""])
@@ -63,7 +65,8 @@ def _same_types(got: str, expected: str) -> str:
 
 def _close(got: str, expected: str, tolerance: Tolerance) -> str:
     relative = tolerance.rounding * 10
-    return f"torch.testing.assert_close({got}, {expected}, rtol={relative:g}, atol={relative * tolerance.floor:g})"
+    options = f"rtol={relative:g}, atol={relative * tolerance.floor:g}, equal_nan=True"
+    return f"torch.testing.assert_close({got}, {expected}, {options})"
 
 
 def _directions(letter: str, tensors: Sequence[torch.Tensor]) -> tuple[list[tuple[str, torch.Tensor]], str]:
@@ -74,7 +77,7 @@ def _directions(letter: str, tensors: Sequence[torch.Tensor]) -> tuple[list[tupl
 def derivative_script(problem: Problem, mode: Mode, *, types: bool = False) -> Script:
     """Ends in the call that raises, or with `types` in a comparison of shapes and dtypes."""
     function, primals = problem.spell_of_primals(), spell_tuple(problem.primal_names)
-    ending = [f"outputs = {problem.entry}({', '.join(problem.names)})"]
+    ending = [f"outputs = {problem.entry}({', '.join(problem.names)})  # works without the transform"]
     if mode == "forward":
         named, vectors = _directions("v", problem.tangents)
         call, like = f"jvp({function}, {primals}, {vectors})[1]", "outputs"
@@ -85,25 +88,21 @@ def derivative_script(problem: Problem, mode: Mode, *, types: bool = False) -> S
     return _script(problem, [*zip(problem.names, problem.first, strict=True), *named], ending)
 
 
-def wrong_derivative_script(problem: Problem, mode: Mode, witnessed: bool, step: float, tolerance: Tolerance) -> Script:
-    """Each method gives the same number, w.(Jv). `witnessed` adds the other mode."""
+def wrong_derivative_script(problem: Problem, mode: Mode, step: float, tolerance: Tolerance) -> Script:
+    """Each of the three methods should give the same number, w.(Jv)."""
     tangents, spelt_tangents = _directions("v", problem.tangents)
     cotangents, spelt_cotangents = _directions("w", problem.cotangents)
-    methods = {
-        "forward": "dot(ws, jvp(fn, xs, vs)[1])",
-        "reverse": "dot(vjp(fn, *xs)[1](ws), vs)",
-    }
-    other = "reverse" if mode == "forward" else "forward"
+    gradients = "vjp(fn, *xs)[1](ws)" if mode == "reverse" else "torch.autograd.functional.vjp(fn, xs, ws)[1]"
     ending = [
         f"fn = {problem.spell_of_primals()}",
         f"xs, vs, ws = {spell_tuple(problem.primal_names)}, {spelt_tangents}, {spelt_cotangents}",
         "dot = lambda ps, qs: sum((p.conj() * q).sum().real for p, q in zip(ps, qs)).item()",
         "at = lambda h: dot(ws, fn(*(x + h * v for x, v in zip(xs, vs))))",
         f"numeric = (at({step:g}) - at(-{step:g})) / {2 * step:g}",
-        *([f"{other} = {methods[other]}", f"print('{other} mode:', {other})"] if witnessed else []),
-        f"{mode} = {methods[mode]}",
-        f"print('central differences:', numeric, '\\n{mode} mode:', {mode})",
-        *([_close(other, "numeric", tolerance) + "  # holds"] if witnessed else []),
+        "forward = dot(ws, jvp(fn, xs, vs)[1])",
+        f"reverse = dot({gradients}, vs)",
+        "print(f'{numeric=} {forward=} {reverse=}')",
+        _close("reverse" if mode == "forward" else "forward", "numeric", tolerance) + "  # holds",
         _close(mode, "numeric", tolerance),
     ]
     return _script(problem, [*zip(problem.names, problem.first, strict=True), *tangents, *cotangents], ending)
@@ -123,9 +122,20 @@ def showing_fallback(script: Script) -> Callable[[], str]:
     return lambda: _shortest(script, Fidelity, lambda seen: diagnose(str(seen)).obstacle is Obstacle.FALLBACK)
 
 
-def showing_miss(script: Script) -> str:
-    """Empty when the miss does not reproduce. Random inputs are not tried, since they could leave the domain."""
-    return _shortest(script, _TRUE_TO_THE_SAMPLE, lambda seen: isinstance(seen, AssertionError))
+def showing_miss(script: Script, *, any_floats: bool = False) -> str:
+    """Empty when the miss does not reproduce.
+
+    Random inputs could leave the operator's domain. So they only stand in for a long script that has shown the miss,
+    and only with `any_floats`, where the reference holds anywhere.
+    """
+
+    def is_miss(error: Exception) -> bool:
+        return isinstance(error, AssertionError)
+
+    text = _shortest(script, _TRUE_TO_THE_SAMPLE, is_miss)
+    if any_floats and len(text) > _LONG:
+        return _shortest(script, [Fidelity.RANDOM_FLOATS], is_miss) or text
+    return text
 
 
 def _shortest(script: Script, fidelities: Iterable[Fidelity], is_it: Callable[[Exception], bool]) -> str:

@@ -14,6 +14,8 @@ from opmatrix.probe.problem import Problem, jvp_of, vjp_of, vmap_of
 from opmatrix.probe.samples import Sample, Subject, reseed
 from opmatrix.probe.watch import HANG, Casualty, Watch
 
+_BY_TYPE = "random, so judged by shape and dtype"
+
 
 class Runner(NamedTuple):
     judge: Literal["batching", "forward", "reverse"]
@@ -85,8 +87,7 @@ class SampleRun:
     @cached_property
     def _differentiable(self) -> Posed | None:
         assert isinstance(self.posed, Posed)
-        outputs = self.posed.differentiable_outputs() if self._sample.differentiable else []
-        return self.posed.keeping(outputs) if outputs else None
+        return self.posed.for_derivatives() if self._sample.differentiable else None
 
     def _judge(self, posed: Posed, runner: Runner) -> Outcome:
         if runner.judge == "batching" and not runner.inner:
@@ -106,20 +107,14 @@ class SampleRun:
         if runner.judge == "batching":
             return judge_batching(problem, in_double, self._watch)
         if runner.derive is vmap_of:
-            return self._judge_through_vmap(narrow, problem, in_double)
-        return judge_derivative(
-            problem, runner.judge, in_double, in_domain if self.subject.in_domain else None, self._watch
-        )
-
-    def _judge_through_vmap(self, narrow: Posed, problem: Problem, in_double: Callable[[], Problem]) -> Outcome:
-        everything = tuple(range(len(problem.first)))
-        together = judge_batching(
-            narrow.problem.batching_only(everything), lambda: narrow.in_double.problem, self._watch
-        )
-        if together.status is Status.FAILED:
-            return together
-        outcome = judge_derivative(problem, "reverse", in_double, None, self._watch)
-        outcome.conditions = (RANDOMNESS,) * problem.is_random
+            together = narrow.problem.batching_only(tuple(range(len(problem.first))))
+            batching = judge_batching(together, lambda: narrow.in_double.problem, self._watch)
+            if batching.status is Status.FAILED:
+                return batching
+        domain = in_domain if self.subject.in_domain else None
+        outcome = judge_derivative(problem, runner.judge, in_double, domain, self._watch)
+        if problem.is_random:
+            outcome.conditions = (RANDOMNESS,) if runner.derive is vmap_of else (_BY_TYPE,)
         return outcome
 
     def _judge_constant(self, posed: Posed, runner: Runner) -> Outcome:

@@ -1,7 +1,8 @@
 """What there is to probe for a row: OpInfos through the row's own function, and modules in both modes."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from opmatrix.probe.calls import Call, FunctionCall, ModuleCall, tensors_of
 from opmatrix.probe.samples import Draw, Subject
 from opmatrix.probe.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
 
-_SAMPLES_OF_AN_OPINFO = 10
+_SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
 
 
@@ -35,11 +36,17 @@ class Subjects:
         torch.nn.Module.__new__ = staticmethod(_remember_constructor)  # type: ignore[method-assign,assignment]
 
     def of(self, row: str) -> Iterator[Subject]:
-        for origin, opinfo in self._opinfos.get(row, ()):
-            dtype = self._dtype(opinfo.supported_dtypes(self._device_type))
-            if dtype and not any(each.keeps_off(self._device_type) for each in describe_decorators(opinfo)):
-                draw = partial(self._draw_opinfo, row, origin, opinfo, dtype)
-                yield Subject(row, opinfo.variant_test_name, dtype, draw, _SAMPLES_OF_AN_OPINFO, _in_domain(opinfo))
+        runnable = [
+            (origin, opinfo, dtype)
+            for origin, opinfo in self._opinfos.get(row, ())
+            if (dtype := self._dtype(opinfo.supported_dtypes(self._device_type)))
+            and not any(each.keeps_off(self._device_type) for each in describe_decorators(opinfo))
+        ]
+        # Another dtype stands in only where no variant has the one that was asked for.
+        as_asked = [each for each in runnable if dtype_name(each[2]) == self._settings.dtype]
+        for origin, opinfo, dtype in as_asked or runnable:
+            draw = partial(self._draw_opinfo, row, origin, opinfo, dtype)
+            yield Subject(row, opinfo.variant_test_name, dtype, draw, _SAMPLES_OF_AN_OPINFO, _in_domain(opinfo))
         if (info := self._modules.get(row)) and (dtype := self._dtype(info.dtypes)):
             for mode in ("train", "eval"):
                 yield Subject(row, mode, dtype, partial(self._draw_module, info, mode, dtype), _SAMPLES_OF_A_MODULE)
@@ -58,11 +65,14 @@ class Subjects:
         spelling, setup = self._spelling(row, origin, opinfo, function)
         title = spelling if spelling and not setup else row
         imports = tuple(f"import {module}" for module in self._settings.imports)
-        for sample in generator(opinfo, self._settings.device, dtype, requires_grad):
-            if not (in_place and (sample.broadcasts_input or not isinstance(sample.input, torch.Tensor))):
-                args, kwargs = (sample.input, *sample.args), dict(sample.kwargs)
-                call = FunctionCall(function, args, kwargs, title, spelling, imports + setup)
-                yield Draw((args, kwargs), tensors_of((args, kwargs)), partial(_built, call))
+        calls = [
+            FunctionCall(function, (sample.input, *sample.args), dict(sample.kwargs), title, spelling, imports + setup)
+            for sample in generator(opinfo, self._settings.device, dtype, requires_grad)
+            if not (in_place and (sample.broadcasts_input or not isinstance(sample.input, torch.Tensor)))
+        ]
+        for call in (*calls, *_with_plain_ints(calls)):
+            arguments = (call.args, call.kwargs)
+            yield Draw(arguments, tensors_of(arguments), partial(_built, call))
 
     def _spelling(self, row: str, origin: str, opinfo: Any, function: Any) -> tuple[str | None, tuple[str, ...]]:
         for path in (row.removeprefix("torch."), f"Tensor.{row}"):
@@ -91,6 +101,21 @@ class Subjects:
                 inputs = (tuple(called.args), dict(called.kwargs))
                 build = partial(_module_call, info.module_cls, made, inputs, mode, device, dtype)
                 yield Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_of(inputs), build)
+
+
+def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:
+    """Where every sample passes lists of ints, one more that passes plain ints, since those pick another overload."""
+
+    def lists(call: FunctionCall) -> set[int]:
+        sequences = {place: each for place, each in enumerate(call.args) if isinstance(each, list | tuple) and each}
+        return {place for place, each in sequences.items() if all(type(item) is int for item in each)}
+
+    if calls and (places := set.intersection(*map(lists, calls))):
+        args = tuple(each[0] if place in places else each for place, each in enumerate(calls[0].args))
+        call = replace(calls[0], args=args)
+        with contextlib.suppress(Exception):  # most operators have no such overload
+            call([tensor.detach().clone() for tensor in tensors_of((call.args, call.kwargs))])
+            yield call
 
 
 def _built(call: Call) -> tuple[Call, tuple[torch.Tensor, ...]]:
