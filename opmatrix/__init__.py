@@ -10,15 +10,34 @@ from opmatrix.core.version import __version__
 
 if TYPE_CHECKING:
     from opmatrix.api import Operator, OperatorSet
+    from opmatrix.checker.findings import Blocker, CheckReport, Fix, ModelError, Submodule, TransformResult
     from opmatrix.checker.run import check
     from opmatrix.core.errors import OpmatrixError
     from opmatrix.core.verdict import Support, Verdict
     from opmatrix.usage.tracing import trace
 
-__all__ = ["Operator", "OperatorSet", "OpmatrixError", "Support", "Verdict", "__version__", "check", "trace"]
+__all__ = [
+    "Blocker",
+    "CheckReport",
+    "Fix",
+    "ModelError",
+    "Operator",
+    "OperatorSet",
+    "OpmatrixError",
+    "Submodule",
+    "Support",
+    "TransformResult",
+    "Verdict",
+    "__version__",
+    "check",
+    "trace",
+]
 
 # Loaded on first use, since `check` and `trace` import torch.
 _HOMES = {
+    **dict.fromkeys(
+        ("Blocker", "CheckReport", "Fix", "ModelError", "Submodule", "TransformResult"), "opmatrix.checker.findings"
+    ),
     "Operator": "opmatrix.api",
     "OperatorSet": "opmatrix.api",
     "OpmatrixError": "opmatrix.core.errors",

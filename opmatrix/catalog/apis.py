@@ -38,6 +38,8 @@ def describe_apis(torchs_own: Sequence[Any], every_opinfo: Sequence[Any]) -> Ite
     for name, member in members():
         short = short_name(name)
         row = short if short in rows else _row_of_operator(short, rows) or row_of.get(id(member), short)
+        if name == f"torch.{short}" and torch_attribute(functional := f"nn.functional.{short}") is member:
+            row = functional if functional in rows else row  # `torch.conv2d` is the very function `F.conv2d`
         is_overridable = isinstance(member, Hashable) and member in overridable
         if is_overridable or row in rows or _is_public_operator(name, member):
             opinfos = testing.get(member, ()) if isinstance(member, Hashable) else ()

@@ -36,16 +36,31 @@ def _pool(dimensions: int) -> _Calls:
     return lambda make: [(make(2, 2, *[4] * dimensions).abs(), 2.0, 2), (make(2, *[4] * dimensions).abs(), 3.0, 2, 1)]
 
 
+def _recurrent(gates: int, states: int) -> _Calls:
+    def call(make: _Make, train: bool) -> tuple[Any, ...]:
+        hidden = [make(1, 2, 3) for _ in range(states)]
+        weights = [make(gates * 3, 4), make(gates * 3, 3), make(gates * 3), make(gates * 3)]
+        # has_biases, num_layers, dropout, train, bidirectional, batch_first
+        return (make(5, 2, 4), hidden if states > 1 else hidden[0], weights, True, 1, 0.0, train, False, False)
+
+    return lambda make: [call(make, train=True), call(make, train=False)]
+
+
 def _upsample(make: _Make) -> list[tuple[Any, ...]]:
     return [(make(1, 2, 3, 3), {"scale_factor": 2}), (make(2, 1, 3, 4), {"size": (4, 5)})]
 
 
 _SAMPLES: dict[str, _Calls] = {
     "Tensor.__setitem__": _setitem,
+    "Tensor.__bool__": lambda make: [(make(),), (make(1),)],
     "Tensor.copy_": lambda make: [(make(3), make(3)), (make(2, 3), make(3)), (make(2), make())],
     "Tensor.cpu": _unary,
     "Tensor.type": lambda make: [(make(3), torch.float64), (make(2, 3), torch.float32)],
     "Tensor.type_as": lambda make: [(make(3), make(2)), (make(2, 3), make().float())],
+    "_grouped_mm": lambda make: [(make(2, 4, 8), make(2, 8, 8))],
+    "_weight_norm": lambda make: [(make(3, 4), make(3, 1), 0), (make(2, 3, 4), make(1, 1, 4), 2)],
+    "gru": _recurrent(gates=3, states=1),
+    "lstm": _recurrent(gates=4, states=2),
     "chain_matmul": lambda make: [(make(2, 3), make(3, 2)), (make(2, 3), make(3, 4), make(4, 2))],
     "conv_tbc": lambda make: [(make(4, 2, 3), make(2, 3, 2), make(2)), (make(3, 1, 2), make(2, 2, 3), make(3), 1)],
     "detach": _unary,

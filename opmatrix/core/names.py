@@ -83,12 +83,18 @@ class Names:
             return self._resolve_aten(base)
         if name[:6].lower() == "torch.":
             name = name[6:]
+            if name in self._by_api:
+                return self._by_api[name]
         for prefix, replacement in _PREFIXES.items():
             if name[: len(prefix)].lower() == prefix.lower():
                 name = replacement + name[len(prefix) :]
                 break
         candidates = _candidates(name)
-        return self._first_exact(candidates) or self._first_in_any_case(candidates)
+        found = self._first_exact(candidates) or self._first_in_any_case(candidates)
+        home, _, last = spelling.strip().rpartition(".")
+        if found is None and home.startswith("torch._"):
+            return self._resolve_aten(last)  # private modules name things as ATen does: `torch._C._nn.log_sigmoid`
+        return found
 
     def require(self, spelling: str) -> str:
         if row := self.resolve(spelling):

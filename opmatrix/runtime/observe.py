@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from opmatrix.core.messages import Obstacle, diagnose
 from opmatrix.internals.functorch import enable_fallback_warnings
 
@@ -17,15 +19,34 @@ class Observation:
     """The kernels that ran through vmap's per-sample fallback, in order of first use."""
 
 
+class _Hosted:
+    """Runs a call from inside one of torch's bindings.
+
+    Those turn C++ warnings into Python's. `torch.ops.*` does not, so the fallback of a custom operator would go
+    straight to stderr. `torch.Size` is a binding that calls back into Python, and that no mode intercepts.
+    """
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
+        self.value: Any = None
+        self.error: BaseException | None = None
+        torch.Size([self])  # type: ignore[list-item]
+
+    def __index__(self) -> int:
+        try:
+            self.value = self._call()
+        except BaseException as error:
+            self.error = error
+        return 0
+
+
 def observe(call: Callable[[], Any]) -> Observation:
     enable_fallback_warnings()
-    value, error = None, None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        try:
-            value = call()
-        except Exception as raised:
-            error = raised
+        run = _Hosted(call)
+    if run.error is not None and not isinstance(run.error, Exception):
+        raise run.error
     diagnoses = map(diagnose, dict.fromkeys(str(warning.message) for warning in caught))
     kernels = (each.kernel for each in diagnoses if each.obstacle is Obstacle.FALLBACK and each.kernel)
-    return Observation(value, error, tuple(dict.fromkeys(kernels)))
+    return Observation(run.value, run.error, tuple(dict.fromkeys(kernels)))

@@ -1,0 +1,23 @@
+import torch
+
+from opmatrix.probe.calls import tensors_of
+from opmatrix.probe.choosing import choose
+
+
+def chosen(calls, limit):
+    return choose([(call, tensors_of(call)) for call in calls], limit)
+
+
+def test_a_rare_keyword_or_overload_is_chosen_among_many_alike():
+    calls = [((torch.ones(size), 1), {}) for size in range(2, 200)]
+    calls += [((torch.ones(9), 1), {"reduce": "add"}), ((torch.ones(9), torch.tensor(1)), {})]
+    assert set(chosen(calls, 4)) >= {198, 199}
+
+
+def test_the_limit_holds():
+    assert len(chosen([((torch.ones(2),), {f"keyword{number}": True}) for number in range(50)], 5)) == 5
+
+
+def test_small_samples_with_elements_come_first():
+    calls = [((torch.ones(size),), {}) for size in (0, 10_000, 3, 500)]
+    assert chosen(calls, 1) == [2]

@@ -1,0 +1,70 @@
+"""The whole probe, workers included, on operators whose faults are known."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opmatrix.core.cache import Cache
+from opmatrix.core.measured import measured_verdict
+from opmatrix.core.records import ProbeSettings
+from opmatrix.probe.run import probe
+
+SETTINGS = ProbeSettings("cpu", "float32", opinfos=("tests.probe.planted:opinfos",))
+FIRST_ORDER = ["vjp", "jvp", "vmap", "fast_vmap"]
+EXPECTED = {
+    "sound": ["passed", "passed", "passed", "passed"],
+    "swaps_members": ["passed", "passed", "wrong_result", "wrong_result"],
+    "assumes_first_dim": ["passed", "passed", "wrong_result", "wrong_result"],
+    "wrong_backward": ["wrong_result", "passed", "passed", "passed"],
+    "wrong_forward": ["passed", "wrong_result", "passed", "passed"],
+    "straight_through": ["untested", "untested", "passed", "passed"],
+    "crashes": ["passed", "passed", "crash", "crash"],
+    "hangs": ["passed", "passed", "timeout", "timeout"],
+    "branches": ["passed", "passed", "raises", "raises"],
+    "always_fails": ["untested", "untested", "untested", "untested"],
+    "uninitialised": ["not_differentiable", "not_differentiable", "passed", "passed"],
+    "noisy": ["passed", "passed", "passed", "passed"],
+}
+
+
+@pytest.fixture(scope="module")
+def measured():
+    cells = {f"planted.{name}": FIRST_ORDER for name in EXPECTED}
+    cells["planted.falls_back"] = ["vmap", "fast_vmap"]
+    cells["planted.wrong_forward"] = [*FIRST_ORDER, "vmapjvp", "vmapvjp"]
+    found = probe(cells, SETTINGS, Cache(None), "", jobs=2, timeout=8)
+    return {name.removeprefix("planted."): row for name, row in found.items()}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_each_fault_is_caught_with_its_cause_and_costs_no_other_cell(measured, name):
+    assert [str(measured_verdict(measured[name][each]).cause) for each in FIRST_ORDER] == EXPECTED[name]
+
+
+def test_a_fallback_fails_the_fast_column_alone_and_names_its_kernel(measured):
+    plain, fast = (measured_verdict(measured["falls_back"][each]) for each in ("vmap", "fast_vmap"))
+    assert (plain.cause, fast.cause, fast.kernels) == ("passed", "fallback", ("planted::no_rule",))
+
+
+def test_a_wrong_derivative_is_wrong_under_vmap_too(measured):
+    causes = [measured_verdict(measured["wrong_forward"][each]).cause for each in ("vmapjvp", "vmapvjp")]
+    assert causes == ["wrong_result", "passed"]
+
+
+def test_a_fault_in_one_way_of_batching_is_partial(measured):
+    assert measured_verdict(measured["assumes_first_dim"]["vmap"]).partial
+    assert not measured_verdict(measured["swaps_members"]["vmap"]).partial
+
+
+def test_random_operators_carry_their_condition(measured):
+    assert measured["noisy"]["vmap"].conditions == ('randomness="different"',)
+
+
+def test_the_script_of_a_crash_crashes(measured, tmp_path):
+    (tmp_path / "crash.py").write_text(measured["crashes"]["vmap"].failure.repro, encoding="utf-8")
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run([sys.executable, "crash.py"], cwd=tmp_path, env=environment, capture_output=True)
+    assert done.returncode not in (0, 1), done.stderr

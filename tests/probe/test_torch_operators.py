@@ -1,0 +1,140 @@
+"""What the probe finds in torch itself, and what must not fool it."""
+
+import warnings
+
+import pytest
+
+from opmatrix.core.cache import Cache
+from opmatrix.core.measured import measured_verdict
+from opmatrix.core.records import ProbeSettings
+from opmatrix.core.snapshot import load_shipped, shipped_releases
+from opmatrix.core.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
+from opmatrix.probe.run import probe
+from tests.conftest import TORCH_RELEASE
+
+SETTINGS = ProbeSettings("cpu", "float32")
+TRAPS = [
+    *("masked.softmax", "linalg.cholesky", "linalg.eigh", "linalg.eig", "half", "as_strided"),
+    *("nn.functional.max_unpool2d", "empty_like", "new_empty", "nn.functional.relu", "sort"),
+]
+OTHERS = [
+    *("index_fill", "triangular_solve", "cholesky_inverse", "moveaxis", "movedim", "add_", "__setitem__", "bincount"),
+    *("argmax", "nn.functional.dropout", "nn.functional.batch_norm", "nn.functional.silu", "view_as_complex"),
+    *("nn.LSTM", "nn.BatchNorm2d", "nn.LazyConv1d", "floor_divide"),
+]
+
+
+@pytest.fixture(scope="module")
+def measured():
+    cells = {**dict.fromkeys(TRAPS + OTHERS, DEFAULT_TRANSFORMS), "sin": tuple(TRANSFORMS)}
+    return probe(cells, SETTINGS, Cache(None), "", jobs=2)
+
+
+@pytest.fixture
+def verdict(measured):
+    return lambda row, transform: measured_verdict(measured[row][transform])
+
+
+def error_of(script):
+    with warnings.catch_warnings(), pytest.raises(Exception) as caught:
+        warnings.simplefilter("ignore")
+        exec(script, {})
+    return caught.value
+
+
+@pytest.mark.parametrize("row", TRAPS)
+def test_no_false_accusation(verdict, row):
+    assert [each for each in DEFAULT_TRANSFORMS if verdict(row, each).cause == "wrong_result"] == []
+
+
+def test_every_column_has_a_runner(verdict):
+    assert {verdict("sin", each).cause for each in TRANSFORMS} == {"passed"}
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_silently_wrong_results_are_found(verdict):
+    assert verdict("index_fill", "vmap").cause == "wrong_result"
+    assert verdict("index_fill", "vmap").detail.startswith(
+        "torch.index_fill(float32[], 0, int64[1], float32[]): with only tensor 3 batched"
+    )
+    for row in ("triangular_solve", "cholesky_inverse"):
+        assert (verdict(row, "jvp").cause, verdict(row, "vjp").cause) == ("wrong_result", "passed")
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_an_alias_goes_through_its_own_function(verdict):
+    assert (verdict("moveaxis", "vmap").kernels, verdict("movedim", "vmap").cause) == (
+        ("aten::moveaxis.int",),
+        "passed",
+    )
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_the_dtype_is_one_that_the_operator_supports(measured):
+    cell = measured["bincount"]["fast_vmap"]
+    assert (cell.dtype, cell.kernels) == ("int64", ("aten::bincount",))
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_flags_are_claims_to_test(verdict):
+    assert verdict("floor_divide", "vjp").cause == "raises"  # its OpInfo has supports_autograd=False
+
+
+def test_variants_without_the_dtype_stay_out(verdict):
+    assert verdict("nn.functional.silu", "vjp").cause == "passed"
+
+
+def test_a_layout_that_the_loop_refuses_too_is_no_failure(verdict):
+    assert verdict("view_as_complex", "vmap").cause == "passed"
+
+
+def test_integer_results_are_not_differentiable(verdict):
+    assert (verdict("argmax", "jvpvjp").cause, verdict("argmax", "vmap").cause) == ("not_differentiable", "passed")
+
+
+def test_conditions(verdict):
+    assert verdict("nn.functional.dropout", "vmap").conditions == ('randomness="different"',)
+    for row in ("add_", "nn.functional.batch_norm"):
+        assert verdict(row, "vmap").cause == "passed"
+        assert verdict(row, "vmap").conditions == ("the tensors that it writes to are batched",)
+
+
+def test_modules_run_in_both_modes(measured, verdict):
+    assert measured["nn.BatchNorm2d"]["vmap"].failure.variant == "train"
+    assert verdict("nn.BatchNorm2d", "vmap").partial
+    assert verdict("nn.LazyConv1d", "vjp").cause == "passed"
+
+
+def test_own_samples(verdict):
+    assert verdict("__setitem__", "vjp").cause == "passed"
+    assert "bool[3, 4]" in verdict("__setitem__", "vmap").detail
+
+
+def test_every_no_has_a_script_that_needs_only_torch_and_fails(measured):
+    failures = {cell.failure for row in measured.values() for cell in row.values() if cell.failure}
+    assert len(failures) > 10
+    for failure in failures:
+        imported = {line.split()[1] for line in failure.repro.splitlines() if line.startswith(("import ", "from "))}
+        assert {"torch"} <= imported <= {"torch", "torch.func", "warnings"}
+        error = error_of(failure.repro)
+        kind = {"wrong_result": "AssertionError", "fallback": "UserWarning"}.get(failure.cause)
+        assert type(error).__name__ == kind if kind else f"{type(error).__name__}: " in failure.message
+
+
+def test_results_do_not_depend_on_order_columns_or_workers(measured):
+    cells = {
+        "triangular_solve": ["vmapjvp"],
+        "nn.LSTM": ["vmap"],
+        "index_fill": ["fast_vmapvjp", "vmap"],
+        "new_empty": ["vmap"],
+    }
+    again = probe(cells, SETTINGS, Cache(None), "", jobs=1)
+    assert again == {row: {name: measured[row][name] for name in names} for row, names in cells.items()}
+
+
+@pytest.mark.torch_release(*shipped_releases())
+def test_every_shipped_wrong_result_reproduces():
+    cells = [cell for row in load_shipped(TORCH_RELEASE).measurements.values() for cell in row.values()]
+    scripts = {cell.failure.repro for cell in cells if cell.failure and cell.failure.cause == "wrong_result"}
+    assert scripts
+    assert {type(error_of(script)) for script in scripts} == {AssertionError}
