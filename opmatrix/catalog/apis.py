@@ -1,7 +1,6 @@
 """torch's functions and methods, each mapped to its OpInfos and its row."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from opmatrix.catalog.sources import functions_by_row
 from opmatrix.core.names import short_name
 from opmatrix.core.records import Api
-from opmatrix.runtime.naming import members
+from opmatrix.runtime.naming import members, torch_attribute
 
 # Python's operators whose methods torch names otherwise.
 _PROTOCOL = {
@@ -24,10 +23,6 @@ _PROTOCOL = {
     "rshift": "bitwise_right_shift",
     "pos": "positive",
 }
-
-
-def torch_attribute(dotted: str) -> Any:
-    return reduce(lambda found, part: getattr(found, part, None), dotted.split("."), torch)
 
 
 def describe_apis(torchs_own: Sequence[Any], every_opinfo: Sequence[Any]) -> Iterator[Api]:

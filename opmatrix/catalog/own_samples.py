@@ -1,12 +1,13 @@
 """Samples for much-used operators that have no OpInfo. Where a torch has one, its own is used instead."""
 
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 
 from opmatrix.internals import opinfos
+from opmatrix.runtime.naming import torch_attribute
 
 _Make = Callable[..., torch.Tensor]
 _Calls = Callable[[_Make], list[tuple[Any, ...]]]
@@ -84,7 +85,7 @@ _SAMPLES: dict[str, _Calls] = {
 
 def own_opinfos() -> Iterator[Any]:
     for path, calls in _SAMPLES.items():
-        function = reduce(lambda found, part: getattr(found, part, None), path.split("."), torch)
+        function = torch_attribute(path)
         if function is not None:
             yield opinfos.opinfo_class()(
                 path.removeprefix("Tensor."),

@@ -165,7 +165,14 @@ def _judge_values(
     wide = _Batch(in_double(), batch.batched)
     observation = wide.run(dims, watch)
     if observation.error is None:
-        batch, got = wide, observation.value
+        outcome = _against_loop(wide, dims, observation.value)
+        # The dtype picks the kernel, so a gross miss at the probed dtype is not excused by a pass in double.
+        if outcome.status is not Status.PASSED or not compare(got, batch.looped).different:
+            return outcome
+    return _against_loop(batch, dims, got)
+
+
+def _against_loop(batch: _Batch, dims: repro.Dims, got: Tensors) -> Outcome:
     tolerance = tolerance_for(*batch.problem.first, *batch.looped)
     comparison = compare(got, batch.looped, tolerance)
     if comparison.same:

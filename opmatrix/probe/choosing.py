@@ -72,6 +72,6 @@ def _leaves(value: Any, path: tuple[Hashable, ...]) -> Iterator[tuple[Hashable, 
         yield path, value if not isinstance(value, str) or value.replace("-", "_").isidentifier() else "text", (value,)
     elif isinstance(value, int | float):
         notable = value if value in (0, 1, 2, float("inf"), float("-inf")) else "positive" if value > 0 else "negative"
-        yield path, type(value), (notable,)
+        yield path, type(value).__name__, (notable,)
     else:
-        yield path, type(value), ()
+        yield path, type(value).__name__, ()

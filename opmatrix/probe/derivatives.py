@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch.func import jvp, vjp
@@ -31,6 +32,11 @@ from opmatrix.runtime.observe import Observation, observe
 _STEPS = {DOUBLE: (1e-6, 2e-5), SINGLE: (1e-2, 2e-2), HALF: (0.25, 0.5)}
 _SLIGHT = "the derivative is off by little more than rounding"
 _OTHER: dict[Mode, Mode] = {"forward": "reverse", "reverse": "forward"}
+
+
+class _Result(NamedTuple):
+    problem: Problem
+    derivative: Tensors
 
 
 def _differentiate(problem: Problem, mode: Mode) -> Callable[[], Tensors]:
@@ -129,14 +135,15 @@ def judge_derivative(
         return inconclusive("the result has no elements")
     if not problem.has_values:
         return Outcome(Status.PASSED)
+    probed = _Result(problem, observation.value)
     try:
-        outcome = _judge_values(in_double, problem, mode, watch)
+        outcome = _judge_values(in_double(), mode, watch, probed, same_call=True)
         # The OpInfo's wrapper can hide a real fault, so it may settle a doubt but never overrule a verdict.
         if in_domain and outcome.status is Status.INCONCLUSIVE:
-            outcome = _judge_values(in_domain, problem, mode, watch)
+            outcome = _judge_values(in_domain(), mode, watch, probed)
         if outcome.note == _SLIGHT:
             # A wrong formula can be nearly right at a tame sample, such as a matrix close to the identity.
-            nearby = _judge_values(lambda: _moved((in_domain or in_double)()), problem, mode, watch)
+            nearby = _judge_values(_moved((in_domain or in_double)()), mode, watch, probed)
             return nearby if nearby.status is Status.FAILED else outcome
         return outcome
     except Exception as trouble:
@@ -159,21 +166,36 @@ def _other_mode(problem: Problem, mode: Mode) -> Tensors | None:
     return None if witness.error else tuple(witness.value)
 
 
-def _judge_values(widened: Callable[[], Problem], narrow: Problem, mode: Mode, watch: Watch) -> Outcome:
-    problem = widened()
+def _judge_values(problem: Problem, mode: Mode, watch: Watch, probed: _Result, *, same_call: bool = False) -> Outcome:
     observation = run_mode(problem, mode, watch)
     if observation.error:
-        problem, observation = narrow, run_mode(narrow, mode, watch)
-    witnesses, derivative = _Witnesses(problem), observation.value
+        return _two_against_one(*probed, mode)
+    outcome = _two_against_one(problem, observation.value, mode)
+    if same_call and outcome.status is Status.PASSED:
+        # The dtype picks the kernel, so a pass in double speaks for the probed dtype only if their results are alike.
+        narrowed = [wide.to(narrow.dtype) for wide, narrow in zip(observation.value, probed.derivative, strict=True)]
+        if compare(probed.derivative, narrowed).different:
+            return inconclusive("the derivative is right in double precision, and far from that at the probed dtype")
+    return outcome
+
+
+def _two_against_one(problem: Problem, derivative: Tensors, mode: Mode) -> Outcome:
+    witnesses = _Witnesses(problem)
     numeric = witnesses.numeric
     if numeric is not None and witnesses.against(mode, derivative, numeric).same:
         return Outcome(Status.PASSED)
     other = _other_mode(problem, mode)
     if numeric is None or not witnesses.numeric_is_sound():
-        forward, reverse = (derivative, other) if mode == "forward" else (other, derivative)
-        if other is not None and witnesses.projected("reverse", reverse, forward).same:
-            return Outcome(Status.PASSED)
+        if other is not None:
+            forward, reverse = (derivative, other) if mode == "forward" else (other, derivative)
+            if witnesses.projected("reverse", reverse, forward).same:
+                return Outcome(Status.PASSED)
         return inconclusive("central differences are unsteady here, and no other mode confirms the result")
+    witness = problem
+    if problem.twin and (other is None or not witnesses.against(_OTHER[mode], other, numeric).same):
+        # Both outer modes may inherit one fault from the inner formula.
+        witness = replace(problem.twin, first=problem.first)
+        other = _other_mode(witness, mode)
     if other is None:
         return inconclusive(f"{mode} mode differs from central differences, and no other mode can say which is right")
     if not witnesses.against(_OTHER[mode], other, numeric).same:
@@ -185,7 +207,7 @@ def _judge_values(widened: Callable[[], Problem], narrow: Problem, mode: Mode, w
         return inconclusive("its indices repeat, which derivative formulas need not allow for")
     if doubt := doubt_about(problem.function, problem.first, nudge=False):
         return inconclusive(doubt)
-    script = repro.wrong_derivative_script(problem, mode, witnesses.steps[0], witnesses.tolerance)
+    script = repro.wrong_derivative_script(problem, witness, mode, witnesses.steps[0], witnesses.tolerance)
     return _accusation(
         script, f"{mode} mode gives {miss.detail}, on which {_OTHER[mode]} mode and central differences agree."
     )

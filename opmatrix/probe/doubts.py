@@ -13,7 +13,7 @@ _Function = Callable[..., Tensors]
 def doubt_about(function: _Function, inputs: Sequence[torch.Tensor], *, nudge: bool) -> str | None:
     """Why the plain result is no fixed function of the inputs' values, if it is not."""
     expected = function(*inputs)
-    trials = {
+    trials: dict[str, Callable[[], Tensors]] = {
         "the result holds uninitialised memory, or differs from run to run": lambda: _with_filled_memory(
             function, inputs
         ),

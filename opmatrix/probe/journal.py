@@ -2,11 +2,15 @@
 
 import contextlib
 from pathlib import Path
+from typing import NamedTuple
 
 from opmatrix.core.cache import seal, unseal
 from opmatrix.core.records import Measurement, Measurements
 
-_Line = tuple[str, dict[str, Measurement]]
+
+class _Line(NamedTuple):
+    row: str
+    cells: dict[str, Measurement]
 
 
 class Journal:
@@ -20,7 +24,7 @@ class Journal:
         with contextlib.suppress(OSError):
             for line in self._path.read_bytes().split(b"\n") if self._path else ():
                 if line and (entry := unseal(line, _Line)):
-                    found.setdefault(entry[0], {}).update(entry[1])
+                    found.setdefault(entry.row, {}).update(entry.cells)
         return found
 
     def add(self, row: str, cells: dict[str, Measurement]) -> None:

@@ -32,6 +32,8 @@ class Problem:
     source: Callable[[], list[str]]
     """Lines that define `function` under the name `entry`."""
     entry: str = "f"
+    twin: "Problem | None" = None
+    """The same function, computed with other formulas."""
 
     @cached_property
     def outputs(self) -> Tensors:
@@ -128,13 +130,26 @@ def jvp_of(problem: Problem) -> Problem:
         primals = tuple(inputs[index] for index in problem.differentiable)
         return tuple(jvp(problem.of_primals(inputs[:count]), primals, inputs[count:])[1])
 
-    body = f"jvp({problem.spell_of_primals()}, {spell_tuple(problem.primal_names)}, {{}})[1]"
+    def pulled_twice(*inputs: torch.Tensor) -> Tensors:
+        outputs, pull = vjp(problem.of_primals(inputs[:count]), *(inputs[index] for index in problem.differentiable))[
+            :2
+        ]
+        return tuple(vjp(pull, tuple(map(torch.zeros_like, outputs)))[1](inputs[count:])[0])
+
+    function, names = problem.spell_of_primals(), problem.primal_names
+    extended = _extended(problem, pushed, problem.tangents, "t", f"jvp({function}, {spell_tuple(names)}, {{}})[1]")
+    twin_source = [
+        f"def h({', '.join(extended.names)}):  # the same as g, through reverse mode",
+        f"    outputs, pull = vjp({function}, {', '.join(names)})",
+        f"    return vjp(pull, tuple(map(torch.zeros_like, outputs)))[1]({spell_tuple([*extended.names[count:]])})[0]",
+    ]
     tangent_of = {index: count + place for place, index in enumerate(problem.differentiable)}
     groups = (tuple(tangent_of[index] for index in group if index in tangent_of) for group in problem.groups)
     return replace(
-        _extended(problem, pushed, problem.tangents, "t", body),
+        extended,
         groups=(*problem.groups, *filter(None, groups)),
         written=problem.written | {tangent_of[index] for index in problem.written if index in tangent_of},
+        twin=replace(extended, function=pulled_twice, entry="h", source=lambda: [*extended.source(), "", *twin_source]),
     )
 
 

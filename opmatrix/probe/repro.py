@@ -88,11 +88,16 @@ def derivative_script(problem: Problem, mode: Mode, *, types: bool = False) -> S
     return _script(problem, [*zip(problem.names, problem.first, strict=True), *named], ending)
 
 
-def wrong_derivative_script(problem: Problem, mode: Mode, step: float, tolerance: Tolerance) -> Script:
+def wrong_derivative_script(
+    problem: Problem, witness: Problem, mode: Mode, step: float, tolerance: Tolerance
+) -> Script:
     """Each of the three methods should give the same number, w.(Jv)."""
     tangents, spelt_tangents = _directions("v", problem.tangents)
     cotangents, spelt_cotangents = _directions("w", problem.cotangents)
-    gradients = "vjp(fn, *xs)[1](ws)" if mode == "reverse" else "torch.autograd.functional.vjp(fn, xs, ws)[1]"
+    by_autograd = (
+        f"torch.autograd.functional.vjp({'fn' if witness is problem else witness.spell_of_primals()}, xs, ws)[1]"
+    )
+    gradients = "vjp(fn, *xs)[1](ws)" if mode == "reverse" else by_autograd
     ending = [
         f"fn = {problem.spell_of_primals()}",
         f"xs, vs, ws = {spell_tuple(problem.primal_names)}, {spelt_tangents}, {spelt_cotangents}",
@@ -105,7 +110,7 @@ def wrong_derivative_script(problem: Problem, mode: Mode, step: float, tolerance
         _close("reverse" if mode == "forward" else "forward", "numeric", tolerance) + "  # holds",
         _close(mode, "numeric", tolerance),
     ]
-    return _script(problem, [*zip(problem.names, problem.first, strict=True), *tangents, *cotangents], ending)
+    return _script(witness, [*zip(problem.names, problem.first, strict=True), *tangents, *cotangents], ending)
 
 
 def unchecked(script: Script) -> Callable[[], str]:

@@ -44,7 +44,8 @@ def spell(value: Any, tensor: SpellTensor) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {spell(each, tensor)}" for key, each in value.items()) + "}"
     if isinstance(value, torch.nn.Module):
-        return f"torch.nn.{type(value).__name__}({spell_arguments(*getattr(value, CONSTRUCTOR, ((), {})), tensor)})"
+        args, kwargs = getattr(value, CONSTRUCTOR, ((), {}))
+        return f"torch.nn.{type(value).__name__}({spell_arguments(args, kwargs, tensor)})"
     if isinstance(value, torch.device):
         return repr(str(value))
     if isinstance(value, torch.Generator):
@@ -82,8 +83,10 @@ def spell_tensor(tensor: torch.Tensor, fidelity: Fidelity = Fidelity.EXACT) -> s
     if fidelity is Fidelity.RANDOM and tensor.numel() > _SHORT_LITERAL:
         return f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape}{options})"
     literal = f"torch.tensor({_numbers(tensor.tolist(), 17 if fidelity is Fidelity.EXACT else 4)}{options})"
-    if fidelity is Fidelity.EXACT and not tensor.is_contiguous() and 0 not in tensor.stride():
-        return f"torch.empty_strided({shape}, {tensor.stride()}{options}).copy_({literal})"
+    strides, offset = tensor.stride(), tensor.storage_offset()
+    if fidelity is Fidelity.EXACT and (offset or not tensor.is_contiguous()) and 0 not in strides:
+        storage = f"torch.zeros({tensor.untyped_storage().nbytes() // tensor.element_size()}{options})"
+        return f"{storage}.as_strided({shape}, {strides}, {offset}).copy_({literal})"
     return literal
 
 

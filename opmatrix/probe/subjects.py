@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from opmatrix.catalog.apis import torch_attribute
 from opmatrix.catalog.decorators import describe_decorators, dtype_name
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, library_opinfos, live_opinfos
 from opmatrix.core.declared import DTYPES_BY_PREFERENCE
@@ -18,6 +17,7 @@ from opmatrix.internals import opinfos
 from opmatrix.probe.calls import Call, FunctionCall, ModuleCall, tensors_of
 from opmatrix.probe.samples import Draw, Subject
 from opmatrix.probe.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
+from opmatrix.runtime.naming import torch_attribute
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
@@ -134,7 +134,7 @@ def _module_call(
         return f"torch.nn.{kind.__name__}({spell_arguments(made.args, made.kwargs, tensor)})"
 
     parameters = {name: copy.copy(parameter) for name, parameter in module.named_parameters()}
-    call = ModuleCall(module, *inputs, tuple(parameters), constructor, dtype, device, is_lazy)
+    call = ModuleCall(module, inputs[0], inputs[1], tuple(parameters), constructor, dtype, device, is_lazy)
     return call, tuple(parameters.values())
 
 

@@ -28,13 +28,10 @@ def read_position(path: Path) -> str:
 class Watch:
     """Positions repeat from run to run, so the next worker can step round the fatal one."""
 
-    def __init__(self, path: Path | None = None, before_step: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, path: Path, before_step: Callable[[], None]) -> None:
+        with path.open("r+b") as file:
+            self._memory = mmap.mmap(file.fileno(), SIZE)
         self._before_step = before_step
-        if path is None:
-            self._memory = mmap.mmap(-1, SIZE)
-        else:
-            with path.open("r+b") as file:
-                self._memory = mmap.mmap(file.fileno(), SIZE)
         self._stage = ""
         self._step = 0
         self.fates: Mapping[str, str] = {}

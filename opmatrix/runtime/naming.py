@@ -21,6 +21,14 @@ NAMESPACES: dict[str, Any] = {
 _BUILTIN_HOMES = {"_nn": "nn.functional.", "_fft": "fft.", "_linalg": "linalg.", "_special": "special."}
 
 
+def torch_attribute(dotted: str) -> Any:
+    """What `torch.<dotted>` is, or None."""
+    found: Any = torch
+    for part in dotted.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
 def members() -> Iterator[tuple[str, Any]]:
     """Every function, method and property of the six namespaces, by full name."""
     for prefix, namespace in NAMESPACES.items():
