@@ -17,12 +17,11 @@ from opmatrix.report.wording import describe_basis, describe_selection
 from opmatrix.tracker.markers import begin_marker, defuse, end_marker
 from opmatrix.tracker.marks import marked_line
 from opmatrix.tracker.notes import AFTER_SUMMARY, BOTTOM, TOP, Note, Notes, end_of, heading_of, is_item
-from opmatrix.tracker.state import FAILING, FIXED, REGRESSED, TICKED, Key, Memory, checksum
+from opmatrix.tracker.state import FAILING, FIXED, LISTED, REGRESSED, TICKED, Key, Memory, checksum
 
 _REASON_LENGTH = 160
 _KERNELS_NAMED = 4
 _UNKNOWNS_NAMED = 5
-_LISTED = (FIXED, *FAILING)
 _NO_NOTE = Note()
 
 
@@ -85,7 +84,7 @@ class Checklists:
             key
             for row in matrix.rows
             for transform in matrix.transforms
-            if standings[transform][row.name].lower() in _LISTED and (key := Key(transform, row.name)) not in notes
+            if standings[transform][row.name] in LISTED and (key := Key(transform, row.name)) not in notes
         ]
         """The rows that nobody has touched, most used first."""
 

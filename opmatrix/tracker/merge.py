@@ -14,7 +14,7 @@ from opmatrix.tracker.checklist import Checklists, summary_lines
 from opmatrix.tracker.limits import BODY_LIMIT
 from opmatrix.tracker.markers import DEFAULT_NAME, STATE, Block, Layout, block_name, find_blocks
 from opmatrix.tracker.notes import is_item, read_block
-from opmatrix.tracker.state import FAILING, TICKED, Key, Memory, advance, pack
+from opmatrix.tracker.state import FAILING, Key, Memory, advance, pack
 
 _FILLED = 0.85
 """Generated rows stop here, so that people can still add notes, or another block."""
@@ -45,12 +45,9 @@ class Merger:
     def merge(self, body: str, place: str) -> Merged:
         layout = find_blocks(body, place)
         block = layout.blocks.get(self.name)
-        memory, notes = read_block(block, place, self._is_failing)
+        memory, notes = read_block(block, place, self._support)
         before = memory.state
         after = advance(before, self.matrix, list(filter(is_item, notes)))
-        for key, note in notes.items():
-            note.ticked_by_hand &= after.standing(*key) not in TICKED  # the evidence has caught up with the tick
-        notes = {key: note for key, note in notes.items() if note}
         if before.device not in ("", after.device):
             warn(
                 f"{place}: the block {self.name!r} tracked {before.device}, and now tracks {after.device}. "
@@ -68,10 +65,10 @@ class Merger:
         flagged = sum(note.ticked_by_hand and after.standing(*key) in FAILING for key, note in notes.items())
         return Merged(body, find_changes(before, after, self.matrix), len(checklists.foldable) - shown, flagged)
 
-    def _is_failing(self, key: Key) -> bool:
+    def _support(self, key: Key) -> Support:
         row = self._rows.get(key.operator)
         cell = row.cells.get(key.transform) if row else None
-        return cell is not None and cell.verdict.support is Support.NO
+        return cell.verdict.support if cell else Support.UNKNOWN
 
     def _fit(self, checklists: Checklists, outside: str, layout: Layout, place: str) -> tuple[str, int]:
         """The block with as many rows as there is room for, and how many foldable rows that is."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import unix_lines
+from opmatrix.core.verdict import Support
 from opmatrix.tracker.markers import REMEDY, STATE, Block
 from opmatrix.tracker.marks import Marked, read_hand_written, read_marked, without_marks
-from opmatrix.tracker.state import NO_MEMORY, TICKED, Key, Memory, State, checksum, read_memory
+from opmatrix.tracker.state import LISTED, NO_MEMORY, TICKED, Key, Memory, State, checksum, read_memory
 
 TOP, AFTER_SUMMARY, BOTTOM = Key("", "top"), Key("", "summary"), Key("", "bottom")
 
@@ -36,14 +37,15 @@ class Note:
 
 
 Notes = dict[Key, Note]
+Supports = Callable[[Key], Support]
 
 
 def is_item(key: Key) -> bool:
     return bool(key.transform) and key not in (heading_of(key.transform), end_of(key.transform))
 
 
-def read_block(block: Block | None, place: str, failing: Callable[[Key], bool]) -> tuple[Memory, Notes]:
-    """Return the block's memory, and every note in it. `failing` tells which cells are No now."""
+def read_block(block: Block | None, place: str, now: Supports) -> tuple[Memory, Notes]:
+    """Return the block's memory, and every note in it. `now` gives each cell's support in this run."""
     if block is None:
         return NO_MEMORY, {}
     lines = unix_lines(block.inside).split("\n")
@@ -56,7 +58,7 @@ def read_block(block: Block | None, place: str, failing: Callable[[Key], bool]) 
     for index, (line, item) in enumerate(zip(lines, marked, strict=True)):
         if item and index in owners:
             anchor, section = item.key, item.key.transform
-            notes[anchor] = _note_on(item, memory.state)
+            notes[anchor] = _note_on(item, memory.state, now)
         elif state := STATE.match(line):
             anchor = BOTTOM
             notes[anchor].lines.append(without_marks(line[state.end() :]).lstrip())
@@ -67,13 +69,15 @@ def read_block(block: Block | None, place: str, failing: Callable[[Key], bool]) 
             notes[anchor].lines.append(without_marks(line))
     notes = _trimmed(notes)
     # Adopting a line can leave the item above it without a note, and so free to be claimed in turn.
-    while sum(_adopt(key, notes, memory.state, failing) for key in list(notes) if key.transform):
+    while sum(_adopt(key, notes, memory.state, now) for key in list(notes) if key.transform):
         notes = _trimmed(notes)
     return memory, notes
 
 
-def _note_on(item: Marked, state: State) -> Note:
-    return Note(item.note, [], item.ticked and state.standing(*item.key) not in TICKED)
+def _note_on(item: Marked, state: State, now: Supports) -> Note:
+    """A tick is a person's when the last run did not put it there, and this one would not."""
+    ours = state.standing(*item.key) in TICKED or now(item.key) is Support.YES
+    return Note(item.note, [], item.ticked and not ours)
 
 
 def _memory(lines: list[str], has_items: bool, block: Block, place: str) -> Memory:
@@ -98,15 +102,16 @@ def _owners(marked: list[Marked | None]) -> set[int]:
     return set(chosen.values())
 
 
-def _adopt(anchor: Key, notes: Notes, state: State, failing: Callable[[Key], bool]) -> int:
+def _adopt(anchor: Key, notes: Notes, state: State, now: Supports) -> int:
     """Turn the hand-written items under `anchor` into notes on their cells: the way to claim a folded row."""
     lines, others = notes[anchor].lines, list[str]()
     target, fenced, adopted = others, False, 0
     for line in lines:
         fenced ^= line.startswith(("```", "~~~"))
         item = None if fenced else read_hand_written(line, anchor.transform)
-        if item and item.note and item.key not in notes and failing(item.key):
-            notes[item.key] = _note_on(item, state)
+        listed = item and (now(item.key) is Support.NO or state.standing(*item.key) in LISTED)
+        if item and listed and item.note and item.key not in notes:
+            notes[item.key] = _note_on(item, state, now)
             target, adopted = notes[item.key].lines, adopted + 1
             continue
         if not line[:1].isspace():

@@ -17,6 +17,8 @@ from opmatrix.tracker.markers import REMEDY
 WORKS, FIXED, OPEN, REGRESSED, NEVER_KNOWN, ABSENT = "y", "f", "n", "r", "U", "-"
 TICKED = (WORKS, FIXED)
 FAILING = (OPEN, REGRESSED)
+LISTED = (FIXED, *FAILING, FIXED.upper(), OPEN.upper(), REGRESSED.upper())
+"""A cell is on its checklist from the first time that it is No."""
 
 _UNPACKED_LIMIT = 16 * MEGABYTE
 

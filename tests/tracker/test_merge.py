@@ -113,6 +113,11 @@ def test_words_anywhere_on_the_line_are_kept(change, note):
     assert body.count("`sort`") == 1
 
 
+def test_a_retyped_item_is_ticked_when_it_is_fixed():
+    body = merge(edit(merge("", CELLS), "sort", lambda _: "- [ ] `sort` retyped"), {**CELLS, "sort": YES})
+    assert (item(checklists(body), "sort"), body.count("`sort`")) == ("- [x] `sort` -- fixed | retyped", 1)
+
+
 def test_notes_on_one_transform_stay_there():
     body = edit(merge("", CELLS, THREE), "sort", lambda line: line + " only vmap")
     lists = merge(body, CELLS, THREE[::-1]).split("### ")[1:]
