@@ -7,8 +7,9 @@ from typing import NamedTuple
 from opmatrix.core.matrix import Row
 from opmatrix.core.messages import Obstacle, diagnose
 from opmatrix.core.names import Names
+from opmatrix.core.rule import Cell
 from opmatrix.core.transforms import TRANSFORMS
-from opmatrix.core.verdict import Cause, Source
+from opmatrix.core.verdict import Cause, Source, Verdict
 
 NEEDS = {
     "wrong_result": "correct results",
@@ -60,22 +61,30 @@ class Blocked(NamedTuple):
 
 def fixes_for(row: Row, transform: str, names: Names) -> frozenset[Fix]:
     verdict = row.cells[transform].verdict
-    operator = next((each.name for each in names.opinfos(row.name) if row.name in each.aliases), row.name)
-    need, kernels = _NEED_OF_CAUSE.get(verdict.cause), verdict.kernels
+    plain = row.cells.get(TRANSFORMS[transform].runner)
+    need, named = _NEED_OF_CAUSE.get(verdict.cause), None
     if need is None:
-        diagnosis = diagnose(verdict.detail)
-        need = _NEED_OF_OBSTACLE.get(diagnosis.obstacle) or _unexplained(row, transform)
-        kernels = (diagnosis.kernel,) if diagnosis.kernel else kernels
-    if need in _OF_A_KERNEL and kernels:
-        return frozenset(Fix(need, kernel, is_kernel=True) for kernel in kernels)
-    return frozenset({Fix(need, operator)})
+        obstacle, named = diagnose(verdict.detail)
+        need = _NEED_OF_OBSTACLE.get(obstacle) or _unexplained(verdict, plain)
+    # A cell tells its worst failure, and lists the kernels of all. Those that only a `fast_` cell lists fell back.
+    others = set(verdict.kernels) - {named}
+    fell_back = (
+        others - set(plain.unexempted.kernels if plain else ()) if TRANSFORMS[transform].forbids_fallback else set()
+    )
+    fixes = {Fix("batching_rule", kernel, is_kernel=True) for kernel in fell_back}
+    fixes |= {Fix(need if need in _OF_A_KERNEL else "error", kernel, is_kernel=True) for kernel in others - fell_back}
+    if named and need in _OF_A_KERNEL:
+        fixes.add(Fix(need, named, is_kernel=True))
+    if not any(fix.need == need for fix in fixes):
+        operator = next((each.name for each in names.opinfos(row.name) if row.name in each.aliases), row.name)
+        fixes.add(Fix(need, operator))
+    return frozenset(fixes)
 
 
-def _unexplained(row: Row, transform: str) -> str:
-    if row.cells[transform].verdict.source is Source.MEASURED:
+def _unexplained(verdict: Verdict, plain: Cell | None) -> str:
+    if verdict.source is Source.MEASURED:
         return "error"
     # A test that fails only where the fallback is forbidden lacks a batching rule.
-    plain = row.cells.get(TRANSFORMS[transform].runner)
     return "batching_rule" if plain and plain.unexempted.support else "passing_test"
 
 

@@ -112,7 +112,7 @@ def gaps_page(gaps: Gaps, matrix: Matrix) -> Page:
         Column("in", "code"),
         Column("detail"),
     ]
-    wrong = [gap for gap in gaps.gaps if gap.missing[0].need == "wrong_result"]
+    wrong = [gap for gap in gaps.gaps if any(each.need == "wrong_result" for each in gap.missing)]
     over = matrix.transforms[0] if len(matrix.transforms) == 1 else f"a mean over {len(matrix.transforms)} transforms"
     cells = plural(sum(len(gap.cells) for gap in gaps.gaps), "No cell")
     outcome = f"{cells} in {plural(len(gaps.gaps), 'gap')}. A gap unlocks a share of this usage ({over})."
@@ -142,7 +142,7 @@ def _row(gap: Gap) -> list[str]:
         _fine_percent(gap.running_total),
         ", ".join(dict.fromkeys(NEEDS[each.need] for each in gap.missing)),
         ", ".join(each.kernel or each.operator or "" for each in gap.missing),
-        reach if gap.missing[0].kernel else f"{reach} {gap.cells[0].detail}",
+        reach if all(each.kernel for each in gap.missing) else f"{reach} {gap.cells[0].detail}",
     ]
 
 

@@ -42,18 +42,23 @@ class BodyReader:
             elif _leaves(statement):
                 self._declare(Declaration("skip"), statement)
                 break
-            while isinstance(statement, ast.If):
-                if any(map(_leaves, statement.body)):
-                    self._guard(statement.test)
-                elif any(_skips(each) for child in statement.body for each in ast.walk(child)):
-                    self._guard(statement.test, certain=False)
-                if len(statement.orelse) != 1:
-                    break
-                statement = statement.orelse[0]
+            else:
+                self._exits_in([statement])
         for node in ast.walk(self._test):
             if isinstance(node, ast.keyword) and node.arg == "skip_inplace":
                 self._body.skipped_inplace_variants = self._names(node.value)
         return self._body
+
+    def _exits_in(self, statements: list[ast.stmt]) -> None:
+        """Follow an `if` and its `elif`s. A skip in any other place may hit any operator."""
+        certain = True
+        while len(statements) == 1 and isinstance(branch := statements[0], ast.If):
+            leaves = any(map(_leaves, branch.body))
+            if leaves or _first_skip(branch.body):
+                self._guard(branch.test, certain=certain and leaves)
+            certain, statements = certain and leaves, branch.orelse
+        if skip := _first_skip(statements) or next(filter(_leaves, statements), None):
+            self._declare(Declaration("unresolved"), skip)
 
     def _names(self, node: ast.expr) -> tuple[str, ...]:
         value = self._walker.value(node, self._scope)
@@ -118,6 +123,11 @@ def _compared_with_name(node: ast.expr, *operators: type[ast.cmpop]) -> ast.expr
 def _skips(node: ast.AST) -> bool:
     function = node.func if isinstance(node, ast.Call) else None
     return getattr(function, "attr", getattr(function, "id", "")) in ("skipTest", "SkipTest", "skip")
+
+
+def _first_skip(statements: list[ast.stmt]) -> ast.Call | None:
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return next((node for node in nodes if isinstance(node, ast.Call) and _skips(node)), None)
 
 
 def _leaves(statement: ast.stmt) -> bool:

@@ -167,6 +167,8 @@ class CallEvaluator(Evaluator):
             seen.add(id(value))
             if isinstance(value, Items):
                 self.editor.lose_track(value, node)
+                involved += [item.value for item in value.items]
+                self.spend(len(value.items), node)
             elif isinstance(value, Function):
                 involved += self._reached_by(value, node)
 

@@ -38,12 +38,12 @@ class Evaluator(ABC):
         self.editor = Editor(self.spend)
         self.doubt: Placed | None = None
         """The condition or loop that leaves open whether the present code runs."""
-        self._steps = 0
+        self.steps = 0
         self._depth = 0
 
     def spend(self, steps: int, node: Placed) -> None:
-        self._steps += steps
-        if self._steps > STEP_LIMIT:
+        self.steps += steps
+        if self.steps > STEP_LIMIT:
             raise OpmatrixError(
                 f"{self.source.name}:{node.lineno}: reading takes more than the limit of {STEP_LIMIT:,} steps. "
                 "Write the skip lists out as plain sets."
@@ -133,6 +133,8 @@ class Evaluator(ABC):
                 return Function(node, scope)
             case ast.JoinedStr():
                 return self._format(node, scope)
+            case ast.Subscript():
+                return self._pick(self.value(node.value, scope), self.value(node.slice, scope), node)
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.expr):
                 value = self.value(child, scope, node)
@@ -208,6 +210,15 @@ class Evaluator(ABC):
         if asks_for_body and orelse in ("cpu", Accelerator()):
             return Accelerator()
         return either(body, orelse, node.test)
+
+    def _pick(self, owner: object, index: object, node: Placed) -> object:
+        items = owner.items if isinstance(owner, Items) else []
+        self.spend(len(items), node)
+        if isinstance(index, int) and index < len(items) and not any(item.doubt for item in items):
+            return items[index].value
+        for item in items:  # whichever was picked may be changed
+            self.editor.lose_track(item.value, node)
+        return Opaque(node)
 
     def _format(self, node: ast.JoinedStr, scope: Scope) -> object:
         text = ""

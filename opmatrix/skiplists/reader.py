@@ -28,7 +28,7 @@ def read_skip_lists(files: Sequence[Path], flags: Mapping[str, bool], label: Cal
             found = _FileReader(path, label(path), flags)
         except RecursionError:
             raise too_deep(str(path)) from None
-        if not (found.tests or found.entries):
+        if not found.tests and all(entry.kind == "unresolved" for entry in found.entries):
             raise OpmatrixError(
                 f"{path}: none of the nine tests is in this file ({', '.join(TESTS)}). "
                 "Give PyTorch's test/functorch/test_ops.py and test_vmap.py, or a port of them."

@@ -47,6 +47,8 @@ class Walker(CallEvaluator):
             self.replaced.append(target)
         elif isinstance(target, ast.Name) and self._classes:
             self.methods.pop((self._classes[-1][0], target.id), None)
+            if self.doubt and len(scope.maps) == 2 and target.id in self.globals:  # else the module's value shows
+                scope.maps[0].setdefault(target.id, self.globals[target.id])
         super().assign(target, value, scope)
 
     def _statement(self, node: ast.stmt, scope: Scope) -> None:
@@ -111,7 +113,9 @@ class Walker(CallEvaluator):
         self.spend(len(inner), node)
         jump = next((each for each in inner if isinstance(each, ast.Break | ast.Continue)), None)
         for item in items_of(self.value(node.iter, scope), node.iter):
+            outer, self.doubt = self.doubt, None  # inside the loop, its variable is certain
             self.assign(node.target, item.value, scope)
+            self.doubt = outer
             self.run(node.body, scope, item.doubt or jump)
         self.run(node.orelse, scope, jump)
 

@@ -137,6 +137,8 @@ def either(one: object, other: object, doubt: Placed) -> object:
     """The value after a branch that could not be decided."""
     if one == other:
         return one
+    if isinstance(one, Items) != isinstance(other, Items):
+        one, other = (each if isinstance(each, Items) else Items(items_of(each, doubt), "set") for each in (one, other))
     if isinstance(one, Items) and isinstance(other, Items):
         shared = {id(item) for item in one.items} & {id(item) for item in other.items}
         certain = [item for item in one.items if id(item) in shared]

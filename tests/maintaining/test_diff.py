@@ -1,0 +1,169 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from expecttest import assert_expected_inline
+
+from opmatrix.core.records import Measurement
+from opmatrix.core.resources import PACKAGE
+from tests.builders import failed, write_snapshot
+
+USAGE = {"cat": 50, "solve": 30, "histc": 10, "nn.functional.gelu": 5, "slow": 3, "old": 1, "new": 1}
+SLOW = failed("fallback", "vmap loops.", ["aten::histc"])
+
+
+@pytest.fixture(autouse=True)
+def snapshots(in_an_empty_folder):
+    before = {"cat": {}, "solve": {"jvp": failed(), "vmapjvp": failed()}, "histc": {"fast_vmap": SLOW}, "slow": {}}
+    after = {"cat": {}, "solve": {}, "histc": {}, "slow": {"vjp": Measurement(timed_out=True, note="It hung.")}}
+    write_snapshot(Path("a.json"), {**before, "nn.functional.gelu": {}, "old": {}}, usage=USAGE, version="2.98.0")
+    after |= {"nn.functional.gelu": {"vmap": failed("wrong_result", "off by one")}, "new": {"jvp": failed()}}
+    write_snapshot(Path("b.json.gz"), after, usage=USAGE, device="xpu")
+
+
+def changes(document):
+    cells = {
+        kind: [(each["operator"], each["transform"]) for each in document[kind]] for kind in ("fixed", "regressed")
+    }
+    return cells | {kind: [each["operator"] for each in document[kind]] for kind in ("added", "removed")}
+
+
+def save_report(cli, snapshot, last, *options):
+    operators = ",".join([*list(USAGE)[:5], last])
+    assert cli("report", "--snapshot", snapshot, "--ops", operators, *options, "-o", f"{last}.json").exit_code == 0
+    return f"{last}.json"
+
+
+def test_text(cli):
+    assert_expected_inline(
+        cli("diff", "a.json", "b.json.gz").stdout,
+        """\
+Before: a.json (torch 2.98.0 on cpu in float32, evidence: both)
+After: b.json.gz (torch 2.99.0+cpu on xpu in float32, evidence: both)
+Of 5 operators in both: 3 cells fixed, 1 regressed, 1 otherwise changed. 1 operator added, 1 removed.
+
+By transform
+transform     fixed  regressed  Yes usage before  Yes usage after
+vjp               0          0              100%            96.9%
+vmap              0          1              100%            94.9%
+fast_vmap         1          0             89.8%             100%
+vmapvjp           0          0              100%             100%
+fast_vmapvjp      0          0              100%             100%
+jvp               1          0             69.4%             100%
+vmapjvp           1          0             69.4%             100%
+fast_vmapjvp      0          0              100%             100%
+jvpvjp            0          0              100%             100%
+
+Regressed
+operator            uses  change                    transforms
+nn.functional.gelu     5  Yes -> No (wrong_result)  vmap
+    Now: torch.op(float32[3]): off by one
+
+Fixed
+operator  uses  change                transforms
+solve       30  No (raises) -> Yes    jvp, vmapjvp
+    Was: torch.op(float32[3]): RuntimeError: no
+histc       10  No (fallback) -> Yes  fast_vmap
+    Was: torch.op(float32[3]): vmap loops.
+
+Otherwise changed
+operator  uses  change                    transforms
+slow         3  Yes -> Unknown (timeout)  vjp
+    Now: It hung.
+
+Added
+operator  uses  verdicts
+new          1  No: jvp
+
+Removed
+operator  uses  verdicts
+old          1  all Yes
+""",
+    )
+
+
+def test_reports_and_snapshots_compare_alike(cli, as_json):
+    expected = as_json("diff", "a.json", "b.json.gz")
+    old, new = save_report(cli, "a.json", "old"), save_report(cli, "b.json.gz", "new")
+    Path(new).write_text(Path(new).read_text(encoding="utf-8"), encoding="utf-16", newline="\r\n")
+    for pair in [(old, new), (old, "b.json.gz"), ("a.json", new)]:
+        assert {**as_json("diff", *pair), "before": 0, "after": 0} == {**expected, "before": 0, "after": 0}
+        assert changes(as_json("diff", *pair, "--ops", "F.gelu,torch.histc"))["fixed"] == [("histc", "fast_vmap")]
+
+
+def test_the_gate(cli):
+    result = cli("diff", "a.json", "b.json.gz", "--fail-on-regression")
+    assert (result.exit_code, result.stderr) == (1, "--fail-on-regression: 1 cell regressed.\n")
+    assert cli("diff", "a.json", "b.json.gz", "--fail-on-regression", "--ops", "cat,new,old,slow").exit_code == 0
+    assert cli("diff", "a.json", "b.json.gz", "--fail-on-regression", "--transforms", "jvp").exit_code == 0
+    same = cli("diff", "a.json", "a.json", "--fail-on-regression")
+    assert (same.exit_code, same.stdout.splitlines()[-1]) == (0, "No differences.")
+
+
+def test_an_error_that_turns_into_a_wrong_result_is_a_regression(as_json):
+    write_snapshot(Path("one.json"), {"x": {"vmap": failed(), "jvp": failed()}})
+    write_snapshot(Path("two.json"), {"x": {"vmap": failed("wrong_result"), "jvp": failed("crash")}})
+    document = as_json("diff", "one.json", "two.json")
+    assert [[each["transform"] for each in document[kind]] for kind in ("regressed", "changed")] == [["vmap"], ["jvp"]]
+
+
+def test_usage_orders_and_selects(as_json):
+    Path("mine.csv").write_text("operator,count\nhistc,9\nsolve,1\n", encoding="utf-8")
+    assert changes(as_json("diff", "a.json", "b.json.gz", "--usage", "mine.csv"))["fixed"][0] == ("histc", "fast_vmap")
+    assert changes(as_json("diff", "a.json", "b.json.gz", "--usage", "mine.csv", "--top", "1")) == {
+        "fixed": [("histc", "fast_vmap")],
+        "regressed": [], "added": [], "removed": [],
+    }
+
+
+def test_exemptions_apply_to_both_snapshots(as_json):
+    write_snapshot(Path("one.json"), {"nonzero": {}})
+    write_snapshot(Path("two.json"), {"nonzero": {"vmap": failed()}})
+    assert as_json("diff", "one.json", "two.json")["regressed"] == []
+    assert len(as_json("diff", "one.json", "two.json", "--no-exemptions")["regressed"]) == 1
+
+
+def test_what_cannot_be_compared_is_said(cli):
+    few = save_report(cli, "a.json", "old", "--transforms", "vmap", "--evidence", "declared")
+    other = save_report(cli, "b.json.gz", "new", "--transforms", "vmap,jvp")
+    stderr = cli("diff", few, other).stderr
+    assert "evidence differs (declared, both)" in stderr and "jvp: not in both sides" in stderr
+    assert cli("diff", few, other, "--transforms", "jvp").exit_code == 2
+    assert cli("diff", few, other, "--ops", "nothing").exit_code == 2
+
+
+def test_bad_sides(cli):
+    report = Path(save_report(cli, "a.json", "old")).read_text(encoding="utf-8")
+    snapshot = Path("a.json").read_text(encoding="utf-8")
+    for text, message in [
+        (snapshot[:500], "truncated"),
+        (report[:500], "truncated"),
+        ('{"name": "something else"}', "not an opmatrix snapshot"),
+        ("[" * 100_000, "not a"),
+        (json.dumps({**json.loads(snapshot), "schema": 2}), "Upgrade opmatrix"),
+        (json.dumps({**json.loads(report), "schema": 2}), "Upgrade opmatrix"),
+        (cli("summary", "--snapshot", "a.json", "--format", "json").stdout, "this is a summary"),
+    ]:
+        Path("bad.json").write_text(text, encoding="utf-8")
+        result = cli("diff", "a.json", "bad.json")
+        assert (result.exit_code, result.stdout, "bad.json" in result.stderr, message in result.stderr) == (
+            2,
+            "",
+            True,
+            True,
+        )
+    assert "neither a file nor a shipped torch release" in cli("diff", "1.0.0", "a.json").stderr
+
+
+def test_no_command_imports_torch():
+    script = f"""
+import sys
+sys.path.insert(0, {str(PACKAGE.parent)!r})
+from opmatrix.cli.main import group
+for arguments in ("diff a.json b.json.gz", "gaps --snapshot a.json", "audit --snapshot a.json"):
+    group.main(arguments.split(), standalone_mode=False)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
