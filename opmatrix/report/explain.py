@@ -5,11 +5,11 @@ from itertools import pairwise
 
 from opmatrix.core.records import OP_DB, with_variant
 from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import one_line, percent
+from opmatrix.core.text import one_line
 from opmatrix.core.transforms import TRANSFORMS
 from opmatrix.core.verdict import Cause, Support, Verdict
 from opmatrix.report.explanation import CellEvidence, Explanation, OperatorEvidence, OpInfoNote
-from opmatrix.report.wording import CAUSE_MEANINGS, describe_verdict
+from opmatrix.report.wording import CAUSE_MEANINGS, describe_share, describe_verdict
 
 _STYLES = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
 _CANDIDATES_SHOWN = 12
@@ -54,7 +54,7 @@ def _common_silence(operator: OperatorEvidence) -> Verdict | None:
 
 
 def _heading(explanation: Explanation, operator: OperatorEvidence, silence: Verdict | None, terminal: Terminal) -> str:
-    usage = f"{round(operator.usage, 3):,} by {operator.ranking}, {percent(operator.usage_share)} of all"
+    usage = f"{round(operator.usage, 3):,} by {operator.ranking}, {describe_share(operator.usage_share)} of all"
     facts = [
         ("APIs", ", ".join(operator.apis)),
         ("usage", usage if operator.usage else f"not in {operator.ranking}"),

@@ -17,6 +17,7 @@ from opmatrix.report.releases import Release
 
 _LONGEST_NAME = 200
 _SHORTEST_TELLING_MESSAGE = 30
+_TELLING_START = 70
 _MEANINGS = {
     Obstacle.FALLBACK: "The kernel has no batching rule, so vmap runs it once a sample: slow, but not an error.",
     Obstacle.NO_BATCHING_RULE: "The kernel has no batching rule, and the per-sample fallback cannot stand in for one.",
@@ -39,11 +40,13 @@ class Question(Struct, frozen=True):
     """The operators whose runs met this kernel or message, with the transforms under which they did."""
     other_kernels: tuple[str, ...] = ()
     """Those that a pasted log names besides."""
+    ambiguous: bool = False
+    """Set for a message that several operators share, and that names none of them."""
 
     @property
     def subject(self) -> str | None:
-        """The operator to explain. A message that many share, and that names no kernel, has none."""
-        return self.operators[0] if self.operators and (self.kernel or len(self.operators) == 1) else None
+        """The operator to explain."""
+        return self.operators[0] if self.operators and not self.ambiguous else None
 
     @property
     def meaning(self) -> str:
@@ -105,15 +108,18 @@ class Reader:
                 "whole error; `opmatrix check` runs the transforms on your own code."
             )
         # A traceback shows the call, which tells apart the operators that share a message.
-        called = {self._names.resolve(word) for word in set(re.findall(r"(?<![\w.])[\w.]+(?=\()", text))}
-        operators = self._ranking.most_used_first([row for row in seen_in if row in called] or seen_in)
-        return Question(tuple(operators), None, obstacle, {row: seen_in[row] for row in operators})
+        calls = set(re.findall(r"(?<![\w.])[\w.]+(?=\()", text))
+        called = {self._names.resolve(call) or self._names.resolve(call.rpartition(".")[2]) for call in calls}
+        operators = sorted(self._ranking.most_used_first(seen_in), key=lambda row: row not in called)
+        ambiguous = len(called.intersection(seen_in) or seen_in) > 1
+        return Question(tuple(operators), None, obstacle, seen_in, ambiguous=ambiguous)
 
     def _about_kernel(self, kernel: str, obstacle: Obstacle | None = None) -> Question:
         seen_in = self._search(kernel, lambda each: any(same_kernel(kernel, met) for met in each.kernels))
         named = operators_named_after(kernel, self._names)
         seen = self._ranking.most_used_first(seen_in)
-        likeliest = [row for row in named if row in seen_in]
+        # A message says that something failed, so for one the runs that failed likewise count before a name.
+        likeliest = [row for row in named if row in seen_in] + (seen if obstacle else [])
         operators = tuple(dict.fromkeys([*likeliest, *filter(self._names.opinfos, named), *seen, *named]))
         return Question(operators, kernel, obstacle, {row: seen_in[row] for row in seen})
 
@@ -150,5 +156,5 @@ def _gist(message: str) -> str:
 
 
 def _quotes(pasted: str, message: str) -> bool:
-    gist = _gist(re.sub(r"^\w+: ", "", message).removesuffix("..."))[:120]
+    gist = _gist(re.sub(r"^\w+: ", "", message).removesuffix("..."))[:_TELLING_START]
     return len(gist) >= _SHORTEST_TELLING_MESSAGE and gist in pasted

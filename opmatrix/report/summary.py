@@ -11,7 +11,13 @@ from opmatrix.core.text import csv_text, percent, plural
 from opmatrix.core.transforms import TRANSFORMS
 from opmatrix.core.verdict import Cause, Support
 from opmatrix.report.document import ForwardAd
-from opmatrix.report.wording import advice_on_unknowns, describe_basis, describe_selection, describe_verdict
+from opmatrix.report.wording import (
+    advice_on_unknowns,
+    describe_basis,
+    describe_selection,
+    describe_share,
+    describe_verdict,
+)
 
 _NAMES_IN_A_NOTE = 8
 
@@ -103,7 +109,7 @@ def summary_text(matrix: Matrix, terminal: Terminal, limit: int, forward_ad: For
         shown = lacking[: limit or None]
         title = "Operators that are No or Unknown, most used first"
         title += f" ({len(shown)} of {len(lacking)}; --limit 0 lists all):" if shown != lacking else ":"
-        rows = [[each.name, percent(each.share), each.verdicts] for each in shown]
+        rows = [[each.name, describe_share(each.share), each.verdicts] for each in shown]
         blocks.append(f"{terminal.wrap(title)}\n{terminal.table(['operator', 'usage', 'verdict'], rows, 'lrl')}")
     blocks.append("\n".join(terminal.wrap(note, label="- ") for note in notes(matrix)))
     return "\n\n".join(filter(None, blocks)) + "\n"

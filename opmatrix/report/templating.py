@@ -9,6 +9,7 @@ from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import MEGABYTE, read_text
 from opmatrix.core.resources import bundled
 from opmatrix.core.text import code_span, markdown_text, one_line, percent, plural
+from opmatrix.report.wording import describe_share
 
 if TYPE_CHECKING:
     import jinja2
@@ -21,7 +22,7 @@ def render(name: str, context: Mapping[str, object], *, override: Path | None = 
     """Render templates/`name`, or `override`, which may extend or include shipped templates and its neighbours.
 
     `html` escapes every value. Markdown templates escape with the filters `code` and `text`, or in a table
-    `cell_code` and `cell_text`. `percent` and `plural` are filters too.
+    `cell_code` and `cell_text`. `percent`, `share` and `plural` are filters too.
     """
     loaded: set[str] = set()
     environment = _environment(override, loaded, html)
@@ -55,6 +56,7 @@ def _environment(override: Path | None, loaded: set[str], html: bool) -> "jinja2
     )
     environment.filters.update(
         percent=percent,
+        share=describe_share,
         plural=plural,
         code=lambda value: code_span(str(value)),
         text=lambda value: markdown_text(str(value)),

@@ -44,6 +44,11 @@ def describe_selection(matrix: Matrix) -> str:
     return f"{operators}, with {percent(matrix.usage_share)} of all usage by {matrix.basis.ranking}."
 
 
+def describe_share(share: float) -> str:
+    """One operator's share of usage. Most are far below the 0.1% at which `percent` stops."""
+    return "<0.1%" if 0 < share < 0.0005 else percent(share)
+
+
 def describe_verdict(verdict: Verdict) -> str:
     """Such as `Yes`, `Yes (exempt)` or `No (fallback, partial)`."""
     plain_yes = verdict.support is Support.YES and verdict.source is not Source.EXEMPTION

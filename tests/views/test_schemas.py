@@ -11,10 +11,14 @@ import pytest
 from opmatrix.core.resources import DATA
 from opmatrix.core.snapshot import FORMAT, Snapshot
 from opmatrix.report.apis import ApisDocument
+from opmatrix.report.audit import Audit
+from opmatrix.report.diff import Diff
 from opmatrix.report.document import Document
 from opmatrix.report.explanation import Explanation
+from opmatrix.report.gaps import Gaps
 
 RECORDS = {"summary": Document, "report": Document, "explain": Explanation, "apis": ApisDocument, "snapshot": Snapshot}
+RECORDS |= {"gaps": Gaps, "audit": Audit, "diff": Diff}
 
 
 def generated(name):

@@ -162,6 +162,7 @@ def test_shares_never_round_to_all_or_nothing(cli, tmp_path):
     path = write_snapshot(tmp_path / "s.json", {"cat": {}, "abs": {"jvp": failed()}}, usage={"cat": 10**6, "abs": 1})
     result = cli("summary", "--snapshot", path, "--transforms", "jvp", "--fail-under", "100")
     assert "99.9%      0.1%" in result.stdout
+    assert "abs       <0.1%" in result.stdout
     assert "jvp 99.99%" in result.stderr
 
 
