@@ -246,3 +246,9 @@ def test_the_saved_sample_still_opens():
 def test_bad_saved_report(change, message):
     with pytest.raises(OpmatrixError, match=f"^saved: .*{message}"):
         decode_report(change(FIXTURE.read_bytes()), "saved")
+
+
+@pytest.mark.parametrize("output_format", ["markdown", "csv", "json", "html"])
+def test_same_bytes_from_the_cache_as_without_it(view, output_format):
+    options = ["report", "--format", output_format, "--cache-dir", "cache"]
+    assert view(*options, "--no-cache") == view(*options) == view(*options)
