@@ -1,12 +1,11 @@
 """The catalog of the installed torch, from the cache or from a child process."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 
 from opmatrix.catalog.fingerprint import module_fingerprint, torch_fingerprint
-from opmatrix.core.cache import Cache, digest
+from opmatrix.core.cache import Cache, digest, own_files
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.records import Catalog
 
@@ -14,7 +13,7 @@ from opmatrix.core.records import Catalog
 def installation_key(imports: Sequence[str], opinfos: Sequence[str]) -> str:
     """Changes whenever torch, a named library, or opmatrix's own collectors do."""
     modules = [*imports, *(source.partition(":")[0] for source in opinfos)]
-    own = sorted((path.name, path.stat().st_mtime_ns) for path in Path(__file__).parent.glob("*.py"))
+    own = own_files("catalog", "internals", "runtime")
     return digest(torch_fingerprint(), imports, opinfos, [module_fingerprint(module) for module in modules], own)
 
 

@@ -1,6 +1,7 @@
 """The `opmatrix` command: finds the subcommand, and turns errors into exit statuses."""
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -16,6 +17,7 @@ from opmatrix.core.version import __version__
 
 BAD_INPUT = 2
 INTERRUPTED = 130
+_RUN_USERS_CODE = ("trace", "check")
 
 # Listed here so that `--help` and completion import none of them.
 COMMANDS = {
@@ -93,9 +95,13 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] and sys.argv[1] not in _RUN_USERS_CODE:
+        gc.disable()  # these make few cycles, and collecting would cost a tenth of a warm run
     try:
         run()
     finally:
+        if not gc.isenabled():
+            gc.freeze()  # spares the last collection, at exit
         try:
             sys.stdout.flush()
         except OSError:

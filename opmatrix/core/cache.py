@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -10,6 +11,7 @@ import msgspec
 
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import write_atomically
+from opmatrix.core.resources import PACKAGE
 from opmatrix.core.version import __version__
 
 T = TypeVar("T")
@@ -17,22 +19,30 @@ _CHECKSUM_SIZE = 20
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha1(msgspec.json.encode(parts), usedforsecurity=False).hexdigest()[:_CHECKSUM_SIZE]
+    return _checksum(msgspec.json.encode(parts), "").decode()
 
 
-def _checksum(data: bytes) -> bytes:
-    return hashlib.sha1(data, usedforsecurity=False).hexdigest()[:_CHECKSUM_SIZE].encode()
+def own_files(*folders: str) -> list[tuple[str, int, int]]:
+    """Stamps for a key, so that an edited or upgraded opmatrix does not trust what its earlier code wrote."""
+    entries = (entry for folder in folders for entry in os.scandir(PACKAGE / folder) if entry.is_file())
+    return sorted((entry.name, entry.stat().st_size, entry.stat().st_mtime_ns) for entry in entries)
 
 
-def seal(value: object) -> bytes:
+def _checksum(data: bytes, salt: str) -> bytes:
+    checksum = hashlib.sha1(salt.encode(), usedforsecurity=False)
+    checksum.update(data)
+    return checksum.hexdigest()[:_CHECKSUM_SIZE].encode()
+
+
+def seal(value: object, salt: str = "") -> bytes:
     """Encode a value behind a checksum, since damage that still parses would be a wrong cell."""
     data = msgspec.json.encode(value)
-    return _checksum(data) + data
+    return _checksum(data, salt) + data
 
 
-def unseal(sealed: bytes, kind: type[T]) -> T | None:
+def unseal(sealed: bytes, kind: type[T], salt: str = "") -> T | None:
     data = sealed[_CHECKSUM_SIZE:]
-    if sealed[:_CHECKSUM_SIZE] != _checksum(data):
+    if sealed[:_CHECKSUM_SIZE] != _checksum(data, salt):
         return None
     try:
         return msgspec.json.decode(data, type=kind)
@@ -55,15 +65,17 @@ class Cache:
     def path(self, topic: str, key: object) -> Path | None:
         return self.directory / f"{topic}-{digest(__version__, key)}" if self.directory else None
 
-    def get(self, topic: str, key: object, kind: type[T], compute: Callable[[], T]) -> T:
+    def get(self, topic: str, key: object, kind: type[T], compute: Callable[[], T], inputs: object = None) -> T:
+        """An entry holds for the `inputs` that it was computed from. With others it is replaced, not added to."""
         path = self.path(topic, key)
         if path is None:
             return compute()
+        salt = digest(inputs)
         with contextlib.suppress(OSError):
-            if (kept := unseal(path.read_bytes(), kind)) is not None:
+            if (kept := unseal(path.read_bytes(), kind, salt)) is not None:
                 return kept
         value = compute()
         with contextlib.suppress(OSError, OpmatrixError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, seal(value))
+            write_atomically(path, seal(value, salt))
         return value

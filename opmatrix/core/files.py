@@ -31,6 +31,11 @@ class Decoded(NamedTuple):
         return self.mark + text.encode(self.encoding)
 
 
+def readable(name: str | Path) -> str:
+    """A name from the command line or the disk as real text. Outside a UTF-8 locale it arrives with surrogates."""
+    return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def read_bytes(path: Path, what: str, limit: int) -> bytes:
     """Read a file of at most `limit` bytes. `what` names its kind in messages."""
     try:

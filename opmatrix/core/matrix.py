@@ -28,9 +28,9 @@ class Basis(Struct, frozen=True):
 
 class Row(Struct, frozen=True):
     name: str
-    usage: float
+    usage: int | float
     """The raw count."""
-    weight: float
+    weight: int | float
     has_opinfo: bool
     cells: dict[str, Cell]
 

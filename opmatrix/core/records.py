@@ -32,6 +32,19 @@ class Build(Record, frozen=True):
         return self.version.partition("+")[0]
 
 
+def canonical_dtype(name: str) -> str:
+    """`float32` for `float`, and so on."""
+    aliases = {
+        "float": "float32",
+        "double": "float64",
+        "half": "float16",
+        "short": "int16",
+        "int": "int32",
+        "long": "int64",
+    }
+    return (aliases | {"chalf": "complex32", "cfloat": "complex64", "cdouble": "complex128"}).get(name, name)
+
+
 def minor_version(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 

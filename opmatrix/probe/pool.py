@@ -34,7 +34,7 @@ class _Worker:
         self.is_ready = False
         self.has_hung = False
         threading.Thread(target=self._listen, args=(events,), daemon=True).start()
-        self.send(Start(settings, str(self._position_file)))
+        self.send(Start(settings, bytes(self._position_file)))
 
     def _listen(self, events: "SimpleQueue[tuple[_Worker, bytes]]") -> None:
         assert self._process.stdout

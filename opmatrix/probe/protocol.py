@@ -7,7 +7,7 @@ from opmatrix.core.records import Measurement, ProbeSettings
 
 class Start(Struct):
     settings: ProbeSettings
-    position_file: str
+    position_file: bytes
 
 
 class Task(Struct):

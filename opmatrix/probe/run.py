@@ -3,9 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 
-from opmatrix.core.cache import Cache
+from opmatrix.core.cache import Cache, own_files
 from opmatrix.core.progress import progress
 from opmatrix.core.records import Measurements, ProbeSettings
 from opmatrix.probe.journal import Journal
@@ -26,8 +25,7 @@ def probe(
 ) -> Measurements:
     """`cells` holds the transforms to measure for each row."""
     timeout = timeout or DEFAULT_TIMEOUT
-    own_code = sorted((path.name, path.stat().st_mtime_ns) for path in Path(__file__).parent.glob("*.py"))
-    key = (installation, settings, own_code)
+    key = (installation, settings, own_files("probe"))
     # A time-out holds for that limit only.
     journal, timeouts = Journal(cache.path("probe", key)), Journal(cache.path("timeouts", (key, timeout)))
     known = timeouts.read()

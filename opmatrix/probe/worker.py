@@ -37,7 +37,7 @@ def main() -> None:
     except Exception as error:
         send(Reply(error=str(error) if isinstance(error, OpmatrixError) else f"torch failed to load: {brief(error)}"))
         return
-    watch = Watch(Path(start.position_file), partial(_end_if_spoilt, start.settings.device))
+    watch = Watch(Path(os.fsdecode(start.position_file)), partial(_end_if_spoilt, start.settings.device))
     send(Reply())
     while True:
         task = msgspec.json.decode(lines.get(), type=Task)

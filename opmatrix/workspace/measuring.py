@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opmatrix.core.declared import DTYPES_BY_PREFERENCE
 from opmatrix.core.errors import OpmatrixError, did_you_mean
-from opmatrix.core.records import Build, Measurements, ProbeSettings
+from opmatrix.core.records import Build, Measurements, ProbeSettings, canonical_dtype
 from opmatrix.core.rule import Evidence
 from opmatrix.core.snapshot import Snapshot, load_shipped, shipped_releases
 from opmatrix.workspace.settings import Settings
 
 if TYPE_CHECKING:
     from opmatrix.workspace.workspace import Workspace
-
-_DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "cfloat": "complex64"}
 
 
 class Measured(NamedTuple):
@@ -50,8 +48,7 @@ def _device(spelling: str) -> str:
 
 
 def _dtype(spelling: str) -> str:
-    dtype = spelling.strip().lower().removeprefix("torch.")
-    dtype = _DTYPE_ALIASES.get(dtype, dtype)
+    dtype = canonical_dtype(spelling.strip().lower().removeprefix("torch."))
     if dtype not in DTYPES_BY_PREFERENCE:
         hint = did_you_mean(dtype, DTYPES_BY_PREFERENCE) or f" Choose from {', '.join(DTYPES_BY_PREFERENCE)}."
         raise OpmatrixError(f"--dtype {spelling!r} is not a dtype.{hint}")

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from opmatrix.catalog.load import installation_key, load_catalog
-from opmatrix.core.cache import Cache, default_directory
+from opmatrix.core.cache import Cache, default_directory, own_files
 from opmatrix.core.declared import ANY_DEVICE, DeclaredRule
 from opmatrix.core.errors import OpmatrixError, warn
 from opmatrix.core.exemptions import Exemption, Exemptions, load_exemptions
+from opmatrix.core.files import readable
 from opmatrix.core.funnel import Funnel, build_funnel
 from opmatrix.core.matrix import Basis, Matrix, build_matrix
 from opmatrix.core.names import Names
@@ -43,6 +44,10 @@ class Workspace:
         if missing := missing_shards(snapshot):
             warn(f"the snapshot lacks shard {', '.join(missing)}, so those operators are not measured.")
         return snapshot
+
+    @property
+    def _snapshot_names(self) -> str:
+        return ", ".join(map(readable, self.settings.snapshot))
 
     @cached_property
     def installation(self) -> str:
@@ -124,14 +129,28 @@ class Workspace:
         if self.evidence == "declared":
             return Measured({}, "")
         if self.snapshot:
-            return Measured(self.snapshot.measurements, f"snapshot {', '.join(self.settings.snapshot)}")
+            return Measured(self.snapshot.measurements, f"snapshot {self._snapshot_names}")
         return measure(self, rows, transforms)
 
     def matrix(self, rows: Sequence[str] | None = None, transforms: Sequence[str] | None = None) -> Matrix:
         """The matrix of the given rows, or else of the selection. It probes what it lacks."""
-        title = self._selection_title() if rows is None else "chosen operators"
-        rows = self.selection() if rows is None else rows
         transforms = transforms or self.transforms
+        if rows is not None:
+            return self._decide(rows, transforms, "chosen operators")
+        selected, title = self.selection(), self._selection_title()
+        question = (selected, transforms, title, self.evidence, self.probe_settings)
+        inputs = (
+            (self.snapshot, self._snapshot_names) if self.snapshot else self.installation,
+            (self.exemptions.entries, list(self.exempt_cells)),
+            self.skip_lists,
+            (self.ranking.title, self.ranking.counts, sorted(self.ranking.weightless)),
+            self.settings.timeout,
+            own_files("core", "probe", "workspace", "data/snapshots"),
+        )
+        key = (question, self.catalog.build)
+        return self.cache.get("matrix", key, Matrix, lambda: self._decide(selected, transforms, title), inputs)
+
+    def _decide(self, rows: Sequence[str], transforms: Sequence[str], title: str) -> Matrix:
         exempt_cells, declarations = self.exempt_cells, self.declarations  # bad input shows before a long probe
         measured = self.measured(rows, transforms)
         skip_lists = None if self.evidence == "measured" else self.skip_lists
