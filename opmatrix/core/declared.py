@@ -14,7 +14,7 @@ from opmatrix.core.records import (
     device_type,
     with_variant,
 )
-from opmatrix.core.transforms import Transform
+from opmatrix.core.transforms import TRANSFORMS, Transform
 from opmatrix.core.verdict import Cause, Source, Support, Verdict, unknown
 
 ANY_DEVICE = "any"
@@ -23,6 +23,7 @@ DTYPES_BY_PREFERENCE = (
     *("int64", "int32", "int16", "int8", "uint8", "bool", "float8_e4m3fn", "float8_e5m2"),
 )
 """The order in which `OpDTypes.any_one` picks."""
+_TESTS = frozenset(transform.test for transform in TRANSFORMS.values())
 _TESTED_DEVICES = ("cpu", "cuda")
 
 
@@ -79,6 +80,14 @@ def _concerns(declaration: Declaration, transform: Transform) -> bool:
     )
 
 
+class _Digest(NamedTuple):
+    """What all of an OpInfo's cells need to know of its many decorators."""
+
+    runs: bool
+    decorators: list[Declaration]
+    """Without those for other tests."""
+
+
 class DeclaredRule:
     """Lines 5 to 9 of the cell rule."""
 
@@ -86,6 +95,7 @@ class DeclaredRule:
         self._names = names
         self._skip_lists = skip_lists
         self._device = device_type(device)
+        self._digests: dict[tuple[str, str, str], _Digest] = {}
         self._tests: dict[str, list[FoundTest]] = {}
         for test in skip_lists.tests if skip_lists else ():
             self._tests.setdefault(test.name, []).append(test)
@@ -134,6 +144,13 @@ class DeclaredRule:
     def _opinfos(self, row: str) -> list[OpInfo]:
         return [opinfo for opinfo in self._names.opinfos(row) if opinfo.origin == OP_DB]
 
+    def _digest(self, opinfo: OpInfo, device: str) -> _Digest:
+        key = (opinfo.name, opinfo.variant, device)
+        if key not in self._digests:
+            decorators = [each for each in opinfo.decorators if each.test is None or each.test in _TESTS]
+            self._digests[key] = _Digest(opinfo.runs_on(device), decorators)
+        return self._digests[key]
+
     def _devices(self, opinfos: Sequence[OpInfo], transform: Transform) -> list[str]:
         """For `any`, the usual two and each other that a declaration for the cell names."""
         if self._device != ANY_DEVICE:
@@ -155,11 +172,12 @@ class DeclaredRule:
     def _findings_on(self, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Iterator[Finding]:
         test = self._test_on(transform, device)
         for opinfo in opinfos:
+            runs, own = self._digest(opinfo, device)
             listed = self._entries.get((transform.test, opinfo.name), ())
             declarations = [
                 each
                 for each in (
-                    *opinfo.decorators,
+                    *own,
                     *(test.decorators if test else ()),
                     *self._entries.get((transform.test, None), ()),
                     *(entry for entry in listed if self._counts_for(entry, opinfo, opinfos)),
@@ -169,7 +187,6 @@ class DeclaredRule:
             if not declarations:
                 continue
             dtypes = _dtypes_tested(opinfo, transform, test, device)
-            runs = opinfo.runs_on(device)
             for each in declarations:
                 variant = opinfo.variant if each.variant is None else each.variant
                 subject = with_variant(opinfo.name, variant) if each.operator else transform.test
@@ -188,7 +205,7 @@ class DeclaredRule:
     def _verdict_on(self, row: str, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Verdict:
         findings = [each for each in dict.fromkeys(self._findings_on(opinfos, transform, device)) if each.active]
         kept_off = {each.subject for each in findings if each.declaration.kind == "only" and each.declaration.operator}
-        runnable = [opinfo for opinfo in opinfos if opinfo.runs_on(device) and opinfo.label not in kept_off]
+        runnable = [opinfo for opinfo in opinfos if self._digest(opinfo, device).runs and opinfo.label not in kept_off]
         if not runnable:
             return unknown(Cause.UNTESTED, f"None of its OpInfos runs on {device}.")
         findings = [each for each in findings if each.subject not in kept_off]
@@ -219,7 +236,7 @@ class DeclaredRule:
         ]
         if not in_test:
             return unknown(Cause.UNTESTED, f"{test.name} has no dtype that it supports.")
-        if test.operators is not None and not any((each.name, each.variant) in test.operators for each in in_test):
+        if test.operators is not None and all((each.name, each.variant) not in test.operators for each in in_test):
             return unknown(Cause.UNTESTED, f"{test.name} runs for a list of OpInfos that lacks it.")
         subjects = {test.name, *(opinfo.label for opinfo in in_test)}
         for finding in findings:
@@ -243,13 +260,15 @@ def _skipped(findings: Sequence[Finding], opinfos: Sequence[OpInfo]) -> Verdict 
 
 
 def _without_forward_ad(opinfos: Sequence[OpInfo], transform: Transform, test: FoundTest | None) -> Verdict | None:
+    if not transform.needs_forward_ad:
+        return None
     run_anyway = test.runs_without_forward_ad if test else ()
     lacking = [
         opinfo.label
         for opinfo in opinfos
         if opinfo.supports_autograd and not opinfo.supports_forward_ad and opinfo.name not in run_anyway
     ]
-    if not (transform.needs_forward_ad and lacking):
+    if not lacking:
         return None
     detail = f"The OpInfo of {', '.join(lacking)} has supports_autograd without supports_forward_ad."
     return _declared(Support.NO, Cause.NO_FORWARD_AD, detail, partial=len(lacking) < len(opinfos))

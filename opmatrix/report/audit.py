@@ -24,6 +24,7 @@ class Candidate(Struct, frozen=True):
     operator: str
     usage: float
     kind: str
+    """`xfail`, `skip`, `no_forward_ad`, or `inplace_skip` for a test's own list of in-place failures."""
     file: str
     line: int
     """The file is empty, and the line 0, where no entry of a test file is behind the No."""
@@ -84,6 +85,7 @@ class Audit(Struct, frozen=True):
 
 def audit(matrix: Matrix, rule: DeclaredRule, skip_lists: SkipLists | None) -> Audit:
     candidates = [each for row in matrix.rows for each in _candidates(row, rule)]
+    candidates.sort(key=lambda each: bool(each.caveats))
     failing = [each for row in matrix.rows for each in _failing(row)]
     failing.sort(key=lambda each: each.cause is not Cause.WRONG_RESULT)
     entries = skip_lists.entries if skip_lists else ()
@@ -150,12 +152,13 @@ def _behind_a_no(row: str, transform: str, rule: DeclaredRule) -> list[_Declared
         if finding.is_skip and finding.describe() in verdict.detail:
             entry, text = finding.declaration, finding.describe(place=False)
             found.append(_Declared(entry.kind, entry.file, entry.line, text, rule.names_an_opinfo_of_torch(entry)))
-    return found or [_Declared(str(verdict.cause), "", 0, verdict.detail)]
+    kind = "inplace_skip" if verdict.cause is Cause.SKIP else str(verdict.cause)
+    return found or [_Declared(kind, "", 0, verdict.detail)]
 
 
 def _caveats(measured: Verdict) -> list[str]:
     trivial = ["the probe found nothing to differentiate"] if measured.cause is Cause.NOT_DIFFERENTIABLE else []
-    return trivial + [f"passes with {condition}" for condition in measured.conditions]
+    return trivial + [f"on condition: {condition}" for condition in measured.conditions]
 
 
 def _failing(row: Row) -> Iterator[FailingYes]:

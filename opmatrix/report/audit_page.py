@@ -67,7 +67,9 @@ def audit_page(audit: Audit, matrix: Matrix) -> Page:
 def _candidate_row(each: Candidate) -> list[str]:
     caveats = f" ({'; '.join(each.caveats)})" if each.caveats else ""
     keep = f" Keep it for {', '.join(each.still_needed)}." if each.still_needed else ""
-    place = f"{each.file}:{each.line}" if each.file else "no entry"
+    place = (
+        f"{each.file}:{each.line}" if each.file else "the test's body" if each.kind == "inplace_skip" else "its OpInfo"
+    )
     return [each.operator, place, f"Passes {', '.join(each.passes)}{caveats}.{keep} Declared: {each.declared}"]
 
 

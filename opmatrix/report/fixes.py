@@ -1,6 +1,7 @@
 """What each No needs, and the order in which the fixes unlock the most usage."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ def _unexplained(verdict: Verdict, plain: Cell | None) -> str:
 def in_order_of_gain(blocked: Sequence[Blocked]) -> Iterator[tuple[frozenset[Fix], list[Blocked]]]:
     """Steps of fixes, each with the cells that it turns Yes after the steps before it.
 
-    A step holds several fixes where a cell needs them all. Wrong results come first, then the most usage per fix.
+    A step holds several fixes where a cell needs them all. Wrong results come first, then the most usage.
     """
     waiting: dict[frozenset[Fix], list[Blocked]] = {}
     for cell in blocked:
@@ -104,10 +105,16 @@ def in_order_of_gain(blocked: Sequence[Blocked]) -> Iterator[tuple[frozenset[Fix
     def touching(step: frozenset[Fix]) -> set[frozenset[Fix]]:
         return {fixes for fix in step for fixes in wanting[fix] if fixes in waiting}
 
-    def rank(step: frozenset[Fix]) -> tuple[bool, float, float, list[Fix]]:
-        shares = sorted(cell.share for fixes in touching(step) if fixes <= step for cell in waiting[fixes])
-        later = all(fix.need != "wrong_result" for fix in step)
-        return later, -sum(shares) / len(step), -len(shares) / len(step), sorted(step)
+    def own_gain(fixes: frozenset[Fix]) -> tuple[float, int]:
+        return math.fsum(cell.share for cell in waiting[fixes]), len(waiting[fixes])
+
+    def rank(step: frozenset[Fix]) -> tuple[bool, bool, float, int, list[Fix]]:
+        gains = {fixes: own_gain(fixes) for fixes in touching(step) if fixes <= step}
+        can_wait = all(fix.need != "wrong_result" for fix in step)
+        # A kernel that pays well by itself is not to vanish in a bundle.
+        part_pays_better = any(gain >= gains[step] for fixes, gain in gains.items() if fixes != step)
+        shares, counts = zip(*gains.values(), strict=True)
+        return can_wait, part_pays_better, -math.fsum(shares), -sum(counts), sorted(step)
 
     queue = sorted(map(rank, waiting))
     while queue:

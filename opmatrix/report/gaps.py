@@ -121,7 +121,7 @@ def gaps_page(gaps: Gaps, matrix: Matrix) -> Page:
         [describe_basis(matrix.basis), describe_selection(matrix), outcome if gaps.gaps else "No cell is No."],
         [
             Section("Silent wrong results", columns, list(map(_row, wrong))),
-            Section("Gaps, by the usage that each fix unlocks", columns, list(map(_row, gaps.gaps[len(wrong) :]))),
+            Section("Gaps, by the usage that closing them unlocks", columns, list(map(_row, gaps.gaps[len(wrong) :]))),
             Section(
                 "Operators with no OpInfo",
                 [Column("operator", "code"), Column("uses", "number"), Column("samples")],
@@ -136,13 +136,17 @@ def gaps_page(gaps: Gaps, matrix: Matrix) -> Page:
 
 
 def _row(gap: Gap) -> list[str]:
-    reach = f"{some(gap.operators)} under {', '.join(gap.transforms)}."
+    first, *others = dict.fromkeys(each.kernel or each.operator or "" for each in gap.missing)
+    needs = dict.fromkeys(NEEDS[each.need] for each in gap.missing)
+    detail = [f"Together with {', '.join(others)}."] if others else []
+    detail.append(f"Unlocks {some(gap.operators)} under {', '.join(gap.transforms)}.")
+    detail += [] if all(each.kernel for each in gap.missing) else [gap.cells[0].detail]
     return [
         _fine_percent(gap.unlocks),
         _fine_percent(gap.running_total),
-        ", ".join(dict.fromkeys(NEEDS[each.need] for each in gap.missing)),
-        ", ".join(each.kernel or each.operator or "" for each in gap.missing),
-        reach if all(each.kernel for each in gap.missing) else f"{reach} {gap.cells[0].detail}",
+        ", ".join(needs),
+        first + (f" +{len(others)}" if others else ""),
+        " ".join(detail),
     ]
 
 

@@ -3,12 +3,14 @@
 from msgspec.structs import replace
 
 from opmatrix.core.errors import OpmatrixError, warn
+from opmatrix.core.matrix import Row
 from opmatrix.core.names import Names
 from opmatrix.core.ranking import Ranking
 from opmatrix.core.records import Build, Catalog
-from opmatrix.core.rule import Evidence
-from opmatrix.core.snapshot import Snapshot, decode_snapshot, locate_snapshot, read_json
+from opmatrix.core.rule import Cell, Evidence
+from opmatrix.core.snapshot import Snapshot, decode_snapshot, locate_snapshot, missing_shards, read_json
 from opmatrix.core.transforms import TRANSFORMS, transform_names
+from opmatrix.core.verdict import Source
 from opmatrix.report.diff import Cells, Diff, Side, compare
 from opmatrix.report.document import decode_report, is_report
 from opmatrix.workspace.settings import Settings
@@ -37,8 +39,10 @@ class _Measured:
     """Its cells are decided now, by the same rule and exemptions as the other side's."""
 
     def __init__(self, source: str, snapshot: Snapshot, settings: Settings) -> None:
-        self._workspace = workspace = Workspace(replace(settings, snapshot=(source,)))
-        workspace.snapshot = snapshot
+        if missing := missing_shards(snapshot):
+            warn(f"{source} lacks shard {', '.join(missing)}, so those operators are not compared.")
+        self._snapshot = snapshot
+        self._workspace = workspace = self._open(replace(settings, snapshot=(source,)))
         self.catalog = snapshot.catalog
         self.ranking = workspace.github_ranking
         probed = snapshot.settings
@@ -47,8 +51,24 @@ class _Measured:
         self.transforms = {name for cells in snapshot.measurements.values() for name in cells}
 
     def cells(self, rows: set[str], transforms: list[str]) -> Cells:
-        matrix = self._workspace.matrix(sorted(rows & self.rows), transforms)
-        return {row.name: {name: cell.verdict for name, cell in row.cells.items()} for row in matrix.rows}
+        workspace, open_rows = self._workspace, sorted(rows & self.rows)
+        decided: list[Row] = []
+        if workspace.evidence == "both":
+            # Declarations cost most of the time, and decide only where a run does not.
+            by_runs = self._open(replace(workspace.settings, evidence="measured")).matrix(open_rows, transforms).rows
+            decided = [row for row in by_runs if all(map(_is_measured, row.cells.values()))]
+            open_rows = sorted(set(open_rows) - {row.name for row in decided})
+        decided += workspace.matrix(open_rows, transforms).rows
+        return {row.name: {name: cell.verdict for name, cell in row.cells.items()} for row in decided}
+
+    def _open(self, settings: Settings) -> Workspace:
+        workspace = Workspace(settings)
+        workspace.snapshot = self._snapshot
+        return workspace
+
+
+def _is_measured(cell: Cell) -> bool:
+    return cell.unexempted.source is Source.MEASURED
 
 
 def diff_of(before: str, after: str, settings: Settings) -> Diff:

@@ -5,7 +5,7 @@ from expecttest import assert_expected_inline
 
 from opmatrix.core.records import Measurement
 from tests.builders import failed, opinfo, write_snapshot
-from tests.skiplists.support import HEADER
+from tests.skiplists.support import HEADER, source
 
 TESTS = f"""{HEADER}\
 shared = {{
@@ -73,11 +73,11 @@ half      t.py:7
     Passes vjp. Keep it for jvpvjp. Declared: xfail for half
 fixed     t.py:6
     Passes vjp, jvpvjp. Declared: xfail for fixed: used to crash
-fine      t.py:10
-    Passes vjp, jvpvjp (the probe has no samples of this variant). Declared: xfail for fine (own)
-flagged   no entry
+flagged   its OpInfo
     Passes jvp, vmapjvp, fast_vmapjvp. Declared: The OpInfo of flagged has supports_autograd without
     supports_forward_ad.
+fine      t.py:10
+    Passes vjp, jvpvjp (the probe has no samples of this variant). Declared: xfail for fine (own)
 
 Entries that name no OpInfo
 operator    place
@@ -123,6 +123,14 @@ def test_the_checkouts_own_list_settles_a_variant(as_json, options):
     assert strays() == [("gone", True), ("fine", True)]
     Path("functorch_additional_op_db.py").write_text("db = [OpInfo('fine', variant_test_name='own')]", encoding="utf-8")
     assert strays() == [("gone", True)]
+
+
+def test_an_in_place_variant_that_the_body_leaves_out(as_json):
+    write_snapshot(Path("s.json"), {"add": {}, "add_": {}}, opinfos=[opinfo("add", inplace=("add_",))])
+    text = source(test="test_op_has_batch_rule", body="self.check(op, skip_inplace=('add',))")
+    Path("t.py").write_text(text, encoding="utf-8")
+    [found] = as_json("audit", "--snapshot", "s.json", "--skip-list", "t.py", "--ops", "add*")["skips_that_pass"]
+    assert (found["operator"], found["kind"], found["passes"]) == ("add_", "inplace_skip", ["fast_vmap"])
 
 
 def test_strict_gates(cli, options):

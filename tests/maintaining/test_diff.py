@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 
 from opmatrix.core.records import Measurement
 from opmatrix.core.resources import PACKAGE
-from tests.builders import failed, write_snapshot
+from tests.builders import failed, opinfo, write_snapshot
 
 USAGE = {"cat": 50, "solve": 30, "histc": 10, "nn.functional.gelu": 5, "slow": 3, "old": 1, "new": 1}
 SLOW = failed("fallback", "vmap loops.", ["aten::histc"])
@@ -109,12 +109,28 @@ def test_an_error_that_turns_into_a_wrong_result_is_a_regression(as_json):
     assert [[each["transform"] for each in document[kind]] for kind in ("regressed", "changed")] == [["vmap"], ["jvp"]]
 
 
+def test_declarations_decide_where_a_run_does_not(as_json):
+    opinfos = [opinfo("x", supports_forward_ad=False)]
+    write_snapshot(Path("one.json"), {"x": {"jvp": Measurement(inconclusive=1)}}, opinfos=opinfos)
+    write_snapshot(Path("two.json"), {"x": {}})
+    [fixed] = as_json("diff", "one.json", "two.json")["fixed"]
+    assert fixed["before"]["cause"] == "no_forward_ad"
+    assert as_json("diff", "one.json", "two.json", "--evidence", "measured")["fixed"] == []
+
+
+def test_forward_mode_of_triangular_solve_was_fixed_between_shipped_releases(as_json):
+    fixed = as_json("diff", "2.13.0", "2.16.0", "--transforms", "jvp")["fixed"]
+    assert [each["before"]["cause"] for each in fixed if each["operator"] == "triangular_solve"] == ["wrong_result"]
+
+
 def test_usage_orders_and_selects(as_json):
     Path("mine.csv").write_text("operator,count\nhistc,9\nsolve,1\n", encoding="utf-8")
     assert changes(as_json("diff", "a.json", "b.json.gz", "--usage", "mine.csv"))["fixed"][0] == ("histc", "fast_vmap")
     assert changes(as_json("diff", "a.json", "b.json.gz", "--usage", "mine.csv", "--top", "1")) == {
         "fixed": [("histc", "fast_vmap")],
-        "regressed": [], "added": [], "removed": [],
+        "regressed": [],
+        "added": [],
+        "removed": [],
     }
 
 

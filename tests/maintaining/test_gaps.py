@@ -58,18 +58,18 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot s.json, then decl
 Silent wrong results
 unlocks   total  needs            in
  0.050%  0.050%  correct results  __rpow__
-    __rpow__ under jvp. torch.op(float32[3]): got 1 | expected <b>2</b>, ask @someone
+    Unlocks __rpow__ under jvp. torch.op(float32[3]): got 1 | expected <b>2</b>, ask @someone
 
-Gaps, by the usage that each fix unlocks
+Gaps, by the usage that closing them unlocks
 unlocks    total  needs            in
 10.000%  10.050%  batching rule    aten::put_
-    put, take under fast_vmap.
+    Unlocks put, take under fast_vmap.
  7.500%  17.550%  batching rule    aten::histc
-    histc under fast_vmap.
+    Unlocks histc under fast_vmap.
  5.000%  22.550%  forward formula  aten::_cdist_forward
-    cdist under jvp.
+    Unlocks cdist under jvp.
  2.450%  25.000%  batching rule    aten::ormqr
-    ormqr under fast_vmap.
+    Unlocks ormqr under fast_vmap.
 
 Operators with no OpInfo
 operator  uses  samples
@@ -127,7 +127,7 @@ def test_markdown_keeps_names_and_messages_as_text(cli, snapshot):
 
 
 def test_limit_colour_and_narrow_terminals(cli, snapshot, monkeypatch):
-    assert "(1 of 3 rows; --limit 0 lists all)" in cli("gaps", *snapshot, "--limit", "1").stdout
+    assert "(1 of 4 rows; --limit 0 lists all)" in cli("gaps", *snapshot, "--limit", "1").stdout
     monkeypatch.setenv("COLUMNS", "40")
     narrow = cli("gaps", *snapshot).stdout
     assert max(map(len, narrow.splitlines())) <= 40 and "aten::_cdist_forward" in narrow

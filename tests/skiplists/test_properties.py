@@ -63,7 +63,11 @@ def really_run(text, flags):
         "skip": lambda name, variant="", device_type=None: ("skip", name, variant, device_type, object()),
         "skipOps": skip_ops,
         "ops": lambda *arguments, **keywords: lambda function: function,
-        "op_db": [], "additional_op_db": [], "TestCase": object, "torch": SimpleNamespace(float=None), **flags,
+        "op_db": [],
+        "additional_op_db": [],
+        "TestCase": object,
+        "torch": SimpleNamespace(float=None),
+        **flags,
     }
     exec(text.removeprefix(HEADER), names)
     return found
