@@ -203,7 +203,8 @@ def _two_against_one(problem: Problem, derivative: Tensors, mode: Mode) -> Outco
     miss = witnesses.projected(mode, derivative, numeric)
     if not miss.different:
         return inconclusive(_SLIGHT)
-    if has_repeated_indices(problem.first):
+    # Forward mode repeats the call's own writes, which on the CPU land in the same order.
+    if (mode == "reverse" or problem.primals[0].device.type != "cpu") and has_repeated_indices(problem.first):
         return inconclusive("its indices repeat, which derivative formulas need not allow for")
     if doubt := doubt_about(problem.function, problem.first, nudge=False):
         return inconclusive(doubt)
