@@ -13,19 +13,18 @@ import msgspec
 from opmatrix.core.children import claim_stdout
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.messages import brief
-from opmatrix.core.records import ProbeSettings
+from opmatrix.core.records import ProbeSettings, device_type
 from opmatrix.probe.protocol import Reply, Start, Task
 
 
 def main() -> None:
     replies = claim_stdout()
-    lines = _lines_from_parent()
 
     def send(reply: Reply) -> None:
         replies.write(msgspec.json.encode(reply) + b"\n")
         replies.flush()
 
-    start = msgspec.json.decode(lines.get(), type=Start)
+    start = msgspec.json.decode(sys.stdin.buffer.readline(), type=Start)
     warnings.simplefilter("ignore")
     try:
         from opmatrix.probe.measure import measure_row
@@ -38,6 +37,7 @@ def main() -> None:
         send(Reply(error=str(error) if isinstance(error, OpmatrixError) else f"torch failed to load: {brief(error)}"))
         return
     watch = Watch(Path(os.fsdecode(start.position_file)), partial(_end_if_spoilt, start.settings.device))
+    lines = _lines_from_parent()  # not before the imports: on Windows, loading a DLL waits for a pending read
     send(Reply())
     while True:
         task = msgspec.json.decode(lines.get(), type=Task)
@@ -81,7 +81,7 @@ def _prepare(settings: ProbeSettings) -> None:
 
 def _end_if_spoilt(device: str) -> None:
     """A device-side assert fails every later call in the process, so it counts as a crash of the step before."""
-    if device != "cpu":
+    if device_type(device) != "cpu":
         import torch
 
         try:
