@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 from opmatrix.core.records import OP_DB, with_variant
 from opmatrix.core.terminal import Terminal
 from opmatrix.core.text import one_line
 from opmatrix.core.transforms import TRANSFORMS
 from opmatrix.core.verdict import Cause, Support, Verdict
-from opmatrix.report.explanation import CellEvidence, Explanation, OperatorEvidence, OpInfoNote
+from opmatrix.report.explanation import CellEvidence, DeclarationNote, Explanation, OperatorEvidence, OpInfoNote
 from opmatrix.report.wording import CAUSE_MEANINGS, describe_share, describe_verdict
 
 _STYLES = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
@@ -19,9 +20,9 @@ _LABEL_WIDTH = 11
 def explanation_text(explanation: Explanation, terminal: Terminal) -> str:
     blocks = list(_question_blocks(explanation, terminal))
     if operator := explanation.operator:
-        silence = _common_silence(operator)
-        blocks.append(_heading(explanation, operator, silence, terminal))
-        blocks += [_cell_block(name, cell, silence, terminal) for name, cell in operator.cells.items()]
+        common = _common(operator)
+        blocks.append(_heading(explanation, operator, common, terminal))
+        blocks += [_cell_block(name, cell, common, terminal) for name, cell in operator.cells.items()]
         blocks += _release_blocks(operator, terminal)
         if any(cell.repro for cell in operator.cells.values()):
             blocks.append(terminal.wrap("Add --repro for a script that shows each measured No."))
@@ -46,15 +47,32 @@ def _question_blocks(explanation: Explanation, terminal: Terminal) -> Iterator[s
         yield terminal.wrap("opmatrix check runs the transforms on your own code, and finds the line that is to blame.")
 
 
-def _common_silence(operator: OperatorEvidence) -> Verdict | None:
-    """The declared Unknown, such as for want of test files, that would otherwise repeat under each measured cell."""
-    declared = [cell.declared for cell in operator.cells.values() if cell.measured]
+class _Common(NamedTuple):
+    """What would repeat under every transform, and so goes in the heading."""
+
+    silence: Verdict | None
+    """A declared Unknown, such as for want of test files, where the runs decide."""
+    declarations: list[DeclarationNote]
+
+
+def _common(operator: OperatorEvidence) -> _Common:
+    cells = list(operator.cells.values())
+    declared = [cell.declared for cell in cells if cell.measured]
     unknowns = [each for each in declared if each and each.support is Support.UNKNOWN]
-    return unknowns[0] if len(unknowns) > 1 and len(set(unknowns)) == 1 else None
+    everywhere = [each for each in cells[0].declarations if all(each in cell.declarations for cell in cells)]
+    return _Common(
+        unknowns[0] if len(unknowns) > 1 and len(set(unknowns)) == 1 else None, everywhere if cells[1:] else []
+    )
 
 
-def _heading(explanation: Explanation, operator: OperatorEvidence, silence: Verdict | None, terminal: Terminal) -> str:
+def _declaration_fact(note: DeclarationNote) -> tuple[str, str]:
+    harmless = note.kind in ("other", "tolerance")
+    return "no skip" if harmless else "active" if note.active else "inactive", note.description
+
+
+def _heading(explanation: Explanation, operator: OperatorEvidence, common: _Common, terminal: Terminal) -> str:
     usage = f"{round(operator.usage, 3):,} by {operator.ranking}, {describe_share(operator.usage_share)} of all"
+    silence = common.silence
     facts = [
         ("APIs", ", ".join(operator.apis)),
         ("usage", usage if operator.usage else f"not in {operator.ranking}"),
@@ -63,6 +81,7 @@ def _heading(explanation: Explanation, operator: OperatorEvidence, silence: Verd
         ("see also", ", ".join(operator.namesakes)),
         ("rests on", explanation.rests_on),
         ("declared", f"Unknown, unless a transform below says otherwise: {silence.detail}" if silence else ""),
+        *map(_declaration_fact, common.declarations),
     ]
     return "\n".join([terminal.paint(one_line(operator.name), "bold"), *_facts(facts, terminal)])
 
@@ -81,7 +100,7 @@ def _facts(facts: list[tuple[str, str]], terminal: Terminal) -> list[str]:
     return [terminal.wrap(text, indent=2, label=label.ljust(_LABEL_WIDTH)) for label, text in facts if text]
 
 
-def _cell_block(transform: str, cell: CellEvidence, silence: Verdict | None, terminal: Terminal) -> str:
+def _cell_block(transform: str, cell: CellEvidence, common: _Common, terminal: Terminal) -> str:
     verdict = cell.verdict
     facts = []
     if entry := cell.exemption:
@@ -95,11 +114,11 @@ def _cell_block(transform: str, cell: CellEvidence, silence: Verdict | None, ter
             ("needs", ", ".join(measured.conditions)),
         ]
     if declared := cell.declared:
-        facts.append(("declared", "" if declared == silence else _with_detail(declared)))
+        facts.append(("declared", "" if declared == common.silence else _with_detail(declared)))
         facts += [
-            ("active" if each.active else "inactive", each.description)
+            _declaration_fact(each)
             for each in cell.declarations
-            if each.description not in declared.detail
+            if each.description not in declared.detail and each not in common.declarations
         ]
     if verdict.support is Support.UNKNOWN and not entry and verdict not in (measured, declared):
         facts.append(("why", verdict.detail))

@@ -225,6 +225,8 @@ def test_a_variant_for_another_device_is_named_once(cli, tmp_path):
     assert text.count("triton") == 1
 
 
-def test_the_want_of_test_files_is_said_once(cli, tmp_path):
-    text = cli("explain", "cat", "--snapshot", write_snapshot(tmp_path / "s.json", {"cat": {}})).stdout
-    assert text.count("No test files were read") == 1
+def test_what_holds_for_every_transform_is_said_once(cli, tmp_path):
+    opinfos = [opinfo("cat", decorators=(Declaration("other", "cat", "", reason="skipCPUIfNoLapack"),))]
+    text = cli("explain", "cat", "--snapshot", write_snapshot(tmp_path / "s.json", {"cat": {}}, opinfos=opinfos)).stdout
+    assert text.count("No test files were read") == text.count("skipCPUIfNoLapack") == 1
+    assert "  no skip    other for cat" in text
