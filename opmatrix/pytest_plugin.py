@@ -30,27 +30,30 @@ class _Tracer:
     """One trace for each process that runs tests, relabelled at each test, so that a fixture's threads stay in it."""
 
     def __init__(self, config: pytest.Config) -> None:
-        from opmatrix.usage.tracing import plan_trace
+        from opmatrix.usage.database import prepare
 
         self._config = config
         self._session: Session | None = None
         self._notes: dict[str, None] = {}
-        path = config.invocation_params.dir / Path(config.getoption("opmatrix_trace")).expanduser()
-        level, shapes = config.getoption("opmatrix_level"), config.getoption("opmatrix_shapes")
+        self._path = config.invocation_params.dir / Path(config.getoption("opmatrix_trace")).expanduser()
         try:
-            self._plan = plan_trace(path, "pytest", "pytest", level, shapes)
+            prepare(self._path)  # without torch, which the controller of xdist has no use for
         except OpmatrixError as error:
             raise pytest.UsageError(str(error)) from None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
-        from opmatrix.usage.tracing import Session
+        from opmatrix.usage.tracing import Session, plan_trace
 
         label, file = item.nodeid, item.nodeid.partition("::")[0]
         if self._session:
             self._session.relabel(label, file)
         else:
-            self._session = Session(self._plan._replace(label=label, file=file))
+            level, shapes = self._config.getoption("opmatrix_level"), self._config.getoption("opmatrix_shapes")
+            try:
+                self._session = Session(plan_trace(self._path, label, file, level, shapes))
+            except OpmatrixError as error:
+                pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._session:
@@ -70,6 +73,6 @@ class _Tracer:
         self._notes.update(dict.fromkeys(getattr(node, "workeroutput", {}).get("opmatrix", ())))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        terminalreporter.write_sep("-", f"opmatrix usage database: {self._plan.path}")
+        terminalreporter.write_sep("-", f"opmatrix usage database: {self._path}")
         for note in self._notes:
             terminalreporter.write_line(note)

@@ -1,7 +1,8 @@
 """The mode stacks, and the other private parts of torch that the tracer needs."""
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ _ATEN = "tracing ATen operators"
 
 graph_task: Callable[[], int] = require("torch._C._current_graph_task_id", "telling backward from forward")
 """Which backward pass this thread is in, or -1."""
-function_mode_enabled: Callable[[], bool] = require("torch._C._is_torch_function_mode_enabled", _APIS)
+is_jit_tracing: Callable[[], bool] = require("torch.jit.is_tracing", _APIS)
 without_torch_function: Callable[[], AbstractContextManager[None]] = require("torch._C.DisableTorchFunction", _APIS)
 
 
@@ -75,30 +76,24 @@ def dispatch_modes() -> ModeStack:
     )
 
 
-def is_own_dispatch_mode(mode: Any) -> bool:
-    return isinstance(mode, _dispatch_mode_class())
-
-
-def new_dispatch_mode(handler: Callable[..., Any]) -> Any:
-    """A mode that passes `(operator, args, kwargs)` to `handler`."""
-    mode = _dispatch_mode_class()()
-    mode.handler = handler
-    return mode
-
-
 @cache
-def _dispatch_mode_class() -> Any:
-    class Mode(require("torch.utils._python_dispatch.TorchDispatchMode", _ATEN)):  # type: ignore[misc]
+def dispatch_mode_class(handler: type) -> Any:
+    """A dispatch mode with the methods of `handler`. It is made on first use, since tracing APIs can do without."""
+
+    class Mode(handler, require("torch.utils._python_dispatch.TorchDispatchMode", _ATEN)):  # type: ignore[misc]
         supports_higher_order_operators = True
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
             return False  # the compiler is off while tracing, and the wrapper that keeps it out costs more than we do
 
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return self.handler(func, args, kwargs or {})
-
     return Mode
+
+
+def direct_call(operator: Any) -> Callable[..., Any]:
+    """What calling an operator comes down to, less one Python frame."""
+    is_plain = type(operator) is find("torch._ops.OpOverload")
+    return getattr(operator, "_op", operator) if is_plain else operator  # type: ignore[no-any-return]
 
 
 class Schema(NamedTuple):
@@ -136,6 +131,12 @@ def graph_capturers() -> list[tuple[Any, str]]:
     return [(module, name) for path, name in places if hasattr(module := find(path), name)]
 
 
+def data_loader_signal_setup() -> list[tuple[Any, str]]:
+    """The function with which a DataLoader's worker installs its own handler of SIGTERM."""
+    module, name = find("torch.utils.data._utils.signal_handling"), "_set_worker_signal_handlers"
+    return [(module, name)] if hasattr(module, name) else []
+
+
 def prepare_to_replace_has_torch_function(function: Callable[..., Any]) -> None:
     """TorchScript and the compiler know the original by identity. Teach one the new, and let the other see the old."""
     if handlers := find("torch._dynamo.variables.torch.TorchInGraphFunctionVariable._get_handlers"):
@@ -163,7 +164,9 @@ def kernel_calls(found: Callable[[KernelCall], None]) -> Iterator[None]:
     settings = require("torch._C._profiler._ExperimentalConfig", feature)(capture_overload_names=True)
     profiler: Any = torch.autograd.profiler.profile(use_kineto=True, experimental_config=settings)
     try:
-        with profiler:
+        with ExitStack() as running:
+            with _quiet_kineto():
+                running.enter_context(profiler)
             yield
     finally:
         events = profiler.kineto_results.experimental_event_tree() if profiler.kineto_results else []
@@ -176,6 +179,18 @@ def kernel_calls(found: Callable[[KernelCall], None]) -> Iterator[None]:
                 within = name
             backward = backward or event.name.startswith("autograd::engine::evaluate_function")
             waiting += [(child, backward, within) for child in event.children]
+
+
+@contextmanager
+def _quiet_kineto() -> Iterator[None]:
+    """It reads this variable once, and would otherwise add two lines to the program's stderr for each label."""
+    chosen = "KINETO_LOG_LEVEL" in os.environ
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    try:
+        yield
+    finally:
+        if not chosen:
+            del os.environ["KINETO_LOG_LEVEL"]
 
 
 @cache

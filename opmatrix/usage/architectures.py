@@ -67,8 +67,13 @@ def recipes() -> dict[str, Recipe]:
     seq2seq = {**ids, **both_halves, "d_model": 32, "decoder_start_token_id": 1}
     waves = {
         **encoder,
-        "conv_dim": (16, 16), "conv_stride": (4, 4), "conv_kernel": (8, 8), "layerdrop": 0.0, "mask_time_prob": 0.0,
-        "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2,
+        "conv_dim": (16, 16),
+        "conv_stride": (4, 4),
+        "conv_kernel": (8, 8),
+        "layerdrop": 0.0,
+        "mask_time_prob": 0.0,
+        "num_conv_pos_embeddings": 8,
+        "num_conv_pos_embedding_groups": 2,
     }
     blocks = {"block_out_channels": (16, 32), "layers_per_block": 1, "norm_num_groups": 8}
     heads = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 2}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opmatrix.internals.tracing import Schema, without_torch_function
+from opmatrix.internals.tracing import Schema, is_jit_tracing, without_torch_function
 from opmatrix.usage.profiles import ONLY_NONE, Profile
 
 
@@ -37,7 +37,7 @@ def _profile(tensor: torch.Tensor | None) -> Profile:
         return ONLY_NONE
     sizes = None
     # While torch.jit.trace runs, reading a size would add nodes to the program's graph.
-    if tensor.layout == torch.strided and not tensor.is_nested and not torch.jit.is_tracing():
+    if tensor.layout == torch.strided and not tensor.is_nested and not is_jit_tracing():
         sizes = tuple(size if type(size) is int else None for size in tensor.shape)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Profile(True, False, dtype, str(tensor.device), sizes, tensor.requires_grad and torch.is_grad_enabled())

@@ -72,7 +72,7 @@ def operator_name(spelling: str) -> str:
 
 
 class _File:
-    """Reads YAML nodes rather than values, so that errors have lines, and version 1.10 and hash 0123 stay as written."""
+    """Reads YAML nodes, not values, so that errors have lines, and version 1.10 and hash 0123 stay as written."""
 
     def __init__(self, path: Path, what: str) -> None:
         self.path = path
@@ -102,8 +102,9 @@ class _File:
                 sizes[anchor] = total - start
             total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
             if len(opened) > DEPTH_LIMIT or total > VALUES_LIMIT:
+                line = event.start_mark.line + 1 if event.start_mark else 1
                 raise OpmatrixError(
-                    f"{self.path}:{event.start_mark.line + 1}: past the limit of {DEPTH_LIMIT} levels of nesting or "
+                    f"{self.path}:{line}: past the limit of {DEPTH_LIMIT} levels of nesting or "
                     f"{VALUES_LIMIT:,} values, aliases included."
                 )
 

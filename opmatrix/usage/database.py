@@ -117,7 +117,7 @@ def refuse_to_overwrite(output: Path | None) -> None:
         raise OpmatrixError(f"{output}: this is a database, and the output would replace it. Name another file.")
 
 
-def prepare(path: Path, torch_version: str, overridable: Iterable[str]) -> None:
+def prepare(path: Path, torch_version: str = "", overridable: Iterable[str] = ()) -> None:
     """Create the database, or check that it can be added to. `overridable` is read once for each torch version."""
     with _writing(path) as connection:
         if not connection.execute("SELECT 1 FROM overridable WHERE torch = ?", (torch_version,)).fetchone():

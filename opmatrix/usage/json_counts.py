@@ -29,6 +29,8 @@ def read_json_counts(text: str, place: str) -> list[Entry]:
         raise OpmatrixError(f"{place}:{error.lineno}: not valid JSON: {error.msg}. {_REMEDY}") from None
     except (RecursionError, ValueError):
         raise OpmatrixError(f"{place}: this JSON is nested too deeply, or a number is too long. {_REMEDY}") from None
+    if not isinstance(document, list):
+        raise OpmatrixError(f"{place}:1: this JSON is neither an object nor a list. {_REMEDY}")
     if isinstance(document, _Object) and isinstance(inner := document.member(_LISTS), list):
         document = inner  # such as the output of `opmatrix usage --format json`
     records = list(_records(document, place))
@@ -61,7 +63,7 @@ def _records(document: list[Any], place: str) -> Iterator[tuple[str, Any, Any]]:
             if calls is _ABSENT and any(isinstance(value, int | float) for _, value in item):
                 name = None  # its count has a title that we do not know
         elif isinstance(item, list | tuple) and len(item) == 2:
-            name, calls, labels = *item, _ABSENT
+            name, calls, labels = item[0], item[1], _ABSENT
         else:
             name, calls, labels = item, _ABSENT, _ABSENT
         if not isinstance(name, str):

@@ -28,7 +28,7 @@ def overview_text(overview: Overview, terminal: Terminal) -> str:
         header = ("API", "forward", "backward", "labels", "operator")
         section(_title("API", operators), terminal.table(header, rows, "lrrrl"))
     if metadata:
-        section(_title("metadata API", metadata) + ", which weigh nothing", words([api.name for api in metadata]))
+        section(_title("metadata API", metadata) + ", without weight", words([api.name for api in metadata]))
     if overview.aten:
         table = terminal.table(
             ("operator", "forward", "backward", "labels"), [(op.name, *_figures(op)) for op in overview.aten], "lrrr"

@@ -4,9 +4,9 @@ _QUESTIONS = """
     data data_ptr const_data_ptr dense_dim device dim dim_order dtype element_size get_device has_names itemsize layout
     name names nbytes ndim ndimension nelement numel qscheme shape size sparse_dim storage storage_offset storage_type
     stride untyped_storage sym_numel sym_size sym_storage_offset sym_stride sym_is_contiguous can_cast promote_types
-    result_type broadcast_shapes _base _cdata _has_symbolic_sizes_strides _python_dispatch _version
+    result_type _base _cdata _has_symbolic_sizes_strides _python_dispatch _version
     _has_compatible_shallow_copy_type _get_current_device_index _parse_to _assert
-    __cuda_array_interface__ __dlpack_device__ __len__ __get__ __set__
+    __cuda_array_interface__ __dlpack_device__ __len__
 """
 _AUTOGRAD = """
     backward grad grad_dtype grad_fn output_nr register_hook register_post_accumulate_grad_hook requires_grad
@@ -28,7 +28,7 @@ def is_metadata(spelling: str) -> bool:
         last = name.partition("::")[2].partition(".")[0]
     elif name.startswith(("ops.", "aten.")):
         last = [*name.removeprefix("ops.").split("."), ""][1]
-    elif name.endswith(("_descriptor.__get__", ".__set__", ".__delete__")):
+    elif name.endswith(("_descriptor.__get__", "property.__get__", ".__set__", ".__delete__")):
         return True
     else:
         last = name.removesuffix(".__get__").rpartition(".")[2]

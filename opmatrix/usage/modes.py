@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opmatrix.internals import tracing as internals
-from opmatrix.internals.tracing import FUNCTION_MODES, Schema, function_mode_enabled, graph_task
+from opmatrix.internals.tracing import FUNCTION_MODES, Schema, graph_task
 from opmatrix.runtime.naming import NAMESPACES, api_name
 from opmatrix.usage import unseen
 from opmatrix.usage.arguments import api_arguments, aten_arguments
@@ -22,6 +22,9 @@ from opmatrix.usage.recording import Recording
 _MOST_CALLABLES_TO_REMEMBER = 20_000  # a library may pass a new closure with every call
 _STARTS_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _BOUND_GETTER = type(vars(type)["__name__"].__get__)
+_PLAIN = frozenset({torch.Tensor})
+_NO_KEYWORDS: dict[str, Any] = {}
+_push_function_mode, _pop_function_mode, _function_modes, _ = FUNCTION_MODES
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
@@ -36,8 +39,15 @@ class _Api(NamedTuple):
     starts_backward: bool
 
 
+class _Operator(NamedTuple):
+    operator: Any
+    call: Callable[..., Any]
+    schema: Schema
+    sites: tuple[Site, Site]
+
+
 _apis: dict[int, _Api] = {}
-_schemas: dict[int, tuple[Any, Schema, tuple[Site, Site]]] = {}
+_operators: dict[int, _Operator] = {}
 
 
 def name_of(function: Any) -> str:
@@ -62,6 +72,12 @@ def _describe(function: Any) -> _Api:
     in_python = starts_backward or (inspect.isfunction(function) and not internals.is_tensor_method(function))
     api = _apis[id(owner)] = _Api(owner, name, _sites("api", name), is_metadata(name), in_python, starts_backward)
     return api
+
+
+def _describe_operator(operator: Any) -> _Operator:
+    schema = internals.schema_of(operator)
+    _operators[id(operator)] = _Operator(operator, internals.direct_call(operator), schema, _sites("aten", schema.name))
+    return _operators[id(operator)]
 
 
 class ApiMode(TorchFunctionMode):
@@ -94,15 +110,15 @@ class _InsideMode(ApiMode):
 
     def run(self, types: Any, args: Any, kwargs: Any) -> Any:
         # Stepping in skips whoever else would have been asked about this call, which would change the program.
-        if _redispatch is None or FUNCTION_MODES.size() or any(kind is not torch.Tensor for kind in types):
+        if _redispatch is None or _function_modes() or not _PLAIN.issuperset(types):
             for recording in self.top.recordings:
                 recording.note(unseen.INSIDE_FUNCTIONS if _redispatch else unseen.INSIDE_FUNCTIONS_ON_OLD_TORCH)
             return self.api.function(*args, **kwargs)
-        FUNCTION_MODES.push(self)
+        _push_function_mode(self)
         try:
             return _redispatch(self.api.function, types, args, kwargs)
         finally:
-            FUNCTION_MODES.remove(self)
+            _pop_function_mode()
             if not self.api.starts_backward:
                 self._report()
 
@@ -133,34 +149,30 @@ class _InsideMode(ApiMode):
                     recording.add(site, self.api.name, self.profiles.get(site, {}).items(), count)
 
 
-class _AtenCounter:
-    def __init__(self) -> None:
-        self.recordings: Sequence[Recording] = ()
-        self.shapes = False
+class _AtenMode:
+    """This runs for every kernel, with the processor's caches cold, so each call and frame in it shows."""
 
-    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
-        known = _schemas.get(id(func))
-        if known is None:
-            schema = internals.schema_of(func)
-            known = _schemas[id(func)] = func, schema, _sites("aten", schema.name)
-        _, schema, sites = known
+    recordings: Sequence[Recording] = ()
+    shapes = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
+        _, call, schema, sites = _operators.get(id(func)) or _describe_operator(func)
         arguments = aten_arguments(schema, args, kwargs) if self.shapes else ()
-        site = sites[graph_task() >= 0]
         for recording in self.recordings:
-            recording.add(site, "", arguments)
+            recording.add(sites[graph_task() >= 0], "", arguments)
             if schema.higher_order:
                 recording.note(unseen.inside_higher_order(schema.name))
-        if not function_mode_enabled():
-            return func(*args, **kwargs)
+        if not _function_modes():
+            return call(*args, **kwargs)
         # C++ made this call, in a backward pass or in TorchScript. Passing it on must not look like an API call.
-        if not isinstance(FUNCTION_MODES.top(), ApiMode):
-            with internals.without_torch_function():
-                return func(*args, **kwargs)
-        mode = FUNCTION_MODES.pop()
+        mode = _pop_function_mode()
         try:
-            return func(*args, **kwargs)
+            if isinstance(mode, ApiMode) and not _function_modes():
+                return call(*args, **kwargs)
+            with internals.without_torch_function():
+                return call(*args, **kwargs)
         finally:
-            FUNCTION_MODES.push(mode)
+            _push_function_mode(mode)
 
 
 class _Watch(threading.local):
@@ -169,7 +181,7 @@ class _Watch(threading.local):
     def __init__(self) -> None:
         self.recordings: Sequence[Recording] = ()
         self.api = ApiMode()
-        self.aten = _AtenCounter()
+        self.aten = _AtenMode()
 
 
 _watch = _Watch()
@@ -196,9 +208,9 @@ def watching(recordings: Sequence[Recording], *, profiled: Recording | None = No
             FUNCTION_MODES.push(_watch.api)
             undo.callback(FUNCTION_MODES.remove, _watch.api)
         if for_aten and not _watch.aten.recordings:
-            mode = internals.new_dispatch_mode(_watch.aten)
-            internals.dispatch_modes().push(mode)
-            undo.callback(internals.dispatch_modes().remove, mode)
+            _watch.aten = internals.dispatch_mode_class(_AtenMode)()
+            internals.dispatch_modes().push(_watch.aten)
+            undo.callback(internals.dispatch_modes().remove, _watch.aten)
         undo.callback(_assign, _watch.recordings, _watch.api.recordings, _watch.aten.recordings)
         _assign(recordings, for_apis, for_aten)
         yield
@@ -209,7 +221,7 @@ def paused() -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(FUNCTION_MODES.without(lambda mode: isinstance(mode, ApiMode)))
         if _watch.aten.recordings:
-            undo.enter_context(internals.dispatch_modes().without(internals.is_own_dispatch_mode))
+            undo.enter_context(internals.dispatch_modes().without(lambda mode: isinstance(mode, _AtenMode)))
         undo.callback(_assign, _watch.recordings, _watch.api.recordings, _watch.aten.recordings)
         _assign((), (), ())
         yield

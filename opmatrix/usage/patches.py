@@ -72,6 +72,8 @@ def _install(undo: ExitStack, resume: Resume) -> None:
     wrap(BaseProcess, "start", functools.partial(_start_process, resume))
     wrap(subprocess.Popen, "__init__", _start_program)
     wrap(os, "_exit", lambda end, status: save_everything(then=lambda: end(status)))
+    for module, name in internals.data_loader_signal_setup():
+        wrap(module, name, _set_up_loader_worker)
     for kind in internals.script_callables():
         wrap(kind, "__call__", _call_torchscript)
 
@@ -157,6 +159,13 @@ def _run_process(resume: Resume, plans: Sequence[Plan], process: BaseProcess, ow
         return
     with resume(plans):
         process.run()
+
+
+def _set_up_loader_worker(set_up: Callable[[], None]) -> None:
+    """A persistent worker gets SIGTERM when its parent exits. Torch's handler ends it quietly, and so does ours."""
+    set_up()
+    if watched_by():
+        signal.signal(signal.SIGTERM, lambda number, frame: save_everything(then=lambda: os._exit(0)))
 
 
 @contextmanager

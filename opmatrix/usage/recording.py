@@ -55,7 +55,7 @@ class Recording:
         with self._lock:
             batch, key = self._batch, (site, within)
             batch.counts[key] = batch.counts.get(key, 0) + count
-            if self.plan.shapes:
+            if arguments and self.plan.shapes:
                 for argument, profile in arguments:
                     merge_into(batch.profiles, (site, argument), profile)
         if time.monotonic() > self._next_save:
@@ -75,6 +75,9 @@ class Recording:
         """Save the rest. Threads that outlive the trace may go on counting, but nothing more is saved."""
         try:
             self._save()
+        except KeyboardInterrupt:
+            self._save()  # a first Ctrl-C was meant for the program
+            raise
         finally:
             if self.is_open:
                 _open.remove(self)

@@ -74,7 +74,7 @@ def select_models(models: Sequence[Model], rule: Rule) -> list[Model]:
 
 def everything(rule: Rule) -> dict[str, Any]:
     """The list of a build that is not selective."""
-    origin = {"model_name": rule.model_name, "asset_info": {}, "is_new_style_rule": False}
+    origin: dict[str, Any] = {"model_name": rule.model_name, "asset_info": {}, "is_new_style_rule": False}
     return {"debug_info": [json.dumps(origin)], "include_all_operators": True, "operators": {}, "kernel_metadata": {}}
 
 

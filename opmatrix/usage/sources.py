@@ -101,12 +101,17 @@ def _read_file(source: str, names: Names) -> Iterator[_Use]:
         yield from _read_database(path, names)
         return
     text = read_text(path, "usage file", SIZE_LIMIT)
-    if text.lstrip().startswith(("{", "[")):
+    if text.lstrip().startswith(("{", "[")) or path.suffix.lower() == ".json":
         entries = read_json_counts(text, source)
     else:
         entries = read_table(text, source, cache(lambda word: names.resolve(word) is not None))
     for entry in entries:
-        yield _Use(entry.name, entry.calls, source, 1 if entry.labels is None else entry.labels)
+        if entry.calls is not None:
+            yield _Use(entry.name, entry.calls, source, 1 if entry.labels is None else entry.labels)
+    # Without counts all weigh the same, even one that is listed as a function and as a method.
+    listed = (entry.name for entry in entries if entry.calls is None and not is_metadata(entry.name))
+    for name in dict.fromkeys(names.resolve(name) or name for name in listed):
+        yield _Use(name, 1, source)
 
 
 def _read_database(path: Path, names: Names) -> Iterator[_Use]:

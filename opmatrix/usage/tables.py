@@ -14,8 +14,10 @@ COUNT_TITLES = ("count", "call", "usage", "use", "weight", "frequency", "freq", 
 LABEL_TITLES = ("label", "model")
 _DELIMITERS = "\t;,|"
 _LINES_TO_SNIFF = 200
-_TORCHBENCH_USED = re.compile(r"^\W*=+ *Used APIs *=+", re.IGNORECASE | re.MULTILINE)
-_TORCHBENCH_MISSED = re.compile(r"^\W*=+ *Missed APIs *=+", re.IGNORECASE | re.MULTILINE)
+_ENOUGH = 300
+"""Characters that tell what a line or a title is, however long it is."""
+_TORCHBENCH_USED = re.compile(r"^[^\w\n=]*=+ *Used APIs *=+", re.IGNORECASE | re.MULTILINE)
+_TORCHBENCH_MISSED = re.compile(r"^[^\w\n=]*=+ *Missed APIs *=+", re.IGNORECASE | re.MULTILINE)
 _NAME = re.compile(r"[\w.:]+(?:\(\))?")
 _TOTALS = ("total", "totals", "grandtotal", "subtotal")
 _REMEDY = "Write `name,count` on each line, or only names."
@@ -25,7 +27,8 @@ IsKnown = Callable[[str], bool]
 
 class Entry(NamedTuple):
     name: str
-    calls: float = 1
+    calls: float | None = None
+    """None in a file without counts."""
     labels: float | None = None
     """How many models use it, where the file says so."""
 
@@ -33,6 +36,7 @@ class Entry(NamedTuple):
 class _Row(NamedTuple):
     line: int
     cells: list[str]
+    by_spaces: bool = False
 
 
 class _Columns(NamedTuple):
@@ -44,7 +48,7 @@ class _Columns(NamedTuple):
 
 def title_key(title: str) -> str:
     """A column's title without its case, spaces, punctuation, remark in brackets and plural."""
-    return re.sub(r"\(.*\)|[\W_]", "", title.lower()).removesuffix("s")
+    return re.sub(r"\(.*\)|[\W_]", "", title[:_ENOUGH].lower()).removesuffix("s")
 
 
 def find_title(titles: Sequence[str], wanted: Sequence[str]) -> int | None:
@@ -56,15 +60,7 @@ def read_table(text: str, place: str, is_known: IsKnown) -> list[Entry]:
     """`is_known` says whether a word names an operator, which tells a title or a header from data."""
     if used := _TORCHBENCH_USED.search(text):
         return _torchbench(_TORCHBENCH_MISSED.split(text[used.end() :])[0], place)
-    rows = list(_rows(text, place))
-    start = next((index for index, row in enumerate(rows) if _is_data(row, is_known)), len(rows))
-    headers = [index for index in range(start) if find_title(rows[index].cells, NAME_TITLES + COUNT_TITLES) is not None]
-    if headers:
-        header, rows = rows[headers[-1]], rows[headers[-1] + 1 :]
-        # Joining files repeats the header.
-        rows = [row for row in rows if list(map(title_key, row.cells)) != list(map(title_key, header.cells))]
-    else:
-        header, rows = None, [row for row in rows[:start] if _is_misspelt_data(row, rows[start:])] + rows[start:]
+    header, rows = _header_and_data(list(_rows(text, place)), is_known)
     rows = [row for row in rows if title_key(next(filter(None, row.cells))) not in _TOTALS]
     if not rows:
         return []
@@ -72,6 +68,26 @@ def read_table(text: str, place: str, is_known: IsKnown) -> list[Entry]:
         return [Entry(name) for name in dict.fromkeys(cell for row in rows for cell in row.cells if cell)]
     columns = _titled_columns(header, rows, place) if header else _untitled_columns(rows, place)
     return _entries([_without_split_thousands(row, columns, place) for row in rows], columns, place)
+
+
+def _header_and_data(rows: list[_Row], is_known: IsKnown) -> tuple[_Row | None, list[_Row]]:
+    """Leave out the titles above them."""
+    start = next((index for index, row in enumerate(rows) if _is_data(row, is_known)), len(rows))
+    if start + 1 < len(rows) and len(rows[start].cells) == 1 and _names_both_columns(rows[start + 1]):
+        start += 2  # a title that happens to be an operator's name
+    widest = max((len(row.cells) for row in rows[start:]), default=0)
+    for index in reversed(range(start)):
+        header = rows[index]
+        is_sentence = header.by_spaces and len(header.cells) > widest
+        if not is_sentence and find_title(header.cells, NAME_TITLES + COUNT_TITLES) is not None:
+            titles = list(map(title_key, header.cells))
+            # Joining files repeats the header.
+            return header, [row for row in rows[index + 1 :] if list(map(title_key, row.cells)) != titles]
+    return None, [row for row in rows[:start] if _is_misspelt_data(row, rows[start : start + 1])] + rows[start:]
+
+
+def _names_both_columns(row: _Row) -> bool:
+    return all(find_title(row.cells, titles) is not None for titles in (NAME_TITLES, COUNT_TITLES))
 
 
 def _torchbench(section: str, place: str) -> list[Entry]:
@@ -94,14 +110,14 @@ def _rows(text: str, place: str) -> Iterator[_Row]:
         while cells and not cells[-1]:
             cells.pop()
         if "".join(cells).strip("-:= "):  # a rule under the header says nothing
-            yield _Row(number, cells)
+            yield _Row(number, cells, delimiter == " ")
 
 
 def _delimiter(lines: Iterable[str]) -> str:
     """The commonest separator, not counting commas inside numbers. A space if there is none."""
     votes: Counter[str] = Counter()
     for line in lines:
-        outside_numbers = re.sub(r"(?<![\w.])[0-9][0-9,.]*[0-9](?![\w.])", "0", line.strip())
+        outside_numbers = re.sub(r"(?<![\w.])[0-9][0-9,.]*[0-9](?![\w.])", "0", line.strip()[:_ENOUGH])
         votes[next((mark for mark in _DELIMITERS if mark in outside_numbers), " ")] += 1
     return max(_DELIMITERS + " ", key=lambda mark: votes[mark])
 
@@ -109,7 +125,7 @@ def _delimiter(lines: Iterable[str]) -> str:
 def _split(line: str, delimiter: str) -> list[str]:
     if delimiter != " ":
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    elif match := re.fullmatch(r"\s*(\S*[^\s0-9,.]\S*)\s+([0-9][0-9\s,.]*)", line):
+    elif match := re.fullmatch(r"\s*([^\s0-9]\S*)\s+([0-9][0-9\s,.]*)", line):
         cells = list(match.groups())  # the spaces in `add 1 234` are of two kinds
     else:
         cells = line.split()
@@ -120,10 +136,10 @@ def _is_data(row: _Row, is_known: IsKnown) -> bool:
     cells = [cell for cell in row.cells if cell]
     if any(map(looks_numeric, cells)):
         return any(map(is_known, cells)) or (len(cells) == 2 and any(map(_is_dotted_name, cells)))
-    # `name` is a header before it is Tensor.name, and a title may hold a word such as `sum`.
-    return (find_title(cells[:1], NAME_TITLES + COUNT_TITLES) is None and is_known(cells[0]) and len(cells) <= 2) or (
-        all(map(is_known, cells)) and find_title(cells, NAME_TITLES) is None
-    )
+    if find_title(cells[:1], NAME_TITLES + COUNT_TITLES) is not None:
+        return False  # `name` is a header before it is Tensor.name
+    # A longer title may begin with a word such as `sum`.
+    return all(map(is_known, cells if len(cells) > 2 else cells[:1]))
 
 
 def _is_dotted_name(cell: str) -> bool:

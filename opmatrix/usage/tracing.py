@@ -65,11 +65,12 @@ class Session:
 
     def __init__(self, plan: Plan) -> None:
         outer = watched_by()
-        self.recording = Recording(plan)
         self._profiler = ExitStack()
         with ExitStack() as whole, ExitStack() as in_this_thread:
-            whole.callback(self.recording.close)
+            # The patches outlast the last save: a pool may send its SIGTERM just as a worker is finishing.
             whole.enter_context(patched(_resume))
+            self.recording = Recording(plan)
+            whole.callback(self.recording.close)
             # Into the same database, the inner label takes over. Into another, both count.
             recordings = [*(each for each in outer if each.plan.path != plan.path), self.recording]
             profiled = self.recording if plan.level == "kernels" else None

@@ -1,0 +1,61 @@
+"""Reading a trace back, and the functions that worker processes run."""
+
+import os
+import sqlite3
+import subprocess
+import sys
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+from opmatrix.usage.database import Batch, Site, append, prepare, read_usage
+from opmatrix.usage.metadata import is_metadata
+
+ROOT = Path(__file__).parents[2]
+
+
+def counts(path, level="api", phase="forward", label=None):
+    """Calls by name, without the metadata."""
+    found = Counter()
+    for each in read_usage([path]).calls:
+        if (each.level, each.phase) == (level, phase) and label in (None, each.label) and not is_metadata(each.func):
+            found[each.func] += each.count
+    return dict(found)
+
+
+def notes(path):
+    """What was not seen, apart from threads, which other tests may have left behind."""
+    return [note for note in read_usage([path]).notes if not note.startswith("Threads")]
+
+
+def query(path, sql):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        return connection.execute(sql).fetchall()
+
+
+def write_database(path, by_label, level="both", overridable=()):
+    """`by_label` maps labels to counts by name. `<` before a name means backward, and `name@outer` within `outer`."""
+
+    def key(text):
+        name, _, within = text.lstrip("<").partition("@")
+        return Site("aten" if "::" in name else "api", name, "backward" if text[0] == "<" else "forward"), within
+
+    prepare(path, "2.99.0", overridable)
+    batches = [
+        Batch(label, "made_up.py", {key(name): count for name, count in calls.items()}, {}, set())
+        for label, calls in by_label.items()
+    ]
+    append(path, "2.99.0", level, batches)
+    return path
+
+
+def start_python(*arguments, cwd, **environment):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=cwd, env=environment, **pipes)
+
+
+def cosine(_=None):
+    import torch
+
+    torch.ones(2).cos()

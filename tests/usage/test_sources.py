@@ -1,0 +1,225 @@
+import csv
+import io
+import warnings
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from opmatrix.core.errors import OpmatrixError, OpmatrixWarning
+from opmatrix.core.names import Names
+from opmatrix.core.ranking import Ranking
+from opmatrix.usage import sources
+from opmatrix.usage.sources import load_ranking
+from opmatrix.usage.tables import read_table
+from tests import builders
+from tests.usage.helpers import query, start_python, write_database
+
+ROWS = ["add", "cat", "sum", "t", "fft.fft", "nn.functional.gelu", "nn.functional.conv2d", "uniform_"]
+NAMES = Names(builders.catalog([builders.opinfo(row) for row in ROWS]))
+GITHUB = Ranking("PyTorch's GitHub count", {"t": 900, "cat": 500}, frozenset({"t"}))
+CLEAN = "name,count\nadd,1234567\nnn.functional.gelu,1200\ncat,7\n"
+EXPECTED = {"add": 1234567, "nn.functional.gelu": 1200, "cat": 7}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*contents, weight="calls"):
+        paths = []
+        for number, content in enumerate(contents):
+            if isinstance(content, str | bytes) and content not in ("github", "models"):
+                data, content = content, tmp_path / f"usage {number}.txt"
+                content.write_bytes(data if isinstance(data, bytes) else data.encode())
+            paths.append(str(content))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", OpmatrixWarning)
+            counts = load_ranking(paths, weight, NAMES, GITHUB).counts
+        load.warnings = [str(each.message).replace(str(tmp_path), "").lstrip("/\\") for each in caught]
+        return counts
+
+    return load
+
+
+SAME_AS_CLEAN = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "semicolons": "sep=;\n" + CLEAN.replace(",", ";"),
+    "no header": CLEAN.partition("\n")[2],
+    "title": "Operator usage, 2026\n\n,\n" + CLEAN,
+    "title without header": "Usage of our models\nadd;1234567\nF.gelu;1200\ncat;7",
+    "title that is an operator": "Sum\n" + CLEAN,
+    "header case and spaces": " Name , COUNT \n add , 1234567 \n\n F.gelu , 1200\ncat,7,\n",
+    "other titles": "Funktion;Anzahl\nadd;1234567\nF.gelu;1200\ncat;7",
+    "columns swapped": "Calls,Operator\n1234567,add\n1200,F.gelu\n7,cat",
+    "more columns": ",op name,note,count\n0,add,sum,1234567\n1,F.gelu,,1200\n2,cat,x,7",
+    "quoted thousands": 'name,count\n"add","1,234,567"\nF.gelu,"1,200"\ncat,7',
+    "bare thousands": "name,count\nadd,1,234,567\nF.gelu,1,200\ncat,7",
+    "bare thousands without header": "add,1,234,567\nF.gelu,1,200\ncat,7",
+    "dots": "name;count\nadd;1.234.567\nF.gelu;1.200\ncat;7,0",
+    "spaces": "add\t1\N{NARROW NO-BREAK SPACE}234\N{NARROW NO-BREAK SPACE}567\nF.gelu\t1 200\ncat\t7",
+    "apostrophes and lakhs": "add;12,34,567\nF.gelu;1'200\ncat;7.00",
+    "aligned": "name      count\nadd   1 234 567\nF.gelu    1,200\ncat           7",
+    "uniq -c": " 1234567 add\n    1200 F.gelu\n       7 cat",
+    "markdown": "| name | count |\n|---|--:|\n| `add` | 1234567 |\n| `F.gelu` | 1.2e3 |\n| `cat` | 7 |",
+    "total, comment and a repeated header": "# ours\n" + CLEAN + "name,count\nTotal,1235774\n",
+    "spellings": "torch.Tensor.add,1234560\naten::add.Tensor,7\ntorch._C._nn.gelu,1200\nTORCH.CAT(),7\nTensor.size,99\nsum,0",
+    "json object": '{"add": 1234560, "F.gelu": "1,200", "cat": 7.0, "add": 7}'.encode("utf-16"),
+    "json pairs": '[["add", 1234567], ["F.gelu", 1200], ["cat", 7]]',
+    "json records": '{"apis": [{"Name": "add", "Calls": 1234567}, {"name": "F.gelu", "count": 1200}, {"op": "cat", "n": 7}]}',
+}
+
+
+@pytest.mark.parametrize("content", SAME_AS_CLEAN.values(), ids=SAME_AS_CLEAN)
+def test_files_as_people_save_them(load, content):
+    assert list(load(content).items()) == list(EXPECTED.items())
+    assert load.warnings == []
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    st.dictionaries(st.sampled_from(ROWS), st.integers(0, 10**9), min_size=1),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["", ",", " ", "'"]),
+    st.sampled_from([[], [["name", "count"]], [["Our usage"], [], ["Operator", "Calls"]]]),
+)
+def test_any_table_that_a_spreadsheet_writes(counts, delimiter, separator, top):
+    buffer = io.StringIO()
+    rows = [(name, f"{count:,}".replace(",", separator)) for name, count in counts.items()]
+    csv.writer(buffer, delimiter=delimiter, lineterminator="\n").writerows([*top, *rows])
+    assert {each.name: each.calls for each in read_table(buffer.getvalue(), "f", ROWS.__contains__)} == counts
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.lists(st.sampled_from(["add", "name", "count", "x", "1", "200", "-", ".", ",", ";", "\t", " ", '"', "\n", "\n"]))
+)
+def test_any_text_gives_entries_or_a_message(pieces):
+    try:
+        assert all((entry.calls or 0) >= 0 for entry in read_table("".join(pieces), "f", ROWS.__contains__))
+    except OpmatrixError as error:
+        assert str(error).startswith("f:")
+
+
+TORCHBENCH = """API coverage rate: 4/1382 = 0.29%
+=====Used APIs=====
+module_name,func_name
+,TensorBase.add
+torch,add
+torch._C._nn,gelu
+,getset_descriptor.__get__
+=====Missed APIs=====
+module_name,func_name
+torch,cat
+"""
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "add\nF.gelu\n\nadd\n",
+        "Operators we need\nName\ntorch.add\nF.gelu",
+        "Operator usage\nadd\nF.gelu",
+        "add, F.gelu",
+        '["add", "F.gelu", "Tensor.add"]',
+        TORCHBENCH,
+        TORCHBENCH.replace(",", ";").replace("=\n", "=;\n"),
+    ],
+)
+def test_sources_without_counts_weigh_each_operator_alike(load, content):
+    assert load(content) == {"add": 1, "nn.functional.gelu": 1}
+    assert load.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("name,count\nadd,5\n\ncat,-3", ":4: the count '-3' is negative"),
+        ("add,(3)", ":1: the count '(3)' is negative"),
+        ("add,many\ncat,2", ":1: the count 'many' is not a number"),
+        ("name,count\nadd,many", ":2: the count 'many' is not a number"),
+        ("add,1\ncat,nan", ":2: the count 'nan' is not a number"),
+        ("add,1e999", ":1: the count '1e999' is too large"),
+        ("add;5\ncat;1.234", ":2: the count '1.234' is ambiguous. Write 1234, or 1.2340 for the fraction"),
+        ("add;0.5\nsum;0,5\ncat;1,234", ":3: the count '1,234' is ambiguous"),
+        ("add,5\ncat", ":2: 'cat' lacks a name or a count"),
+        ("cat\nadd,5\nsum,5", ":1: 'cat' lacks a name or a count"),
+        ("name,count\n,5", ":2: ' | 5' lacks a name or a count"),
+        ("name,count\nadd,1,5", ":2: 'add | 1 | 5' has more cells"),
+        ("add,1,234", ":1: cannot tell the name and the count"),
+        ("name,forward,backward\nadd,1,2", ":1: cannot tell which columns"),
+        ("name,count,Count\nadd,1,2", ":1: two columns are headed"),
+        ('{\n"add": 1,\n"cat": -2\n}', ":3: the count -2 of 'cat' is negative"),
+        ('{\n"add": true}', ":2: the count true of 'add' is not a number"),
+        ('{"add": NaN}', ":1: the count NaN of 'add' is not a number"),
+        ('{"add": 1,\n}', "not valid JSON"),
+        ('[{"name": "add", "hits": 3}]', "cannot tell the name and the count of item 1"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        ("name,count\n", "nothing to weigh by"),
+        ("apple,1\npear,2", "none of its names, such as 'apple'"),
+        (CLEAN.encode("utf-16-le"), "UTF-16 without a byte order mark"),
+    ],
+)
+def test_doubtful_files_get_a_message_with_the_line(load, content, message):
+    with pytest.raises(OpmatrixError) as error:
+        load(content)
+    assert message in str(error.value)
+
+
+def test_fractions(load):
+    assert load("add,0.25\ncat,1.125") == load("add;0,25\ncat;1,125") == {"cat": 1.125, "add": 0.25}
+
+
+def test_missing_and_oversized_files(load, monkeypatch):
+    with pytest.raises(OpmatrixError, match=r"no such file.*Did you mean models"):
+        load_ranking(["model"], "calls", NAMES, GITHUB)
+    monkeypatch.setattr(sources, "SIZE_LIMIT", 10)
+    with pytest.raises(OpmatrixError, match="larger than the limit"):
+        load(CLEAN)
+
+
+def test_unmatched_names_are_listed_with_their_share(load):
+    assert load("gleu,15\nadd,80\nmy.op,5") == {"add": 80}
+    assert load.warnings == [
+        "usage 0.txt: no operator matches 2 names, with 20.0% of its calls. Left out: gleu (15.0%), my.op (5.0%)."
+    ]
+
+
+def test_a_trace_by_calls_and_by_labels(load, db):
+    write_database(
+        db,
+        {
+            "a": {"torch.add": 5, "torch.Tensor.add": 5, "<torch.cat": 1, "torch.Tensor.size": 99, "aten::sum": 4},
+            "b": {"torch.cat": 2, "torch.nn.init.uniform_": 1, "torch.Tensor.uniform_@torch.nn.init.uniform_": 1},
+            "scripted": {"torch.Tensor.dim": 1, "aten::cat": 1, "<aten::sum": 1},
+        },
+    )
+    assert list(load(db, db).items()) == [("add", 10), ("cat", 4), ("uniform_", 1)]
+    assert list(load(db, weight="labels").items()) == [("cat", 3), ("add", 1), ("uniform_", 1)]
+    assert load.warnings == []
+    query(db, "INSERT INTO notes VALUES (1, 'TorchScript ran.')")
+    load(db)
+    assert "did not see everything" in load.warnings[0]
+
+
+def test_sources_add_up(load):
+    assert load_ranking(["github"], "calls", NAMES, GITHUB) is GITHUB
+    assert load("add,30\ncat,1", "cat,20", "github") == {"cat": 521, "add": 30}
+    assert load("add,30\ncat,1", "name,count,models\ncat,20,4", weight="labels") == {"cat": 5, "add": 1}
+    load("add,1", "github")
+    assert "has only 0.2% of the calls" in load.warnings[0]
+    with pytest.raises(OpmatrixError, match="does not say which models"):
+        load("github", weight="labels")
+
+
+def test_weighing_needs_no_torch(db, tmp_path):
+    write_database(db, {"a": {"torch.add": 1}})
+    (tmp_path / "u.csv").write_text("add,1", encoding="utf-8")
+    code = (
+        "import sys; from tests import builders; from opmatrix.core.names import Names\n"
+        "from opmatrix.usage.sources import Ranking, load_ranking\n"
+        "ranking = load_ranking(sys.argv[1:], 'labels', Names(builders.catalog([builders.opinfo('add')])), Ranking('', {}))\n"
+        "print(ranking.count('add') > 25, 'torch' in sys.modules)"
+    )
+    assert start_python("-c", code, db, "u.csv", "models", cwd=tmp_path).communicate(timeout=120)[0] == "True False\n"

@@ -1,0 +1,139 @@
+import os
+import signal
+import sys
+
+import pytest
+
+from opmatrix.usage.database import read_usage
+from tests.usage.helpers import counts, query, start_python
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(path, *lines):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\n".join(["import os, sys, torch", "torch.ones(1)", *lines]), encoding="utf-8")
+    return path.name
+
+
+def test_a_script_gets_its_arguments_and_its_neighbours(cli, tmp_path):
+    write(tmp_path / "src" / "opmatrix_test_neighbour.py")
+    write(
+        tmp_path / "src" / "train.py",
+        "import opmatrix_test_neighbour",
+        "print(__name__, sys.argv, os.path.isabs(__file__))",
+        "os.chdir('src')",
+    )
+    before = sys.argv, sys.path[:], sys.modules["__main__"]
+    result = cli("trace", "-o", "u.db", "src/train.py", "-o", "x", "--help", "-m", "--")
+    assert result[:2] == (0, "__main__ ['src/train.py', '-o', 'x', '--help', '-m', '--'] True\n")
+    assert query(tmp_path / "u.db", "SELECT * FROM calls_view") == [("src/train.py", "src/train.py", "torch.ones")]
+    assert counts(tmp_path / "u.db") == {"torch.ones": 2}
+    assert (sys.argv, sys.path, sys.modules["__main__"]) == before
+
+
+def test_a_module_and_runs_that_append(cli, tmp_path):
+    write(tmp_path / "opmatrix_test_module.py", "print(__name__, sys.argv[1:])")
+    for _ in range(2):
+        result = cli("trace", "--label", "net", "-m", "opmatrix_test_module", "--shapes", "-o", "x")
+        assert result[:2] == (0, "__main__ ['--shapes', '-o', 'x']\n")
+    assert counts(tmp_path / "usage.db", label="net") == {"torch.ones": 2}
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "said"),
+    [
+        ("sys.exit(7)", 7, ""),
+        ("sys.exit('no data')", 1, "no data"),
+        ("1 / 0", 1, "ZeroDivisionError"),
+        ("raise KeyboardInterrupt", 130, "KeyboardInterrupt"),
+    ],
+)
+def test_the_ending_is_passed_on_and_the_counts_are_kept(cli, tmp_path, ending, status, said):
+    result = cli("trace", write(tmp_path / "p.py", ending))
+    assert result.exit_code == status
+    assert said in result.stderr
+    assert "program.py" not in result.stderr
+    assert counts(tmp_path / "usage.db") == {"torch.ones": 1}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.py"], "absent.py: no such file"),
+        (["-m", "opmatrix_test_absent"], "no module named 'opmatrix_test_absent'"),
+        (["-o", "nowhere/u.db", "p.py"], "cannot write the usage database"),
+        (["-o", "p.py", "p.py"], "cannot write the usage database"),
+        (["-o", "-", "p.py"], "cannot go to stdout"),
+    ],
+)
+def test_bad_usage_stops_before_the_program_runs(cli, tmp_path, arguments, message):
+    write(tmp_path / "p.py", "print('ran')")
+    result = cli("trace", *arguments)
+    assert result[:2] == (2, "")
+    assert message in result.stderr
+    assert os.listdir() == ["p.py"]
+    assert "print('ran')" in (tmp_path / "p.py").read_text(encoding="utf-8")
+
+
+def test_threads_that_outlive_the_script_are_counted(tmp_path):
+    script = write(
+        tmp_path / "p.py",
+        "import threading, concurrent.futures",
+        "idle = concurrent.futures.ThreadPoolExecutor(1)",
+        "idle.submit(int)",
+        "threading.Thread(target=lambda: (threading.main_thread().join(), torch.zeros(1))).start()",
+    )
+    process = start_python("-m", "opmatrix", "trace", script, cwd=tmp_path)
+    assert (*process.communicate(timeout=120), process.returncode) == ("", "", 0)
+    assert counts(tmp_path / "usage.db") == {"torch.ones": 1, "torch.zeros": 1}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows ends a process without telling it")
+def test_a_terminated_program_keeps_its_counts(tmp_path):
+    script = write(
+        tmp_path / "p.py", "print('ready', flush=True)", "import time", "for _ in range(1200): time.sleep(0.1)"
+    )
+    process = start_python("-m", "opmatrix", "trace", script, cwd=tmp_path)
+    assert process.stdout.readline() == "ready\n"
+    process.terminate()
+    process.communicate(timeout=120)
+    assert process.returncode == -signal.SIGTERM
+    assert counts(tmp_path / "usage.db") == {"torch.ones": 1}
+
+
+def run_pytest(folder, *arguments):
+    """With the plugin named, whether or not opmatrix is installed."""
+    plugins = ("-p", "opmatrix.pytest_plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider")
+    process = start_python("-m", "pytest", *plugins, *arguments, cwd=folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    output = "".join(process.communicate(timeout=300))
+    return process.returncode, output
+
+
+def test_pytest_records_each_test_under_xdist(tmp_path):
+    write(
+        tmp_path / "test_a.py",
+        "import pytest",
+        "@pytest.mark.parametrize('n', [1, 2, 3])",
+        "def test_eye(n):",
+        "    [torch.eye(2).neg() for _ in range(n)]",
+        "def test_fails():",
+        "    assert torch.jit.trace(torch.erf, torch.zeros(1))(torch.zeros(1)) is None",
+    )
+    status, output = run_pytest(tmp_path, "-n", "2", "--opmatrix-trace=u.db", "--opmatrix-shapes")
+    assert (status, "1 failed, 3 passed" in output, "TorchScript ran" in output) == (1, True, True), output
+    assert query(
+        tmp_path / "u.db", "SELECT file, label, count FROM counts_view WHERE func = 'torch.eye' ORDER BY 3"
+    ) == [("test_a.py", f"test_a.py::test_eye[{n}]", n) for n in (1, 2, 3)]
+    assert counts(tmp_path / "u.db", label="test_a.py::test_fails")["torch.zeros"] == 2
+    assert read_usage([tmp_path / "u.db"], labels=["test_a.py::test_eye[1]"], profiles=True).profiles
+
+
+def test_the_plugin_loads_nothing_slow_unless_asked(tmp_path):
+    source = "import sys\ndef test_light():\n    assert not {'torch', 'msgspec', 'click'} & set(sys.modules)\n"
+    (tmp_path / "test_a.py").write_text(source, encoding="utf-8")
+    status, output = run_pytest(tmp_path)
+    assert status == 0, output
