@@ -4,7 +4,7 @@ import base64
 import zlib
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -14,7 +14,7 @@ from opmatrix.core.measured import describe_samples
 from opmatrix.core.resources import bundled
 from opmatrix.core.rule import Cell
 from opmatrix.core.transforms import TRANSFORMS
-from opmatrix.core.verdict import Verdict
+from opmatrix.core.verdict import Source
 from opmatrix.core.version import __version__
 from opmatrix.report.templating import render
 from opmatrix.report.wording import CAUSE_MEANINGS, describe_basis, describe_selection, remedy_for
@@ -24,14 +24,12 @@ T = TypeVar("T", bound=Hashable)
 _SCRIPTS = ("data.js", "view.js", "plot.js", "table.js", "evidence.js", "main.js")
 
 
-class _Pool(Generic[T]):
-    """Numbers each distinct value. Thousands of cells share a few hundred verdicts."""
+class _Numbers(dict[T, int]):
+    """Numbers each distinct value as it is first looked up. Most cells are alike."""
 
-    def __init__(self) -> None:
-        self.numbers: dict[T, int] = {}
-
-    def number(self, value: T) -> int:
-        return self.numbers.setdefault(value, len(self.numbers))
+    def __missing__(self, value: T) -> int:
+        number = self[value] = len(self)
+        return number
 
 
 def render_html(matrix: Matrix, template: Path | None = None) -> str:
@@ -62,30 +60,22 @@ def _script_safe_json(value: object) -> str:
 
 def _page_data(matrix: Matrix) -> dict[str, object]:
     """What the table needs, as plain JSON, and the evidence, which is unpacked when a cell is first opened."""
-    looks = _Pool[tuple[object, ...]]()
-    kernels = _Pool[tuple[str, ...]]()
-    verdicts = _Pool[Verdict | None]()
-    verdicts.number(None)
-    shares = matrix.shares()
-    rows, evidence = [], []
-    for row in matrix.rows:
-        cells = [row.cells[transform] for transform in matrix.transforms]
-        shown = [looks.number(_look(cell)) for cell in cells]
-        searched = [kernels.number(cell.verdict.kernels) for cell in cells]
-        rows.append((row.name, row.usage, shares[row.name], shown, searched))
-        evidence.append([_evidence(cell, verdicts) for cell in cells])
-    packed = zlib.compress(msgspec.json.encode({"verdicts": list(verdicts.numbers), "cells": evidence}), 4)
+    cells, looks, shares = _Numbers[Cell](), _Numbers[tuple[object, ...]](), matrix.shares()
+    rows = [
+        (row.name, row.usage, shares[row.name], [cells[row.cells[transform]] for transform in matrix.transforms])
+        for row in matrix.rows
+    ]
+    shown = [(looks[_look(cell)], " ".join(cell.verdict.kernels)) for cell in cells]
+    evidence = zlib.compress(msgspec.json.encode(list(map(_evidence, cells))), 3)
     return {
         "torch": matrix.basis.build.version,
         "weighted": matrix.weighted,
         "transforms": [(name, TRANSFORMS[name].meaning) for name in matrix.transforms],
-        "causes": {
-            cause.value: (meaning, remedy_for(cause, matrix.basis)) for cause, meaning in CAUSE_MEANINGS.items()
-        },
-        "looks": list(looks.numbers),
-        "kernels": list(kernels.numbers),
+        "causes": {cause.value: (text, remedy_for(cause, matrix.basis)) for cause, text in CAUSE_MEANINGS.items()},
+        "looks": list(looks),
+        "cells": shown,
         "rows": rows,
-        "evidence": base64.b64encode(packed).decode(),
+        "evidence": base64.b64encode(evidence).decode(),
     }
 
 
@@ -95,11 +85,17 @@ def _look(cell: Cell) -> tuple[object, ...]:
     return verdict.support, verdict.source, verdict.cause, verdict.partial, bool(verdict.conditions), cell.disagrees
 
 
-def _evidence(cell: Cell, verdicts: _Pool[Verdict | None]) -> tuple[object, ...]:
+def _evidence(cell: Cell) -> dict[str, object]:
     measurement, exemption = cell.measurement, cell.exemption
-    numbers = (verdicts.number(cell.verdict), verdicts.number(cell.measured), verdicts.number(cell.declared))
-    if not (exemption or (measurement and (measurement.failure or measurement.note))):
-        return numbers
-    samples = describe_samples(measurement) if measurement else ""
-    exempted = exemption and (exemption.support, exemption.reason, exemption.place, exemption.link)
-    return *numbers, samples, measurement.note if measurement else "", cell.repro, exempted
+    undecided = cell.verdict.source is Source.NONE and cell.verdict not in (cell.measured, cell.declared)
+    decided = cell.measured is not None and cell.measured.source is Source.MEASURED
+    return {
+        "undecided": cell.verdict.detail if undecided else "",
+        "exemption": exemption and (exemption.support, exemption.reason, exemption.place, exemption.link),
+        "measured": cell.measured,
+        # In the other cases, the verdict's own detail holds these two.
+        "samples": describe_samples(measurement) if measurement and measurement.failure else "",
+        "doubt": measurement.note if measurement and measurement.inconclusive and decided else "",
+        "repro": cell.repro,
+        "declared": cell.declared,
+    }

@@ -1,6 +1,7 @@
 """Laying out a block: the summary, then a checklist for each transform, with people's notes in their places."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, takewhile
 from pathlib import PurePath
@@ -20,8 +21,7 @@ from opmatrix.tracker.notes import AFTER_SUMMARY, BOTTOM, TOP, Note, Notes, end_
 from opmatrix.tracker.state import FAILING, FIXED, LISTED, REGRESSED, TICKED, Key, Memory, checksum
 
 _REASON_LENGTH = 160
-_KERNELS_NAMED = 4
-_UNKNOWNS_NAMED = 5
+_NAMES_IN_A_LIST = 5
 _NO_NOTE = Note()
 
 
@@ -47,9 +47,7 @@ def reason(cell: Cell) -> str:
         return f"exempt: {markdown_text(_shorten(verdict.detail))}" if verdict.exempt else ""
     cause = "**wrong result**" if verdict.cause is Cause.WRONG_RESULT else verdict.cause.value.replace("_", " ")
     head = cause + (" (partial)" if verdict.partial else "")
-    kernels = ", ".join(map(code_span, verdict.kernels[:_KERNELS_NAMED]))
-    if len(verdict.kernels) > _KERNELS_NAMED:
-        kernels += f" and {len(verdict.kernels) - _KERNELS_NAMED} more"
+    kernels = _first_few(verdict.kernels)
     if kernels and verdict.cause is Cause.FALLBACK:
         return f"{head}: {kernels}"
     if verdict.source is Source.MEASURED and cell.measurement and (failure := cell.measurement.failure):
@@ -58,6 +56,11 @@ def reason(cell: Cell) -> str:
     else:
         detail = markdown_text(_shorten(verdict.detail))
     return head + (f": {detail}" if detail else "") + (f" ({kernels})" if kernels else "")
+
+
+def _first_few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_IN_A_LIST:,} more" if len(names) > _NAMES_IN_A_LIST else ""
+    return ", ".join(map(code_span, names[:_NAMES_IN_A_LIST])) + more
 
 
 def _shorten(text: str) -> str:
@@ -175,10 +178,12 @@ class Checklists:
 
     def _tally(self, transform: str) -> str:
         standings = self._state.standings[transform]
-        failing = sum(standings[name] in FAILING for name in self._rows)
-        unknown = [name for name in self._rows if standings[name].isupper()]
-        tally = f"Open under {code_span(transform)}: {failing:,} of {plural(len(self._rows), 'operator')}."
-        if not unknown:
-            return tally
-        more = f" and {len(unknown) - _UNKNOWNS_NAMED:,} more" if len(unknown) > _UNKNOWNS_NAMED else ""
-        return f"{tally} Unknown: {', '.join(map(code_span, unknown[:_UNKNOWNS_NAMED]))}{more}."
+        failing = [name for name in self._rows if standings[name] in FAILING]
+        named = {
+            "Silently wrong": [
+                name for name in failing if self._rows[name].cells[transform].verdict.cause is Cause.WRONG_RESULT
+            ],
+            "Unknown": [name for name in self._rows if standings[name].isupper()],
+        }
+        tally = f"Open under {code_span(transform)}: {len(failing):,} of {plural(len(self._rows), 'operator')}."
+        return " ".join([tally, *(f"{label}: {_first_few(names)}." for label, names in named.items() if names)])

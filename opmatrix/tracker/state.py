@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
@@ -52,6 +53,7 @@ class _Stored(Struct, array_like=True):
     """By their letters, one for each transform. Most rows are alike, so this is small."""
 
 
+@cache
 def _next_standing(before: str, support: Support) -> str:
     if support is Support.UNKNOWN:
         return NEVER_KNOWN if before == ABSENT else before.upper()

@@ -60,16 +60,16 @@ function makeLook([support, source, cause, partial, conditional, disagrees]) {
 }
 
 const looks = data.looks.map(makeLook);
-const kernelLists = data.kernels.map((names) => names.join(" ").toLowerCase());
 
-const operators = data.rows.map(([name, usage, share, cells, kernels], index) => ({
+const operators = data.rows.map(([name, usage, share, numbers], index) => ({
   name,
   usage,
   share,
   index,
   searchText: name.toLowerCase(),
-  cells: cells.map((number) => looks[number]),
-  kernels: kernels.map((number) => kernelLists[number]),
+  numbers,
+  cells: numbers.map((number) => looks[data.cells[number][0]]),
+  kernels: numbers.map((number) => data.cells[number][1].toLowerCase()),
 }));
 
 function fill(node, attributes, children) {

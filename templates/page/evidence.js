@@ -13,12 +13,12 @@ async function drawEvidence() {
   const cell = openCell();
   if (!cell) return dialog.close();
   const { operator, transform } = cell;
+  const look = operator.cells[transform.column];
   const sections = await unpackEvidence().then(
-    (evidence) => evidenceSections(evidence, operator, transform),
+    (evidence) => evidenceSections(evidence[operator.numbers[transform.column]], look),
     () => [paragraph("This browser cannot unpack the evidence. One from 2023 or later can.")],
   );
   if (view.op !== operator.name || view.under !== transform.name) return;
-  const look = operator.cells[transform.column];
   const usage = data.weighted ? ` · ${smallPercent(operator.share)} of usage, count ${count(operator.usage)}` : "";
   byId("evidence-title").replaceChildren(
     element("code", {}, operator.name),
@@ -33,18 +33,15 @@ async function drawEvidence() {
   if (!dialog.open) dialog.showModal();
 }
 
-function evidenceSections({ verdicts, cells }, operator, transform) {
-  const [decided, measured, declared, samples, note, repro, exemption] = cells[operator.index][transform.column];
-  const verdict = verdicts[decided];
-  const undecided = verdict.source === "none";
-  const more = [paragraph(samples && `${capital(samples)}.`, "hint"), paragraph(note, "hint")];
+function evidenceSections({ undecided, exemption, measured, samples, doubt, repro, declared }, { source, cause }) {
+  const more = [paragraph(samples && `${samples}.`, "hint"), paragraph(doubt && `Inconclusive: ${doubt}`, "hint")];
   return [
-    undecided && decided !== measured && decided !== declared && paragraph(verdict.detail),
-    undecided && paragraph(`To get an answer: ${data.causes[verdict.cause][1]}`),
-    exemption && exemptionSection(exemption, verdict.source === "exemption"),
-    measured && verdictSection("Measured", verdicts[measured], verdict.source === "measured", more),
+    paragraph(undecided),
+    source === "none" && paragraph(`To get an answer: ${data.causes[cause][1]}`),
+    exemption && exemptionSection(exemption, source === "exemption"),
+    measured && verdictSection("Measured", measured, source === "measured", more),
     repro && reproSection(repro),
-    declared && verdictSection("Declared", verdicts[declared], verdict.source === "declared", []),
+    declared && verdictSection("Declared", declared, source === "declared", []),
   ];
 }
 

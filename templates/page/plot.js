@@ -22,7 +22,8 @@ let cursor = null;
 function drawPlot() {
   const { width, height } = plot.getBoundingClientRect();
   if (!width || !weighed.length) return;
-  const box = { left: 42, right: width - 148, top: 20, bottom: height - 36 };
+  const roomy = width > 420;
+  const box = { left: 42, right: width - (roomy ? 148 : 98), top: 20, bottom: height - 36 };
   const lowest = curves.reduce((low, curve) => curve.values.reduce((a, b) => Math.min(a, b), low), 0.99);
   const step = [0.005, 0.01, 0.02, 0.05, 0.1, 0.25].find((size) => (1 - lowest) / size <= 5);
   const steps = Math.ceil((1 - lowest) / step - 1e-9);
@@ -48,7 +49,7 @@ function drawPlot() {
         svg("path", { class: "leader", d: `M${box.right} ${y(values.at(-1))}L${box.right + 12} ${labels[index]}` }),
         svg("circle", { cx: x(reach[at]), cy: y(values[at]), r: 2.5 }),
         svg("text", { x: box.right + 15, y: labels[index] + 4 }, transform.name),
-        svg("text", { x: width, y: labels[index] + 4, "text-anchor": "end" }, percent(values[at])),
+        roomy && svg("text", { x: width, y: labels[index] + 4, "text-anchor": "end" }, percent(values[at])),
       ),
     );
   });

@@ -3,18 +3,17 @@
 const ROWS_AT_A_TIME = 200;
 const table = byId("matrix");
 const tableBody = table.tBodies[0];
-const largestShare = operators.reduce((most, operator) => Math.max(most, operator.share), 0);
 let listed = [];
 let tabStop = null;
 
 function nameParts(name) {
   const cut = name.lastIndexOf(".") + 1;
-  return [cut && element("span", {}, name.slice(0, cut)), cut && element("wbr"), name.slice(cut)];
+  const words = name.slice(cut).split(/(?<=[^_]_)(?=[^_])/);
+  return [cut && element("span", {}, name.slice(0, cut)), ...words.flatMap((word) => [element("wbr"), word])];
 }
 
 function tableRow(operator) {
-  const width = Math.sqrt(operator.share / largestShare) * 100;
-  const usage = { class: "usage", title: `Count: ${count(operator.usage)}`, style: `--width: ${width.toFixed(0)}%` };
+  const usage = { class: "usage", title: `Count: ${count(operator.usage)}` };
   const cells = operator.cells.map((look, column) => {
     const label = `${operator.name} under ${transforms[column].name}. ${look.spoken}`;
     const button = { type: "button", class: `chip ${look.kind.id}`, tabindex: -1, "aria-label": label, title: label };

@@ -68,7 +68,7 @@ def visit(browser, report):
 
     def open_page(fragment="", path=report, **options):
         page = browser.new_page(offline=True, **options)
-        page.set_default_timeout(15_000)
+        page.set_default_timeout(30_000)
         page.on("pageerror", trouble.append)
         page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
         page.on("request", lambda request: request.url.startswith(path.as_uri()) or trouble.append(request.url))

@@ -51,7 +51,9 @@ def test_bars_and_plot_are_weighted_by_usage(visit):
     page = visit()
     bar = page.locator('.bar[data-transform="vmap"]')
     assert bar.inner_text().split()[2::2] == ["90.0%", "9.0%", "1.0%"]
-    widths = bar.locator(".track span").evaluate_all("parts => parts.map(part => part.getBoundingClientRect().width)")
+    widths = bar.locator(".weighted span").evaluate_all(
+        "parts => parts.map(part => part.getBoundingClientRect().width)"
+    )
     assert [width / sum(widths) for width in widths] == pytest.approx([0.9, 0.09, 0.01], abs=0.005)
     assert page.locator('.curve[data-transform="jvp"] text').all_text_contents() == ["jvp", "74.0%"]
     page.select_option("#transform", "jvp")

@@ -35,7 +35,7 @@ Open under `vmap`: 2 of 5 operators. Unknown: `odd`.
 - [ ] `bincount` -- fallback: `aten::slow`
 - [ ] `solve` -- **wrong result** (partial): `torch.op(float32[3]): off by 3`
 
-Open under `jvp`: 3 of 5 operators. Unknown: `odd`.
+Open under `jvp`: 3 of 5 operators. Silently wrong: `solve`. Unknown: `odd`.
 """,
     )
 
