@@ -1,6 +1,6 @@
 """What changed between two matrices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -33,6 +33,8 @@ class Change(Struct, frozen=True):
     usage: float
     before: Verdict
     after: Verdict
+    new_variant: bool
+    """Whether the failure that `after` shows is in a variant that the earlier torch has no OpInfo for."""
 
 
 class OneSided(Struct, frozen=True):
@@ -81,7 +83,13 @@ def kind_of_change(before: Verdict, after: Verdict) -> str | None:
     return "regressed" if after.cause is Cause.WRONG_RESULT and before.source is Source.MEASURED else "changed"
 
 
-def compare(before: tuple[Side, Cells], after: tuple[Side, Cells], transforms: Sequence[str], ranking: Ranking) -> Diff:
+def compare(
+    before: tuple[Side, Cells],
+    after: tuple[Side, Cells],
+    transforms: Sequence[str],
+    ranking: Ranking,
+    in_new_variants: Collection[tuple[str, str]],
+) -> Diff:
     old, new = before[1], after[1]
     common = ranking.most_used_first(old.keys() & new.keys())
     changes: dict[str, list[Change]] = {"regressed": [], "fixed": [], "changed": []}
@@ -90,7 +98,9 @@ def compare(before: tuple[Side, Cells], after: tuple[Side, Cells], transforms: S
         for transform in transforms:
             one, other = old[row].get(transform), new[row].get(transform)
             if one and other and (kind := kind_of_change(one, other)):
-                changes[kind].append(Change(row, transform, ranking.count(row), one, other))
+                changes[kind].append(
+                    Change(row, transform, ranking.count(row), one, other, (row, transform) in in_new_variants)
+                )
     for transform in transforms:
         rows = [row for row in common if transform in old[row] and transform in new[row]]
         summary[transform] = Shift(
@@ -155,22 +165,24 @@ def diff_page(diff: Diff) -> Page:
 
 
 def _changes(title: str, changes: Sequence[Change]) -> Section:
-    groups: dict[tuple[str, str, str], list[Change]] = {}
+    groups: dict[tuple[str, str, str, bool], list[Change]] = {}
     for each in changes:
-        groups.setdefault((each.operator, describe_verdict(each.before), describe_verdict(each.after)), []).append(each)
+        key = (each.operator, describe_verdict(each.before), describe_verdict(each.after), each.new_variant)
+        groups.setdefault(key, []).append(each)
     rows = []
-    for (operator, before, after), group in groups.items():
+    for (operator, before, after, new_variant), group in groups.items():
         first = group[0]
         why = f"Was: {first.before.detail}" if first.after.support else f"Now: {first.after.detail}"
         transforms = ", ".join(each.transform for each in group)
-        rows.append([operator, count(first.usage), f"{before} -> {after}", transforms, why])
-    columns = [Column("operator", "code"), Column("uses", "number"), *map(Column, ("change", "transforms", "detail"))]
+        new = " The variant that fails is new." if new_variant else ""
+        rows.append([operator, count(first.usage), f"{before} -> {after}", f"Under {transforms}.{new} {why}"])
+    columns = [Column("operator", "code"), Column("uses", "number"), Column("change"), Column("detail")]
     return Section(title, columns, rows)
 
 
 def _one_sided(title: str, operators: Sequence[OneSided]) -> Section:
     rows = [[each.operator, count(each.usage), _verdicts(each.cells)] for each in operators]
-    return Section(title, [Column("operator", "code"), Column("uses", "number"), Column("verdicts")], rows)
+    return Section(title, [Column("operator", "code"), Column("uses", "number"), Column("detail")], rows)
 
 
 def _verdicts(cells: Mapping[str, Support]) -> str:

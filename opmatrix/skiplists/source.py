@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import gc
 import io
 import re
 import symtable
@@ -91,6 +92,8 @@ def _prose(comments: list[str]) -> str:
 
 
 def _parse(text: str, name: str) -> ast.Module:
+    collecting = gc.isenabled()
+    gc.disable()  # the collector would scan the growing tree again and again, and a tree has no cycles
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the file's own invalid escapes are not our concern
@@ -108,3 +111,6 @@ def _parse(text: str, name: str) -> ast.Module:
         ) from None
     except (RecursionError, MemoryError):
         raise too_deep(name) from None
+    finally:
+        if collecting:
+            gc.enable()

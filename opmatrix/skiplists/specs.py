@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from opmatrix.core.records import Declaration
+from opmatrix.core.records import Declaration, canonical_dtype
 from opmatrix.skiplists.marks import CORE_UTILS, UNRESOLVED, devices_of, mark_of, truth
 from opmatrix.skiplists.source import Placed, Source
 from opmatrix.skiplists.values import Call, Item, Items, Opaque, Spec, Symbol, items_of
@@ -21,17 +21,6 @@ _SIGNATURES = {
     "skipIf": ("op_name", "skip_fn", "variant_name", *_LIMITS),
     "SkipSpec": _TUPLE,
 }
-_DTYPE_ALIASES = {
-    "float": "float32",
-    "double": "float64",
-    "half": "float16",
-    "cfloat": "complex64",
-    "cdouble": "complex128",
-    "chalf": "complex32",
-    "long": "int64",
-    "int": "int32",
-    "short": "int16",
-}
 
 
 def dtypes_of(value: object) -> tuple[str, ...] | None:
@@ -43,7 +32,7 @@ def dtypes_of(value: object) -> tuple[str, ...] | None:
         for item in value.items
         if isinstance(item.value, Symbol) and item.value.module == "torch" and not item.doubt
     ]
-    return tuple(_DTYPE_ALIASES.get(name, name) for name in names) if len(names) == len(value.items) else None
+    return tuple(map(canonical_dtype, names)) if len(names) == len(value.items) else None
 
 
 def makes_spec(call: Call) -> bool:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from opmatrix.catalog.fingerprint import torch_directory
-from opmatrix.core.cache import Cache, digest
+from opmatrix.core.cache import Cache, digest, own_files
 from opmatrix.core.errors import OpmatrixError, warn
-from opmatrix.core.files import read_bytes
+from opmatrix.core.files import read_bytes, readable
 from opmatrix.core.records import Catalog, Declaration, SkipLists, device_type, minor_version, with_variant
 from opmatrix.core.text import one_line
 from opmatrix.skiplists import locate
@@ -83,15 +83,15 @@ class Checkout:
     def _cached(self, topic: str, files: Sequence[Path], more: object, kind: type[T], read: Callable[[], T]) -> T:
         if not all(path.is_file() for path in files):
             return read()  # a pipe can be read only once, and the reader reports a missing file
-        contents = [(self._label(path), digest(read_bytes(path, "file", locate.SIZE_LIMIT))) for path in files]
-        reader = sorted((path.name, path.stat().st_mtime_ns) for path in Path(locate.__file__).parent.glob("*.py"))
-        return self._cache.get(topic, [contents, more, reader], kind, read)
+        contents = [digest(read_bytes(path, "file", locate.SIZE_LIMIT)) for path in files]
+        key = [list(map(self._label, files)), more]
+        return self._cache.get(topic, key, kind, read, [contents, own_files("skiplists")])
 
     def _label(self, path: Path) -> str:
         """A downloaded file goes by its commit, so that output does not depend on where the cache is."""
         if self._settings.download and self.root and path.is_relative_to(self.root):
             return f"pytorch-{self._build.commit[:10]}/{path.relative_to(self.root).as_posix()}"
-        return str(path).encode(errors="backslashreplace").decode()
+        return readable(path)
 
     def _download(self) -> Path:
         from opmatrix.skiplists.download import UnwritableError, download_checkout

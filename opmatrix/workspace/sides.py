@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from opmatrix.core.errors import OpmatrixError, warn
+from opmatrix.core.files import readable
 from opmatrix.core.matrix import Row
 from opmatrix.core.names import Names
 from opmatrix.core.ranking import Ranking
@@ -23,7 +24,7 @@ class _SavedReport:
     def __init__(self, source: str, data: bytes) -> None:
         document, operators = decode_report(data, source)
         self.evidence: Evidence = document.evidence
-        self.side = Side(source, document.torch, document.device, document.dtype, document.evidence)
+        self.side = Side(readable(source), document.torch, document.device, document.dtype, document.evidence)
         self._cells = {each.name: {name: cell.verdict for name, cell in each.cells.items()} for each in operators}
         self.rows = set(self._cells)
         self.transforms = {name for cells in self._cells.values() for name in cells}
@@ -46,7 +47,7 @@ class _Measured:
         self.catalog = snapshot.catalog
         self.ranking = workspace.github_ranking
         probed = snapshot.settings
-        self.side = Side(source, self.catalog.build.version, probed.device, probed.dtype, workspace.evidence)
+        self.side = Side(readable(source), self.catalog.build.version, probed.device, probed.dtype, workspace.evidence)
         self.rows = set(snapshot.measurements)
         self.transforms = {name for cells in snapshot.measurements.values() for name in cells}
 
@@ -94,9 +95,21 @@ def diff_of(before: str, after: str, settings: Settings) -> Diff:
         raise OpmatrixError(f"neither {before} nor {after} holds any of the selected operators. Select others.")
     if not rows & old.rows & new.rows:
         warn(f"{before} and {after} have no operator in common, so no cell was compared.")
-    return compare(
-        (old.side, old.cells(rows, transforms)), (new.side, new.cells(rows, transforms)), transforms, ranking
-    )
+    sides = [(each.side, each.cells(rows, transforms)) for each in (old, new)]
+    return compare(sides[0], sides[1], transforms, ranking, _failing_in_new_variants(*loaded))
+
+
+def _failing_in_new_variants(old: _SavedReport | Snapshot, new: _SavedReport | Snapshot) -> set[tuple[str, str]]:
+    if not (isinstance(old, Snapshot) and isinstance(new, Snapshot)):
+        return set()
+    known = {(row, opinfo.variant) for opinfo in old.catalog.opinfos for row in opinfo.rows}
+    added = {(row, opinfo.variant) for opinfo in new.catalog.opinfos for row in opinfo.rows} - known
+    return {
+        (row, transform)
+        for row, cells in new.measurements.items()
+        for transform, measurement in cells.items()
+        if measurement.failure and (row, measurement.failure.variant) in added
+    }
 
 
 def _load(source: str) -> _SavedReport | Snapshot:

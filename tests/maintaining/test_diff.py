@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from expecttest import assert_expected_inline
+from msgspec.structs import replace
 
 from opmatrix.core.records import Measurement
 from opmatrix.core.resources import PACKAGE
@@ -57,29 +58,31 @@ fast_vmapjvp      0          0              100%             100%
 jvpvjp            0          0              100%             100%
 
 Regressed
-operator            uses  change                    transforms
-nn.functional.gelu     5  Yes -> No (wrong_result)  vmap
-    Now: torch.op(float32[3]): off by one
+operator            uses  change
+nn.functional.gelu     5  Yes -> No (wrong_result)
+    Under vmap. Now: torch.op(float32[3]): off by one
 
 Fixed
-operator  uses  change                transforms
-solve       30  No (raises) -> Yes    jvp, vmapjvp
-    Was: torch.op(float32[3]): RuntimeError: no
-histc       10  No (fallback) -> Yes  fast_vmap
-    Was: torch.op(float32[3]): vmap loops.
+operator  uses  change
+solve       30  No (raises) -> Yes
+    Under jvp, vmapjvp. Was: torch.op(float32[3]): RuntimeError: no
+histc       10  No (fallback) -> Yes
+    Under fast_vmap. Was: torch.op(float32[3]): vmap loops.
 
 Otherwise changed
-operator  uses  change                    transforms
-slow         3  Yes -> Unknown (timeout)  vjp
-    Now: It hung.
+operator  uses  change
+slow         3  Yes -> Unknown (timeout)
+    Under vjp. Now: It hung.
 
 Added
-operator  uses  verdicts
-new          1  No: jvp
+operator  uses
+new          1
+    No: jvp
 
 Removed
-operator  uses  verdicts
-old          1  all Yes
+operator  uses
+old          1
+    all Yes
 """,
     )
 
@@ -121,6 +124,15 @@ def test_declarations_decide_where_a_run_does_not(as_json):
 def test_forward_mode_of_triangular_solve_was_fixed_between_shipped_releases(as_json):
     fixed = as_json("diff", "2.13.0", "2.16.0", "--transforms", "jvp")["fixed"]
     assert [each["before"]["cause"] for each in fixed if each["operator"] == "triangular_solve"] == ["wrong_result"]
+
+
+def test_a_failure_in_a_new_variant_is_marked(cli, as_json):
+    in_variant = replace(failed(), failure=replace(failed().failure, variant="area"))
+    write_snapshot(Path("one.json"), {"x": {}})
+    opinfos = [opinfo("x"), opinfo("x", variant="area")]
+    write_snapshot(Path("two.json"), {"x": {"vjp": in_variant, "jvp": failed()}}, opinfos=opinfos)
+    assert [each["new_variant"] for each in as_json("diff", "one.json", "two.json")["regressed"]] == [True, False]
+    assert "Under vjp. The variant that fails is new." in cli("diff", "one.json", "two.json").stdout
 
 
 def test_usage_orders_and_selects(as_json):
