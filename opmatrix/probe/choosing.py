@@ -14,7 +14,10 @@ _Features = dict[Hashable, int]
 
 
 def choose(samples: Sequence[tuple[Any, Sequence[torch.Tensor]]], limit: int) -> list[int]:
-    """Indices of at most `limit` samples, each given as its arguments and its tensors. Greedy, and small ones first."""
+    """The indices of samples, each given as its arguments and its tensors. Greedy, and small ones first.
+
+    Past `limit`, and up to twice that, only a sample with a new kind of argument is added.
+    """
     sizes = [sum(tensor.numel() for tensor in tensors) for _, tensors in samples]
     features = [_features(arguments, tensors) for arguments, tensors in samples]
     # Empty tensors and lone numbers show little, so they are chosen for what they alone cover.
@@ -30,7 +33,14 @@ def choose(samples: Sequence[tuple[Any, Sequence[torch.Tensor]]], limit: int) ->
         new = sum(weight for feature, weight in features[index].items() if feature not in covered)
         return new * (1 if telling[index] else 0.4) * (1 if sizes[index] <= _LARGE else _LARGE / sizes[index])
 
-    while remaining and len(chosen) < limit:
+    def has_new_kind(index: int) -> bool:
+        return any(weight == _KIND and feature not in covered for feature, weight in features[index].items())
+
+    while remaining and len(chosen) < 2 * limit:
+        if len(chosen) >= limit:
+            remaining = [index for index in remaining if has_new_kind(index)]
+            if not remaining:
+                break
         gains = {index: gain(index) for index in remaining}
         best = max(remaining, key=gains.__getitem__)
         if len(chosen) >= _AT_LEAST:

@@ -15,7 +15,8 @@ def test_a_rare_keyword_or_overload_is_chosen_among_many_alike():
 
 
 def test_the_limit_holds():
-    assert len(chosen([((torch.ones(2),), {f"keyword{number}": True}) for number in range(50)], 5)) == 5
+    assert len(chosen([((torch.ones(2),), {f"keyword{number}": True}) for number in range(50)], 5)) == 10
+    assert len(chosen([((torch.ones([2] * rank),), {}) for rank in range(1, 6)], 3)) == 3
 
 
 def test_small_samples_with_elements_come_first():
