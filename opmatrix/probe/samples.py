@@ -105,13 +105,17 @@ def _paired(one: Draw, other: Draw) -> Sample:
 
 
 def _distinct(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """The second draw where it fits and differs. A fixed sample is scaled instead, which keeps it in most domains."""
+    """The second draw where it fits and differs. A fixed sample is changed in a way that keeps it in most domains."""
     if first.layout != torch.strided:
         return first
     fits = (first.shape, first.dtype, first.layout) == (second.shape, second.dtype, second.layout)
     if fits and not torch.equal(first, second):
         return second
-    return first * 0.875 if is_inexact(first) and first.element_size() > 1 else first
+    if is_inexact(first):
+        return first * 0.875 if first.element_size() > 1 else first
+    # Sorted integers may be offsets, which kernels trust to be in order.
+    is_sorted = first.dim() == 0 or bool((first[..., 1:] >= first[..., :-1]).all())
+    return first if is_sorted else first.roll(1, -1)
 
 
 def _magnified(sample: Sample) -> Sample:

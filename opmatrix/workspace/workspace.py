@@ -172,7 +172,7 @@ class Workspace:
             return f"top {self.settings.top}"
         if self.settings.ops:
             return "chosen operators"
-        return f"all operators (public by {self.funnel.public_by})"
+        return f"all that are public by {self.funnel.public_by}"
 
 
 def _evidence(settings: Settings) -> Evidence:
