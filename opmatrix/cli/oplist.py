@@ -9,6 +9,7 @@ import click
 
 from opmatrix.cli.options import examples
 from opmatrix.cli.output import emit
+from opmatrix.core.files import readable
 
 _FILE = click.Path(path_type=Path)
 _TAKES_MANY = ("--models-yaml-path", "--models_yaml_path")
@@ -39,7 +40,7 @@ def _option(name: str, *other_names: str, **attributes: Any) -> Callable[[Any], 
 
 
 def _words(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
-    words = [word.strip() for value in values for word in value.split(",") if word.strip()]
+    words = [word.strip() for value in values for word in readable(value).split(",") if word.strip()]
     return list(dict.fromkeys(words)) if values else None
 
 
@@ -97,7 +98,7 @@ def command(usage: tuple[Path, ...], labels: tuple[str, ...], output_path: Path 
     refuse_to_overwrite(output_path)
     rule = selective.Rule(
         given["rule_name"],
-        given["model_name"],
+        given["model_name"] and readable(given["model_name"]),
         given["model_versions"],
         given["model_assets"],
         given["root_ops"],

@@ -16,7 +16,7 @@ _ATEN = "tracing ATen operators"
 
 graph_task: Callable[[], int] = require("torch._C._current_graph_task_id", "telling backward from forward")
 """Which backward pass this thread is in, or -1."""
-is_jit_tracing: Callable[[], bool] = require("torch.jit.is_tracing", _APIS)
+is_jit_tracing: Callable[[], bool] = find("torch.jit.is_tracing") or bool
 without_torch_function: Callable[[], AbstractContextManager[None]] = require("torch._C.DisableTorchFunction", _APIS)
 
 

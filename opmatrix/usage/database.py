@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.core.files import readable
 from opmatrix.usage.profiles import Profile, merge_into
 
 FORMAT_VERSION = 1
@@ -136,7 +137,7 @@ def append(path: Path, torch_version: str, level: str, batches: Iterable[Batch])
             return func_ids[site[:2]]
 
         for batch in batches:
-            label_id = _intern(connection, "labels", "file", "label", (_storable(batch.file), _storable(batch.label)))
+            label_id = _intern(connection, "labels", "file", "label", (readable(batch.file), readable(batch.label)))
             connection.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?)", (label_id, torch_version, level))
             connection.executemany(
                 "INSERT INTO calls VALUES (?, ?, ?, ?, ?) "
@@ -145,13 +146,14 @@ def append(path: Path, torch_version: str, level: str, batches: Iterable[Batch])
             )
             for (site, argument), profile in batch.profiles.items():
                 _merge_profile(connection, (label_id, func_id(site), site.phase, argument), profile)
-            notes = [(label_id, _storable(note)) for note in batch.notes]
+            notes = [(label_id, readable(note)) for note in batch.notes]
             connection.executemany("INSERT OR IGNORE INTO notes VALUES (?, ?)", notes)
 
 
 def read_usage(paths: Sequence[Path], *, labels: Sequence[str] = (), profiles: bool = False) -> Usage:
     """Read the labels that match any of the names or globs in `labels`, or all of them."""
     usage = Usage([], [], {}, {}, set())
+    labels = [readable(label) for label in labels]
     wanted = " WHERE wanted(label)" if labels else ""
     for path in {path.resolve(): path for path in paths}.values():
         with _reading(path) as connection:
@@ -181,11 +183,6 @@ def read_usage(paths: Sequence[Path], *, labels: Sequence[str] = (), profiles: b
 
 def _matches(label: str, pattern: str) -> bool:
     return label == pattern or fnmatchcase(label, pattern)  # a test's id may hold brackets
-
-
-def _storable(text: str) -> str:
-    """A file name that is not UTF-8 reaches Python with surrogates, which SQLite refuses."""
-    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def _intern(connection: sqlite3.Connection, table: str, first: str, second: str, values: tuple[str, str]) -> int:

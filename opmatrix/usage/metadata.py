@@ -4,8 +4,8 @@ _QUESTIONS = """
     data data_ptr const_data_ptr dense_dim device dim dim_order dtype element_size get_device has_names itemsize layout
     name names nbytes ndim ndimension nelement numel qscheme shape size sparse_dim storage storage_offset storage_type
     stride untyped_storage sym_numel sym_size sym_storage_offset sym_stride sym_is_contiguous can_cast promote_types
-    result_type _base _cdata _has_symbolic_sizes_strides _python_dispatch _version
-    _has_compatible_shallow_copy_type _get_current_device_index _parse_to _assert
+    result_type _base _cdata _python_dispatch _version
+    _get_current_device_index _parse_to _assert
     __cuda_array_interface__ __dlpack_device__ __len__
 """
 _AUTOGRAD = """
@@ -33,4 +33,4 @@ def is_metadata(spelling: str) -> bool:
     else:
         last = name.removesuffix(".__get__").rpartition(".")[2]
     last = last.lower()
-    return last in _NAMES or (last.startswith(("is_", "_is_")) and last not in _READS_VALUES)
+    return last in _NAMES or (last.startswith(("is_", "_is_", "_has_")) and last not in _READS_VALUES)

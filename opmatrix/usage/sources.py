@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opmatrix.core.errors import OpmatrixError, did_you_mean, warn
-from opmatrix.core.files import MEGABYTE, read_text
+from opmatrix.core.files import MEGABYTE, read_text, readable
 from opmatrix.core.names import Names
 from opmatrix.core.ranking import Ranking
 from opmatrix.core.text import one_line, percent, plural
@@ -53,7 +53,7 @@ def load_ranking(sources: Sequence[str], weight: str, names: Names, github: Rank
     if weight == "calls":
         _report_swamped(by_source, sum(counts.values()))
     titles = {GITHUB: github.title, MODELS: "current model architectures"}
-    title = " and ".join(titles.get(source, source) for source in sources)
+    title = " and ".join(titles.get(source) or readable(source) for source in sources)
     return Ranking.by_count(title + (" (by labels)" if weight == "labels" else ""), counts)
 
 

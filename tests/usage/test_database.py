@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.files import readable
 from opmatrix.usage.database import Batch, Site, append, read_usage
 from opmatrix.usage.profiles import ONLY_NONE, Profile
 from tests.usage.helpers import counts, query, start_python, write_database
@@ -82,7 +83,7 @@ def test_labels_stay_text(db):
     labels = ["'); DROP TABLE calls; --", "test[a*]", "naïve"]
     write_database(db, {label: {"torch.add": 1} for label in [*labels, "bad \udcff name"]})
     assert read_usage([db], labels=labels).labels == sorted(labels)
-    assert read_usage([db], labels=["bad*"]).labels == ["bad \\udcff name"]
+    assert read_usage([db], labels=["bad*"]).labels == [readable("bad \udcff name")]
     with pytest.raises(OpmatrixError, match="matches 'naive'. Did you mean naïve"):  # noqa: RUF043
         read_usage([db], labels=["naive"])
 

@@ -116,19 +116,20 @@ def run_pytest(folder, *arguments):
 def test_pytest_records_each_test_under_xdist(tmp_path):
     write(
         tmp_path / "test_a.py",
-        "import pytest",
+        "import pytest, subprocess",
         "@pytest.mark.parametrize('n', [1, 2, 3])",
         "def test_eye(n):",
         "    [torch.eye(2).neg() for _ in range(n)]",
         "def test_fails():",
-        "    assert torch.jit.trace(torch.erf, torch.zeros(1))(torch.zeros(1)) is None",
+        "    subprocess.run([sys.executable, '-S', '-c', ''])",
+        "    assert torch.zeros(1) == 1",
     )
     status, output = run_pytest(tmp_path, "-n", "2", "--opmatrix-trace=u.db", "--opmatrix-shapes")
-    assert (status, "1 failed, 3 passed" in output, "TorchScript ran" in output) == (1, True, True), output
+    assert (status, "1 failed, 3 passed" in output, "another Python" in output) == (1, True, True), output
     assert query(
         tmp_path / "u.db", "SELECT file, label, count FROM counts_view WHERE func = 'torch.eye' ORDER BY 3"
     ) == [("test_a.py", f"test_a.py::test_eye[{n}]", n) for n in (1, 2, 3)]
-    assert counts(tmp_path / "u.db", label="test_a.py::test_fails")["torch.zeros"] == 2
+    assert counts(tmp_path / "u.db", label="test_a.py::test_fails")["torch.zeros"] == 1
     assert read_usage([tmp_path / "u.db"], labels=["test_a.py::test_eye[1]"], profiles=True).profiles
 
 

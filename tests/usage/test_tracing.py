@@ -20,6 +20,7 @@ from opmatrix.usage.metadata import is_metadata
 from tests.usage.helpers import counts, notes, query
 
 pytestmark = pytest.mark.filterwarnings("ignore:Threads that began", "ignore:`torch.jit")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 
 
 def test_counts_both_levels_with_forward_and_backward_apart(db):
@@ -159,6 +160,7 @@ def test_control_flow_operators_still_work(db):
     assert unseen.CAPTURED_GRAPHS in notes(db)
 
 
+@needs_torchscript
 def test_torchscript_shows_at_the_aten_level_and_says_so(db):
     x = torch.ones(2)
     script = torch.jit.trace(torch.erf, x)
@@ -167,6 +169,7 @@ def test_torchscript_shows_at_the_aten_level_and_says_so(db):
     assert (counts(db), counts(db, "aten"), notes(db)) == ({}, {"aten::erf": 1}, [unseen.TORCHSCRIPT])
 
 
+@needs_torchscript
 def test_attention_can_be_scripted_during_a_trace(db):
     with opmatrix.trace(db, level="api"):
         scripted = torch.jit.script(nn.MultiheadAttention(4, 2))
