@@ -1,16 +1,29 @@
 """Choosing a few samples that between them cover the argument shapes and keywords of all."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from dataclasses import fields, is_dataclass
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import torch
 
 _AT_LEAST = 3
 _LARGE = 4000
-_KIND, _DETAIL = 4, 1
-"""Weights. An argument's kind picks the overload or the kernel; details pick branches within it."""
 
-_Features = dict[Hashable, int]
+_Leaf = tuple[Hashable, Hashable, tuple[Hashable, ...]]
+
+
+class _Features(NamedTuple):
+    kinds: set[Hashable]
+    """An argument's type, or a keyword's word: these pick the overload."""
+    details: set[Hashable]
+    """Ranks, emptiness, notable numbers: these pick branches within it."""
+    pairs: set[Hashable]
+    """Two arguments together, since a fused kernel may need both rank 4 and no dropout."""
+
+    def gain_over(self, covered: "_Features") -> float:
+        kinds, details, pairs = (len(own - seen) for own, seen in zip(self, covered, strict=True))
+        return 4 * kinds + details + 2 * pairs / max(len(self.pairs), 1)
 
 
 def choose(samples: Sequence[tuple[Any, Sequence[torch.Tensor]]], limit: int) -> list[int]:
@@ -18,52 +31,53 @@ def choose(samples: Sequence[tuple[Any, Sequence[torch.Tensor]]], limit: int) ->
 
     Past `limit`, and up to twice that, only a sample with a new kind of argument is added.
     """
-    sizes = [sum(tensor.numel() for tensor in tensors) for _, tensors in samples]
-    features = [_features(arguments, tensors) for arguments, tensors in samples]
-    # Empty tensors and lone numbers show little, so they are chosen for what they alone cover.
-    telling = [
-        all(tensor.numel() for tensor in tensors) and size > len(tensors)
-        for (_, tensors), size in zip(samples, sizes, strict=True)
-    ]
-    remaining = sorted(range(len(samples)), key=lambda index: (not telling[index], sizes[index]))
+    worth = [_worth(tensors) for _, tensors in samples]
+    best_first = sorted(range(len(samples)), key=lambda index: (-worth[index], _size(samples[index][1])))
+    unlike: dict[tuple[_Leaf, ...], int] = {}
+    for index in best_first:
+        unlike.setdefault(_signature(*samples[index]), index)
+    remaining = {index: _features(signature) for signature, index in unlike.items()}
     chosen: list[int] = []
-    covered: set[Hashable] = set()
-
-    def gain(index: int) -> float:
-        new = sum(weight for feature, weight in features[index].items() if feature not in covered)
-        return new * (1 if telling[index] else 0.4) * (1 if sizes[index] <= _LARGE else _LARGE / sizes[index])
-
-    def has_new_kind(index: int) -> bool:
-        return any(weight == _KIND and feature not in covered for feature, weight in features[index].items())
-
+    covered = _Features(set(), set(), set())
     while remaining and len(chosen) < 2 * limit:
-        if len(chosen) >= limit:
-            remaining = [index for index in remaining if has_new_kind(index)]
-            if not remaining:
-                break
-        gains = {index: gain(index) for index in remaining}
-        best = max(remaining, key=gains.__getitem__)
-        if len(chosen) >= _AT_LEAST:
-            if not gains[best]:
-                break
-            remaining = [index for index in remaining if gains[index]]
-        remaining.remove(best)
+        best = max(remaining, key=lambda index: remaining[index].gain_over(covered) * worth[index])
         chosen.append(best)
-        covered.update(features[best])
-    return sorted(chosen)
+        for seen, own in zip(covered, remaining[best], strict=True):
+            seen |= own
+        remaining = {
+            index: features
+            for index, features in remaining.items()
+            if (features.gain_over(covered) if len(chosen) < limit else features.kinds - covered.kinds)
+        }
+    fillers = [index for index in best_first if index not in chosen][: max(_AT_LEAST - len(chosen), 0)]
+    return sorted(chosen + fillers)
 
 
-def _features(arguments: Any, tensors: Sequence[torch.Tensor]) -> _Features:
-    leaves = list(_leaves(arguments, ()))
-    found: _Features = {(path, kind): _KIND for path, kind, _ in leaves}
-    found.update({(path, kind, detail): _DETAIL for path, kind, details in leaves for detail in details})
-    found[frozenset((path, kind) for path, kind, _ in leaves)] = _DETAIL
-    found["broadcasts", len({tensor.shape for tensor in tensors}) > 1] = _DETAIL
-    found["ranks", len({tensor.dim() for tensor in tensors}) > 1] = _DETAIL
-    return found
+def _size(tensors: Sequence[torch.Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
 
 
-def _leaves(value: Any, path: tuple[Hashable, ...]) -> Iterator[tuple[Hashable, Hashable, tuple[Hashable, ...]]]:
+def _worth(tensors: Sequence[torch.Tensor]) -> float:
+    """Empty tensors and lone numbers show little, and large ones cost much."""
+    size = _size(tensors)
+    is_telling = size > len(tensors) and all(tensor.numel() for tensor in tensors)
+    return (1 if is_telling else 0.4) * _LARGE / max(size, _LARGE)
+
+
+def _signature(arguments: Any, tensors: Sequence[torch.Tensor]) -> tuple[_Leaf, ...]:
+    broadcasts = len({tensor.shape for tensor in tensors}) > 1
+    return (*_leaves(arguments, ()), ("shapes", "differ", (broadcasts,)))
+
+
+def _features(signature: Sequence[_Leaf]) -> _Features:
+    return _Features(
+        {(path, kind) for path, kind, _ in signature},
+        {(path, kind, detail) for path, kind, details in signature for detail in details},
+        set(combinations([(path, kind, details[:1]) for path, kind, details in signature], 2)),
+    )
+
+
+def _leaves(value: Any, path: tuple[Hashable, ...]) -> Iterator[_Leaf]:
     """Each argument's path, kind and details."""
     if isinstance(value, torch.Tensor):
         plain = value.layout == torch.strided and value.is_contiguous()
@@ -83,5 +97,8 @@ def _leaves(value: Any, path: tuple[Hashable, ...]) -> Iterator[tuple[Hashable, 
     elif isinstance(value, int | float):
         notable = value if value in (0, 1, 2, float("inf"), float("-inf")) else "positive" if value > 0 else "negative"
         yield path, type(value).__name__, (notable,)
+    elif is_dataclass(value):
+        yield path, type(value).__name__, ()
+        yield from _leaves({field.name: getattr(value, field.name) for field in fields(value)}, path)
     else:
         yield path, type(value).__name__, ()

@@ -21,4 +21,9 @@ def test_the_limit_holds():
 
 def test_small_samples_with_elements_come_first():
     calls = [((torch.ones(size),), {}) for size in (0, 10_000, 3, 500)]
-    assert chosen(calls, 1) == [2]
+    assert chosen(calls, 3) == [0, 2, 3]
+
+
+def test_pairs_of_arguments_are_covered():
+    calls = [((torch.ones([2] * rank),), {"dropout": p}) for rank in (3, 4) for p in (0.0, 0.5) for _ in range(5)]
+    assert chosen(calls, 12) == [0, 5, 10, 15]

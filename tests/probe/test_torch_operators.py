@@ -20,7 +20,7 @@ TRAPS = [
 OTHERS = [
     *("index_fill", "triangular_solve", "cholesky_inverse", "moveaxis", "movedim", "add_", "__setitem__", "bincount"),
     *("argmax", "nn.functional.dropout", "nn.functional.batch_norm", "nn.functional.silu", "view_as_complex"),
-    *("nn.LSTM", "nn.BatchNorm2d", "nn.LazyConv1d", "floor_divide"),
+    *("nn.LSTM", "nn.BatchNorm2d", "nn.LazyConv1d", "floor_divide", "nn.functional.scaled_dot_product_attention"),
 ]
 
 
@@ -78,6 +78,12 @@ def test_the_dtype_is_one_that_the_operator_supports(measured):
 @pytest.mark.torch_release("2.13.0")
 def test_flags_are_claims_to_test(verdict):
     assert verdict("floor_divide", "vjp").cause == "raises"  # its OpInfo has supports_autograd=False
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_a_kernel_that_needs_two_arguments_together_is_reached(verdict):
+    kernels = verdict("nn.functional.scaled_dot_product_attention", "jvpvjp").kernels
+    assert "aten::_scaled_dot_product_flash_attention_for_cpu" in kernels
 
 
 def test_variants_without_the_dtype_stay_out(verdict):
