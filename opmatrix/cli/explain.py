@@ -8,7 +8,7 @@ import click
 from opmatrix.cli.options import EVIDENCE, WEIGHTS, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit
 from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import MEGABYTE, decode
+from opmatrix.core.files import MEGABYTE, decode, readable
 from opmatrix.core.terminal import Terminal
 from opmatrix.core.text import json_text
 from opmatrix.report.explain import explanation_text, repro_scripts
@@ -49,7 +49,7 @@ def command(
     releases = list(load_releases())
     at_hand = workspace.snapshot.measurements if workspace.snapshot else {}
     reader = Reader(workspace.names, workspace.ranking, at_hand, releases, workspace.catalog.build.release)
-    question = reader.read(_read_stdin() if words == ("-",) else " ".join(words))
+    question = reader.read(_read_stdin() if words == ("-",) else readable(" ".join(words)))
     matrix = workspace.matrix([question.subject] if question.subject else [])
     explanation = build_explanation(
         question, matrix, workspace.catalog, workspace.names, workspace.declarations, releases

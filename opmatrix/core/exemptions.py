@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from opmatrix.core import toml
 from opmatrix.core.errors import OpmatrixError, did_you_mean, warn
-from opmatrix.core.files import read_text
+from opmatrix.core.files import read_text, readable
 from opmatrix.core.names import short_name
 from opmatrix.core.records import KNOWN_DEVICES, Build, device_type
 from opmatrix.core.resources import bundled
@@ -112,7 +112,7 @@ def load_exemptions(user_file: Path | None = None) -> Exemptions:
     shipped = _read(bundled("exemptions.toml"), "exemptions.toml", shipped=True)
     if user_file is None or (user_file.exists() and user_file.samefile(bundled("exemptions.toml"))):
         return shipped
-    own = _read(user_file, str(user_file), shipped=False)
+    own = _read(user_file, readable(user_file), shipped=False)
     return Exemptions(
         shipped.entries + own.entries,
         shipped.need_no_opinfo | own.need_no_opinfo,

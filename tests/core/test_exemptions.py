@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -174,3 +177,11 @@ def test_an_empty_file_gets_a_warning(own):
 def test_a_missing_file(tmp_path):
     with pytest.raises(OpmatrixError, match="cannot read this exemptions file"):
         load_exemptions(tmp_path / "gone.toml")
+
+
+def test_an_accented_path_outside_a_utf8_locale(tmp_path, pytestconfig):
+    (path := tmp_path / "règles.toml").write_bytes(ENTRY.encode())
+    options = ["--snapshot", write_snapshot(tmp_path / "s.json", {"cat": {}}), "--exemptions", path, "--format", "json"]
+    plain = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "opmatrix", "explain", "cat", *options]
+    assert "règles.toml:1".encode() in subprocess.check_output(command, env=plain, cwd=pytestconfig.rootpath)
