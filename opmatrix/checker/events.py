@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
+from torch import nn
 
 from opmatrix.checker.findings import Blocker, BlockerCause, Outcome
 from opmatrix.checker.places import Places, Site, Trail, frames_of, live_frames
 from opmatrix.core.messages import Obstacle, brief, diagnose
 from opmatrix.internals.instruments import FAST_PATH_KERNELS
 from opmatrix.runtime.observe import observe
+
+_HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_ABOUT_THE_CALL = ("randomness", "mutation", "data_dependent", "autograd_function", "wrong_result")
 
 
 class Event(NamedTuple):
@@ -50,10 +54,12 @@ class Run(NamedTuple):
         return "raises" if self.error else "fallback" if self.fallbacks else "works"
 
 
-def _event(outcome: Outcome, text: str, message: str, trail: Trail) -> Event:
+def _event(outcome: Outcome, text: str, message: str, trail: Trail, places: Places) -> Event:
     obstacle, kernel = diagnose(text)
-    cause = "fast_path" if kernel in FAST_PATH_KERNELS else cast(BlockerCause, obstacle.value)
-    return Event(outcome, cause, kernel, message, trail)
+    # On its fast path, an encoder packs a padded batch into a nested tensor, which no transform takes.
+    in_encoder = trail.site.module is not None and isinstance(places.modules[trail.site.module], _HAVE_FAST_PATHS)
+    fast_path = kernel in FAST_PATH_KERNELS or (in_encoder and "NestedTensor" in text)
+    return Event(outcome, "fast_path" if fast_path else cast(BlockerCause, obstacle.value), kernel, message, trail)
 
 
 def watch(call: Callable[[], Any], places: Places) -> Run:
@@ -64,7 +70,7 @@ def watch(call: Callable[[], Any], places: Places) -> Run:
         obstacle, kernel = diagnose(str(message))
         if obstacle is Obstacle.FALLBACK:
             summary = f"{kernel} has no batching rule, so it runs once for each sample"
-            fallbacks[_event("fallback", str(message), summary, places.trail(live_frames()))] = None
+            fallbacks[_event("fallback", str(message), summary, places.trail(live_frames()), places)] = None
 
     def shown() -> Any:
         warnings.showwarning = show  # `observe` puts the old one back
@@ -75,14 +81,15 @@ def watch(call: Callable[[], Any], places: Places) -> Run:
     if error is None:
         return Run(observation.value, None, tuple(fallbacks))
     text = f"{type(error).__name__}: {error}"
-    return Run(None, _event("raises", text, brief(error), places.trail(frames_of(error))), tuple(fallbacks))
+    return Run(None, _event("raises", text, brief(error), places.trail(frames_of(error)), places), tuple(fallbacks))
 
 
 def merged(blockers: Iterable[Blocker]) -> tuple[Blocker, ...]:
     """One entry for a blocker that many layers share. Errors come before fallbacks, and observed before predicted."""
     groups: dict[object, list[Blocker]] = {}
     for each in sorted(blockers, key=lambda each: (each.outcome == "fallback", each.evidence != "observed")):
-        groups.setdefault((each.cause, each.operator, each.kernel, each.where), []).append(each)
+        kernel = None if each.cause in _ABOUT_THE_CALL else each.kernel
+        groups.setdefault((each.cause, each.operator, kernel, each.where), []).append(each)
     return tuple(
         replace(group[0], modules=tuple(dict.fromkeys(each.module for each in group if each.module is not None)))
         for group in groups.values()

@@ -72,7 +72,7 @@ def judge_export(subject: Subject, setup: Setup, program: Any) -> Judgement:
     if comparison.same:
         return Judgement((PLAIN_RUN,))
     if comparison.different and compare(observe(plain).value, expected).same:
-        return Judgement(miss=f"{comparison.detail}, by {PLAIN_RUN}", certain=True)
+        return Judgement(miss=f"it gives {comparison.detail} (by {PLAIN_RUN})", certain=True)
     return Judgement(note="Rounding or randomness may explain a difference from a plain run.")
 
 
@@ -244,7 +244,7 @@ class Descent:
         return event.blocker(site, operator, observed, kernel_behind(behind, event.cause) if behind else None)
 
     def _replayed(self, recording: Recording, blamed: set[Any]) -> list[Blocker]:
-        """Later blockers in a forward that failed: calls that hand values to Python, and operators from outside torch."""
+        """Later blockers in a forward that failed: values handed to Python, and operators from outside torch."""
         errors: dict[Call, Event | None] = {}
         found = []
         for step, (call, site) in enumerate(recording.steps):

@@ -93,7 +93,7 @@ class CheckReport(Struct, frozen=True, kw_only=True):
     subject: str
     results: dict[str, TransformResult]
     skipped: dict[str, str]
-    """Default transforms that do not apply to this model, with the reason."""
+    """Transforms that do not apply to this model, with the reason."""
     fixes: tuple[Fix, ...]
     tree: Submodule
     notes: tuple[str, ...]

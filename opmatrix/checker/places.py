@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -17,9 +18,10 @@ from opmatrix.internals.instruments import is_backward_frame
 from opmatrix.runtime.naming import api_name
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
+_LAYERS = tuple(os.path.join(_TORCH, "nn", folder) + os.sep for folder in ("modules", "utils"))
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = tuple(os.sep + name for name in ("warnings.py", "_py_warnings.py", "contextlib.py"))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = ("site-packages", "dist-packages")
 
 Frames = Iterable[tuple[FrameType, int]]
 """Frames with their current lines, innermost first."""
@@ -38,12 +40,11 @@ class Site(NamedTuple):
 class Trail(NamedTuple):
     """All that the stack says about an error or a warning."""
 
-    site: Site
-    lines: frozenset[str]
+    site: Site = Site()
+    lines: frozenset[str] = frozenset()
     """Every line of the user's on the way there."""
-    forward: bool
-    backward: bool
-    operator: str | None
+    backward: bool = False
+    operator: str | None = None
 
 
 def operator_name(function: Any) -> str | None:
@@ -68,8 +69,12 @@ def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
 def _is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file.startswith("<"):  # typed at a prompt, or generated, as the methods of torch's dataclasses are
+        if "__name__" not in frame.f_globals:
+            return False
         file = frame.f_globals.get("__file__") or file
-    return not file.startswith((_TORCH, _OWN, "<eval_with_key>", "<frozen")) and not file.endswith(_PLUMBING)
+    if file.startswith(_STANDARD_LIBRARY) and not file.startswith(_INSTALLED, len(_STANDARD_LIBRARY)):
+        return False
+    return not file.startswith((_TORCH, _OWN, "<eval_with_key>", "<frozen"))
 
 
 class Places:
@@ -96,7 +101,7 @@ class Places:
         return self._names.get(id(module))
 
     def site(self, frames: Frames) -> Site:
-        """The innermost submodule, and the innermost line outside torch. A model that is all torch's has its layer's."""
+        """The innermost submodule and line outside torch. Where there is none, that of torch's layer."""
         module = where = in_layer = None
         for frame, line in frames:
             code = frame.f_code
@@ -107,7 +112,7 @@ class Places:
                 module = self._names.get(id(frame.f_locals.get("self")))
             if where is None and _is_users(frame):
                 where = self._line(file, line)
-            elif in_layer is None and file.startswith(_LAYERS) and not file.endswith("module.py"):
+            elif in_layer is None and file.startswith(_LAYERS) and not file.endswith(("module.py", "stateless.py")):
                 in_layer = self._line(file, line)
             if module is not None and where is not None:
                 break
@@ -115,21 +120,18 @@ class Places:
 
     def trail(self, frames: Frames) -> Trail:
         inside: list[tuple[FrameType, int]] = []
-        forward = backward = False
-        operator = None
+        backward = False
         for frame, line in frames:
-            forward, backward = frame.f_code is enter.__code__, is_backward_frame(frame.f_code.co_name)
-            if forward or backward:
+            backward = is_backward_frame(frame.f_code.co_name)
+            if backward or frame.f_code is enter.__code__:
                 break
             inside.append((frame, line))
         else:
             inside = []
-        for frame, _ in inside:
-            if _is_users(frame):
-                break
-            operator = _operator_of(frame) or operator
-        users = (self._line(frame.f_code.co_filename, n) for frame, n in inside if _is_users(frame))
-        return Trail(self.site(inside), frozenset(users), forward, backward, operator)
+        lines = [self._line(frame.f_code.co_filename, line) for frame, line in inside if _is_users(frame)]
+        in_torch = [frame for frame, _ in takewhile(lambda pair: not _is_users(pair[0]), inside)]
+        operators = [*filter(None, map(_operator_of, in_torch))] or [*filter(None, map(_utility_of, in_torch))]
+        return Trail(self.site(inside), frozenset(lines), backward, operators[-1] if operators else None)
 
     def definition(self, function: Any) -> Site:
         """Where a module or function begins, for what no single line of it caused."""
@@ -154,8 +156,15 @@ def _operator_of(frame: FrameType) -> str | None:
     return None
 
 
+def _utility_of(frame: FrameType) -> str | None:
+    """Such as `utils.checkpoint.checkpoint`, which is no operator and still the thing to blame."""
+    home, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+    public = name in frame.f_globals.get("__all__", ()) and "._" not in home
+    return short_name(f"{home}.{name}") if public and home.startswith(("torch.utils.", "torch.autograd")) else None
+
+
 def _shortened(path: Path) -> str:
     for index, part in enumerate(path.parts):
-        if part in ("site-packages", "dist-packages"):
+        if part in _INSTALLED:
             return Path(*path.parts[index + 1 :]).as_posix()
     return path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else str(path)

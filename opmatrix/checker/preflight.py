@@ -20,12 +20,13 @@ def _try_sample(subject: Subject, setup: Setup) -> Observation:
     return observe(subject.problem(setup, batched=True).sample(0).run)
 
 
-def run_plainly(subject: Subject, setup: Setup, batching: bool, may_guess: bool) -> tuple[Any, Recording]:
+def run_plainly(subject: Subject, setup: Setup, names: list[str], may_guess: bool) -> tuple[Any, Recording]:
     """The model's output and a recording of its calls. Settles how `subject` is given a sample."""
     # The recording comes first, because it saves the tensors that only a run can find.
     recording = Recorder(subject).record(subject.problem(setup, batched=False))
     whole = observe(subject.problem(setup, batched=False).run)
-    if batching and any(dim is not None for dim in subject.dims):
+    batching = [name in TRANSFORMS and TRANSFORMS[name].batched for name in names]
+    if any(batching) and any(dim is not None for dim in subject.dims):
         sample = _try_sample(subject, setup)
         if sample.error and may_guess:
             subject.batch_of_one = not subject.batch_of_one
@@ -37,7 +38,8 @@ def run_plainly(subject: Subject, setup: Setup, batching: bool, may_guess: bool)
                 subject.notes.append(f"Each sample is passed {form}, since it fails the other way.")
         if whole.error and not sample.error and not subject.is_module:
             subject.takes_one_sample = True
-            subject.notes.append("The function takes one sample, so transforms that do not batch get the first.")
+            if not all(batching):
+                subject.notes.append("The function takes one sample, so transforms that do not batch get the first.")
             whole, recording = sample, Recorder(subject).record(subject.problem(setup, batched=False))
         elif sample.error and not whole.error:
             subject.notes.append(

@@ -19,13 +19,11 @@ from opmatrix.checker.subject import Subject
 from opmatrix.internals.instruments import storage_key
 from opmatrix.runtime.compare import is_inexact
 
-_METADATA = frozenset(
-    ["size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex", "element_size", "get_device", "storage_offset", "__len__", "__hash__", "_set_grad_enabled", "_has_compatible_shallow_copy_type"]
-)
+_METADATA = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "storage_offset", "__len__"}
+_METADATA |= {"is_contiguous", "is_floating_point", "is_complex", "get_device", "__hash__", "_set_grad_enabled"}
 _TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
-_LEAVE_THE_GRAPH = frozenset(
-    ["detach", "detach_", "data", "item", "tolist", "numpy", "__float__", "__array__", "tensor", "new_tensor", "register_hook", "__deepcopy__"]
-)
+_LEAVE_THE_GRAPH = {"detach", "detach_", "data", "item", "tolist", "numpy", "__float__", "__array__", "__deepcopy__"}
+_LEAVE_THE_GRAPH |= {"tensor", "new_tensor", "requires_grad_", "register_hook"}
 # A whole layer behind one call, in which several things may be to blame.
 _LAYERS = (nn.functional.multi_head_attention_forward,)
 
@@ -89,12 +87,17 @@ class Recorder(TorchFunctionMode):
         self._outside_autograd: set[int] = set()
         self._busy = False
 
-    def record(self, problem: Problem, sample: int = 0, track: bool = True) -> Recording:
-        """Run `problem`, or one sample of it. Without `track`, nothing requires a gradient, as under `jvp`."""
+    def record(
+        self, problem: Problem, sample: int = 0, track: bool = True, dims: list[int | None] | None = None
+    ) -> Recording:
+        """Run `problem`, or one sample of it.
+
+        Without `track`, nothing requires a gradient, as under `jvp`. `dims` says which tensors count as batched.
+        """
         one = problem.sample(sample)
         one.reset()
         tensors = [each.detach() for each in one.tensors]
-        for index, dim in enumerate(problem.dims):
+        for index, dim in enumerate(dims or problem.dims):
             origin = Origin.VARIABLE | (Origin.NONE if dim is None else Origin.BATCHED)
             if index in problem.wrt:
                 origin |= Origin.TANGENT
@@ -169,6 +172,8 @@ class Recorder(TorchFunctionMode):
                 copies = [each.detach().clone() for each in tensors]
                 arguments = substituted((args, kwargs), tensors, copies)
                 operator = name if custom else operator_name(function)
+                if name.startswith("_") and not name.endswith("__"):  # a public function may have called it
+                    operator = self._subject.places.trail(live_frames()).operator or operator
                 call = self._calls[key] = Call(function, operator, arguments, copies, origins, grad_enabled, custom)
             site = self._subject.places.site(live_frames())
             self.recording.steps.append((call, site))
@@ -199,7 +204,7 @@ class Recorder(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _seeing_custom_functions(self) -> Iterator[None]:
-        """A mode does not see `Function.apply`, and callers keep bound copies of it. Its `forward` is looked up anew."""
+        """No mode sees `Function.apply`, and callers keep bound copies of it. But `forward` is looked up anew."""
         classes = list(dict.fromkeys(_subclasses(torch.autograd.Function)))
         own = [vars(each).get("forward") for each in classes]
         replacements = [staticmethod(self._noting_forward(each, each.forward)) for each in classes]

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from opmatrix.checker.nested import tensors_in
-from opmatrix.checker.problem import Problem, directions, doubled, real_outputs
+from opmatrix.checker.problem import Problem, directions, doubled
 from opmatrix.checker.transforms import Transform
 from opmatrix.runtime.compare import (
     DOUBLE,
+    SAME,
     Agreement,
     Comparison,
+    Tolerance,
     central_difference,
     compare,
     compare_types,
@@ -37,9 +39,12 @@ class Judgement(NamedTuple):
     certain: bool = False
     """No reference sides with the result. Otherwise the miss may be meant, as after a `detach`."""
     autograd_agrees: bool = False
-    flat: bool = False
-    """The result or the finite differences are zero throughout, as with a surrogate gradient."""
+    of_types: bool = False
     note: str = ""
+
+
+def _missed(comparison: Comparison, reference: str) -> str:
+    return f"it gives {comparison.detail} (by {reference})"
 
 
 def looped_samples(size: int) -> list[int]:
@@ -168,6 +173,18 @@ def _dtype_miss(name: str, problem: Problem, result: Any, outputs: Tensors) -> s
     return ""
 
 
+def _compare_large(actual: Tensors, expected: Tensors, tolerance: Tolerance) -> Comparison:
+    """`compare` widens every element, which for a model's gradients costs more than computing them."""
+    pairs = [(one.detach(), other.detach()) for one, other in zip(actual, expected, strict=False) if other.numel()]
+    plain = all(each.is_floating_point() and each.layout == torch.strided for pair in pairs for each in pair)
+    if pairs and plain and compare_types(actual, expected).same:
+        gap = torch.stack([(one - other).abs_().max().cpu().double() for one, other in pairs]).max()
+        largest = max(float(other.abs().max()) for _, other in pairs)
+        if gap <= largest * tolerance.rounding / 100 < float("inf"):
+            return SAME
+    return compare(actual, expected, tolerance)
+
+
 def _attempt(compute: Callable[[], Any]) -> Any:
     """None where a reference cannot be had, such as a second derivative that autograd lacks."""
     return observe(compute).value
@@ -179,18 +196,43 @@ def _repeatable(problem: Problem) -> bool:
     return compare(tensors_in(sample.run()), first).same
 
 
-def judge(transform: Transform, problem: Problem, result: Any) -> Judgement:
+def _primal_miss(transform: Transform, problem: Problem, result: Any, outputs: Tensors) -> str:
+    """`jvp` returns the function's value too."""
+    if transform.name != "jvp" or not compare(result[0], outputs).different or not _repeatable(problem):
+        return ""
+    wide = problem.in_double
+    wide.reset()
+    comparison = compare(transform.apply(wide)[0], _differenced(transform, wide, *wide.primals), _SETTLED)
+    return f"the value is {comparison.detail} (by {PLAIN_RUN})" if comparison.different else ""
+
+
+def gradient_by_autograd(problem: Problem) -> Any:
+    return _attempt(lambda: _gradient(problem, *problem.primals))
+
+
+def judge(
+    transform: Transform, problem: Problem, result: Any, *, thorough: bool = True, random: bool = False
+) -> Judgement:
+    """Without `thorough`, a result that agrees with the loop or with autograd is looked at no further.
+
+    With `random`, one that does not agree is only suspect: a transform may draw its numbers in another order.
+    """
     name = transform.name
     ordinary = LOOP if transform.batched else AUTOGRAD
-    needs_outputs = transform.differentiates and not transform.of_loss
-    outputs = _attempt(lambda: real_outputs(problem.run())) if needs_outputs else []
-    if miss := _attempt(lambda: _dtype_miss(name, problem, result, outputs)):
-        return Judgement(miss=miss, certain=True)
+    if thorough:
+        needs_outputs = transform.differentiates and not transform.of_loss
+        outputs = _attempt(lambda: _differenced(transform, problem, *problem.primals)) if needs_outputs else []
+        if miss := _attempt(lambda: _dtype_miss(name, problem, result, outputs)):
+            return Judgement(miss=miss, certain=True, of_types=True)
+        if not random and (miss := _attempt(lambda: _primal_miss(transform, problem, result, outputs))):
+            return Judgement(miss=miss, certain=True)
     tolerance = tolerance_for(*problem.tensors, *tensors_in(result))
-    first = {ordinary: _attempt(lambda: compare(*_by_autograd(name, problem, result), tolerance))}
+    first = {ordinary: _attempt(lambda: _compare_large(*_by_autograd(name, problem, result), tolerance))}
     if first[ordinary] and first[ordinary].error == float("inf"):
-        return Judgement(miss=f"{first[ordinary].detail}, by {ordinary}", certain=True)
-    if not transform.batched:
+        return Judgement(miss=_missed(first[ordinary], ordinary), certain=True, of_types=True)
+    if random and first[ordinary] and not first[ordinary].same:
+        return Judgement(miss=_missed(first[ordinary], ordinary))
+    if thorough and not transform.batched:
         first[DIFFERENCES] = _attempt(
             lambda: compare(
                 _along_tangents(name, problem, result), _differences(transform, problem.in_double), tolerance
@@ -202,10 +244,11 @@ def judge(transform: Transform, problem: Problem, result: Any) -> Judgement:
     if not _attempt(lambda: _repeatable(problem)):
         note = "Two plain runs differ, as with randomness from outside torch, so values were not compared."
         return Judgement(note=note)
-    return _settle(transform, problem, result, first[ordinary])._replace(agreed=agreed)
+    settled = _settle(transform, problem, first[ordinary])
+    return settled._replace(agreed=tuple(each for each in first if each in agreed + settled.agreed))
 
 
-def _settle(transform: Transform, problem: Problem, result: Any, first: Comparison | None) -> Judgement:
+def _settle(transform: Transform, problem: Problem, first: Comparison | None) -> Judgement:
     """Look at a disagreement again with the transform and its references all in float64."""
     name, wide = transform.name, problem.in_double
     ordinary = LOOP if transform.batched else AUTOGRAD
@@ -213,7 +256,7 @@ def _settle(transform: Transform, problem: Problem, result: Any, first: Comparis
     again = _attempt(lambda: transform.apply(wide))
     if again is None:
         if first and first.different:
-            return Judgement(miss=f"{first.detail}, by {ordinary}", certain=not transform.forward)
+            return Judgement(miss=_missed(first, ordinary), certain=not transform.forward)
         return Judgement(note="" if first and first.same else "Rounding may explain a difference; float64 did not run.")
     direct = _attempt(lambda: compare(*_by_autograd(name, wide, again), _SETTLED)) or Comparison(Agreement.UNCLEAR)
     differences = None if transform.batched else _attempt(lambda: _smooth_differences(transform, wide))
@@ -222,16 +265,16 @@ def _settle(transform: Transform, problem: Problem, result: Any, first: Comparis
     finite = all(each.to_dense().isfinite().all() for each in tensors_in(again))
     # The difference of a loss is one number, too coarse to overrule autograd's whole gradient.
     if direct.different and (transform.batched or name == "grad"):
-        return Judgement(miss=f"{direct.detail}, by {ordinary}", certain=True)
+        return Judgement(miss=_missed(direct, ordinary), certain=True)
+    agreed = (ordinary,) * direct.same + (DIFFERENCES,) * numeric.same
     if numeric.different:
-        flat = any(not any(each.any() for each in side) for side in (claimed, differences or ()))
-        return Judgement((), f"{numeric.detail}, by {DIFFERENCES}", direct.different, direct.same, flat)
+        return Judgement(agreed, _missed(numeric, DIFFERENCES), direct.different, direct.same)
     if direct.different and not numeric.same:
-        return Judgement(miss=f"{direct.detail}, by {ordinary}", certain=not finite)
+        return Judgement(miss=_missed(direct, ordinary), certain=not finite)
     if not finite:
-        return Judgement(note=f"The result is not finite, and neither is that of {ordinary}.")
-    if not direct.same and not numeric.same:
-        return Judgement(note=f"The result is close to that of {ordinary}, but too ill-conditioned to confirm.")
+        return Judgement(agreed, note=f"The result is not finite, and {ordinary} does no better.")
+    if not agreed:
+        return Judgement(note="No reference is conclusive at these inputs, as happens at a kink or a singularity.")
     if first and not first.same and direct.same:
-        return Judgement(note=f"It differs from {ordinary} by rounding only: in float64 they agree.")
-    return Judgement()
+        return Judgement(agreed, note=f"It differs from {ordinary} by rounding only: in float64 they agree.")
+    return Judgement(agreed)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from opmatrix.checker.findings import Blocker, CheckReport, Fix, Submodule, TransformResult
 from opmatrix.core.terminal import Terminal
 from opmatrix.core.text import code_span, markdown_table, markdown_text, one_line, plural
@@ -97,12 +99,13 @@ def _notes(report: CheckReport) -> list[str]:
 
 
 def _sections(report: CheckReport) -> Iterator[tuple[str, TransformResult]]:
-    """Transforms with the very same blockers share a section."""
-    blocked = [(name, result) for name, result in report.results.items() if result.blockers]
-    for name, result in blocked:
-        alike = [other for other, each in blocked if each.blockers == result.blockers]
-        if alike[0] == name:
-            yield ", ".join(alike), result
+    """Transforms with the same blockers share a section. Only the wording of torch's errors may differ."""
+    sections: dict[object, list[str]] = {}
+    for name, result in report.results.items():
+        if key := tuple(replace(each, message="") if each.outcome == "raises" else each for each in result.blockers):
+            sections.setdefault(key, []).append(name)
+    for names in sections.values():
+        yield ", ".join(names), report[names[0]]
 
 
 def as_text(report: CheckReport, terminal: Terminal | None = None) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opmatrix.checker.events import Event, watch
 from opmatrix.checker.nested import tensors_in
-from opmatrix.checker.places import Places, enter
+from opmatrix.checker.places import Places, Trail, enter
 from opmatrix.checker.problem import Problem, default_loss, directions, real_outputs
 from opmatrix.checker.recording import Call, Origin
 from opmatrix.checker.references import Judgement, judge
@@ -83,27 +83,53 @@ def _projected(problem: Problem) -> Problem:
     return replace(problem, function=function, tensors=[start], wrt=[0], dims=[None], loss=default_loss)
 
 
-def predict(call: Call, transform: Transform, randomness: str) -> tuple[Event, ...]:
-    """The errors and fallbacks of the call. One that cannot be repeated without the transform predicts nothing."""
+def predict(call: Call, transform: Transform, randomness: str, values: bool) -> tuple[Event, ...]:
+    """The call's errors and fallbacks, and with `values` its wrong results.
+
+    A call that cannot be repeated without the transform predicts nothing.
+    """
     problem = observe(lambda: _problem([call, call], transform, randomness)).value
     if problem is None:
         return ()
     run = watch(lambda: transform.apply(problem), Places())
-    return () if run.error and observe(problem.sample(0).run).error else run.events
+    if run.error:
+        return () if observe(problem.sample(0).run).error else run.events
+    # A batch of copies has nothing to mix up, and no_grad is meant to part the two modes.
+    if values and transform.forward and call.grad_enabled and len(problem.wrt) > 1:
+        own = observe(lambda: judge(transform, problem, run.value, thorough=False)).value
+        if own and own.certain and not own.of_types:
+            return (*run.events, Event("wrong", "wrong_result", None, own.miss, Trail()))
+    return run.events
 
 
-def judge_call(samples: Sequence[Call], transform: Transform, randomness: str) -> Judgement:
+def judge_call(samples: Sequence[Call], transform: Transform, randomness: str, thorough: bool) -> Judgement:
     def attempt() -> Judgement:
         problem = _problem(samples, transform, randomness)
-        return judge(transform, problem, transform.apply(problem))
+        return judge(transform, problem, transform.apply(problem), thorough=thorough)
 
     return observe(attempt).value or Judgement()
 
 
-def is_identity(call: Call) -> bool:
-    """Whether it returns an argument's values, so that it exists only to change the gradient."""
-    outputs = tensors_in(observe(lambda: call.invoke([each.clone() for each in call.tensors])).value)
-    return bool(outputs) and all(any(torch.equal(output, each) for each in call.tensors) for output in outputs)
+def has_surrogate_gradient(call: Call) -> bool:
+    """Whether an `autograd.Function` is of a kind whose gradient is not meant to be its derivative.
+
+    Those return their input (gradient reversal), are steps (quantisers), or pass the gradient straight through.
+    """
+
+    def attempt() -> bool:
+        leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in call.tensors]
+        outputs = real_outputs(call.invoke([each.clone() for each in leaves]))
+        nudged = real_outputs(call.invoke([each * 1.0001 if each.is_floating_point() else each for each in leaves]))
+        steady = torch.cat([(one == other)[one != 0] for one, other in zip(outputs, nudged, strict=True)])
+        returns_input = all(any(torch.equal(output, leaf) for leaf in leaves) for output in outputs)
+        if returns_input or not steady.float().mean() < 0.9 or not all(each.requires_grad for each in outputs):
+            return True
+        weights = directions(outputs[:1])
+        tracked = [leaf for leaf in leaves if leaf.requires_grad]
+        gradients = torch.autograd.grad(outputs[:1], tracked, weights, materialize_grads=True)
+        return any(torch.equal(gradient, weights[0]) for gradient in gradients)
+
+    return observe(attempt).value is not False
 
 
 def kernel_behind(call: Call, cause: str) -> str | None:

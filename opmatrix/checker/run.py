@@ -40,7 +40,7 @@ def check(
     Args:
         model: A module or a function.
         transforms: Any of grad, vmap, per_sample_grad, jvp, hvp, jacrev, jacfwd, hessian and export, or "all".
-            The default is all but the three full Jacobians.
+            The default is all but the three full Jacobians. One that does not apply is listed as skipped.
         wrt: What derivatives are by. The default is a module's parameters, and a function's floating-point inputs.
         in_dims: The batch dimension of every tensor, or a tuple or dict that gives one, or None, for each argument.
         batch_of_one: Whether a sample keeps its batch dimension. By default it does for a module only.
@@ -70,7 +70,7 @@ def check(
             batching = any(TRANSFORMS[name].batched for name in names if name in TRANSFORMS)
             if shared and batching and any(dim is not None for dim in subject.dims):
                 subject.notes.append(f"All samples share these arguments, which lack the batch: {', '.join(shared)}.")
-            output, recording = preflight.run_plainly(subject, setup, batching, may_guess=batch_of_one is None)
+            output, recording = preflight.run_plainly(subject, setup, names, may_guess=batch_of_one is None)
             skipped = {name: why for name in names if (why := preflight.why_not(name, subject, setup, output))}
             names = [name for name in names if name not in skipped]
             if not names:

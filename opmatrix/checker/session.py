@@ -2,13 +2,15 @@
 
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from opmatrix.checker.blame import Blame, wrong_result
 from opmatrix.checker.events import Run, merged, watch
 from opmatrix.checker.exporting import Descent, judge_export, run_export
 from opmatrix.checker.findings import Blocker, TransformResult
 from opmatrix.checker.problem import Problem
-from opmatrix.checker.recording import Recording
-from opmatrix.checker.references import MAX_LOOPED_SAMPLES, Judgement, judge
+from opmatrix.checker.recording import Recorder, Recording
+from opmatrix.checker.references import MAX_LOOPED_SAMPLES, Judgement, gradient_by_autograd, judge
 from opmatrix.checker.subject import Setup, Subject
 from opmatrix.checker.transforms import EXPORT, TRANSFORMS, Transform
 
@@ -25,12 +27,30 @@ class Session:
     @cached_property
     def _whole(self) -> tuple[Problem, Blame]:
         problem = self._subject.problem(self._setup, batched=False)
-        return problem, Blame(self._subject, problem, self._recording)
+        return problem, Blame(
+            self._subject, problem, lambda: self._recording or Recorder(self._subject).record(problem)
+        )
 
     @cached_property
     def _batched(self) -> tuple[Problem, Blame]:
         problem = self._subject.problem(self._setup, batched=True)
-        return problem, Blame(self._subject, problem)
+
+        def record() -> Recording:
+            recording = Recorder(self._subject).record(problem)
+            # A model that needs more than one sample still shows its later blockers on the whole batch.
+            return Recorder(self._subject).record(self._whole[0], dims=problem.dims) if recording.error else recording
+
+        return problem, Blame(self._subject, problem, record)
+
+    @cached_property
+    def _wrong_backwards(self) -> list[Blocker]:
+        """Custom backward formulas that are wrong. A reference that is built on autograd shares their fault."""
+        problem, blame = self._whole
+        if not any(call.custom for call, _ in blame.recording.steps):
+            return []
+        gradient = gradient_by_autograd(problem)
+        judgement = judge(TRANSFORMS["grad"], problem, gradient) if gradient else Judgement()
+        return blame.culprits(TRANSFORMS["grad"], judgement) if judgement.miss else []
 
     def run(self, name: str) -> Run:
         """The real run, with no hooks or modes."""
@@ -50,8 +70,11 @@ class Session:
         _, blamer = self._batched if transform.batched else self._whole
         blockers = blamer.blockers(transform, run) if blame and run.events else []
         if run.error:
-            return TransformResult("raises", merged(blockers))
+            later = self._wrong_backwards if blame and transform.reverse else []
+            return TransformResult("raises", merged(blockers + [replace(each, evidence="predicted") for each in later]))
         judgement, culprits = self._judge(transform, run, random)
+        if transform.reverse and not culprits and self._wrong_backwards:
+            judgement, culprits = Judgement(), self._wrong_backwards
         notes = (judgement.note,) if judgement.note else ()
         if culprits:
             return TransformResult("wrong", merged(culprits + blockers), notes=notes)
@@ -62,7 +85,7 @@ class Session:
         not_compared = Judgement(note=f"{_RANDOM}, which a reference cannot repeat, so values were not compared.")
         if random and transform.batched and problem.randomness != "error":
             return not_compared, []
-        judgement = judge(transform, problem, run.value)
+        judgement = judge(transform, problem, run.value, random=random)
         if not judgement.miss:
             notes = [judgement.note]
             if random and judgement.agreed:
@@ -70,17 +93,19 @@ class Session:
             if problem.batch_size > MAX_LOOPED_SAMPLES:
                 notes.append(f"The loop covered {MAX_LOOPED_SAMPLES} of the {problem.batch_size} samples.")
             return judgement._replace(note=" ".join(filter(None, notes))), []
-        if culprits := blame.culprits(transform, judgement):
-            return Judgement(note=f"The whole result: {judgement.miss}."), culprits
+        if culprits := blame.culprits(transform, judgement, random and not judgement.agreed):
+            return Judgement(note=f"In the whole result, {judgement.miss}."), culprits
         if random and not judgement.agreed:
             return not_compared, []
         modes_differ = transform.forward and blame.recording.pauses_autograd
         if judgement.certain and not modes_differ and not random:
             return Judgement(), [wrong_result(self._subject.places.definition(self._subject.target), judgement.miss)]
-        if site := blame.recording.bends_gradients:
+        if modes_differ and not judgement.agreed:
+            note = "Forward mode passes through torch.no_grad and reverse mode does not, so no reference applies."
+        elif site := blame.recording.bends_gradients:
             note = f"Finite differences do not apply, because the gradient is cut or redefined at {site.where}."
         else:
-            note = f"No single call is wrong, but the whole result has {judgement.miss}."
+            note = f"No single call is wrong, but in the whole result, {judgement.miss}."
         return judgement._replace(note=note), []
 
     def _export_result(self, run: Run, blame: bool) -> TransformResult:

@@ -96,14 +96,18 @@ def _layout(tensor: torch.Tensor) -> object:
     return tensor.layout == torch.strided and (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
 
 
-def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    def attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-        return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+_Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
 
+
+def _attribute(owner: Any, name: str) -> _Accessors:
+    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+
+
+def _switches() -> list[_Accessors]:
     backends = torch.backends
     return [
-        attribute(backends.mkldnn, "enabled"),
-        *(attribute(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+        _attribute(backends.mkldnn, "enabled"),
+        *(_attribute(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
         (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
         *(
             (getattr(backends.cuda, f"{name}_sdp_enabled"), getattr(backends.cuda, f"enable_{name}_sdp"))
@@ -135,6 +139,10 @@ class State:
                 self._watch_module(value)
             elif isinstance(value, torch.Generator):
                 self._watch_generator(value.get_state, value.set_state)
+            elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+                self._watch_generator(value.getstate, value.setstate)
+            elif isinstance(value, numpy.random.Generator):
+                self._watch_generator(*_attribute(value.bit_generator, "state"))
             elif containers and (held := value if isinstance(value, dict | list) else attributes(value)) is not None:
                 self._containers.setdefault(id(held), (held, held.copy()))
 

@@ -16,8 +16,13 @@ def _all(problem: Problem) -> tuple[int, ...]:
     return tuple(range(len(problem.wrt)))
 
 
+def _copies(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A function that writes to its argument writes to the tangent too, and the references need both as they were."""
+    return tuple(each.clone() for each in tensors)
+
+
 def _grad(problem: Problem) -> Any:
-    return func.grad(problem.loss_at, _all(problem))(*problem.primals)
+    return func.grad(problem.loss_at, _all(problem))(*_copies(problem.primals))
 
 
 def _vmap(problem: Problem) -> Any:
@@ -37,15 +42,15 @@ def _per_sample_grad(problem: Problem) -> Any:
 
 
 def _jvp(problem: Problem) -> Any:
-    return func.jvp(problem.outputs_at, problem.primals, problem.tangents)
+    return func.jvp(problem.outputs_at, _copies(problem.primals), _copies(problem.tangents))
 
 
 def _hvp(problem: Problem) -> Any:
-    return func.jvp(func.grad(problem.loss_at, _all(problem)), problem.primals, problem.tangents)[1]
+    return func.jvp(func.grad(problem.loss_at, _all(problem)), _copies(problem.primals), _copies(problem.tangents))[1]
 
 
 def _jacrev(problem: Problem) -> Any:
-    return func.jacrev(problem.outputs_at, _all(problem))(*problem.primals)
+    return func.jacrev(problem.outputs_at, _all(problem))(*_copies(problem.primals))
 
 
 def _one_draw(problem: Problem) -> str:
@@ -54,13 +59,13 @@ def _one_draw(problem: Problem) -> str:
 
 
 def _jacfwd(problem: Problem) -> Any:
-    return func.jacfwd(problem.outputs_at, _all(problem), randomness=_one_draw(problem))(*problem.primals)
+    return func.jacfwd(problem.outputs_at, _all(problem), randomness=_one_draw(problem))(*_copies(problem.primals))
 
 
 def _hessian(problem: Problem) -> Any:
     # This is `torch.func.hessian`, which does not pass `randomness` on.
     gradient = func.jacrev(problem.loss_at, _all(problem))
-    return func.jacfwd(gradient, _all(problem), randomness=_one_draw(problem))(*problem.primals)
+    return func.jacfwd(gradient, _all(problem), randomness=_one_draw(problem))(*_copies(problem.primals))
 
 
 class Transform(NamedTuple):

@@ -11,6 +11,9 @@ from opmatrix.cli.options import examples, format_option, output_option
 from opmatrix.cli.output import emit
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.terminal import Terminal
+from opmatrix.report.formats import format_of
+
+_FORMATS = ("text", "markdown", "json")
 
 
 def _in_dims(text: str) -> int | dict[str, int | None]:
@@ -78,7 +81,7 @@ def _in_dims(text: str) -> int | dict[str, int | None]:
     metavar="N",
     help="The most entries that jacrev, jacfwd and hessian may build.",
 )
-@format_option("terminal", "markdown", "json")
+@format_option(*_FORMATS, default=None)
 @output_option
 def command(
     factory: str,
@@ -86,7 +89,7 @@ def command(
     strict: bool,
     in_dims: str,
     loss: str | None,
-    output_format: str,
+    output_format: str | None,
     output: Path | None,
     **options: Any,
 ) -> None:
@@ -108,9 +111,12 @@ def command(
         report = check(
             model, args, kwargs, names, in_dims=dims, loss=loader.function(loss) if loss else None, **options
         )
-    if output_format == "terminal":
-        emit(as_text(report, Terminal.of_stdout() if output is None or str(output) == "-" else Terminal()), output)
-    else:
-        emit(report.to_json() if output_format == "json" else report.to_markdown(), output)
+    match output_format or format_of(output, _FORMATS):
+        case "json":
+            emit(report.to_json(), output)
+        case "markdown":
+            emit(report.to_markdown(), output)
+        case _:
+            emit(as_text(report, Terminal.for_output(output)), output)
     if not report.passed(strict):
         click.get_current_context().exit(1)

@@ -43,6 +43,7 @@ _PATTERNS = (
         r"data pointer of Tensor that doesn't have storage|numpy\(\) (?:on Tensor|is not supported)",
     ),
     (Obstacle.MUTATION, r"leaf Variable that requires grad is being (?:used|modified) in"),
+    (Obstacle.MUTATION, r"output with shape \[[\d, ]*\] doesn't match the broadcast shape"),  # in place, unbatched
     (
         Obstacle.NO_BATCHING_RULE,
         r"vmap over torch\.\w+ isn't supported|vmap: [Ww]e do not yet support|NYI: .* inside of vmap",

@@ -1,0 +1,111 @@
+"""Public bug reports and small real architectures: the outcome, and who is to blame."""
+
+import pytest
+
+from opmatrix import check
+from tests.cases import reported
+from tests.checker.parts import source
+
+pytestmark = pytest.mark.torch_release("2.13.0")
+
+ATTENTION = "nn.functional.scaled_dot_product_attention"
+FLASH = "aten::_scaled_dot_product_flash_attention_for_cpu"
+
+REPORTED_BLAME = {
+    "histogram_per_row": ("fallback", "bincount", "aten::bincount", "torch.bincount("),
+    "write_into_fresh_buffer": ("mutation", "__setitem__", "aten::copy_", "buffer[1:3] = row"),
+    "recurrent_gru": ("no_batching_rule", "gru", "aten::gru.input", "gru(sequence)"),
+    "branch_on_values": ("data_dependent", "__bool__", "aten::_local_scalar_dense", "if row.sum() < 0"),
+    "warp_image": ("no_forward_ad", "nn.functional.grid_sample", "aten::grid_sampler_2d", "F.grid_sample("),
+    "attention": ("no_forward_ad", ATTENTION, FLASH, "F.scaled_dot_product_attention("),
+    "attention_jacobian": ("fallback", ATTENTION, f"{FLASH}_backward", "F.scaled_dot_product_attention("),
+    "training_batch_norm": ("mutation", "add_", "aten::add_.Tensor", "norm(x)"),
+    "inverse_from_factor": ("wrong_result", "cholesky_inverse", "aten::cholesky_inverse", "torch.cholesky_inverse("),
+    "determinant_at_scaled_identity": ("wrong_result", "linalg.det", "aten::_linalg_det", None),
+    "scaled_scalar": ("wrong_result", "mul", "aten::mul.Tensor", "s * 0.25"),
+}
+
+
+@pytest.mark.parametrize("name", reported.EXPECTED)
+def test_bug_report(name):
+    transform, outcome, _ = reported.EXPECTED[name]
+    result = check(*getattr(reported, name)(), transforms=transform, fixes=False)[transform]
+    assert result.outcome == outcome
+    if outcome == "works":
+        assert (result.blockers, result.compared_with) == ((), ("a loop",))
+        return
+    (blocker,) = result.blockers
+    *blame, line = REPORTED_BLAME[name]
+    assert [blocker.cause, blocker.operator, blocker.kernel] == blame
+    assert blocker.evidence == "observed"
+    assert line in source(blocker) if line else blocker.where is None
+
+
+GPT2_ATTENTION = ("transformer.h.0.attn", "transformer.h.1.attn")
+# The first blocker of per_sample_grad and of jvp (cause, operator, submodule), and the best fix.
+MODEL_BLAME = {
+    "gpt2_train": (("randomness", "nn.functional.dropout", "transformer.drop"), None, {"randomness_different"}),
+    "gpt2_eval": (
+        ("fallback", ATTENTION, GPT2_ATTENTION[0]),
+        ("no_forward_ad", ATTENTION, GPT2_ATTENTION[0]),
+        {"math_attention"},
+    ),
+    "gpt2_masked": (
+        ("data_dependent", "__bool__", "transformer"),
+        ("no_forward_ad", ATTENTION, GPT2_ATTENTION[0]),
+        {"math_attention"},
+    ),
+    "vit": (
+        ("fallback", ATTENTION, "vit.layers.0.attention"),
+        ("no_forward_ad", ATTENTION, "vit.layers.0.attention"),
+        {"math_attention"},
+    ),
+    "resnet_train": (*[("mutation", "add_", "resnet.embedder.embedder.normalization")] * 2, {"pass_buffers"}),
+    "resnet_eval": (None, None, None),
+    "lstm": (("fallback", "lstm", ""), ("no_forward_ad", "lstm", ""), {"no_mkldnn"}),
+    "encoder_layer": (
+        ("fallback", ATTENTION, "self_attn"),
+        ("fast_path", "nn.TransformerEncoderLayer", ""),
+        {"math_attention", "no_fast_path"},
+    ),
+}
+
+
+@pytest.fixture
+def models():
+    pytest.importorskip("transformers")
+    from tests.cases import models
+
+    return models
+
+
+@pytest.mark.parametrize("name", MODEL_BLAME)
+def test_architecture(name, models):
+    assert MODEL_BLAME.keys() == models.EXPECTED.keys()
+    report = check(*getattr(models, name)(), transforms=["per_sample_grad", "jvp", "hvp"])
+    assert tuple(result.outcome for result in report.results.values()) == models.EXPECTED[name]
+    *first_blockers, remedies = MODEL_BLAME[name]
+    for transform, expected in zip(("per_sample_grad", "jvp"), first_blockers, strict=True):
+        found = [(each.cause, each.operator, each.module) for each in report[transform].blockers[:1]]
+        assert found == ([expected] if expected else [])
+    assert (set(report.fixes[0].remedies) if report.fixes else None) == remedies
+
+
+def test_a_blocker_behind_the_first_is_predicted_once_for_all_layers(models):
+    blockers = check(*models.gpt2_masked(), transforms="vmap", fixes=False)["vmap"].blockers
+    (attention,) = [each for each in blockers if each.operator == ATTENTION]
+    assert (attention.evidence, attention.modules) == ("predicted", GPT2_ATTENTION)
+
+
+def test_a_fix_says_what_it_breaks(models):
+    (fix,) = check(*models.lstm(), transforms="per_sample_grad,jvp").fixes
+    assert (fix.mends, fix.breaks) == (("jvp",), ("per_sample_grad",))
+    assert fix.outcomes == {"per_sample_grad": "raises", "jvp": "works"}
+
+
+def test_an_output_that_export_cannot_return_is_the_models_fault_alone(models):
+    report = check(*models.gpt2_eval(), transforms="export")
+    (blocker,) = report["export"].blockers
+    assert "DynamicCache" in blocker.message
+    assert blocker.where.startswith("transformers/models/gpt2/modeling_gpt2.py:")
+    assert [node.name for node in report.tree.walk() if node.exports is False] == [""]

@@ -1,0 +1,70 @@
+"""Each printed fix is pasted here as a user would paste it."""
+
+import pytest
+import torch
+from torch import nn
+
+from opmatrix import check
+from tests.checker.parts import Layer, rows
+
+
+def paste(fix, model, statement):
+    hole = "...  # run the transform here"
+    code = fix.code.replace(hole, statement) if hole in fix.code else f"{fix.code}\n{statement}"
+    namespace = {"__name__": "pasted", "model": model}
+    exec(code, namespace)
+    return namespace["result"]
+
+
+def test_randomness():
+    model = nn.Sequential(Layer(), nn.Dropout())
+    (fix,) = check(model, rows(), transforms="vmap,jacfwd,hessian").fixes
+    assert (fix.remedies, set(fix.outcomes.values())) == (("randomness_different",), {"works"})
+    statement = "result = vmap(model)(torch.ones(3, 4)), jacfwd(model)(torch.ones(4))"
+    assert [each.shape for each in paste(fix, model, statement)] == [(3, 4), (4, 4)]
+
+
+def test_shared_randomness_where_different_cannot_work():
+    (fix,) = check(lambda x: x + torch.empty(4).normal_(), rows(), transforms="vmap").fixes
+    assert fix.remedies == ("randomness_same",)
+
+
+def test_batch_norm():
+    def build():
+        return nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2))
+
+    report = check(build(), rows(3, 2, 4), transforms="grad,per_sample_grad")
+    fixes = {fix.remedies: fix for fix in report.fixes}
+    assert set(fixes) == {("pass_buffers",), ("replace_batch_norm",), ("freeze_batch_norm",)}
+    per_sample = "result = torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))(torch.randn(3, 1, 2, 4))"
+    for name in ("replace_batch_norm", "freeze_batch_norm"):
+        assert paste(fixes[name,], build(), per_sample).shape == (3, 1, 2, 4)
+    passing = (
+        "result = torch.func.vmap(torch.func.grad(lambda *args: call(*args).sum()), (None, 0, 0))"
+        "(dict(model.named_parameters()), for_each_sample(3), torch.randn(3, 1, 2, 4))"
+    )
+    assert paste(fixes["pass_buffers",], build(), passing)["0.bias"].shape == (3, 2)
+
+
+def test_the_code_for_a_function_uses_its_own_variable():
+    norm = nn.BatchNorm1d(4)
+    report = check(lambda x: norm(x), rows(), transforms="grad")
+    assert "torch.func.replace_all_batch_norm_modules_(norm)" in report.fixes[1].code
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_a_combination():
+    model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    report = check(model, rows(2, 3, 8), transforms="grad,jvp")
+    (fix,) = report["jvp"].fixes
+    assert (set(fix.remedies), report["grad"].fixes) == ({"no_fast_path", "math_attention"}, ())
+    statement = "result = torch.func.jvp(model.requires_grad_(False), (torch.ones(2, 3, 8),), (torch.ones(2, 3, 8),))"
+    try:
+        assert paste(fix, model, statement)[1].shape == (2, 3, 8)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+
+
+def test_a_fix_that_does_not_help_is_not_offered():
+    report = check(nn.Sequential(nn.Dropout(), Layer(lambda x: x * x.sum().item())), rows(), transforms="vmap")
+    assert (report["vmap"].outcome, report.fixes) == ("raises", ())
