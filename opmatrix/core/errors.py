@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+_CLOSE = 0.65
+
 
 class OpmatrixError(Exception):
     """Bad usage or input. The message names the place and the remedy; the command line exits with status 2."""
@@ -21,10 +23,17 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests close choices, with a leading space, or nothing."""
     import difflib
 
-    choices = list(choices)
-    close = difflib.get_close_matches(word, choices, n=3, cutoff=0.65)
     # A long namespace hides a near miss in the last part: `gleu` for `nn.functional.gelu`.
-    tails = {choice.rpartition(".")[2]: choice for choice in choices if "." in choice}
-    close_tails = [tails[tail] for tail in difflib.get_close_matches(word.rpartition(".")[2], tails, n=3, cutoff=0.7)]
-    found = list(dict.fromkeys(close + close_tails))[:5]
+    tail = word.rpartition(".")[2]
+    matcher = difflib.SequenceMatcher()
+
+    def likeness(choice: str) -> tuple[float, float]:
+        ratios = []
+        for one, other in ((word, choice), (tail, choice.rpartition(".")[2])):
+            matcher.set_seqs(other, one)
+            ratios.append(matcher.ratio() if matcher.real_quick_ratio() >= _CLOSE else 0)
+        return max(ratios), ratios[0]
+
+    scored = [(score, choice) for choice in choices if (score := likeness(choice))[0] >= _CLOSE]
+    found = [choice for _, choice in sorted(scored, key=lambda pair: pair[0], reverse=True)[:3]]
     return f" Did you mean {', '.join(found)}?" if found else ""

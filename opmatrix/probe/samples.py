@@ -97,11 +97,19 @@ def _paired(one: Draw, other: Draw) -> Sample:
         marked = tuple(index for index, tensor in enumerate(first) if is_inexact(tensor))
     return Sample(
         call,
-        tuple(tensor.detach() for tensor in first),
-        tuple(_distinct(a.detach(), b.detach()) for a, b in zip(first, others, strict=True)),
+        tuple(map(_detached, first)),
+        tuple(_distinct(_detached(a), _detached(b)) for a, b in zip(first, others, strict=True)),
         marked,
         len(parameters),
     )
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    """Forward mode refuses an input whose elements share memory, whatever the operator, so such a one is copied."""
+    overlaps = tensor.layout == torch.strided and any(
+        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return tensor.detach().contiguous() if overlaps else tensor.detach()
 
 
 def _distinct(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
