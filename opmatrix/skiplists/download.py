@@ -10,7 +10,20 @@ from urllib.parse import urljoin, urlsplit
 from opmatrix.core.cache import seal, unseal
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import MEGABYTE, write_atomically
-from opmatrix.core.http import USER_AGENT, connection_pool
+from opmatrix.core.http import (
+    GITHUB_API,
+    REDIRECT_LIMIT,
+    REDIRECTS,
+    TOKEN_VARIABLES,
+    USER_AGENT,
+    chosen_api,
+    connection_pool,
+    is_loopback,
+    is_secure,
+    is_token,
+    origin,
+    read_body,
+)
 from opmatrix.skiplists.locate import (
     ADDITIONAL_OPINFOS,
     DOCS_FOLDER,
@@ -23,10 +36,7 @@ from opmatrix.skiplists.locate import (
 )
 
 REPOSITORY = "pytorch/pytorch"
-_GITHUB_API = "https://api.github.com"
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _MANIFEST = "manifest"
-_REDIRECT_LIMIT = 5
 _OFFLINE = "Or give a checkout with --pytorch-root DIR."
 
 
@@ -86,68 +96,50 @@ def _fetch_all(commit: str) -> dict[str, bytes]:
 class _Server:
     def __init__(self, commit: str) -> None:
         self._commit = commit
-        self._api = os.environ.get("GITHUB_API_URL", "").strip().rstrip("/") or _GITHUB_API
-        if not _is_safe(self._api):
-            raise OpmatrixError(
-                f"GITHUB_API_URL must look like {_GITHUB_API}, without a password. Plain http:// is for localhost only."
-            )
+        self._api = chosen_api(os.environ) or GITHUB_API
         self.host = urlsplit(self._api).netloc
-        token = (os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN") or "").strip()
+        token = next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), "").strip()
         # These variables hold tokens for github.com, and the files are public, so no other remote host gets one.
-        wanted = self._api == _GITHUB_API or urlsplit(self._api).hostname in _LOOPBACK
-        self._token = token if wanted and re.fullmatch(r"[!-~]+", token) else ""
+        wanted = self._api == GITHUB_API or is_loopback(self._api)
+        self._token = token if wanted and is_token(token) else ""
         self._pool = connection_pool(self._api)
 
     def fetch(self, name: str) -> bytes | None:
         """A file's bytes, or None when the commit lacks it."""
         url = f"{self._api}/repos/{REPOSITORY}/contents/{name}?ref={self._commit}"
-        for _ in range(_REDIRECT_LIMIT):
+        for _ in range(REDIRECT_LIMIT):
             status, headers, data = self._get(url, name)
-            if status not in (301, 302, 303, 307, 308):
+            if status not in REDIRECTS:
                 break
             url = urljoin(url, headers.get("location", ""))
-            if not _is_safe(url):
+            if not is_secure(url):
                 raise OpmatrixError(f"{self.host} redirects {name} to an address that is not https. {_OFFLINE}")
         if status == 404:
             return None
         if status != 200:
             raise OpmatrixError(f"{self.host} answered {status} for {name}. {_remedy(status, headers)} {_OFFLINE}")
-        if len(data) > SIZE_LIMIT:
+        if data is None:
             raise OpmatrixError(f"{self.host}: {name} is larger than the limit of {SIZE_LIMIT // MEGABYTE} MB.")
         if headers.get("content-type", "").startswith(("text/html", "application/json")):
             raise OpmatrixError(f"{self.host} sent a page in place of {name}. Check for a proxy's sign-in. {_OFFLINE}")
         return data
 
-    def _get(self, url: str, name: str) -> tuple[int, dict[str, str], bytes]:
+    def _get(self, url: str, name: str) -> tuple[int, dict[str, str], bytes | None]:
         from urllib3.exceptions import HTTPError
 
         headers = {"Accept": "application/vnd.github.raw", "User-Agent": USER_AGENT}
-        own_host = urlsplit(url)[:2] == urlsplit(self._api)[:2]
+        own_host = origin(url) == origin(self._api)
         if self._token and own_host:
             headers["Authorization"] = f"Bearer {self._token}"
         try:
             pool = self._pool if own_host else connection_pool(url)
             reply = pool.request("GET", url, headers=headers, redirect=False, preload_content=False)
-            data = b""
-            for chunk in reply.stream(MEGABYTE):  # which, unlike one read, notices a body that is cut short
-                data += chunk
-                if len(data) > SIZE_LIMIT:
-                    reply.close()
-                    break
+            data = read_body(reply, SIZE_LIMIT)
         except (HTTPError, OSError) as error:
             raise OpmatrixError(
                 f"cannot fetch {name} from {self.host} ({type(error).__name__}). Check the network. {_OFFLINE}"
             ) from None
         return reply.status, {key.lower(): value for key, value in reply.headers.items()}, data
-
-
-def _is_safe(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        secure = parts.scheme == "https" or (parts.scheme == "http" and parts.hostname in _LOOPBACK)
-        return secure and bool(parts.hostname) and parts.port != 0 and "@" not in parts.netloc
-    except ValueError:
-        return False
 
 
 def _remedy(status: int, headers: dict[str, str]) -> str:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.http import TOKEN_VARIABLES, chosen_api, is_loopback, is_token, origin
 
 GITHUB = "github.com"
 _REPOSITORY = r"(?P<repository>[A-Za-z0-9_-]+/(?!\.\.?(?:[/#]|$))[A-Za-z0-9._-]+)"
@@ -16,7 +16,6 @@ _URL = re.compile(
     rf"(?:/(?P<kind>issues|pull)(?:/{_NUMBER})?)?/?(?(number)(?:[/?#].*)?)",
     re.IGNORECASE,
 )
-_PUBLIC_VARIABLES = ("GH_TOKEN", "GITHUB_TOKEN")
 _ENTERPRISE_VARIABLES = ("GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
 
 
@@ -56,57 +55,38 @@ def pull_request_error(place: str) -> OpmatrixError:
 
 def choose_server(address: Address, environment: Mapping[str, str]) -> Server:
     """GITHUB_API_URL decides; without it the URL's host, then GH_HOST, then github.com."""
-    api = environment.get("GITHUB_API_URL", "").strip().rstrip("/")
+    api = chosen_api(environment)
     if not api:
         host = address.host or environment.get("GH_HOST", "").strip().lower() or GITHUB
         if _is_run_by_github(host):
-            return Server(f"https://api.{host}", host, _PUBLIC_VARIABLES)
+            return Server(f"https://api.{host}", host, TOKEN_VARIABLES)
         return Server(f"https://{host}/api/v3", host, _ENTERPRISE_VARIABLES)
-    host, local = _host_of(api)
-    if address.host not in ("", host) and not local:
+    host = _web_host(api)
+    if address.host not in ("", host) and not is_loopback(api):
         raise OpmatrixError(
             f"the URL is on {address.host}, but GITHUB_API_URL selects {host}. Unset it, or write {address} instead."
         )
     # In Actions on an Enterprise Server, the job's own token is in GITHUB_TOKEN.
-    return Server(
-        api, host, _PUBLIC_VARIABLES if _is_run_by_github(host) else _ENTERPRISE_VARIABLES + _PUBLIC_VARIABLES
-    )
+    return Server(api, host, TOKEN_VARIABLES if _is_run_by_github(host) else _ENTERPRISE_VARIABLES + TOKEN_VARIABLES)
 
 
 def _is_run_by_github(host: str) -> bool:
     return host == GITHUB or host.endswith(".ghe.com")
 
 
-def _host_of(api: str) -> tuple[str, bool]:
-    """The web host that goes with an API's URL, and whether it is this machine."""
-    try:
-        parts = urlsplit(api)
-        local = parts.hostname in ("localhost", "127.0.0.1", "::1")
-        secure = parts.scheme == "https" or (parts.scheme == "http" and local)
-        usable = secure and parts.hostname and parts.port != 0 and not (set(api) & set("@?# "))
-    except ValueError:
-        usable = False
-    if not usable:
-        raise OpmatrixError(
-            "GITHUB_API_URL must look like https://api.github.com or https://HOST/api/v3, without a password. "
-            "Plain http:// would expose the token, so it is for localhost only."
-        )
-    host = parts.netloc.lower().removesuffix(":443")
-    return (host.removeprefix("api.") if _is_run_by_github(host.removeprefix("api.")) else host), local
+def _web_host(api: str) -> str:
+    _, host = origin(api)
+    return host.removeprefix("api.") if _is_run_by_github(host.removeprefix("api.")) else host
 
 
 def find_token(server: Server, environment: Mapping[str, str]) -> str:
     """The token from the environment, or else from a `gh` that is logged in, or nothing."""
     for variable in server.token_variables:
         if token := environment.get(variable, "").strip():
-            if not _is_token(token):
+            if not is_token(token):
                 raise OpmatrixError(f"{variable} holds spaces or characters that no token has. Set it again.")
             return token
     return _token_from_gh(server.host, environment)
-
-
-def _is_token(text: str) -> bool:
-    return bool(re.fullmatch(r"[!-~]+", text))
 
 
 def _token_from_gh(host: str, environment: Mapping[str, str]) -> str:
@@ -122,4 +102,4 @@ def _token_from_gh(host: str, environment: Mapping[str, str]) -> str:
     except (OSError, subprocess.TimeoutExpired):
         return ""
     token = done.stdout.decode("ascii", "replace").strip()
-    return token if done.returncode == 0 and _is_token(token) else ""
+    return token if done.returncode == 0 and is_token(token) else ""

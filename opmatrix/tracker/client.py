@@ -4,13 +4,13 @@ import contextlib
 import time
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import urljoin
 
 import msgspec
 
 from opmatrix.core.errors import OpmatrixError, warn
 from opmatrix.core.files import MEGABYTE
-from opmatrix.core.http import USER_AGENT, connection_pool
+from opmatrix.core.http import REDIRECT_LIMIT, REDIRECTS, USER_AGENT, connection_pool, origin, read_body
 from opmatrix.core.text import one_line
 from opmatrix.tracker.address import Server
 from opmatrix.tracker.limits import MAX_WAIT
@@ -20,7 +20,6 @@ T = TypeVar("T")
 API_VERSIONS = ("2022-11-28", "2026-03-10")
 """Enterprise Servers know the first. The second takes over when GitHub retires it."""
 TRIES = 5
-_REDIRECTS = 5
 _REPLY_LIMIT = 32 * MEGABYTE
 _BETWEEN_WRITES = 1.0
 _NO_REPLY = 0
@@ -93,11 +92,11 @@ class Client:
         """One try, which follows redirects within the server."""
         if method != "GET":
             self.pace()
-        for _ in range(_REDIRECTS + 1):
+        for _ in range(REDIRECT_LIMIT + 1):
             reply = self._exchange(method, url, payload)
             if reply.status in (400, 410) and "version" in reply.message.lower() and len(self._versions) > 1:
                 del self._versions[0]
-            elif reply.status in ((301, 302, 303, 307, 308) if method == "GET" else (301, 307, 308)):
+            elif reply.status in (REDIRECTS if method == "GET" else (301, 307, 308)):
                 url = self._redirected(reply)
             else:
                 if method != "GET":
@@ -181,34 +180,25 @@ class Client:
         body = None if payload is None else msgspec.json.encode(payload)
         try:
             response = self._pool.request(method, url, body, headers=headers, redirect=False, preload_content=False)
-            with response:
-                data = response.read(_REPLY_LIMIT + 1)
-                if len(data) > _REPLY_LIMIT:
-                    raise OpmatrixError(
-                        f"{self.server.api} sends more than {_REPLY_LIMIT // MEGABYTE} MB in one reply."
-                    )
-                response.read(1)  # a reply that was cut short shows only now
+            data = read_body(response, _REPLY_LIMIT)
         except (urllib3.exceptions.HTTPError, OSError) as error:
             return Reply(_NO_REPLY, {}, str(error.__cause__ or error).encode(errors="replace"), url)
         finally:
             # The server may close an idle connection, and a POST that meets that could not be sent again.
             self._pool.clear()
+        if data is None:
+            raise OpmatrixError(f"{self.server.api} sends more than {_REPLY_LIMIT // MEGABYTE} MB in one reply.")
         return Reply(response.status, response.headers, data, url)
 
     def _redirected(self, reply: Reply) -> str:
         with contextlib.suppress(ValueError):
             url = urljoin(reply.url, reply.headers.get("location", ""))
-            if _origin(url) == _origin(self.server.api):
+            if origin(url) == origin(self.server.api):
                 return url
         raise OpmatrixError(
             f"{self.server.api} redirects to another host, where the token must not go, so nothing was sent there. "
             "If the server has moved, set GITHUB_API_URL."
         )
-
-
-def _origin(url: str) -> tuple[str, str]:
-    parts = urlsplit(url)
-    return parts.scheme, parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
 
 
 def _seconds_to_wait(reply: Reply, attempt: int) -> float:
