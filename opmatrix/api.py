@@ -9,6 +9,7 @@ from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.matrix import Matrix, Tally
 from opmatrix.core.records import OpInfo
 from opmatrix.core.terminal import Terminal
+from opmatrix.core.text import comma_separated
 from opmatrix.core.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
 from opmatrix.core.verdict import Support, Verdict
 from opmatrix.report.summary import counts_table
@@ -120,7 +121,7 @@ class OperatorSet:
     def from_names(cls, names: str | Iterable[str], **options: Unpack[Options]) -> OperatorSet:
         """Operators in any spelling, and globs such as `linalg.*`."""
         shared = shared_workspace(options)
-        patterns = names.split(",") if isinstance(names, str) else map(_checked, names)
+        patterns = comma_separated([names]) if isinstance(names, str) else map(_checked, names)
         return cls._of_rows(shared.workspace.names.select(patterns), shared)
 
     @property
@@ -148,7 +149,7 @@ class OperatorSet:
 
     def summary(self, transforms: str | Iterable[str] = ()) -> Summary:
         """What `opmatrix summary` counts, for these transforms or the usual nine."""
-        names = transform_names(transforms.split(",") if isinstance(transforms, str) else transforms)
+        names = transform_names(comma_separated([transforms]) if isinstance(transforms, str) else transforms)
         return Summary(self._matrix(names).summary())
 
     def _matrix(self, transforms: Sequence[str]) -> Matrix:

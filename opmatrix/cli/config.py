@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from opmatrix.core import toml
-from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.core.errors import OpmatrixError, suggest_choices
 from opmatrix.core.files import read_text
 
 
@@ -27,6 +27,5 @@ def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:
     table = {key.replace("_", "-"): value for key, value in table.items()}
     for key in table:
         if key not in keys:
-            hint = did_you_mean(key.lower(), keys) or f" The keys are {', '.join(keys)}."
-            raise OpmatrixError(f"{path}: unknown key {key!r} in [tool.opmatrix].{hint}")
+            raise OpmatrixError(f"{path}: unknown key {key!r} in [tool.opmatrix].{suggest_choices(key, keys)}")
     return path, table

@@ -10,6 +10,7 @@ import click
 from opmatrix.cli.options import examples
 from opmatrix.cli.output import emit
 from opmatrix.core.files import readable
+from opmatrix.core.text import comma_separated
 
 _FILE = click.Path(path_type=Path)
 _TAKES_MANY = ("--models-yaml-path", "--models_yaml_path")
@@ -40,7 +41,7 @@ def _option(name: str, *other_names: str, **attributes: Any) -> Callable[[Any], 
 
 
 def _words(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
-    words = [word.strip() for value in values for word in readable(value).split(",") if word.strip()]
+    words = comma_separated(map(readable, values))
     return list(dict.fromkeys(words)) if values else None
 
 

@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 from opmatrix.cli.config import find_config
 from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.text import comma_separated
 from opmatrix.workspace.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -110,7 +111,7 @@ def _settings(given: dict[str, Any]) -> Settings:
             values = {name: value for name, value in values.items() if name not in _SELECTORS}
         values.update(layer)
     for name in values.keys() & _COMMA_SEPARATED:
-        words = tuple(word.strip() for value in values[name] for word in value.split(",") if word.strip())
+        words = tuple(comma_separated(values[name]))
         if values[name] and not words:
             raise OpmatrixError(f"--{name} is empty. Give names, separated by commas.")
         values[name] = words

@@ -1,6 +1,6 @@
 """Errors and warnings that are meant for the user."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _CLOSE = 0.65
 
@@ -37,3 +37,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     scored = [(score, choice) for choice in choices if (score := likeness(choice))[0] >= _CLOSE]
     found = [choice for _, choice in sorted(scored, key=lambda pair: pair[0], reverse=True)[:3]]
     return f" Did you mean {', '.join(found)}?" if found else ""
+
+
+def suggest_choices(word: str, choices: Collection[str], lead: str = "Choose from") -> str:
+    """As `did_you_mean`, for choices that are few enough to list when none is close."""
+    return did_you_mean(word.lower(), choices) or f" {lead} {', '.join(choices)}."

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Struct
 
 from opmatrix.core import toml
-from opmatrix.core.errors import OpmatrixError, did_you_mean, warn
+from opmatrix.core.errors import OpmatrixError, did_you_mean, suggest_choices, warn
 from opmatrix.core.files import read_text, readable
-from opmatrix.core.names import short_name
+from opmatrix.core.names import expand_prefix, short_name
 from opmatrix.core.records import KNOWN_DEVICES, Build, device_type
 from opmatrix.core.resources import bundled
 from opmatrix.core.transforms import TRANSFORMS, transform_names
@@ -153,7 +153,7 @@ def _read(path: Path, name: str, *, shipped: bool) -> Exemptions:
 
 
 def _ranking_name(spelling: str) -> str:
-    return re.sub(r"^F\.", "nn.functional.", short_name(spelling.strip()))
+    return expand_prefix(short_name(spelling.strip()))
 
 
 def _api_names(spelling: str) -> list[str]:
@@ -178,8 +178,7 @@ def _convert(table: Any, kind: type[T], place: str) -> T:
     keys = kind.__struct_fields__
     for key in table if isinstance(table, dict) else ():
         if key not in keys:
-            hint = did_you_mean(key.lower(), keys) or f" The keys here are {', '.join(keys)}."
-            raise OpmatrixError(f"{place}: unknown key {key!r}.{hint}")
+            raise OpmatrixError(f"{place}: unknown key {key!r}.{suggest_choices(key, keys, 'The keys here are')}")
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:

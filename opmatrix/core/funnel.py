@@ -6,7 +6,7 @@ from fnmatch import translate
 
 from msgspec import Struct
 
-from opmatrix.core.names import short_name
+from opmatrix.core.names import is_glob, short_name
 from opmatrix.core.records import Api, Catalog
 
 _METHOD = "torch.Tensor."
@@ -40,7 +40,7 @@ def build_funnel(catalog: Catalog, documented: Collection[str] | None, ignored: 
         api for api in apis if not api.name.startswith(_METHOD) or f"torch.{short_name(api.name)}" not in names
     ]
     out_of_place = [api for api in operators if not api.name.endswith("_")]
-    globs = [pattern for pattern in ignored if set(pattern) & set("*?[")]
+    globs = filter(is_glob, ignored)
     matches_glob = re.compile("|".join(map(translate, globs)) or "$^").match
     listed = [api for api in out_of_place if api.name not in ignored]
     cared_about = [api for api in listed if not matches_glob(api.name)]

@@ -33,11 +33,28 @@ def short_name(api: str) -> str:
     return api.removeprefix("torch.").removeprefix("Tensor.")
 
 
+def expand_prefix(name: str) -> str:
+    """`nn.functional.gelu` for `F.gelu` or `_C._nn.gelu`. It takes a name less `torch.`."""
+    for prefix, replacement in _PREFIXES.items():
+        if name[: len(prefix)].lower() == prefix.lower():
+            return replacement + name[len(prefix) :]
+    return name
+
+
+def is_glob(pattern: str) -> bool:
+    return bool(set(pattern) & set("*?["))
+
+
+def without_overload(kernel: str) -> str:
+    """`aten::add` for `aten::add.Tensor`."""
+    return kernel.partition(".")[0]
+
+
 def aten_base_name(spelling: str) -> str | None:
     """`add` for `aten::add.Tensor` or `torch.ops.aten.add.default`; None for a name that is not ATen's."""
     spelling = spelling.removeprefix("torch.")
     prefix = next((prefix for prefix in _ATEN_PREFIXES if spelling.startswith(prefix)), None)
-    return spelling.removeprefix(prefix).partition(".")[0] if prefix else None
+    return without_overload(spelling.removeprefix(prefix)) if prefix else None
 
 
 class Names:
@@ -85,11 +102,7 @@ class Names:
             name = name[6:]
             if name in self._by_api:
                 return self._by_api[name]
-        for prefix, replacement in _PREFIXES.items():
-            if name[: len(prefix)].lower() == prefix.lower():
-                name = replacement + name[len(prefix) :]
-                break
-        candidates = _candidates(name)
+        candidates = _candidates(expand_prefix(name))
         found = self._first_exact(candidates) or self._first_in_any_case(candidates)
         home, _, last = spelling.strip().rpartition(".")
         if found is None and home.startswith("torch._"):
@@ -109,13 +122,11 @@ class Names:
         """The rows for names and globs, in the order given."""
         found: list[str] = []
         for pattern in patterns:
-            found += self._glob(pattern.strip()) if set(pattern) & set("*?[") else [self.require(pattern)]
+            found += self._glob(pattern.strip()) if is_glob(pattern) else [self.require(pattern)]
         return list(dict.fromkeys(found))
 
     def _glob(self, pattern: str) -> list[str]:
-        plain = pattern.removeprefix("torch.")
-        if plain.startswith("F."):
-            plain = _PREFIXES["F."] + plain[2:]
+        plain = expand_prefix(pattern.removeprefix("torch."))
         spellings = self._by_api if plain.startswith("Tensor.") else {row: row for row in self.rows}
         if found := sorted({row for spelling, row in spellings.items() if fnmatchcase(spelling, plain)}):
             return found

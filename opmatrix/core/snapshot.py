@@ -101,13 +101,17 @@ def shipped_releases() -> list[str]:
     return sorted(releases, key=lambda release: [int(part) for part in release.split(".")])
 
 
+def shipped_path(release: str) -> Path:
+    return SHIPPED / f"{release}.json.gz"
+
+
 def locate_snapshot(source: str) -> Path:
     """Find a file, or the shipped snapshot of a release."""
     if Path(source).exists():
         return Path(source)
     release = source.removeprefix("v").partition("+")[0]
     if release in shipped_releases():
-        return SHIPPED / f"{release}.json.gz"
+        return shipped_path(release)
     raise OpmatrixError(
         f"{source}: neither a file nor a shipped torch release ({', '.join(shipped_releases())}). "
         "Write a snapshot with `opmatrix probe -o FILE`."
@@ -158,4 +162,4 @@ def missing_shards(snapshot: Snapshot) -> list[str]:
 
 
 def load_shipped(release: str) -> Snapshot:
-    return load_snapshot(str(SHIPPED / f"{release}.json.gz"))
+    return load_snapshot(str(shipped_path(release)))

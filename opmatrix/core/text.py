@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -29,9 +29,24 @@ def percent(share: float) -> str:
     return f"{min(max(share * 100, 0.1), 99.9):.1f}%"
 
 
+def first_few(names: Sequence[str], most: int, show: Callable[[str], str] = str) -> str:
+    """Such as `add, cat and 3 more`."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(show, names[:most])) + more
+
+
+def comma_separated(values: Iterable[str]) -> list[str]:
+    """The words of values such as `add, cat`."""
+    return [word.strip() for value in values for word in value.split(",") if word.strip()]
+
+
+def printable(text: str) -> str:
+    """Text without control characters, which a terminal would obey."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
 def one_line(text: str) -> str:
-    """Text without line breaks, and without control characters, which a terminal would obey."""
-    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", " ".join(text.split()))
+    return printable(" ".join(text.split()))
 
 
 def code_span(text: str, *, in_table: bool = False) -> str:

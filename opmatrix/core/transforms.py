@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.core.errors import OpmatrixError, suggest_choices
 
 _VMAP_CLASSES = ("TestVmapOperatorsOpInfo", "TestVmapOperatorsOpInfoDevice")
 _OPS_CLASSES = ("TestOperators", "TestOperatorsDevice")
@@ -59,8 +59,7 @@ DEFAULT_TRANSFORMS = tuple(name for name, transform in TRANSFORMS.items() if tra
 def transform_named(name: str) -> Transform:
     if transform := TRANSFORMS.get(name.strip().lower()):
         return transform
-    hint = did_you_mean(name, TRANSFORMS) or f" Choose from {', '.join(TRANSFORMS)}."
-    raise OpmatrixError(f"unknown transform {name!r}.{hint}")
+    raise OpmatrixError(f"unknown transform {name!r}.{suggest_choices(name, TRANSFORMS)}")
 
 
 def transform_names(names: Iterable[str]) -> tuple[str, ...]:

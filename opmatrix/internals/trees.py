@@ -1,6 +1,6 @@
 """Nested arguments and outputs, as torch.func sees them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -27,8 +27,3 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         return [tree]
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    leaves, structure = flatten(tree)
-    return unflatten((function(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves), structure)

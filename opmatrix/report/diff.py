@@ -7,8 +7,8 @@ from msgspec import Struct
 from opmatrix.core.ranking import Ranking
 from opmatrix.core.text import percent, plural
 from opmatrix.core.verdict import Cause, Source, Support, Verdict
-from opmatrix.report.sections import Column, Page, Section, count
-from opmatrix.report.wording import describe_verdict
+from opmatrix.report.sections import Column, Page, Section
+from opmatrix.report.wording import describe_count, describe_verdict
 
 SCHEMA = 1
 Cells = Mapping[str, Mapping[str, Verdict]]
@@ -175,13 +175,13 @@ def _changes(title: str, changes: Sequence[Change]) -> Section:
         why = f"Was: {first.before.detail}" if first.after.support else f"Now: {first.after.detail}"
         transforms = ", ".join(each.transform for each in group)
         new = " The variant that fails is new." if new_variant else ""
-        rows.append([operator, count(first.usage), f"{before} -> {after}", f"Under {transforms}.{new} {why}"])
+        rows.append([operator, describe_count(first.usage), f"{before} -> {after}", f"Under {transforms}.{new} {why}"])
     columns = [Column("operator", "code"), Column("uses", "number"), Column("change"), Column("detail")]
     return Section(title, columns, rows)
 
 
 def _one_sided(title: str, operators: Sequence[OneSided]) -> Section:
-    rows = [[each.operator, count(each.usage), _verdicts(each.cells)] for each in operators]
+    rows = [[each.operator, describe_count(each.usage), _verdicts(each.cells)] for each in operators]
     return Section(title, [Column("operator", "code"), Column("uses", "number"), Column("detail")], rows)
 
 

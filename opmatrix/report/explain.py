@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from opmatrix.core.records import OP_DB, with_variant
 from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import one_line
+from opmatrix.core.text import first_few, one_line
 from opmatrix.core.transforms import TRANSFORMS
 from opmatrix.core.verdict import Cause, Support, Verdict
 from opmatrix.report.explanation import CellEvidence, DeclarationNote, Explanation, OperatorEvidence, OpInfoNote
-from opmatrix.report.wording import CAUSE_MEANINGS, describe_share, describe_verdict
+from opmatrix.report.wording import CAUSE_MEANINGS, describe_count, describe_share, describe_verdict
 
 _STYLES = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
 _CANDIDATES_SHOWN = 12
@@ -34,7 +34,7 @@ def _question_blocks(explanation: Explanation, terminal: Terminal) -> Iterator[s
         about = f"The kernel is {explanation.kernel}. " if explanation.kernel else ""
         yield terminal.wrap(about + explanation.meaning)
     if others := explanation.other_kernels:
-        yield terminal.wrap(f"The text also names {', '.join(others[:_CANDIDATES_SHOWN])}. Ask about each by its name.")
+        yield terminal.wrap(f"The text also names {first_few(others, _CANDIDATES_SHOWN)}. Ask about each by its name.")
     if candidates := list(explanation.candidates.items()):
         rows = [
             [row, f"its runs met it under {', '.join(transforms)}" if transforms else "by its name"]
@@ -71,7 +71,7 @@ def _declaration_fact(note: DeclarationNote) -> tuple[str, str]:
 
 
 def _heading(explanation: Explanation, operator: OperatorEvidence, common: _Common, terminal: Terminal) -> str:
-    usage = f"{round(operator.usage, 3):,} by {operator.ranking}, {describe_share(operator.usage_share)} of all"
+    usage = f"{describe_count(operator.usage)} by {operator.ranking}, {describe_share(operator.usage_share)} of all"
     silence = common.silence
     facts = [
         ("APIs", ", ".join(operator.apis)),

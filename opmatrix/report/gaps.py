@@ -6,14 +6,15 @@ from msgspec import Struct
 
 from opmatrix.core.matrix import Matrix
 from opmatrix.core.names import Names
-from opmatrix.core.text import plural
+from opmatrix.core.text import first_few, plural
 from opmatrix.core.verdict import Cause, Support
 from opmatrix.report.apis import needing_opinfo
 from opmatrix.report.fixes import NEEDS, Blocked, Fix, fixes_for, in_order_of_gain
-from opmatrix.report.sections import Column, Page, Section, count, some
-from opmatrix.report.wording import advice_on_unknowns, describe_basis, describe_selection
+from opmatrix.report.sections import Column, Page, Section
+from opmatrix.report.wording import advice_on_unknowns, describe_basis, describe_count, describe_selection
 
 SCHEMA = 1
+_NAMES_IN_A_CELL = 5
 
 
 class Missing(Struct, frozen=True):
@@ -126,7 +127,7 @@ def gaps_page(gaps: Gaps, matrix: Matrix) -> Page:
                 "Operators with no OpInfo",
                 [Column("operator", "code"), Column("uses", "number"), Column("samples")],
                 [
-                    [each.operator, count(each.usage), "opmatrix's own" if each.own_samples else "none"]
+                    [each.operator, describe_count(each.usage), "opmatrix's own" if each.own_samples else "none"]
                     for each in gaps.no_opinfo
                 ],
             ),
@@ -139,7 +140,7 @@ def _row(gap: Gap) -> list[str]:
     first, *others = dict.fromkeys(each.kernel or each.operator or "" for each in gap.missing)
     needs = dict.fromkeys(NEEDS[each.need] for each in gap.missing)
     detail = [f"Together with {', '.join(others)}."] if others else []
-    detail.append(f"Unlocks {some(gap.operators)} under {', '.join(gap.transforms)}.")
+    detail.append(f"Unlocks {first_few(gap.operators, _NAMES_IN_A_CELL)} under {', '.join(gap.transforms)}.")
     detail += [] if all(each.kernel for each in gap.missing) else [gap.cells[0].detail]
     return [
         _fine_percent(gap.unlocks),

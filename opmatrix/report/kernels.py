@@ -2,7 +2,7 @@
 
 import re
 
-from opmatrix.core.names import Names, aten_base_name
+from opmatrix.core.names import Names, aten_base_name, without_overload
 
 _PASS = re.compile(r"_(?:double_backward|backward|forward|jvp)(?:_.*)?$")
 _BACKEND = re.compile(
@@ -57,7 +57,7 @@ def as_kernel(spelling: str) -> str | None:
 
 def same_kernel(wanted: str, kernel: str) -> bool:
     """A name without an overload stands for all of them."""
-    return wanted in (kernel, kernel.partition(".")[0])
+    return wanted in (kernel, without_overload(kernel))
 
 
 def operators_named_after(kernel: str, names: Names) -> list[str]:

@@ -6,7 +6,7 @@ import msgspec
 
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.records import Measurement, Measurements
-from opmatrix.core.snapshot import SHIPPED, read_json, shipped_releases
+from opmatrix.core.snapshot import read_json, shipped_path, shipped_releases
 
 
 class _Skimmed(msgspec.Struct):
@@ -16,7 +16,7 @@ class _Skimmed(msgspec.Struct):
 class Release:
     def __init__(self, version: str) -> None:
         self.version = version
-        path = SHIPPED / f"{version}.json.gz"
+        path = shipped_path(version)
         try:
             self._rows = msgspec.json.decode(read_json(path, "snapshot"), type=_Skimmed).measurements
         except msgspec.MsgspecError as error:

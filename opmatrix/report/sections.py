@@ -7,8 +7,6 @@ from typing import NamedTuple
 from opmatrix.core.terminal import Terminal
 from opmatrix.core.text import code_span, markdown_table, markdown_text
 
-_NAMES_IN_A_CELL = 4
-
 
 class Column(NamedTuple):
     name: str
@@ -29,15 +27,6 @@ class Page(NamedTuple):
     sections: Sequence[Section]
     """Those without rows are left out."""
     closing: Sequence[str] = ()
-
-
-def some(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMES_IN_A_CELL
-    return ", ".join(names) if rest < 2 else f"{', '.join(names[:_NAMES_IN_A_CELL])}, and {rest} more"
-
-
-def count(usage: float) -> str:
-    return f"{usage:,.0f}" if usage == int(usage) or usage >= 100 else f"{usage:.3g}"
 
 
 def page_text(page: Page, terminal: Terminal, limit: int = 0) -> str:

@@ -7,7 +7,7 @@ import msgspec
 
 from opmatrix.core.matrix import Matrix, Row, Tally
 from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import csv_text, percent, plural
+from opmatrix.core.text import csv_text, first_few, percent, plural
 from opmatrix.core.transforms import TRANSFORMS
 from opmatrix.core.verdict import Cause, Support
 from opmatrix.report.document import ForwardAd
@@ -61,8 +61,7 @@ def notes(matrix: Matrix) -> list[str]:
     weightless = sum(not row.weight for row in matrix.rows) if matrix.weighted else 0
     found = []
     if wrong:
-        more = f", and {len(wrong) - _NAMES_IN_A_NOTE} more" if len(wrong) > _NAMES_IN_A_NOTE else ""
-        found.append(f"Silently wrong results: {', '.join(wrong[:_NAMES_IN_A_NOTE])}{more}.")
+        found.append(f"Silently wrong results: {first_few(wrong, _NAMES_IN_A_NOTE)}.")
     if partial:
         found.append(f"No for only some samples, variants or arguments (partial): {plural(partial, 'cell')}.")
     if conditional:

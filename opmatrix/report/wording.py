@@ -1,5 +1,6 @@
 """The phrases that every view shares. All are plain text, for the view to escape."""
 
+from opmatrix.core.declared import ANY_DEVICE
 from opmatrix.core.matrix import Basis, Matrix
 from opmatrix.core.rule import Cell
 from opmatrix.core.text import percent, plural
@@ -27,7 +28,7 @@ CAUSE_MEANINGS = {
 
 def describe_basis(basis: Basis) -> str:
     """One sentence on what a matrix rests on: torch, device and evidence."""
-    device = "any device" if basis.device == "any" else basis.device
+    device = "any device" if basis.device == ANY_DEVICE else basis.device
     files = f"from the OpInfos and {', '.join(basis.test_files)}" if basis.test_files else "from the OpInfos alone"
     origin = basis.measured if basis.measured.startswith("shipped") else f"from {basis.measured}"
     measured = f"{basis.dtype} measurements {origin if basis.measured else ''}".strip()
@@ -42,6 +43,11 @@ def describe_selection(matrix: Matrix) -> str:
     if not matrix.weighted:
         return f"{operators}, weighted equally, since {matrix.basis.ranking} gives them no weight."
     return f"{operators}, with {percent(matrix.usage_share)} of all usage by {matrix.basis.ranking}."
+
+
+def describe_count(usage: float) -> str:
+    """An operator's raw count, which a user's file may give as a fraction."""
+    return f"{usage:,.0f}" if usage == int(usage) or usage >= 100 else f"{usage:.3g}"
 
 
 def describe_share(share: float) -> str:
@@ -83,7 +89,7 @@ def advice_on_unknowns(matrix: Matrix) -> list[str]:
 
 def remedy_for(cause: Cause, basis: Basis) -> str:
     """How to get an answer for a cell that is Unknown for this cause."""
-    measure = "measure with --evidence both" + (" on one --device" if basis.device == "any" else "")
+    measure = "measure with --evidence both" + (" on one --device" if basis.device == ANY_DEVICE else "")
     if cause is Cause.NO_OPINFO:
         own = "give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check"
         return f"{measure}, which has more samples; or {own}." if basis.evidence == "declared" else f"{own}."

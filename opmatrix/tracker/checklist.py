@@ -1,7 +1,6 @@
 """Laying out a block: the summary, then a checklist for each transform, with people's notes in their places."""
 
 import re
-from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, takewhile
 from pathlib import PurePath
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 
 from opmatrix.core.matrix import Matrix
 from opmatrix.core.rule import Cell
-from opmatrix.core.text import code_span, markdown_text, one_line, plural
+from opmatrix.core.text import code_span, first_few, markdown_text, one_line, plural
 from opmatrix.core.transforms import TRANSFORMS
 from opmatrix.core.verdict import Cause, Source, Support
 from opmatrix.report.templating import render
@@ -47,7 +46,7 @@ def reason(cell: Cell) -> str:
         return f"exempt: {markdown_text(_shorten(verdict.detail))}" if verdict.exempt else ""
     cause = "**wrong result**" if verdict.cause is Cause.WRONG_RESULT else verdict.cause.value.replace("_", " ")
     head = cause + (" (partial)" if verdict.partial else "")
-    kernels = _first_few(verdict.kernels)
+    kernels = first_few(verdict.kernels, _NAMES_IN_A_LIST, code_span)
     if kernels and verdict.cause is Cause.FALLBACK:
         return f"{head}: {kernels}"
     if verdict.source is Source.MEASURED and cell.measurement and (failure := cell.measurement.failure):
@@ -56,11 +55,6 @@ def reason(cell: Cell) -> str:
     else:
         detail = markdown_text(_shorten(verdict.detail))
     return head + (f": {detail}" if detail else "") + (f" ({kernels})" if kernels else "")
-
-
-def _first_few(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_IN_A_LIST:,} more" if len(names) > _NAMES_IN_A_LIST else ""
-    return ", ".join(map(code_span, names[:_NAMES_IN_A_LIST])) + more
 
 
 def _shorten(text: str) -> str:
@@ -186,4 +180,7 @@ class Checklists:
             "Unknown": [name for name in self._rows if standings[name].isupper()],
         }
         tally = f"Open under {code_span(transform)}: {len(failing):,} of {plural(len(self._rows), 'operator')}."
-        return " ".join([tally, *(f"{label}: {_first_few(names)}." for label, names in named.items() if names)])
+        lists = [
+            f"{label}: {first_few(names, _NAMES_IN_A_LIST, code_span)}." for label, names in named.items() if names
+        ]
+        return " ".join([tally, *lists])

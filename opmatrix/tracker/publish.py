@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import MEGABYTE, Decoded, decode, read_bytes, unix_lines, write_atomically
 from opmatrix.core.terminal import Terminal
+from opmatrix.core.text import printable
 from opmatrix.tracker.merge import Merged, Merger
 
 FILE_LIMIT = 4 * MEGABYTE
 _ROUNDS = 12
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STATE_DATA = re.compile(r"(?<=opmatrix:state )((?:folded )?[A-Za-z0-9+/]{24})[A-Za-z0-9+/=]+")
 
 
@@ -83,9 +83,6 @@ def diff_text(update: Update, place: str, terminal: Terminal) -> str:
     )
     styles = {"+": "green", "-": "red", "@": "dim"}
     return "".join(
-        terminal.paint(
-            _CONTROL.sub("\N{REPLACEMENT CHARACTER}", _STATE_DATA.sub(r"\1...", line)), styles.get(line[0], "")
-        )
-        + "\n"
+        terminal.paint(printable(_STATE_DATA.sub(r"\1...", line)), styles.get(line[0], "")) + "\n"
         for line in unified_diff(before, after, place, f"{place} (updated)", n=2, lineterm="")
     )

@@ -10,6 +10,7 @@ import yaml
 
 from opmatrix.core.errors import OpmatrixError, did_you_mean
 from opmatrix.core.files import MEGABYTE, read_text
+from opmatrix.core.names import without_overload
 
 SIZE_LIMIT = 32 * MEGABYTE
 DEPTH_LIMIT = 20
@@ -48,17 +49,13 @@ class DependencyGraph(NamedTuple):
 
     def closure(self, roots: Iterable[str], *, training: bool) -> set[str]:
         """The roots without their overloads, and all that they and the runtime itself call. No roots need nothing."""
-        found = {base_name(root) for root in roots}
+        found = {without_overload(root) for root in roots}
         waiting = [*found, _BASE, *([_TRAINING_ROOT] if training else [])] if found else []
         while waiting:
             fresh = self.depends.get(waiting.pop(), set()) - found
             found |= fresh
             waiting += fresh
         return found - {_BASE, _TRAINING_ROOT}
-
-
-def base_name(operator: str) -> str:
-    return operator.partition(".")[0]
 
 
 def operator_name(spelling: str) -> str:
@@ -188,12 +185,12 @@ def read_dependency_graph(path: Path) -> DependencyGraph:
 
     def entry(node: Any) -> tuple[str, Any]:
         if isinstance(node, yaml.ScalarNode):
-            return base_name(file.operator(node)), None
+            return without_overload(file.operator(node)), None
         fields = file.mapping(node, "an entry of the graph", required=("name",))
         for key in fields.keys() - {"name", "depends"}:
             if hint := did_you_mean(key, ["depends"]):
                 raise file.error(node, f"unknown key `{key}`.{hint}")
-        return base_name(file.operator(fields["name"])), fields.get("depends")
+        return without_overload(file.operator(fields["name"])), fields.get("depends")
 
     for node in file.items(file.root, "the dependency graph"):
         name, callees = entry(node)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import csv_text, percent, plural
+from opmatrix.core.text import csv_text, first_few, percent, plural
 from opmatrix.usage.overview import Overview, Used
 
 _LABELS_TO_NAME = 5
@@ -66,5 +66,4 @@ def _title(noun: str, used: Sequence[Used]) -> str:
 
 
 def _labels(labels: Sequence[str]) -> str:
-    more = ", ..." if len(labels) > _LABELS_TO_NAME else ""
-    return f"{plural(len(labels), 'label')}: {', '.join(labels[:_LABELS_TO_NAME])}{more}"
+    return f"{plural(len(labels), 'label')}: {first_few(labels, _LABELS_TO_NAME)}"

@@ -9,6 +9,7 @@ from torchgen.selective_build.operator import SelectiveBuildOperator, combine_op
 from torchgen.selective_build.selector import merge_kernel_metadata
 
 from opmatrix.core.errors import OpmatrixError, did_you_mean, warn
+from opmatrix.core.text import first_few
 from opmatrix.usage import unseen
 from opmatrix.usage.build_inputs import DependencyGraph, Model
 from opmatrix.usage.database import Calls, Usage
@@ -139,7 +140,7 @@ def _add_traces(operators: _Operators, rule: Rule, usage: Usage, graph: Dependen
     if not by_label:
         raise OpmatrixError("the trace holds no ATen operators. Trace again with `--level kernels`.")
     if without := sorted({run.label for run in usage.runs if run.level == "api"} - by_label.keys()):
-        warn(f"left out, since only their API calls were traced: {', '.join(without[:10])}.")
+        warn(f"left out, since only their API calls were traced: {first_few(without, 10)}.")
     complete = {run.label for run in usage.runs if run.level == "kernels"}
     for label, calls in by_label.items():
         training = any(each.phase == "backward" for each in calls)

@@ -9,7 +9,7 @@ from opmatrix.core.errors import OpmatrixError, did_you_mean, warn
 from opmatrix.core.files import MEGABYTE, read_text, readable
 from opmatrix.core.names import Names
 from opmatrix.core.ranking import Ranking
-from opmatrix.core.text import one_line, percent, plural
+from opmatrix.core.text import first_few, one_line, percent, plural
 from opmatrix.usage.metadata import is_metadata
 
 WEIGHTS = ("calls", "labels")
@@ -134,11 +134,12 @@ def _read_database(path: Path, names: Names) -> Iterator[_Use]:
 def _report_unmatched(source: str, unmatched: dict[str, float], matched: float, weight: str) -> None:
     total = matched + sum(unmatched.values())
     ordered = sorted(unmatched, key=lambda name: (-unmatched[name], name))
-    listed = [f"{one_line(name)[:80]} ({percent(unmatched[name] / total)})" for name in ordered[:_UNMATCHED_TO_LIST]]
-    rest = f" and {len(ordered) - len(listed):,} more" if len(ordered) > len(listed) else ""
+    listed = first_few(
+        ordered, _UNMATCHED_TO_LIST, lambda name: f"{one_line(name)[:80]} ({percent(unmatched[name] / total)})"
+    )
     warn(
         f"{source}: no operator matches {plural(len(ordered), 'name')}, with {percent(1 - matched / total)} of its "
-        f"{weight}. Left out: {', '.join(listed)}{rest}."
+        f"{weight}. Left out: {listed}."
     )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from opmatrix.core.text import first_few
+
 TORCHSCRIPT = "TorchScript ran. It calls no Python APIs, so its work shows only among the ATen operators."
 INSIDE_FUNCTIONS = (
     "API calls inside Python-level functions and backward passes were not seen where a tensor subclass or another "
@@ -23,6 +25,5 @@ def inside_higher_order(operator: str) -> str:
 
 
 def earlier_threads(names: Iterable[str]) -> str:
-    names = sorted(names)
-    listed = ", ".join(names[:_THREADS_TO_NAME]) + (" and others" if len(names) > _THREADS_TO_NAME else "")
+    listed = first_few(sorted(names), _THREADS_TO_NAME)
     return f"Threads that began before the trace were not watched ({listed}). Start them inside it if they call torch."

@@ -11,7 +11,7 @@ from opmatrix.core.cache import Cache, digest, own_files
 from opmatrix.core.errors import OpmatrixError, warn
 from opmatrix.core.files import read_bytes, readable
 from opmatrix.core.records import Catalog, Declaration, SkipLists, device_type, minor_version, with_variant
-from opmatrix.core.text import one_line
+from opmatrix.core.text import first_few, one_line
 from opmatrix.skiplists import locate
 from opmatrix.workspace.settings import Settings
 
@@ -126,7 +126,7 @@ def _warn_of_unresolved(entries: Sequence[Declaration]) -> None:
             places.setdefault((entry.place, entry.reason), []).append(entry)
     for (place, code), found in list(places.items())[:_WARNINGS_LIMIT]:
         operators = list(dict.fromkeys(with_variant(each.operator or "", each.variant or "") for each in found))
-        whom = "any operator" if "" in operators else ", ".join(operators[:3]) + (", ..." if operators[3:] else "")
+        whom = "any operator" if "" in operators else first_few(operators, 3)
         tests = ", ".join(dict.fromkeys(each.test or "" for each in found))
         warn(one_line(f"{place}: cannot evaluate `{code}`, so it leaves {whom} Unknown in {tests}."))
     if len(places) > _WARNINGS_LIMIT:

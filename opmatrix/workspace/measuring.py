@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from opmatrix.core.declared import DTYPES_BY_PREFERENCE
-from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.core.errors import OpmatrixError, suggest_choices
 from opmatrix.core.records import Build, Measurements, ProbeSettings, canonical_dtype
 from opmatrix.core.rule import Evidence
 from opmatrix.core.snapshot import Snapshot, load_shipped, shipped_releases
@@ -50,8 +50,7 @@ def _device(spelling: str) -> str:
 def _dtype(spelling: str) -> str:
     dtype = canonical_dtype(spelling.strip().lower().removeprefix("torch."))
     if dtype not in DTYPES_BY_PREFERENCE:
-        hint = did_you_mean(dtype, DTYPES_BY_PREFERENCE) or f" Choose from {', '.join(DTYPES_BY_PREFERENCE)}."
-        raise OpmatrixError(f"--dtype {spelling!r} is not a dtype.{hint}")
+        raise OpmatrixError(f"--dtype {spelling!r} is not a dtype.{suggest_choices(dtype, DTYPES_BY_PREFERENCE)}")
     return dtype
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.core.errors import OpmatrixError, suggest_choices
 from opmatrix.core.matrix import Matrix
 from opmatrix.core.rule import Evidence
 from opmatrix.core.verdict import Verdict
@@ -80,8 +80,7 @@ def _settings(options: dict[str, Any]) -> Settings:
     values = {"cache_dir": os.environ.get("OPMATRIX_CACHE_DIR") or None}
     for name, value in options.items():
         if name not in Options.__annotations__:
-            hint = did_you_mean(name, Options.__annotations__) or f" Choose from {', '.join(Options.__annotations__)}."
-            raise TypeError(f"unknown option {name!r}.{hint}")
+            raise TypeError(f"unknown option {name!r}.{suggest_choices(name, Options.__annotations__)}")
         if value is not None:
             values[name] = _plain(name, value)
     try:

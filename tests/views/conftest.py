@@ -75,5 +75,4 @@ def releases(tmp_path, monkeypatch):
     save_snapshot(small_snapshot("2.10.0", cdist={}), folder / "2.10.0.json.gz")
     save_snapshot(small_snapshot("2.11.0", cdist={"vmap": failed("crash")}), folder / "2.11.0.json.gz")
     monkeypatch.setattr("opmatrix.core.snapshot.SHIPPED", folder)
-    monkeypatch.setattr("opmatrix.report.releases.SHIPPED", folder)
     return folder
