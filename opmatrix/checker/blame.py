@@ -177,7 +177,7 @@ def _explains(prediction: _Prediction, event: Event) -> bool:
 def _hidden_modes() -> Iterator[None]:
     """torch's attention layers leave their fast path when they notice a mode."""
     original = torch.overrides.has_torch_function
-    torch.overrides.has_torch_function = lambda tensors: False
+    torch.overrides.has_torch_function = lambda args: False
     try:
         yield
     finally:

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from torch import nn
 
 from opmatrix.checker.findings import Blocker, BlockerCause, Outcome
 from opmatrix.checker.places import Places, Site, Trail, frames_of, live_frames
+from opmatrix.core.files import readable
 from opmatrix.core.messages import Obstacle, brief, diagnose
 from opmatrix.internals.instruments import FAST_PATH_KERNELS
 from opmatrix.runtime.observe import observe
@@ -59,7 +60,7 @@ def _event(outcome: Outcome, text: str, message: str, trail: Trail, places: Plac
     # On its fast path, an encoder packs a padded batch into a nested tensor, which no transform takes.
     in_encoder = trail.site.module is not None and isinstance(places.modules[trail.site.module], _HAVE_FAST_PATHS)
     fast_path = kernel in FAST_PATH_KERNELS or (in_encoder and "NestedTensor" in text)
-    return Event(outcome, "fast_path" if fast_path else cast(BlockerCause, obstacle.value), kernel, message, trail)
+    return Event(outcome, "fast_path" if fast_path else obstacle.value, kernel, message, trail)
 
 
 def watch(call: Callable[[], Any], places: Places) -> Run:
@@ -81,7 +82,9 @@ def watch(call: Callable[[], Any], places: Places) -> Run:
     if error is None:
         return Run(observation.value, None, tuple(fallbacks))
     text = f"{type(error).__name__}: {error}"
-    return Run(None, _event("raises", text, brief(error), places.trail(frames_of(error)), places), tuple(fallbacks))
+    return Run(
+        None, _event("raises", text, readable(brief(error)), places.trail(frames_of(error)), places), tuple(fallbacks)
+    )
 
 
 def merged(blockers: Iterable[Blocker]) -> tuple[Blocker, ...]:

@@ -113,6 +113,11 @@ def _frozen(value: Any, copies: dict[int, Any]) -> Any:
     return substituted(value, tensors, [copies[id(each)] for each in tensors])
 
 
+def _export_error(call: Call) -> Event | None:
+    holder = Holder(lambda *tensors: tensors_in(call.invoke([each.clone() for each in tensors])), {})
+    return None if observe(lambda: holder(*call.tensors)).error else _export(holder, call.tensors, {}, Places()).error
+
+
 class Descent:
     def __init__(self, subject: Subject, setup: Setup) -> None:
         self._subject = subject
@@ -253,9 +258,7 @@ class Descent:
             if not doubtful or not varies or step in self._cleared or site in blamed:
                 continue
             if call not in errors:
-                holder = Holder(lambda *tensors, call=call: tensors_in(call.invoke([t.clone() for t in tensors])), {})
-                repeats = not observe(lambda holder=holder, call=call: holder(*call.tensors)).error
-                errors[call] = _export(holder, call.tensors, {}, Places()).error if repeats else None
+                errors[call] = _export_error(call)
             if error := errors[call]:
                 found.append(error.blocker(site, call.operator, False, kernel_behind(call, error.cause)))
         return found

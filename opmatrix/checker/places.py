@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from opmatrix.core.files import readable
 from opmatrix.core.names import short_name
 from opmatrix.internals.instruments import is_backward_frame
 from opmatrix.runtime.naming import api_name
@@ -142,7 +143,7 @@ class Places:
 
     def _line(self, file: str, line: int) -> str:
         if file not in self._shown:
-            self._shown[file] = _shortened(Path(file))
+            self._shown[file] = readable(_shortened(Path(file)))
         return f"{self._shown[file]}:{line}"
 
 

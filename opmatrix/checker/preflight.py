@@ -50,6 +50,8 @@ def run_plainly(subject: Subject, setup: Setup, names: list[str], may_guess: boo
         where = subject.places.trail(frames_of(whole.error)).site.where
         place = f", at {where}" if where else ""
         raise ModelError(f"{subject.name} fails without any transform{place}: {brief(whole.error)}") from whole.error
+    if any(each.is_meta for each in tensors_in(whole.value)):
+        raise OpmatrixError(f"{subject.name} returns meta tensors, which have no values to check. Use a real device.")
     if recording.error:
         subject.notes.append(f"Recording the calls failed, so later blockers may be missing: {brief(recording.error)}")
     return whole.value, recording

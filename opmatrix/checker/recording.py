@@ -199,7 +199,15 @@ class Recorder(TorchFunctionMode):
             self.recording.pauses_autograd = True
         kwargs = call.arguments[1]
         rescales = kwargs.get("padding_idx") is not None or kwargs.get("scale_grad_by_freq")
-        if pauses or rescales or call.custom or name in _LEAVE_THE_GRAPH or name.startswith("fake_quantize"):
+        has_statistics = len({each.requires_grad for each in followed}) > 1  # outputs that have no derivative
+        if (
+            pauses
+            or rescales
+            or has_statistics
+            or call.custom
+            or name in _LEAVE_THE_GRAPH
+            or name.startswith("fake_quantize")
+        ):
             self.recording.bends_gradients = self.recording.bends_gradients or site
 
     @contextlib.contextmanager
@@ -231,7 +239,7 @@ class Recorder(TorchFunctionMode):
         return noting
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for each in base.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opmatrix.checker.nested import tensors_in
-from opmatrix.checker.problem import Problem, directions, doubled
+from opmatrix.checker.problem import Problem, directions, doubled, real_outputs
 from opmatrix.checker.transforms import Transform
 from opmatrix.runtime.compare import (
     DOUBLE,
@@ -153,8 +153,10 @@ def _differences(transform: Transform, problem: Problem, step: float = _STEP) ->
 def _smooth_differences(transform: Transform, problem: Problem) -> list[Tensor] | None:
     """Differences that do not depend on the step or its side, as they do at a kink or a jump."""
     central = _differences(transform, problem)
+    # The point itself counts: a function of labels, which tests `target == 1`, is smooth all around it.
     ahead = [primal + _STEP * tangent for primal, tangent in zip(problem.primals, problem.tangents, strict=True)]
-    one_sided = central_difference(partial(_differenced, transform, problem), ahead, problem.tangents, _STEP / 2)
+    values = (_differenced(transform, problem, *point) for point in (ahead, problem.primals))
+    one_sided = [(there - here) / _STEP for there, here in zip(*values, strict=True)]
     others = (one_sided, _differences(transform, problem, _STEP * 7))
     steady = _SETTLED._replace(rounding=_SETTLED.miss / 4)
     finite = all(each.isfinite().all() for each in central)
@@ -192,8 +194,8 @@ def _attempt(compute: Callable[[], Any]) -> Any:
 
 def _repeatable(problem: Problem) -> bool:
     sample = problem.sample(0)
-    first = [each.detach().clone() for each in tensors_in(sample.run())]
-    return compare(tensors_in(sample.run()), first).same
+    first, second = ([each.detach().nan_to_num(0, 0, 0) for each in tensors_in(sample.run())] for _ in range(2))
+    return compare(first, second).same
 
 
 def _primal_miss(transform: Transform, problem: Problem, result: Any, outputs: Tensors) -> str:
@@ -269,6 +271,8 @@ def _settle(transform: Transform, problem: Problem, first: Comparison | None) ->
     agreed = (ordinary,) * direct.same + (DIFFERENCES,) * numeric.same
     if numeric.different:
         return Judgement(agreed, _missed(numeric, DIFFERENCES), direct.different, direct.same)
+    if not finite and not _attempt(lambda: all(each.isfinite().all() for each in real_outputs(wide.run()))):
+        return Judgement(note="The function's own value is not finite, so its derivative was not compared.")
     if direct.different and not numeric.same:
         return Judgement(miss=_missed(direct, ordinary), certain=not finite)
     if not finite:

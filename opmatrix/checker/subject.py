@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Holder(nn.Module):
 
     def __init__(self, function: Callable[..., Any], modules: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self.call = lambda args, kwargs: enter(function, args, kwargs)
+        self.call = functools.partial(enter, function)
         self.held = nn.ModuleList(modules.values())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

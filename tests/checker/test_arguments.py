@@ -114,6 +114,7 @@ def nested(depth):
         ({"args": {"x": 1}}, "args must be a tuple"),
         ({"args": nested(2000)}, "nested more than 64 deep"),
         ({"kwargs": ["grad"]}, "kwargs must be a dict"),
+        ({"model": lambda x: x.to("meta")}, "Use a real device"),
         ({"wrt": "weights"}, "parameters, inputs and all"),
         ({"randomness": "any"}, "error, different and same"),
         ({"in_dims": {"mask": None}}, "'mask', which holds no tensor"),

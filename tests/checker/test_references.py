@@ -98,6 +98,8 @@ HONEST = {
     "clamp-through": custom(lambda x: x.clamp(-0.3, 0.3), lambda g, x: g, lambda t, x: t),
     "gradient reversal": custom(torch.clone, lambda g, x: -g, lambda t, x: -t),
     "masked nan": lambda x: torch.where(x > 0, x.sqrt(), 0.0),
+    "statistics": lambda x: torch.native_layer_norm(x, (4,), None, None, 1e-5),
+    "no spread": lambda x: (x, x[..., :1].std(-1)),
     "complex": torch.fft.rfft,
 }
 
@@ -117,6 +119,21 @@ def test_operators_for_symmetric_matrices_are_not_wrong():
     factor = torch.randn(2, 3, 3)
     report = run(lambda a: (torch.linalg.cholesky(a), torch.linalg.eigvalsh(a)), (factor @ factor.mT + torch.eye(3),))
     assert not wrong(report)
+
+
+def test_floating_point_labels_are_not_wrong():
+    assert not wrong(run(nn.HingeEmbeddingLoss(), (torch.rand(3, 4), torch.randn(3, 4).sign())))
+
+
+def test_a_result_that_is_nan_throughout_is_not_judged():
+    result = run(lambda x: x * torch.nan, transforms="grad")["grad"]
+    assert (result.outcome, result.compared_with) == ("works", ())
+    assert "not finite" in result.notes[0]
+
+
+def test_a_tangent_that_is_nan_where_the_derivative_exists():
+    loses_its_tangent = custom(torch.square, right, lambda t, x: t * torch.nan)
+    assert wrong(run(Layer(loses_its_tangent), transforms="grad,jvp")) == {"jvp"}
 
 
 def test_half_precision_is_not_wrong():
