@@ -12,6 +12,7 @@ from opmatrix.core.funnel import Funnel
 from opmatrix.core.terminal import Terminal
 from opmatrix.core.text import json_text
 from opmatrix.report import apis
+from opmatrix.report.apis_page import apis_csv, apis_markdown, apis_text
 from opmatrix.report.document import SCHEMA
 from opmatrix.report.formats import format_of
 from opmatrix.report.wording import describe_basis
@@ -65,11 +66,11 @@ def command(
         case "json":
             text = json_text(document)
         case "csv":
-            text = apis.apis_csv(document)
+            text = apis_csv(document)
         case "markdown":
-            text = apis.apis_markdown(document)
+            text = apis_markdown(document)
         case _:
-            text = apis.apis_text(document, Terminal.for_output(output))
+            text = apis_text(document, Terminal.for_output(output))
     emit(text, output)
 
 

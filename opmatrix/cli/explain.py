@@ -11,8 +11,8 @@ from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import MEGABYTE, decode, readable
 from opmatrix.core.terminal import Terminal
 from opmatrix.core.text import json_text
-from opmatrix.report.explain import explanation_text, repro_scripts
 from opmatrix.report.explanation import build_explanation
+from opmatrix.report.explanation_page import explanation_text, repro_scripts
 from opmatrix.report.formats import format_of
 from opmatrix.report.question import Reader
 from opmatrix.report.releases import load_releases

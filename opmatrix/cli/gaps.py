@@ -6,7 +6,8 @@ import click
 
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.pages import emit_page, page_options
-from opmatrix.report.gaps import find_gaps, gaps_page
+from opmatrix.report.gaps import find_gaps
+from opmatrix.report.gaps_page import gaps_page
 from opmatrix.workspace.settings import Settings
 from opmatrix.workspace.workspace import Workspace
 

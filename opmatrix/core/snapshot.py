@@ -1,6 +1,5 @@
 """The snapshot file: a catalog, and what was measured on that build."""
 
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,16 +7,14 @@ from typing import Any
 import msgspec
 
 from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import MEGABYTE, decode, read_bytes, write_atomically
+from opmatrix.core.json_files import read_json, refuse_newer, write_json
 from opmatrix.core.records import Catalog, Measurements, ProbeSettings, Record, SkipLists
 from opmatrix.core.resources import DATA
 from opmatrix.core.version import __version__
 
 FORMAT = "opmatrix-snapshot"
 SCHEMA = 1
-SIZE_LIMIT = 256 * MEGABYTE
 SHIPPED = DATA / "snapshots"
-_GZIP = 16 + zlib.MAX_WBITS
 
 
 class Snapshot(Record, frozen=True):
@@ -47,27 +44,7 @@ def encode_snapshot(snapshot: Snapshot) -> bytes:
 
 def save_snapshot(snapshot: Snapshot, path: Path) -> None:
     """Write JSON, compressed when the name ends in `.gz`."""
-    data = encode_snapshot(snapshot)
-    if path.suffix == ".gz":
-        packer = zlib.compressobj(9, wbits=_GZIP)
-        data = packer.compress(data) + packer.flush()
-    write_atomically(path, data)
-
-
-def read_json(path: Path, what: str) -> bytes:
-    """Return a file's JSON as UTF-8, however it was compressed or re-saved."""
-    data = read_bytes(path, what, SIZE_LIMIT)
-    if data.startswith(b"\x1f\x8b"):
-        unpacker = zlib.decompressobj(_GZIP)
-        try:
-            data = unpacker.decompress(data, SIZE_LIMIT + 1)
-        except zlib.error as error:
-            raise OpmatrixError(f"{path}: this {what} is damaged ({error}). Write it again.") from None
-        if len(data) > SIZE_LIMIT:
-            raise OpmatrixError(f"{path}: unpacks to more than the limit of {SIZE_LIMIT // MEGABYTE} MB.")
-        if not unpacker.eof:
-            raise OpmatrixError(f"{path}: this {what} is truncated. Write it again.")
-    return data if data.startswith(b'{"') else decode(data, str(path)).text.encode()
+    write_json(path, encode_snapshot(snapshot))
 
 
 def decode_snapshot(data: bytes, place: str) -> Snapshot:
@@ -86,10 +63,7 @@ def decode_snapshot(data: bytes, place: str) -> Snapshot:
         raise OpmatrixError(f"{place}: not a snapshot, or a truncated one ({error}). {remedy}") from None
     if header.format != FORMAT:
         raise OpmatrixError(f"{place}: this JSON is not an opmatrix snapshot. {remedy}")
-    if isinstance(header.schema, int) and header.schema > SCHEMA:
-        raise OpmatrixError(
-            f"{place}: snapshot schema {header.schema} is newer than this opmatrix reads ({SCHEMA}). Upgrade opmatrix."
-        )
+    refuse_newer(header.schema, SCHEMA, place, "snapshot")
     if not isinstance(header, Snapshot):
         raise OpmatrixError(f"{place}: this snapshot is damaged ({problem}). {remedy}")
     return header

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.json_files import refuse_newer
 from opmatrix.core.matrix import Matrix, Row, Tally
 from opmatrix.core.rule import Cell, Evidence
 from opmatrix.core.verdict import Cause, Source, Support, Verdict
@@ -121,16 +122,13 @@ def is_report(data: bytes) -> bool:
 
 
 def decode_report(data: bytes, place: str) -> tuple[Document, tuple[OperatorDocument, ...]]:
-    """Read a saved report, such as `core.snapshot.read_json` returns. Gives the document and its operators."""
+    """Read a saved report, such as `read_json` returns. Gives the document and its operators."""
     remedy = "Write one with `opmatrix report --format json -o FILE`."
     try:
         header = msgspec.json.decode(data, type=_Header)
         if header.summary is None or not isinstance(header.schema, int):
             raise OpmatrixError(f"{place}: this JSON is not an opmatrix report. {remedy}")
-        if header.schema > SCHEMA:
-            raise OpmatrixError(
-                f"{place}: schema {header.schema} is newer than this opmatrix reads ({SCHEMA}). Upgrade opmatrix."
-            )
+        refuse_newer(header.schema, SCHEMA, place, "report")
         document = msgspec.json.decode(data, type=Document)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
         raise OpmatrixError(f"{place}: not a report, or a damaged one ({error}). {remedy}") from None

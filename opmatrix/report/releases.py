@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import msgspec
 
 from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.json_files import read_json
 from opmatrix.core.records import Measurement, Measurements
-from opmatrix.core.snapshot import read_json, shipped_path, shipped_releases
+from opmatrix.core.snapshot import shipped_path, shipped_releases
 
 
 class _Skimmed(msgspec.Struct):

@@ -4,12 +4,13 @@ from msgspec.structs import replace
 
 from opmatrix.core.errors import OpmatrixError, warn
 from opmatrix.core.files import readable
+from opmatrix.core.json_files import read_json
 from opmatrix.core.matrix import Row
 from opmatrix.core.names import Names
 from opmatrix.core.ranking import Ranking
 from opmatrix.core.records import Build, Catalog
 from opmatrix.core.rule import Cell, Evidence
-from opmatrix.core.snapshot import Snapshot, decode_snapshot, locate_snapshot, missing_shards, read_json
+from opmatrix.core.snapshot import Snapshot, decode_snapshot, locate_snapshot, missing_shards
 from opmatrix.core.transforms import TRANSFORMS, transform_names
 from opmatrix.core.verdict import Source
 from opmatrix.report.diff import Cells, Diff, Side, compare

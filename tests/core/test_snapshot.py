@@ -118,7 +118,7 @@ def test_bad_files(cli, tmp_path, data, message):
 
 
 def test_the_limit_holds_after_unpacking(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "SIZE_LIMIT", 2**20)
+    monkeypatch.setattr("opmatrix.core.json_files.SIZE_LIMIT", 2**20)
     (tmp_path / "s.gz").write_bytes(gzip.compress(b" " * 2**21))
     with pytest.raises(OpmatrixError, match="limit of 1 MB"):
         load_snapshot(str(tmp_path / "s.gz"))
