@@ -37,23 +37,21 @@ from opmatrix.workspace.workspace import Workspace
     "the operators that need an OpInfo, most used first; or the selection by usage count.",
 )
 @click.option("--per-test", is_flag=True, help="Count Yes, No and Unknown over the OpInfo-tested operators.")
-@format_option("text", "markdown", "csv", "json", default=None)
+@format_option("text", "markdown", "csv", "json")
 @output_option
 def command(
     settings: Settings, listed: str | None, per_test: bool, output_format: str | None, output: Path | None
 ) -> None:
     """Show the funnel from public overridable APIs down to the operators that an OpInfo tests.
 
-    --top and --ops narrow it to those operators. Without --format, the ending of the -o file picks one, and else it is
-    text.
+    --top and --ops narrow it to those operators.
     """
     if listed and per_test:
         raise OpmatrixError("--list and --per-test print different tables. Give one of them.")
     workspace = Workspace(settings)
-    funnel, title = workspace.funnel, "all operators"
-    if settings.ops or settings.top is not None:
+    funnel, title = workspace.funnel, settings.narrowed_to or "all operators"
+    if settings.narrowed_to:
         funnel = apis.narrow(funnel, workspace.selection())
-        title = "chosen operators" if settings.ops else f"top {settings.top}"
     counts = {name: len(apis.stage(funnel, name)) for name in apis.STAGES}
     document = apis.ApisDocument(SCHEMA, workspace.catalog.build.version, funnel.public_by, title, counts)
     if listed:

@@ -6,8 +6,8 @@ import click
 from msgspec.structs import replace
 
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
+from opmatrix.cli.output import fail_gate
 from opmatrix.cli.pages import emit_page, page_options
-from opmatrix.core.declared import ANY_DEVICE
 from opmatrix.core.matrix import Matrix
 from opmatrix.core.text import plural
 from opmatrix.report.audit import audit
@@ -34,20 +34,19 @@ def command(
     It uses both kinds of evidence, also when test files are given. Without a selection it covers the default operators
     and each other that a skip list or an exemption names.
     """
-    if settings.evidence is None and (settings.device or "").strip().lower() != ANY_DEVICE:
+    if settings.evidence is None and not settings.any_device:
         settings = replace(settings, evidence="both")
     workspace = Workspace(settings)
     matrix = _matrix(workspace)
     found = audit(matrix, workspace.declarations, None if workspace.evidence == "measured" else workspace.skip_lists)
     emit_page(found, audit_page(found, matrix), output_format, limit, output)
     if strict and found.findings:
-        click.echo(f"--strict: {plural(found.findings, 'finding')}.", err=True)
-        raise SystemExit(1)
+        fail_gate(f"--strict: {plural(found.findings, 'finding')}.")
 
 
 def _matrix(workspace: Workspace) -> Matrix:
     settings = workspace.settings
-    if settings.top is not None or settings.ops or settings.all:
+    if settings.narrowed_to or settings.all:
         return workspace.matrix()
     entries = workspace.skip_lists.entries if workspace.skip_lists else ()
     listed = [entry.operator for entry in entries if entry.operator and workspace.names.opinfos(entry.operator)]

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from opmatrix.cli.options import CACHE, EXEMPTIONS, SELECTION, examples, with_settings
+from opmatrix.cli.output import fail_gate
 from opmatrix.cli.pages import emit_page, page_options
 from opmatrix.core.text import plural
 from opmatrix.report.diff_page import diff_page
@@ -41,5 +42,4 @@ def command(
     diff = diff_of(before, after, settings)
     emit_page(diff, diff_page(diff), output_format, limit, output)
     if fail_on_regression and diff.regressed:
-        click.echo(f"--fail-on-regression: {plural(len(diff.regressed), 'cell')} regressed.", err=True)
-        raise SystemExit(1)
+        fail_gate(f"--fail-on-regression: {plural(len(diff.regressed), 'cell')} regressed.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from opmatrix.cli.options import EVIDENCE, WEIGHTS, examples, format_option, output_option, with_settings
+from opmatrix.cli.options import EVIDENCE, WEIGHING, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import MEGABYTE, decode, readable
@@ -32,9 +32,9 @@ PASTE_LIMIT = MEGABYTE
     )
 )
 @click.argument("words", metavar="NAME", nargs=-1, required=True)
-@with_settings(("transforms",), WEIGHTS, EVIDENCE)
+@with_settings(("transforms",), WEIGHING, EVIDENCE)
 @click.option("--repro", is_flag=True, help="Print, for each measured No, a script that needs only torch.")
-@format_option("text", "json", default=None)
+@format_option("text", "json")
 @output_option
 def command(
     words: tuple[str, ...], settings: Settings, repro: bool, output_format: str | None, output: Path | None

@@ -1,4 +1,4 @@
-"""`opmatrix issue`"""
+"""`opmatrix issue`."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
+from opmatrix.cli.options import EVIDENCE, PATH, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit
 from opmatrix.core.errors import OpmatrixError, warn
 from opmatrix.core.terminal import Terminal
@@ -36,7 +36,7 @@ _TITLE = "Function transform support"
 @click.option("--write", is_flag=True, help="Make the change. Without it, only the diff is printed.")
 @click.option("--create", is_flag=True, help="Open a new issue in OWNER/REPO, or create the --body-file.")
 @click.option("--comment", is_flag=True, help="Also post the cells that changed.")
-@click.option("--body-file", type=click.Path(path_type=Path), metavar="FILE", help="Update a Markdown file, offline.")
+@click.option("--body-file", type=PATH, metavar="FILE", help="Update a Markdown file, offline.")
 @click.option("--block", "--name", default=DEFAULT_NAME, metavar="NAME", help="Which block, where there are several.")
 @click.option("--title", metavar="TEXT", help=f"The new issue's title (default: {_TITLE}).")
 @click.option("--label", "labels", multiple=True, metavar="NAME", help="A label for the new issue. Repeatable.")

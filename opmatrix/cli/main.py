@@ -12,11 +12,10 @@ from typing import Any, NoReturn
 
 import click
 
-from opmatrix.core.errors import OpmatrixError, OpmatrixWarning
+from opmatrix.core.errors import INTERRUPTED, OpmatrixError, OpmatrixWarning, did_you_mean
 from opmatrix.core.version import __version__
 
 BAD_INPUT = 2
-INTERRUPTED = 130
 _RUN_USERS_CODE = ("trace", "check")
 
 # Listed here so that `--help` and completion import none of them.
@@ -47,6 +46,11 @@ class _LazyGroup(click.Group):
         command: click.Command = import_module(f"opmatrix.cli.{cmd_name}").command
         command.name, command.short_help = cmd_name, COMMANDS[cmd_name]
         return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing and (hint := did_you_mean(args[0], COMMANDS)):
+            ctx.fail(f"No such command {args[0]!r}.{hint}")
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -7,12 +7,11 @@ from typing import Any
 
 import click
 
-from opmatrix.cli.options import examples
+from opmatrix.cli.options import PATH, examples, spare_traces
 from opmatrix.cli.output import emit
 from opmatrix.core.files import readable
 from opmatrix.core.text import comma_separated
 
-_FILE = click.Path(path_type=Path)
 _TAKES_MANY = ("--models-yaml-path", "--models_yaml_path")
 
 
@@ -72,17 +71,25 @@ _OPERATORS = {"multiple": True, "metavar": "OP,...", "callback": _operators}
         "  --dep-graph-yaml-path dep.yaml --output-path operators.yaml",
     ),
 )
-@click.option("--usage", multiple=True, type=_FILE, metavar="DATABASE", help="A trace to list. Repeatable.")
+@click.option("--usage", multiple=True, type=PATH, metavar="DATABASE", help="A trace to list. Repeatable.")
 @click.option("--label", "labels", multiple=True, metavar="NAME", help="Only this label of the trace, or a glob.")
-@_option("output-path", "-o", "--output", type=_FILE, metavar="FILE", help="Where to write (default: stdout).")
-@_option("models-yaml-path", multiple=True, type=_FILE, metavar="FILE...", help="Model files to choose from.")
+@_option(
+    "output-path",
+    "-o",
+    "--output",
+    type=PATH,
+    metavar="FILE",
+    callback=spare_traces,
+    help="Where to write (default: stdout).",
+)
+@_option("models-yaml-path", multiple=True, type=PATH, metavar="FILE...", help="Model files to choose from.")
 @_option("model-name", metavar="NAME", help="The model to choose.")
 @_option("model-versions", **_NAMES, help="Its versions. Without them, no model file is chosen.")
 @_option("model-assets", **_NAMES, help="Its assets (default: all).")
 @_option("model-backends", metavar="NAME,...", expose_value=False, help="Accepted, and ignored as PyTorch ignores it.")
 @_option("root-ops", **_OPERATORS, help="Operators that inference calls directly.")
 @_option("training-root-ops", **_OPERATORS, help="Operators that training calls directly.")
-@_option("dep-graph-yaml-path", type=_FILE, metavar="FILE", help="The operator dependency graph.")
+@_option("dep-graph-yaml-path", type=PATH, metavar="FILE", help="The operator dependency graph.")
 @_option("rule-name", metavar="NAME", help="The build rule, for error messages.")
 @_option("include-all-operators", is_flag=True, help="Write the list of a build that is not selective.")
 @_option("not-include-all-overloads-static-root-ops", is_flag=True, help="Only the named overloads of the roots.")
@@ -94,9 +101,8 @@ def command(usage: tuple[Path, ...], labels: tuple[str, ...], output_path: Path 
     """
     from opmatrix.usage import selective
     from opmatrix.usage.build_inputs import read_dependency_graph, read_model
-    from opmatrix.usage.database import read_usage, refuse_to_overwrite
+    from opmatrix.usage.database import read_usage
 
-    refuse_to_overwrite(output_path)
     rule = selective.Rule(
         given["rule_name"],
         given["model_name"] and readable(given["model_name"]),

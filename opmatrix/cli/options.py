@@ -10,12 +10,13 @@ from click.core import ParameterSource
 
 from opmatrix.cli.config import find_config
 from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.ranking import WEIGHTS
 from opmatrix.core.text import comma_separated
-from opmatrix.workspace.settings import Settings
+from opmatrix.workspace.settings import SELECTORS, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FILE = click.Path(path_type=Path)
+PATH = click.Path(path_type=Path)
 _OPTIONS: dict[str, dict[str, Any]] = {
     "top": {"metavar": "N", "help": "The N most used operators, or a split such as 100+25."},
     "all": {"is_flag": True, "help": "Every public out-of-place operator (the default)."},
@@ -27,7 +28,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "Weigh by a trace database, a CSV, JSON or list of names, `models` or `github`. Repeatable.",
     },
     "weight": {
-        "type": click.Choice(["calls", "labels"], case_sensitive=False),
+        "type": click.Choice(WEIGHTS, case_sensitive=False),
         "default": "calls",
         "help": "Count calls, or the models and tests that use an operator.",
     },
@@ -40,10 +41,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FILE|VERSION",
         "help": "Read a snapshot or a shipped release, not the installed torch. Repeat it to merge shards.",
     },
-    "pytorch-root": {"type": _FILE, "metavar": "DIR", "help": "A PyTorch checkout, for its test files and docs."},
-    "skip-list": {"multiple": True, "type": _FILE, "metavar": "FILE", "help": "A test file to read. Repeatable."},
+    "pytorch-root": {"type": PATH, "metavar": "DIR", "help": "A PyTorch checkout, for its test files and docs."},
+    "skip-list": {"multiple": True, "type": PATH, "metavar": "FILE", "help": "A test file to read. Repeatable."},
     "download": {"is_flag": True, "help": "Fetch the test files of this torch's commit from GitHub."},
-    "exemptions": {"type": _FILE, "metavar": "FILE", "help": "Exemptions to lay over the shipped ones."},
+    "exemptions": {"type": PATH, "metavar": "FILE", "help": "Exemptions to lay over the shipped ones."},
     "no-exemptions": {"is_flag": True, "help": "Let evidence alone decide every cell."},
     "device": {"metavar": "DEVICE", "help": "Any torch device (default: cpu), or `any` for declared evidence."},
     "dtype": {"metavar": "DTYPE", "help": "The dtype to probe at (default: float32)."},
@@ -60,15 +61,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "SECONDS",
         "help": "How long one sample may run before its cell counts as hung (default: 60).",
     },
-    "cache-dir": {"type": _FILE, "metavar": "DIR", "help": "Where to cache (default: the user's cache folder)."},
+    "cache-dir": {"type": PATH, "metavar": "DIR", "help": "Where to cache (default: the user's cache folder)."},
     "no-cache": {"is_flag": True, "help": "Collect and measure afresh, and keep nothing."},
 }
 _COMMA_SEPARATED = ("ops", "transforms")
 _PATHS_OR_WORDS = ("usage", "snapshot")
-_SELECTORS = ("top", "all", "ops")
 
-WEIGHTS = ("usage", "weight")
-SELECTION = (*_SELECTORS, "transforms", *WEIGHTS)
+WEIGHING = ("usage", "weight")
+SELECTION = (*SELECTORS, "transforms", *WEIGHING)
 CACHE = ("cache-dir", "no-cache")
 TEST_FILES = ("pytorch-root", "skip-list", "download")
 EXEMPTIONS = ("exemptions", "no-exemptions")
@@ -107,8 +107,8 @@ def _settings(given: dict[str, Any]) -> Settings:
     ]
     values: dict[str, Any] = {}
     for layer in ({name: _from_config(name, config[name], path) for name in given if name in config}, *by_source):
-        if any(layer.get(name) for name in _SELECTORS):  # one way of selecting replaces another
-            values = {name: value for name, value in values.items() if name not in _SELECTORS}
+        if any(layer.get(name) for name in SELECTORS):  # one way of selecting replaces another
+            values = {name: value for name, value in values.items() if name not in SELECTORS}
         values.update(layer)
     for name in values.keys() & _COMMA_SEPARATED:
         words = tuple(comma_separated(values[name]))
@@ -142,22 +142,31 @@ def _from_config(name: str, value: Any, path: Path) -> Any:
     return tuple(converted) if option.get("multiple") else converted[0]
 
 
-def format_option(*formats: str, default: str | None = "") -> Callable[[F], F]:
-    """`--format`, passed as `output_format`. The first format is the default, unless `default` says otherwise."""
+def format_option(*formats: str, default: str | None = None) -> Callable[[F], F]:
+    """`--format`, passed as `output_format`. Without it, a command asks `format_of`, and then takes the first."""
     return click.option(
         "--format",
         "output_format",
         type=click.Choice(formats, case_sensitive=False),
-        default=formats[0] if default == "" else default,
-        show_default=True,
-        help="How to print the result.",
+        default=default,
+        help=f"How to print the result (default: by the ending of the -o file, else {formats[0]}).",
     )
+
+
+def spare_traces(context: click.Context, option: click.Parameter, output: Path | None) -> Path | None:
+    """`trace -o usage.db` makes the same `-o` an easy slip in the next command, which would cost the whole trace."""
+    if output is not None and not context.resilient_parsing:
+        from opmatrix.usage.database import is_database
+
+        if is_database(output):
+            raise OpmatrixError(f"{output}: this is a database, and the output would replace it. Name another file.")
+    return output
 
 
 def output_option(function: F) -> F:
     """`-o`, passed as `output`."""
     help_text = "Write to this file, atomically; `-` is stdout."
-    return click.option("-o", "--output", type=_FILE, metavar="FILE", help=help_text)(function)
+    return click.option("-o", "--output", type=PATH, metavar="FILE", callback=spare_traces, help=help_text)(function)
 
 
 def examples(*lines: str) -> str:

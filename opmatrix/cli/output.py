@@ -2,6 +2,9 @@
 
 import sys
 from pathlib import Path
+from typing import NoReturn
+
+import click
 
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import write_atomically
@@ -26,3 +29,8 @@ def emit(text: str, output: Path | None = None) -> None:
         pass  # the reader has what it wanted, and a gate still sets the exit status
     except OSError as error:
         raise OpmatrixError(f"cannot write to stdout: {error.strerror}.") from None
+
+
+def fail_gate(message: str) -> NoReturn:
+    click.echo(message, err=True)
+    sys.exit(1)

@@ -20,7 +20,7 @@ _ROWS_AS_TEXT = 25
 def page_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """`--limit`, `--format` and `-o`."""
     limit_help = f"Rows in each table; 0 is all (default: {_ROWS_AS_TEXT} as text, all in Markdown). JSON holds all."
-    function = format_option(*_FORMATS, default=None)(output_option(function))
+    function = format_option(*_FORMATS)(output_option(function))
     return click.option("--limit", type=click.IntRange(0), metavar="N", help=limit_help)(function)
 
 

@@ -31,13 +31,10 @@ _FORMATS = ("markdown", "html", "csv", "json")
     metavar="FILE",
     help="Your own Jinja2 template, for Markdown or HTML.",
 )
-@format_option(*_FORMATS, default=None)
+@format_option(*_FORMATS)
 @output_option
 def command(settings: Settings, template: Path | None, output_format: str | None, output: Path | None) -> None:
-    """Write the whole matrix, with a reason for every No and Unknown.
-
-    Without --format, the ending of the -o file picks one, and else it is Markdown.
-    """
+    """Write the whole matrix, with a reason for every No and Unknown."""
     if template and output_format in ("csv", "json"):
         raise OpmatrixError(f"--template goes with --format markdown or html, not {output_format}. Drop one of them.")
     matrix = Workspace(settings).matrix()

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
-from opmatrix.cli.output import emit
+from opmatrix.cli.output import emit, fail_gate
 from opmatrix.core.matrix import Matrix
 from opmatrix.core.terminal import Terminal
 from opmatrix.core.text import json_text
@@ -50,7 +50,7 @@ def _percentage(text: str) -> float:
     metavar="PCT",
     help="Exit with status 1 if any transform's Yes share of usage is below this.",
 )
-@format_option("text", "markdown", "csv", "json", default=None)
+@format_option("text", "markdown", "csv", "json")
 @output_option
 def command(
     settings: Settings,
@@ -60,10 +60,7 @@ def command(
     output_format: str | None,
     output: Path | None,
 ) -> None:
-    """Count Yes, No and Unknown for each transform, plainly and weighted by usage.
-
-    Without --format, the ending of the -o file picks one, and else it is text.
-    """
+    """Count Yes, No and Unknown for each transform, plainly and weighted by usage."""
     workspace = Workspace(settings)
     matrix = workspace.matrix()
     figures = _forward_ad(workspace, matrix) if forward_ad else None
@@ -82,8 +79,7 @@ def command(
     if fail_under is not None and (missed := below_threshold(matrix, fail_under)):
         # Rounded down, so that a share that misses never reads as the threshold itself.
         listed = ", ".join(f"{name} {math.floor(round(share * 100, 9)) / 100:g}%" for name, share in missed.items())
-        click.echo(f"The Yes share of usage is under {fail_under:g}%: {listed}.", err=True)
-        raise SystemExit(1)
+        fail_gate(f"The Yes share of usage is under {fail_under:g}%: {listed}.")
 
 
 def _forward_ad(workspace: Workspace, matrix: Matrix) -> ForwardAd:

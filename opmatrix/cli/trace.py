@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from opmatrix.cli.options import examples
+from opmatrix.cli.options import PATH, examples
 from opmatrix.usage.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
 
 
@@ -33,7 +33,7 @@ class _TraceCommand(click.Command):
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path),
+    type=PATH,
     default="usage.db",
     show_default=True,
     metavar="FILE",

@@ -65,14 +65,22 @@ class Cache:
     def path(self, topic: str, key: object) -> Path | None:
         return self.directory / f"{topic}-{digest(__version__, key)}" if self.directory else None
 
-    def get(self, topic: str, key: object, kind: type[T], compute: Callable[[], T], inputs: object = None) -> T:
+    def get(
+        self,
+        topic: str,
+        key: object,
+        kind: type[T],
+        compute: Callable[[], T],
+        inputs: object = None,
+        is_fresh: Callable[[T], bool] = lambda kept: True,
+    ) -> T:
         """An entry holds for the `inputs` that it was computed from. With others it is replaced, not added to."""
         path = self.path(topic, key)
         if path is None:
             return compute()
         salt = digest(inputs)
         with contextlib.suppress(OSError):
-            if (kept := unseal(path.read_bytes(), kind, salt)) is not None:
+            if (kept := unseal(path.read_bytes(), kind, salt)) is not None and is_fresh(kept):
                 return kept
         value = compute()
         with contextlib.suppress(OSError, OpmatrixError):

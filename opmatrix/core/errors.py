@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
+INTERRUPTED = 130
+"""The exit status after Ctrl-C."""
 _CLOSE = 0.65
 
 

@@ -9,10 +9,11 @@ import msgspec
 from msgspec import Struct
 
 from opmatrix.core import toml
-from opmatrix.core.errors import OpmatrixError, did_you_mean, suggest_choices, warn
+from opmatrix.core.devices import warn_of_slip
+from opmatrix.core.errors import OpmatrixError, suggest_choices, warn
 from opmatrix.core.files import read_text, readable
 from opmatrix.core.names import expand_prefix, short_name
-from opmatrix.core.records import KNOWN_DEVICES, Build, device_type
+from opmatrix.core.records import Build, device_type
 from opmatrix.core.resources import bundled
 from opmatrix.core.transforms import TRANSFORMS, transform_names
 from opmatrix.core.verdict import Cause, Support
@@ -200,9 +201,7 @@ def _exemption(entry: _Entry, place: str, shipped: bool) -> Exemption:
         raise OpmatrixError(f"{place}: {error}") from None
     devices = tuple(device_type(device.strip().lower()) for device in entry.devices)
     for device in devices:
-        # Any name can be an out-of-tree backend, so only a likely slip gets a warning.
-        if device not in KNOWN_DEVICES and (hint := did_you_mean("cuda" if device == "gpu" else device, ["cuda"])):
-            warn(f"{place}: torch has no device {device!r} of its own.{hint}")
+        warn_of_slip(device, place)
     return Exemption(
         tuple(entry.operators),
         transforms,

@@ -27,6 +27,8 @@ def measured_verdict(measurement: Measurement) -> Verdict:
         )
     if measurement.timed_out:
         return unknown(Cause.TIMEOUT, measurement.note)
+    if measurement.in_doubt:
+        return unknown(Cause.UNTESTED, f"{describe_samples(measurement)}, where {measurement.note}")
     if measurement.passed:
         detail = describe_samples(measurement) + (f" ({measurement.note.rstrip('.')})." if measurement.note else ".")
         return Verdict(

@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.records import Catalog
+
+Weight = Literal["calls", "labels"]
+WEIGHTS = get_args(Weight)
 
 _GITHUB_TIERS = ((35, 25), (100, 25), (107, 53))
 """How many `torch` and `nn.functional` operators make the top 60, 125 and 160."""

@@ -112,12 +112,6 @@ def is_database(path: Path) -> bool:
         return False
 
 
-def refuse_to_overwrite(output: Path | None) -> None:
-    """`trace -o usage.db` makes `usage -o usage.db` an easy slip, which would cost the whole trace."""
-    if output and is_database(output):
-        raise OpmatrixError(f"{output}: this is a database, and the output would replace it. Name another file.")
-
-
 def prepare(path: Path, torch_version: str = "", overridable: Iterable[str] = ()) -> None:
     """Create the database, or check that it can be added to. `overridable` is read once for each torch version."""
     with _writing(path) as connection:

@@ -12,12 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.errors import INTERRUPTED, OpmatrixError
 
 if TYPE_CHECKING:
     from opmatrix.usage.tracing import Session
-
-_INTERRUPTED = 130
 
 
 class Program(NamedTuple):
@@ -97,7 +95,7 @@ def _status_of(run: Callable[[], None]) -> int:
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+        return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 

@@ -12,7 +12,6 @@ from opmatrix.core.ranking import Ranking
 from opmatrix.core.text import first_few, one_line, percent, plural
 from opmatrix.usage.metadata import is_metadata
 
-WEIGHTS = ("calls", "labels")
 GITHUB = "github"
 MODELS = "models"
 SIZE_LIMIT = 16 * MEGABYTE
@@ -30,8 +29,6 @@ class _Use(NamedTuple):
 
 def load_ranking(sources: Sequence[str], weight: str, names: Names, github: Ranking) -> Ranking:
     """Add up the sources: their calls, or for `labels` the models and tests that use each operator."""
-    if weight not in WEIGHTS:
-        raise OpmatrixError(f"--weight takes {' or '.join(WEIGHTS)}, not {weight!r}.")
     sources = list({_identity(source): source for source in sources}.values())
     if sources in ([], [GITHUB]):
         if weight == "labels":

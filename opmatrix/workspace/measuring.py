@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from opmatrix.core.declared import DTYPES_BY_PREFERENCE
+from opmatrix.core.devices import warn_of_slip
 from opmatrix.core.errors import OpmatrixError, suggest_choices
-from opmatrix.core.records import Build, Measurements, ProbeSettings, canonical_dtype
+from opmatrix.core.records import Build, Measurements, ProbeSettings, canonical_dtype, device_type
 from opmatrix.core.rule import Evidence
 from opmatrix.core.snapshot import Snapshot, load_shipped, shipped_releases
 from opmatrix.workspace.settings import Settings
@@ -44,6 +45,7 @@ def _device(spelling: str) -> str:
     device = spelling.strip().lower()
     if not re.fullmatch(r"[a-z_][a-z0-9_]*(:[0-9]+)?", device):
         raise OpmatrixError(f"--device {spelling!r} is not a device. Write one such as cpu, cuda, cuda:1 or xpu.")
+    warn_of_slip(device_type(device), "--device")
     return device
 
 
@@ -84,5 +86,5 @@ def probe_here(workspace: "Workspace", cells: dict[str, list[str]]) -> Measureme
 
     settings = workspace.settings
     return probe(
-        cells, workspace.probe_settings, workspace.cache, workspace.installation, settings.jobs, settings.timeout
+        cells, workspace.probe_settings, workspace.cache, workspace.installation.key, settings.jobs, settings.timeout
     )

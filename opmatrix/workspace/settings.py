@@ -4,7 +4,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from opmatrix.core.declared import ANY_DEVICE
+from opmatrix.core.errors import OpmatrixError
+from opmatrix.core.ranking import WEIGHTS
 from opmatrix.core.rule import Evidence
+
+SELECTORS = ("top", "all", "ops")
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -35,6 +40,22 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     cache_dir: Path | None = None
     no_cache: bool = False
+
+    def __post_init__(self) -> None:
+        chosen = [flag for flag in SELECTORS if getattr(self, flag)]
+        if len(chosen) > 1:
+            raise OpmatrixError(f"--{chosen[0]} and --{chosen[1]} both select operators. Give one of them.")
+        if self.weight not in WEIGHTS:
+            raise OpmatrixError(f'weight is {self.weight!r}. Give "calls" or "labels".')
+
+    @property
+    def narrowed_to(self) -> str:
+        """What `--top` or `--ops` selects, such as `top 125`. Empty without them."""
+        return f"top {self.top}" if self.top is not None else "chosen operators" if self.ops else ""
+
+    @property
+    def any_device(self) -> bool:
+        return (self.device or "").strip().lower() == ANY_DEVICE
 
     @property
     def gives_test_files(self) -> bool:

@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import msgspec
 
 from opmatrix.core.errors import OpmatrixError, suggest_choices
 from opmatrix.core.matrix import Matrix
+from opmatrix.core.ranking import Weight
 from opmatrix.core.rule import Evidence
 from opmatrix.core.verdict import Verdict
 from opmatrix.workspace.settings import Settings
@@ -30,7 +31,7 @@ class Options(TypedDict, total=False):
     exemptions: AnyPath | None
     no_exemptions: bool
     usage: AnyPath | Sequence[AnyPath] | None
-    weight: Literal["calls", "labels"]
+    weight: Weight
     device: str | None
     dtype: str | None
     thorough: bool
@@ -87,8 +88,6 @@ def _settings(options: dict[str, Any]) -> Settings:
         settings = msgspec.convert(values, Settings, dec_hook=lambda kind, value: kind(value).expanduser().absolute())
     except msgspec.ValidationError as error:
         raise OpmatrixError(f"bad option: {error}. docs/python-api.md lists what each takes.") from None
-    if settings.weight not in ("calls", "labels"):
-        raise OpmatrixError(f'weight is {settings.weight!r}. Give "calls" or "labels".')
     if any(number is not None and not number > 0 for number in (settings.jobs, settings.timeout)):
         raise OpmatrixError("jobs and timeout must be above 0.")
     return settings

@@ -16,7 +16,7 @@ from opmatrix.core.verdict import Source
 from opmatrix.report.diff import Cells, Diff, Side, compare
 from opmatrix.report.document import decode_report, is_report
 from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.workspace.workspace import Workspace, chosen_ranking
 
 
 class _SavedReport:
@@ -28,6 +28,7 @@ class _SavedReport:
         self.side = Side(readable(source), document.torch, document.device, document.dtype, document.evidence)
         self._cells = {each.name: {name: cell.verdict for name, cell in each.cells.items()} for each in operators}
         self.rows = set(self._cells)
+        self.without_opinfo = {each.name for each in operators if not each.has_opinfo}
         self.transforms = {name for cells in self._cells.values() for name in cells}
         self.catalog = Catalog(Build(document.torch, "", ""), (), (), {}, (), ())
         by_count = Ranking.by_count(document.ranking, {each.name: each.usage for each in operators})
@@ -51,6 +52,11 @@ class _Measured:
         self.side = Side(readable(source), self.catalog.build.version, probed.device, probed.dtype, workspace.evidence)
         self.rows = set(snapshot.measurements)
         self.transforms = {name for cells in snapshot.measurements.values() for name in cells}
+
+    def add_unmeasurable(self, rows: set[str]) -> None:
+        """A report lists operators without an OpInfo too. This torch may have them, though no run can."""
+        names = self._workspace.names
+        self.rows |= {row for row in rows if row in names.rows and not names.opinfos(row)}
 
     def cells(self, rows: set[str], transforms: list[str]) -> Cells:
         workspace, open_rows = self._workspace, sorted(rows & self.rows)
@@ -80,12 +86,15 @@ def diff_of(before: str, after: str, settings: Settings) -> Diff:
         warn("a saved report keeps the exemptions that it was written with.")
     # A snapshot is judged as the report beside it was.
     for_snapshots = replace(
-        settings, evidence=settings.evidence or (reports[0].evidence if reports else None), usage=()
+        settings, evidence=settings.evidence or (reports[0].evidence if reports else None), usage=(), weight="calls"
     )
     old, new = (
         each if isinstance(each, _SavedReport) else _Measured(source, each, for_snapshots)
         for source, each in zip((before, after), loaded, strict=True)
     )
+    for side in (old, new):
+        if reports and isinstance(side, _Measured):
+            side.add_unmeasurable(reports[0].without_opinfo)
     if old.side.evidence != new.side.evidence:
         warn(f"the sides' evidence differs ({old.side.evidence}, {new.side.evidence}), which alone can change cells.")
     transforms = _transforms(settings, old, new)
@@ -140,16 +149,10 @@ def _ranking(settings: Settings, names: Names, old: _SavedReport | _Measured, ne
     own = Ranking(
         new.ranking.title, counts, new.ranking.weightless | (old.ranking.weightless - new.ranking.counts.keys())
     )
-    if not settings.usage:
-        return own
-    from opmatrix.usage.sources import load_ranking
-
-    return load_ranking(settings.usage, settings.weight, names, own)
+    return chosen_ranking(settings, names, own)
 
 
 def _selection(settings: Settings, names: Names, ranking: Ranking, held: set[str]) -> set[str]:
-    if settings.ops and settings.top is not None:
-        raise OpmatrixError("--top and --ops both select operators. Give one of them.")
     if settings.ops:
         return set(names.select(settings.ops))
     return held if settings.top is None else set(ranking.top(settings.top))

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from opmatrix.catalog.load import installation_key, load_catalog
+from opmatrix.catalog.load import Installation, load_installation
 from opmatrix.core.cache import Cache, default_directory, own_files
-from opmatrix.core.declared import ANY_DEVICE, DeclaredRule
+from opmatrix.core.declared import DeclaredRule
 from opmatrix.core.errors import OpmatrixError, warn
 from opmatrix.core.exemptions import Exemption, Exemptions, load_exemptions
 from opmatrix.core.files import readable
@@ -24,9 +24,6 @@ from opmatrix.workspace.settings import Settings
 
 class Workspace:
     def __init__(self, settings: Settings) -> None:
-        chosen = [flag for flag in ("top", "all", "ops") if getattr(settings, flag)]
-        if len(chosen) > 1:
-            raise OpmatrixError(f"--{chosen[0]} and --{chosen[1]} both select operators. Give one of them.")
         self.settings = settings
         self.transforms = transform_names(settings.transforms)
         self.evidence = _evidence(settings)
@@ -50,14 +47,14 @@ class Workspace:
         return ", ".join(map(readable, self.settings.snapshot))
 
     @cached_property
-    def installation(self) -> str:
-        return installation_key(self.settings.imports, self.settings.opinfos)
+    def installation(self) -> Installation:
+        return load_installation(self.cache, self.settings.imports, self.settings.opinfos)
 
     @cached_property
     def catalog(self) -> Catalog:
         if self.snapshot:
             return self.snapshot.catalog
-        return load_catalog(self.cache, self.installation, self.settings.imports, self.settings.opinfos)
+        return self.installation.catalog
 
     @cached_property
     def probe_settings(self) -> ProbeSettings:
@@ -81,11 +78,7 @@ class Workspace:
 
     @cached_property
     def ranking(self) -> Ranking:
-        if not self.settings.usage:
-            return self.github_ranking
-        from opmatrix.usage.sources import load_ranking
-
-        return load_ranking(self.settings.usage, self.settings.weight, self.names, self.github_ranking)
+        return chosen_ranking(self.settings, self.names, self.github_ranking)
 
     @cached_property
     def checkout(self) -> Checkout:
@@ -137,10 +130,11 @@ class Workspace:
         transforms = transforms or self.transforms
         if rows is not None:
             return self._decide(rows, transforms, "chosen operators")
-        selected, title = self.selection(), self._selection_title()
+        selected = self.selection()
+        title = self.settings.narrowed_to or f"all that are public by {self.funnel.public_by}"
         question = (selected, transforms, title, self.evidence, self.probe_settings)
         inputs = (
-            (self.snapshot, self._snapshot_names) if self.snapshot else self.installation,
+            (self.snapshot, self._snapshot_names) if self.snapshot else self.installation.key,
             (self.exemptions.entries, list(self.exempt_cells)),
             self.skip_lists,
             (self.ranking.title, self.ranking.counts, sorted(self.ranking.weightless)),
@@ -167,16 +161,16 @@ class Workspace:
         rule = CellRule(self.names, self.evidence, declarations, measured.measurements, exempt_cells)
         return build_matrix(basis, rule, self.ranking, rows, transforms)
 
-    def _selection_title(self) -> str:
-        if self.settings.top is not None:
-            return f"top {self.settings.top}"
-        if self.settings.ops:
-            return "chosen operators"
-        return f"all that are public by {self.funnel.public_by}"
+
+def chosen_ranking(settings: Settings, names: Names, default: Ranking) -> Ranking:
+    if not settings.usage and settings.weight == "calls":
+        return default
+    from opmatrix.usage.sources import load_ranking
+
+    return load_ranking(settings.usage, settings.weight, names, default)
 
 
 def _evidence(settings: Settings) -> Evidence:
-    any_device = (settings.device or "").strip().lower() == ANY_DEVICE
-    if any_device and settings.evidence not in (None, "declared"):
+    if settings.any_device and settings.evidence not in (None, "declared"):
         raise OpmatrixError("--device any goes with declared evidence only. Name a device, or use --evidence declared.")
-    return settings.evidence or ("declared" if settings.gives_test_files or any_device else "both")
+    return settings.evidence or ("declared" if settings.gives_test_files or settings.any_device else "both")

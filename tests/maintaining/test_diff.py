@@ -195,3 +195,11 @@ for arguments in ("diff a.json b.json.gz", "gaps --snapshot a.json", "audit --sn
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_an_operator_without_an_opinfo_is_in_the_snapshot_of_its_report(cli, as_json):
+    write_snapshot(Path("c.json"), {"cat": {}}, usage={"cat": 2, "unsampled": 1})
+    assert cli("report", "--snapshot", "c.json", "-o", "report.json").exit_code == 0
+    for sides in (("report.json", "c.json"), ("c.json", "report.json")):
+        document = as_json("diff", *sides)
+        assert (document["compared"], document["added"], document["removed"], document["changed"]) == (2, [], [], [])

@@ -117,3 +117,15 @@ def test_an_empty_trace_and_a_missing_one(cli, db, snapshot):
     assert "no such file" in cli("usage", db, "--snapshot", snapshot).stderr
     assert not db.exists()
     assert cli("usage", write_database(db, {}), "--snapshot", snapshot).stdout.startswith("Nothing was recorded")
+
+
+def test_the_ending_of_the_output_picks_the_format(usage, tmp_path):
+    for name in ("json", "csv"):
+        usage("-o", tmp_path / f"out.{name}")
+        assert (tmp_path / f"out.{name}").read_text(encoding="utf-8") == usage("--format", name).stdout
+
+
+def test_no_view_replaces_the_trace_that_it_weighs_by(usage, cli, db, snapshot):
+    before = db.read_bytes()
+    result = cli("summary", "--snapshot", snapshot, "--usage", db, "-o", db)
+    assert (result.exit_code, "this is a database" in result.stderr, db.read_bytes()) == (2, True, before)

@@ -202,3 +202,19 @@ for command in (["summary"], ["apis"], ["explain", "cat"], ["report"]):
 print(sorted({{"torch", "rich", "numpy"}} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], encoding="utf-8") == "[]\n"
+
+
+def test_labels_are_refused_without_a_source_that_has_them(cli, small):
+    result = cli("summary", "--snapshot", small, "--weight", "labels")
+    assert (result.exit_code, "Add `--usage models`" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("device", "warned"), [("gpu", True), ("cdua:0", True), ("cuda:0", False), ("npu", False)])
+def test_a_misspelt_cuda_is_pointed_out(cli, small, device, warned):
+    result = cli("summary", "--snapshot", small, "--evidence", "declared", "--device", device)
+    assert (result.exit_code, "Did you mean cuda?" in result.stderr) == (0, warned)
+
+
+def test_a_misspelt_command_gets_a_suggestion(cli):
+    result = cli("sumary")
+    assert (result.exit_code, "Did you mean summary?" in result.stderr) == (2, True)
