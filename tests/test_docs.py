@@ -70,7 +70,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_pages_that_messages_name_exist():
-    sources = [*ROOT.glob("opmatrix/**/*.py"), *ROOT.glob("templates/*"), ROOT / "exemptions.toml"]
+    sources = [*ROOT.glob("opmatrix/**/*.py"), *ROOT.glob("templates/**/*.*"), ROOT / "exemptions.toml"]
     named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8"))}
     assert [name for name in named if not (ROOT / name).exists()] == []
 

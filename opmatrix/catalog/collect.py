@@ -5,20 +5,23 @@ import sys
 
 import msgspec
 
+from opmatrix.catalog.fingerprint import files_fingerprint
+from opmatrix.catalog.load import Collected
 from opmatrix.core.children import claim_stdout
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.messages import brief
-from opmatrix.core.records import Catalog
 
 
 def main() -> None:
     replies = claim_stdout()
     imports, opinfos = msgspec.json.decode(sys.stdin.buffer.read())
-    reply: Catalog | str
+    reply: Collected | str
     try:
         from opmatrix.catalog.describe import describe_torch
 
-        reply = describe_torch(imports, opinfos)
+        catalog = describe_torch(imports, opinfos)
+        files = _files_beside_torch() if imports or opinfos else []
+        reply = Collected(catalog, files, files_fingerprint(files))
     except OpmatrixError as error:
         reply = str(error)
     except Exception as error:
@@ -29,3 +32,12 @@ def main() -> None:
     replies.write(msgspec.json.encode(reply))
     replies.flush()
     os._exit(0)  # tearing torch down takes most of a second
+
+
+def _files_beside_torch() -> list[bytes]:
+    """The code that is loaded, less what other fingerprints cover, with the shared libraries of custom operators."""
+    covered = {"torch", "opmatrix", *sys.stdlib_module_names}
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] not in covered]
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in modules]
+    files += sys.modules["torch"].ops.loaded_libraries
+    return sorted({os.fsencode(os.path.abspath(file)) for file in files if isinstance(file, str)})

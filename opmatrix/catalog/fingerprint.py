@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,6 +46,11 @@ def module_fingerprint(module: str) -> str:
         # A lone module's helpers and extensions lie beside it.
         return digest(os.fsencode(spec.origin), sorted(_stamps(os.path.dirname(spec.origin), None)))
     return digest([(os.fsencode(folder), sorted(_stamps(folder, frozenset({"__pycache__"})))) for folder in folders])
+
+
+def files_fingerprint(paths: Iterable[bytes]) -> str:
+    found = [(path, os.stat(path)) for path in paths if os.path.exists(path)]
+    return digest([(path, status.st_size, status.st_mtime_ns) for path, status in found])
 
 
 def _stamps(directory: str, skipped: frozenset[str] | None) -> Iterator[tuple[bytes, int, int]]:

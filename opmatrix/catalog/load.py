@@ -1,27 +1,44 @@
 """The catalog of the installed torch, from the cache or from a child process."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
-from opmatrix.catalog.fingerprint import module_fingerprint, torch_fingerprint
+from opmatrix.catalog.fingerprint import files_fingerprint, module_fingerprint, torch_fingerprint
 from opmatrix.core.cache import Cache, digest, own_files
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.records import Catalog
 
 
-def installation_key(imports: Sequence[str], opinfos: Sequence[str]) -> str:
+class Collected(msgspec.Struct):
+    catalog: Catalog
+    library_files: list[bytes]
+    """What `--import` and `--opinfos` loaded. OpInfos often lie outside the package that they test."""
+    library_stamp: str
+
+
+class Installation(NamedTuple):
+    catalog: Catalog
+    key: str
     """Changes whenever torch, a named library, or opmatrix's own collectors do."""
+
+
+def load_installation(cache: Cache, imports: Sequence[str], opinfos: Sequence[str]) -> Installation:
     modules = [*imports, *(source.partition(":")[0] for source in opinfos)]
     own = own_files("catalog", "internals", "runtime")
-    return digest(torch_fingerprint(), imports, opinfos, [module_fingerprint(module) for module in modules], own)
+    key = digest(torch_fingerprint(), imports, opinfos, [module_fingerprint(module) for module in modules], own)
+    collected = cache.get(
+        "catalog",
+        key,
+        Collected,
+        lambda: _collect(imports, opinfos),
+        is_fresh=lambda kept: kept.library_stamp == files_fingerprint(kept.library_files),
+    )
+    return Installation(collected.catalog, digest(key, collected.library_stamp))
 
 
-def load_catalog(cache: Cache, key: str, imports: Sequence[str], opinfos: Sequence[str]) -> Catalog:
-    return cache.get("catalog", key, Catalog, lambda: _collect(imports, opinfos))
-
-
-def _collect(imports: Sequence[str], opinfos: Sequence[str]) -> Catalog:
+def _collect(imports: Sequence[str], opinfos: Sequence[str]) -> Collected:
     """In a child, because importing torch's test database reseeds torch and freezes its backend flags."""
     import tempfile
 
@@ -37,7 +54,7 @@ def _collect(imports: Sequence[str], opinfos: Sequence[str]) -> Catalog:
                 f"reading the installed torch failed with status {child.returncode}: {last_words(log)} "
                 'Check that `python -c "import torch"` works, and reinstall torch if not.'
             )
-    reply: Catalog | str = msgspec.json.decode(output, type=Catalog | str)
+    reply: Collected | str = msgspec.json.decode(output, type=Collected | str)
     if isinstance(reply, str):
         raise OpmatrixError(reply)
     return reply

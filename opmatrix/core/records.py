@@ -200,6 +200,8 @@ class Measurement(Record, frozen=True):
     inconclusive: int = 0
     not_differentiable: int = 0
     timed_out: bool = False
+    in_doubt: bool = False
+    """Inconclusive samples, such as a gross miss without a second witness, keep the others from making a Yes."""
     dtype: str = ""
     kernels: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()

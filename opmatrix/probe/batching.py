@@ -10,17 +10,19 @@ from torch.func import vmap
 from opmatrix.core.messages import Obstacle, brief, diagnose
 from opmatrix.core.verdict import Cause
 from opmatrix.probe import repro
-from opmatrix.probe.doubts import doubt_about, has_repeated_indices
+from opmatrix.probe.doubts import doubt_about, has_repeated_indices, looks_half_precision
 from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
 from opmatrix.probe.problem import Problem, Tensors
 from opmatrix.probe.watch import Watch
-from opmatrix.runtime.compare import Tolerance, compare, compare_types, tolerance_for
+from opmatrix.runtime.compare import SINGLE, Tolerance, compare, compare_types, identical, tolerance_for
 from opmatrix.runtime.observe import Observation, observe
 
 RANDOMNESS = 'randomness="different"'
+BY_TYPE = "judged by shape and dtype alone"
 WRITTEN = "the tensors that it writes to are batched"
 _WRITES_TO_AN_ARGUMENT = "will be updated in place"
 _SLICES_FAIL = "a loop over the batch's slices fails too"
+_ALIKE = "the members of its batch could not be made to differ"
 _PLAINLY_EQUAL = Tolerance(rounding=5e-5, miss=float("inf"), floor=1e-4)
 """A match this close at the probed dtype needs no second run in double precision."""
 
@@ -103,11 +105,16 @@ def judge_batching(problem: Problem, in_double: Callable[[], Problem], watch: Wa
                 writes = True  # a write that changed no value, and so went unseen
                 continue
             trials.append(_judge_trial(batch, dims, observation, in_double, watch))
-    return _combined(trials, (RANDOMNESS,) * problem.is_random + (WRITTEN,) * writes)
+    conditions = {
+        RANDOMNESS: problem.is_random,
+        BY_TYPE: not (problem.has_values or problem.is_random),
+        WRITTEN: writes,
+    }
+    return _combined(trials, tuple(condition for condition, holds in conditions.items() if holds))
 
 
 def _combined(trials: Sequence[Outcome], conditions: tuple[str, ...]) -> Outcome:
-    judged = [trial for trial in trials if trial.note != _SLICES_FAIL] or trials
+    judged = [trial for trial in trials if trial.note not in (_SLICES_FAIL, _ALIKE)] or trials
     worst = min(judged, key=lambda trial: (trial.status is not Status.FAILED, trial.status is Status.PASSED))
     passed = [trial for trial in trials if trial.status is Status.PASSED]
     return Outcome(
@@ -160,8 +167,10 @@ def _judge_values(
         return _accusation(batch, dims, types.detail, None)
     if not any(each.numel() for each in got):
         return inconclusive("the result has no elements")
-    if not batch.problem.has_values or compare(got, batch.looped, _PLAINLY_EQUAL).same:
+    if not batch.problem.has_values:
         return Outcome(Status.PASSED)
+    if compare(got, batch.looped, _PLAINLY_EQUAL).same:
+        return inconclusive(_ALIKE) if all(map(identical, *batch.members)) else Outcome(Status.PASSED)
     wide = _Batch(in_double(), batch.batched)
     observation = wide.run(dims, watch)
     if observation.error is None:
@@ -177,7 +186,7 @@ def _against_loop(batch: _Batch, dims: repro.Dims, got: Tensors) -> Outcome:
     comparison = compare(got, batch.looped, tolerance)
     if comparison.same:
         return Outcome(Status.PASSED)
-    if not comparison.different:
+    if not comparison.different or (comparison.error < SINGLE.miss and looks_half_precision(batch.looped)):
         return inconclusive(_unclear(comparison.detail))
     for member in batch.members:
         if doubt := doubt_about(batch.problem.function, member, nudge=True):

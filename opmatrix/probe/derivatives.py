@@ -11,7 +11,7 @@ from torch.func import jvp, vjp
 from opmatrix.core.messages import brief
 from opmatrix.core.verdict import Cause
 from opmatrix.probe import repro
-from opmatrix.probe.doubts import doubt_about, has_repeated_indices
+from opmatrix.probe.doubts import doubt_about, has_repeated_indices, overwrites
 from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
 from opmatrix.probe.problem import Problem, Tensors, directions, widen
 from opmatrix.probe.repro import Mode
@@ -196,15 +196,16 @@ def _two_against_one(problem: Problem, derivative: Tensors, mode: Mode) -> Outco
         # Both outer modes may inherit one fault from the inner formula.
         witness = replace(problem.twin, first=problem.first)
         other = _other_mode(witness, mode)
-    if other is None:
-        return inconclusive(f"{mode} mode differs from central differences, and no other mode can say which is right")
-    if not witnesses.against(_OTHER[mode], other, numeric).same:
-        return inconclusive("both modes differ from central differences, as they do outside an operator's domain")
     miss = witnesses.projected(mode, derivative, numeric)
+    if other is None or not witnesses.against(_OTHER[mode], other, numeric).same:
+        alone = f"{mode} mode differs from central differences, and no other mode can say which is right"
+        both = "both modes differ from central differences, as they do outside an operator's domain"
+        return Outcome(Status.INCONCLUSIVE, alone if other is None else both, is_disputed=miss.different)
     if not miss.different:
         return inconclusive(_SLIGHT)
     # Forward mode repeats the call's own writes, which on the CPU land in the same order.
-    if (mode == "reverse" or problem.primals[0].device.type != "cpu") and has_repeated_indices(problem.first):
+    unordered = problem.primals[0].device.type != "cpu"
+    if has_repeated_indices(problem.first) and (unordered or (mode == "reverse" and overwrites(problem, derivative))):
         return inconclusive("its indices repeat, which derivative formulas need not allow for")
     if doubt := doubt_about(problem.function, problem.first, nudge=False):
         return inconclusive(doubt)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opmatrix.probe.problem import Tensors, directions
-from opmatrix.runtime.compare import DOUBLE, compare, is_inexact, tolerance_for
+from opmatrix.probe.problem import Problem, Tensors, directions
+from opmatrix.runtime.compare import DOUBLE, compare, identical, is_inexact, tolerance_for
 
+_MOST_ELEMENTS_TRIED = 2000
 _Function = Callable[..., Tensors]
 
 
@@ -35,6 +36,25 @@ def has_repeated_indices(inputs: Sequence[torch.Tensor]) -> bool:
     """Where two writes meet, which one wins is left open, and derivative formulas assume that they do not meet."""
     indices = [each for each in inputs if each.dtype in (torch.int32, torch.int64) and each.layout == torch.strided]
     return any(each.unique().numel() < each.numel() for each in indices)
+
+
+def overwrites(problem: Problem, gradients: Tensors) -> bool:
+    """Whether reverse mode credits an input element that has no effect, as it does where a later write wins."""
+    function = problem.of_primals(problem.first)
+    credited = [(place, tuple(where)) for place, each in enumerate(gradients) for where in each.nonzero().tolist()]
+    for place, where in credited[:_MOST_ELEMENTS_TRIED]:
+        primals = [primal.clone() for primal in problem.primals]
+        primals[place][where] += 1
+        if all(map(identical, function(*primals), problem.outputs)):
+            return True
+    return len(credited) > _MOST_ELEMENTS_TRIED
+
+
+def looks_half_precision(values: Sequence[torch.Tensor]) -> bool:
+    """Whether 16 bits hold every value, as when an operator computes in them whatever dtype it is given."""
+    floats = [each for each in values if each.is_floating_point()]
+    kinds = (torch.bfloat16, torch.float16)
+    return bool(floats) and any(all(identical(each.to(kind).to(each.dtype), each) for each in floats) for kind in kinds)
 
 
 def _with_filled_memory(function: _Function, inputs: Sequence[torch.Tensor]) -> Tensors:

@@ -71,7 +71,15 @@ def _measure_cell(runs: Sequence[SampleRun], column: Transform, trouble: str, wa
         own = [each for each in outcome.findings if column.forbids_fallback or each.cause is not Cause.FALLBACK]
         counts[Status.FAILED if own else outcome.status] += 1
         findings += [(run, finding) for finding in own]
-    notes = Counter(outcome.note for _, outcome in outcomes if outcome.status is Status.INCONCLUSIVE)
+    doubts = [(run, outcome) for run, outcome in outcomes if outcome.status is Status.INCONCLUSIVE]
+    disputes = [outcome for _, outcome in doubts if outcome.is_disputed]
+    notes = Counter(outcome.note for outcome in disputes or [outcome for _, outcome in doubts])
+    # A constant sample does not speak for differentiable ones that could not be judged.
+    unjudged = (
+        counts[Status.NOT_DIFFERENTIABLE]
+        and not counts[Status.PASSED]
+        and any(run.was_differentiated for run, _ in doubts)
+    )
     note = notes.most_common(1)[0][0] + "." if counts[Status.INCONCLUSIVE] else "" if outcomes else trouble + "."
     partial = any(each.works_somehow_fast if column.forbids_fallback else each.works_somehow for _, each in outcomes)
     return Measurement(
@@ -80,6 +88,7 @@ def _measure_cell(runs: Sequence[SampleRun], column: Transform, trouble: str, wa
         inconclusive=counts[Status.INCONCLUSIVE] + counts[Status.TIMED_OUT],
         not_differentiable=counts[Status.NOT_DIFFERENTIABLE],
         timed_out=bool(counts[Status.TIMED_OUT]),
+        in_doubt=bool(disputes or unjudged),
         dtype="/".join(dict.fromkeys(dtype_name(run.subject.dtype) for run in runs)),
         kernels=tuple(sorted({kernel for _, finding in findings for kernel in finding.kernels})),
         conditions=tuple(sorted({condition for _, outcome in outcomes for condition in outcome.conditions})),

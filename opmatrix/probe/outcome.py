@@ -32,6 +32,8 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     """Fallbacks are among them, though only the `fast_` columns object to those."""
     conditions: tuple[str, ...] = ()
+    is_disputed: bool = False
+    """Inconclusive after a gross miss, which passes on other samples do not outweigh."""
     works_somehow: bool = False
     """Whether some way of batching passed."""
     works_somehow_fast: bool = False

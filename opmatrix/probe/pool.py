@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -21,6 +22,21 @@ from opmatrix.probe.watch import HANG, SIZE, read_position
 _POLL_SECONDS = 0.25
 _STARTUP_SECONDS = 600
 _MOST_DEATHS_OF_A_ROW = 40
+
+
+@contextlib.contextmanager
+def _tidy_termination() -> Iterator[None]:
+    """Unwind when asked to end, since a worker that hangs in native code cannot notice that its parent is gone."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if in_main_thread and hasattr(signal, name)]
+    unhandled = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class _Worker:
@@ -93,7 +109,7 @@ class Pool:
     def run(self, tasks: Sequence[Task]) -> Generator[tuple[str, dict[str, Measurement]], None, None]:
         """Yield each row with its cells, as it is finished. Closing the iterator ends the workers."""
         self._waiting.extend(tasks)
-        with tempfile.TemporaryDirectory(prefix="opmatrix-", ignore_cleanup_errors=True) as folder:
+        with _tidy_termination(), tempfile.TemporaryDirectory(prefix="opmatrix-", ignore_cleanup_errors=True) as folder:
             try:
                 while self._waiting or any(worker.task for worker in self._workers):
                     self._staff(Path(folder))

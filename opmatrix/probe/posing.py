@@ -1,6 +1,7 @@
 """From a sample to a problem: plain calls show what it writes to, and whether its values can be judged."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +15,12 @@ from opmatrix.probe.calls import Call, tensor_paths, tensors_of
 from opmatrix.probe.problem import Problem, Tensors, widen
 from opmatrix.probe.samples import Sample
 from opmatrix.probe.spelling import spell_tuple
-from opmatrix.runtime.compare import is_inexact
+from opmatrix.runtime.compare import identical, is_inexact
+from opmatrix.runtime.naming import api_name
+
+_ALLOCATOR = re.compile(
+    r"torch\.(?:Tensor\.|ops\.aten\.)?(?:(?:new_)?empty(?:_like|_strided|_permuted)?|(?P<resizes>resize(?:_as)?_))(?:\.\w+)?"
+)
 
 
 class _Allocations(TorchFunctionMode):
@@ -26,20 +32,14 @@ class _Allocations(TorchFunctionMode):
         self.seen = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        size_before = args[0].numel() if name.startswith("resize") else -1
+        allocator = _ALLOCATOR.fullmatch(api_name(func) or "")
+        size_before = args[0].numel() if allocator and allocator["resizes"] else -1
         result = func(*args, **(kwargs or {}))
-        if ("empty" in name or size_before >= 0) and isinstance(result, torch.Tensor) and result.numel() > size_before:
+        if allocator and result.numel() > size_before:
             self.seen = True
             with contextlib.suppress(RuntimeError):  # overlapping strides
                 result.fill_(self._value)
         return result
-
-
-def _identical(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if one.shape != other.shape or one.layout != torch.strided:
-        return one.shape == other.shape
-    return torch.equal(one, other) or bool(((one == other) | ((one != one) & (other != other))).all())
 
 
 def _random_states(device: str) -> list[torch.Tensor]:
@@ -57,6 +57,8 @@ class Posed:
     has_values: bool
     paths: tuple[str, ...]
     """How a script reaches each output."""
+    blanked: frozenset[int]
+    """The uninitialised among outputs that are not all so. Zeros stand in for them."""
     kept: tuple[int, ...] | None = None
     """The outputs that count; None is all."""
     by_magnitude: bool = False
@@ -73,6 +75,10 @@ class Posed:
             inputs = [tensor.clone() if index in self.written else tensor for index, tensor in enumerate(inputs)]
         result = call(inputs)
         outputs = tensors_of(result) or ((inputs[0],) if result is None else (torch.as_tensor(result),))
+        if self.blanked:
+            outputs = tuple(
+                torch.zeros_like(each) if index in self.blanked else each for index, each in enumerate(outputs)
+            )
         if self.by_magnitude:
             outputs = tuple(output.abs() if output.is_complex() else output for output in outputs)
         return outputs if self.kept is None else tuple(outputs[index] for index in self.kept)
@@ -90,7 +96,10 @@ class Posed:
         def source() -> list[str]:
             setup, body = call.source(sample.first)
             copies = [f"x{index} = x{index}.clone()" for index in sorted(self.written)]
-            paths = [self.paths[index] for index in self.kept or range(len(self.paths))]
+            paths = [
+                f"torch.zeros_like({path})" if index in self.blanked else path for index, path in enumerate(self.paths)
+            ]
+            paths = [paths[index] for index in self.kept or range(len(paths))]
             if self.by_magnitude:
                 paths = [f"{path}.abs() if {path}.is_complex() else {path}" for path in paths]
             lines = [*copies, *body, f"return {spell_tuple(paths)}"]
@@ -166,16 +175,17 @@ def pose(sample: Sample, device: str) -> Posed:
     written = frozenset(
         index
         for index, (copy, original) in enumerate(zip(copies, sample.first, strict=True))
-        if write_count(copy) != counts[index] or not _identical(copy, original)
+        if write_count(copy) != counts[index] or not identical(copy, original)
     )
-    has_values = not is_random
-    if has_values and allocations.seen:
+    outputs = tensors_of(result)
+    uninitialised: frozenset[int] = frozenset()
+    if allocations.seen and not is_random:
         with _Allocations(1):
-            refilled = sample.call([tensor.clone() for tensor in sample.first])
-        has_values = all(map(_identical, tensors_of(result), tensors_of(refilled)))
+            refilled = tensors_of(sample.call([tensor.clone() for tensor in sample.first]))
+        uninitialised = frozenset(index for index, each in enumerate(outputs) if not identical(each, refilled[index]))
+    has_values = not is_random and not (uninitialised and len(uninitialised) == len(outputs))
     paths = tuple(f"out{path}" for path, _ in tensor_paths(result))
-    posed = Posed(
-        sample, written, is_random, has_values, paths or ("x0" if result is None else "torch.as_tensor(out)",)
-    )
+    paths = paths or ("x0" if result is None else "torch.as_tensor(out)",)
+    posed = Posed(sample, written, is_random, has_values, paths, uninitialised if has_values else frozenset())
     assert posed.problem.outputs
     return posed

@@ -6,15 +6,13 @@ from typing import Literal, NamedTuple
 
 from opmatrix.core.messages import brief
 from opmatrix.core.verdict import Cause
-from opmatrix.probe.batching import RANDOMNESS, judge_batching
+from opmatrix.probe.batching import BY_TYPE, RANDOMNESS, judge_batching
 from opmatrix.probe.derivatives import judge_derivative, refusal, run_mode
 from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive
 from opmatrix.probe.posing import Posed, pose
 from opmatrix.probe.problem import Problem, jvp_of, vjp_of, vmap_of
 from opmatrix.probe.samples import Sample, Subject, reseed
 from opmatrix.probe.watch import HANG, Casualty, Watch
-
-_BY_TYPE = "random, so judged by shape and dtype"
 
 
 class Runner(NamedTuple):
@@ -59,6 +57,10 @@ class SampleRun:
         except Casualty as casualty:
             return _after(casualty)
 
+    @property
+    def was_differentiated(self) -> bool:
+        return bool(vars(self).get("_differentiable"))
+
     def describe(self) -> str:
         return self._sample.call.describe(self._sample.first)
 
@@ -74,7 +76,8 @@ class SampleRun:
     def _run(self, name: str, runner: Runner) -> Outcome:
         if isinstance(self.posed, Outcome):
             return self.posed
-        if runner.inner and (inner := self.outcome(runner.inner)).status not in (Status.PASSED, Status.INCONCLUSIVE):
+        inner = self.outcome(runner.inner) if runner.inner else None
+        if inner and (inner.is_disputed or inner.status not in (Status.PASSED, Status.INCONCLUSIVE)):
             return inner
         try:
             self._begin(name)
@@ -113,8 +116,8 @@ class SampleRun:
                 return batching
         domain = in_domain if self.subject.in_domain else None
         outcome = judge_derivative(problem, runner.judge, in_double, domain, self._watch)
-        if problem.is_random:
-            outcome.conditions = (RANDOMNESS,) if runner.derive is vmap_of else (_BY_TYPE,)
+        if not problem.has_values:
+            outcome.conditions = (RANDOMNESS,) if problem.is_random and runner.derive is vmap_of else (BY_TYPE,)
         return outcome
 
     def _judge_constant(self, posed: Posed, runner: Runner) -> Outcome:

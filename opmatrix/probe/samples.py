@@ -120,10 +120,13 @@ def _distinct(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if fits and not torch.equal(first, second):
         return second
     if is_inexact(first):
-        return first * 0.875 if first.element_size() > 1 else first
-    # Sorted integers may be offsets, which kernels trust to be in order.
-    is_sorted = first.dim() == 0 or bool((first[..., 1:] >= first[..., :-1]).all())
-    return first if is_sorted else first.roll(1, -1)
+        return first if first.element_size() == 1 else first * 0.875 if first.any() else first + 0.125
+    if first.dim() == 0:
+        return ~first if first.dtype == torch.bool else first - first.sign()
+    if bool((first[..., 1:] >= first[..., :-1]).all()):
+        # Sorted integers may be offsets, which kernels trust to be in order and in range.
+        return torch.cat([first[..., :1], first[..., :-1]], dim=-1)
+    return first.roll(1, -1)
 
 
 def _magnified(sample: Sample) -> Sample:

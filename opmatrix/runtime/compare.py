@@ -57,6 +57,13 @@ def tolerance_for(*tensors: torch.Tensor) -> Tolerance:
     return DOUBLE if bits >= 64 else SINGLE if bits >= 32 else HALF
 
 
+def identical(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Equal to the last bit, with NaN equal to NaN. Of sparse tensors, only the shapes are compared."""
+    if one.shape != other.shape or one.layout != torch.strided:
+        return one.shape == other.shape
+    return torch.equal(one, other) or bool(((one == other) | ((one != one) & (other != other))).all())
+
+
 def compare_types(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> Comparison:
     """Compare the number of tensors, their shapes and their dtypes."""
     if len(actual) != len(expected):

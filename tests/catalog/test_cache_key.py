@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from opmatrix.catalog import fingerprint
+from opmatrix.catalog import fingerprint, load
+from opmatrix.catalog.load import load_installation
+from opmatrix.core.cache import Cache
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,6 +43,20 @@ def test_an_edited_library_is_noticed(tmp_path, monkeypatch):
     before = fingerprint.module_fingerprint("my_ops")
     (tmp_path / "my_ops.py").write_text("a = 22")
     assert fingerprint.module_fingerprint("my_ops") != before
+
+
+def test_a_package_that_the_opinfos_import_is_watched_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_kernels").mkdir()
+    (tmp_path / "my_kernels/__init__.py").write_text("factor = 1")
+    (tmp_path / "backend.py").write_text("import my_kernels")
+    arguments = (Cache(tmp_path / "cache"), ["backend"], [])
+    before = load_installation(*arguments)
+    with monkeypatch.context() as patch:
+        patch.setattr(load, "_collect", None)
+        assert load_installation(*arguments) == before
+    (tmp_path / "my_kernels/__init__.py").write_text("factor = 22")
+    assert load_installation(*arguments).key != before.key
 
 
 def test_a_torch_that_fails_to_import(cli, fake_torch, monkeypatch):

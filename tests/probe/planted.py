@@ -49,6 +49,32 @@ library.define("no_rule(Tensor x) -> Tensor")
 library.impl("no_rule", lambda x: x * 2, "CPU")
 
 
+class OnlyBackward(torch.autograd.Function):
+    """Right for vectors alone, and without a forward mode to say so."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x * 2
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (1 + gradient.dim())
+
+
+library.define("fill_empty_bins(Tensor x) -> Tensor")
+library.impl("fill_empty_bins", lambda x: x + 1, "CPU")
+torch.library.register_vmap(
+    "planted::fill_empty_bins", lambda info, dims, x: (x.flip(dims[0]) + 1, dims[0]), lib=library
+)
+swapped_cube = cube(batching=lambda x, dim: (x.flip(dim) ** 3, dim))
+
+
 def always_fails(x):
     raise ValueError("not today")
 
@@ -60,7 +86,10 @@ def samples(opinfo, device, dtype, requires_grad, **kwargs):
 
 OPERATORS = {
     "sound": cube(),
-    "swaps_members": cube(batching=lambda x, dim: (x.flip(dim) ** 3, dim)),
+    "swaps_members": swapped_cube,
+    "swaps_beside_scratch": lambda x: (swapped_cube(x), torch.empty_like(x)),
+    "named_like_an_allocator": lambda x: torch.ops.planted.fill_empty_bins(x),
+    "lone_wrong_backward": lambda x: OnlyBackward.apply(x),
     "assumes_first_dim": cube(batching=lambda x, dim: (x**3, 0)),
     "wrong_backward": cube(backward=3.1),
     "wrong_forward": cube(forward=2.0),
@@ -73,7 +102,17 @@ OPERATORS = {
     "uninitialised": lambda x: torch.empty_like(x),
     "noisy": lambda x: x + torch.randn_like(x),
 }
+
+
+def fixed_samples(opinfo, device, dtype, requires_grad, **kwargs):
+    yield SampleInput(torch.zeros(3) if "zeros" in opinfo.name else torch.arange(3))
+
+
 opinfos = [
     OpInfo(f"planted.{name}", op=function, dtypes=floating_types(), sample_inputs_func=samples, supports_autograd=False)
     for name, function in OPERATORS.items()
+]
+opinfos += [
+    OpInfo(f"planted.swaps_fixed_{kind}", op=swapped_cube, dtypes=floating_types(), sample_inputs_func=fixed_samples)
+    for kind in ("zeros", "integers")
 ]

@@ -30,9 +30,14 @@ EXPECTED = {
 }
 
 
+HIDDEN_SWAPS = ["swaps_beside_scratch", "named_like_an_allocator", "swaps_fixed_zeros", "swaps_fixed_integers"]
+
+
 @pytest.fixture(scope="module")
 def measured():
     cells = {f"planted.{name}": FIRST_ORDER for name in EXPECTED}
+    cells |= {f"planted.{name}": ["vmap"] for name in HIDDEN_SWAPS}
+    cells["planted.lone_wrong_backward"] = ["vjp", "vmapvjp"]
     cells["planted.falls_back"] = ["vmap", "fast_vmap"]
     cells["planted.wrong_forward"] = [*FIRST_ORDER, "vmapjvp", "vmapvjp"]
     found = probe(cells, SETTINGS, Cache(None), "", jobs=2, timeout=8)
@@ -42,6 +47,17 @@ def measured():
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_fault_is_caught_with_its_cause_and_costs_no_other_cell(measured, name):
     assert [str(measured_verdict(measured[name][each]).cause) for each in FIRST_ORDER] == EXPECTED[name]
+
+
+@pytest.mark.parametrize("name", HIDDEN_SWAPS)
+def test_neither_scratch_memory_nor_fixed_samples_hide_a_swap(measured, name):
+    assert measured_verdict(measured[name]["vmap"]).cause == "wrong_result"
+
+
+def test_a_gross_miss_without_a_second_witness_is_neither_yes_nor_no(measured):
+    cells = measured["lone_wrong_backward"]
+    assert cells["vjp"].passed == 1
+    assert [measured_verdict(cells[each]).support for each in ("vjp", "vmapvjp")] == ["unknown", "unknown"]
 
 
 def test_a_fallback_fails_the_fast_column_alone_and_names_its_kernel(measured):

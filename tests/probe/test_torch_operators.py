@@ -131,7 +131,7 @@ def test_thorough_takes_reference_inputs_without_blaming_their_layout():
     cells = {"clone": ["vmap"], "erf": ["jvp"]}
     found = probe(cells, ProbeSettings("cpu", "float32", thorough=True), Cache(None), "", jobs=1)
     assert "channels_last" in found["clone"]["vmap"].failure.call
-    assert (found["erf"]["jvp"].failure, found["erf"]["jvp"].passed > 24) == (None, True)
+    assert (found["erf"]["jvp"].failure, found["erf"]["jvp"].passed > 5) == (None, True)
 
 
 def test_results_do_not_depend_on_order_columns_or_workers(measured):
