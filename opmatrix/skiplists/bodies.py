@@ -132,7 +132,7 @@ def _first_skip(statements: list[ast.stmt]) -> ast.Call | None:
 
 def _leaves(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Return):
-        return statement.value is None or _skips(statement.value)
+        return statement.value is None or isinstance(statement.value, ast.Constant) or _skips(statement.value)
     if isinstance(statement, ast.Raise):
         return statement.exc is not None and _skips(statement.exc)
     return isinstance(statement, ast.Expr) and _skips(statement.value)

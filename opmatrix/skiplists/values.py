@@ -83,7 +83,7 @@ class Items:
     """A set, list or tuple. An Opaque item in doubt stands for any number of unknown ones."""
 
     items: list[Item]
-    kind: Literal["set", "frozenset", "list", "tuple"]
+    kind: Literal["set", "list", "tuple"]
     may_be: tuple["Items", ...] = ()
     """The collections of which it is one, after a branch that could not be decided."""
 

@@ -267,6 +267,12 @@ def test_what_a_body_leaves_out(read):
     assert list(map(brief, found.entries)) == ["skip a", "skip b", "skip c", "skip d inactive"]
 
 
+@pytest.mark.parametrize("way_out", ["return", "return None"])
+def test_an_early_return_is_a_skip(read, way_out):
+    found = read(source(body=f"if op.name == 'a':\n    {way_out}\ncheck(op)"))
+    assert list(map(brief, found.entries)) == ["skip a"]
+
+
 def test_decorators_on_the_whole_test_or_class(read):
     found = read(
         source(before="@unittest.skipIf(TEST_WITH_ASAN, 'slow')\n@unMarkDynamoStrictTest", decorators="@skipXPU")
