@@ -61,7 +61,7 @@ class Terminal(NamedTuple):
         before_last = sum(widths[:-1]) + 2 * len(widths[:-1])
         room_needed = widths[-1] if align[-1] == "r" else min(widths[-1], 24)
         if before_last + room_needed > self.width:
-            return "\n".join(self._paragraph(cells[0], row) for row in cells[1:])
+            return "\n".join(self.paragraph(cells[0], row) for row in cells[1:])
         lines = []
         for row in cells:
             padded = [
@@ -72,6 +72,7 @@ class Terminal(NamedTuple):
             lines.append(line if len(line) <= self.width else self.wrap(row[-1], label=line[:before_last]))
         return "\n".join([self.paint(lines[0], "bold"), *lines[1:]])
 
-    def _paragraph(self, header: Sequence[str], row: Sequence[str]) -> str:
+    def paragraph(self, header: Sequence[str], row: Sequence[str]) -> str:
+        """One row of a table that does not fit."""
         rest = ", ".join(f"{name} {cell}" for name, cell in zip(header[1:], row[1:], strict=True) if cell)
-        return f"{self.paint(row[0], 'bold')}\n{self.wrap(rest, indent=2)}".rstrip()
+        return f"{self.paint(one_line(row[0]), 'bold')}\n{self.wrap(rest, indent=2)}".rstrip()

@@ -65,16 +65,11 @@ def _text_table(section: Section, terminal: Terminal, limit: int) -> str:
     unbounded = terminal._replace(width=sys.maxsize, colour=False)
     head, *lines = unbounded.table(header[:-1], [row[:-1] for row in rows], align[:-1]).split("\n")
     if max(map(len, [head, *lines])) > terminal.width:
-        head, lines = "", [_paragraph(header, row[:-1], terminal) for row in rows]
+        head, lines = "", [terminal.paragraph(header[:-1], row[:-1]) for row in rows]
     blocks = [terminal.paint(head, "bold")] if head else []
     for line, row in zip(lines, rows, strict=True):
         blocks += [line, terminal.paint(terminal.wrap(row[-1], indent=4), "dim")] if row[-1] else [line]
     return "\n".join(blocks)
-
-
-def _paragraph(header: Sequence[str], row: Sequence[str], terminal: Terminal) -> str:
-    rest = "; ".join(f"{name} {cell}" for name, cell in zip(header[1:], row[1:], strict=False) if cell)
-    return terminal.wrap(f"{row[0]}: {rest}", label="- ")
 
 
 def _markdown_cell(column: Column, text: str) -> str:
