@@ -1,6 +1,7 @@
 """Each transform's runner: the problem that it derives from a sample, and the judge that it hands it to."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -77,15 +78,18 @@ class SampleRun:
         if isinstance(self.posed, Outcome):
             return self.posed
         inner = self.outcome(runner.inner) if runner.inner else None
-        if inner and (inner.is_disputed or inner.status not in (Status.PASSED, Status.INCONCLUSIVE)):
+        if inner and inner.status not in (Status.PASSED, Status.INCONCLUSIVE):
             return inner
         try:
             self._begin(name)
-            return self._judge(self.posed, runner)
+            outcome = self._judge(self.posed, runner)
         except Exception as error:
             return inconclusive(f"the probe cannot set it up ({brief(error, 100)})")
         except Casualty as casualty:
             return _after(casualty)
+        if inner and inner.is_disputed and outcome.status is not Status.FAILED:
+            return replace(inner, findings=outcome.findings)
+        return outcome
 
     @cached_property
     def _differentiable(self) -> Posed | None:

@@ -59,7 +59,7 @@ def tolerance_for(*tensors: torch.Tensor) -> Tolerance:
 
 def identical(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Equal to the last bit, with NaN equal to NaN. Of sparse tensors, only the shapes are compared."""
-    if one.shape != other.shape or one.layout != torch.strided:
+    if one is other or one.shape != other.shape or one.layout != torch.strided:
         return one.shape == other.shape
     return torch.equal(one, other) or bool(((one == other) | ((one != one) & (other != other))).all())
 

@@ -47,7 +47,7 @@ def test_a_printed_reproduction_shows_the_failure(cli):
             "jacfwd(lambda g: torch.nn.functional.grid_sample(x[None, None], g, align_corners=True))(x[None, None])",
             "nn.functional.grid_sample",
         ),
-        ("vmap(torch.nn.LSTM(2, 2))(x[None])", "nn.LSTM"),
+        ("vmap(torch.nn.LSTM(2, 2))(x[None])", "lstm"),
         ("vmap(lambda x: x.sum().item())(x)", "item"),
     ],
 )
