@@ -43,10 +43,6 @@ class Blame:
     def blockers(self, transform: Transform, run: Run) -> list[Blocker]:
         """The real run has the last word: what it passed without trouble is not predicted."""
         steps = self.recording.steps
-        if run.error is None and all(each.trail.site.where and not each.trail.backward for each in run.events):
-            # Nothing is hidden and the lines are known, so replays have only to name the operators.
-            sites = {each.trail.site for each in run.events}
-            steps = [(call, site) for call, site in steps if site in sites or call.custom]
         predictions = self._predict(transform, steps, values=run.error is not None)
         if transform.batched and run.error and any(each.event.cause == "data_dependent" for each in predictions):
             predictions += self._predict(transform, self._other_branches(), start=len(steps))
