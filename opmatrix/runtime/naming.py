@@ -4,6 +4,7 @@
 misses builtins such as the one behind `silu`.
 """
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -18,7 +19,13 @@ NAMESPACES: dict[str, Any] = {
     "torch": torch,
     "torch.Tensor": torch.Tensor,
 }
-_BUILTIN_HOMES = {"_nn": "nn.functional.", "_fft": "fft.", "_linalg": "linalg.", "_special": "special."}
+_BUILTIN_HOMES = {
+    "_nn": "nn.functional",
+    "_fft": "fft",
+    "_linalg": "linalg",
+    "_special": "special",
+    "_sparse": "sparse",
+}
 
 
 def torch_attribute(dotted: str) -> Any:
@@ -64,7 +71,7 @@ def api_name(function: Any) -> str | None:
     if module.startswith(("torch._ops", "torch.ops")):
         return f"torch.ops.{function}"
     if home := _BUILTIN_HOMES.get(module.removeprefix("torch._C.")):
-        return f"torch.{home}{name.removeprefix(home.replace('.', '_'))}"
+        return f"torch.{home}.{re.sub(f'^_?{home}_', '', name)}"
     if issubclass(torch.Tensor, getattr(function, "__objclass__", type)):
         return f"torch.Tensor.{name}"  # the builtin behind a method that is written in Python
     if name and getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass."):

@@ -88,6 +88,7 @@ def test_decorators_are_told_apart_by_what_they_do():
         (torch._C._nn.silu, "torch.nn.functional.silu"),
         (torch.conv2d, "torch.nn.functional.conv2d"),
         (torch.linalg.det, "torch.linalg.det"),
+        (torch.sparse.mm, "torch.sparse.mm"),
         (torch.Tensor.add_, "torch.Tensor.add_"),
         (torch.Tensor.shape.__get__, "torch.Tensor.shape"),
         (torch.ops.aten.add.Tensor, "torch.ops.aten.add.Tensor"),
