@@ -13,7 +13,7 @@ from opmatrix.catalog.decorators import describe_decorators, dtype_name
 from opmatrix.catalog.sources import inplace_functions, live_opinfos
 from opmatrix.core.records import MODULE_DB, OP_DB, Build, Catalog, OpInfo
 from opmatrix.internals import opinfos
-from opmatrix.internals.trees import tensors_in
+from opmatrix.runtime.nested import tensors_in
 
 _DEVICES_WITH_OWN_DTYPES = ("cuda", "xpu", "mps", "hpu")
 

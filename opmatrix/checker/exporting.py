@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from opmatrix.checker.blame import operator_at
 from opmatrix.checker.events import Event, Run, watch
 from opmatrix.checker.findings import Blocker
-from opmatrix.checker.nested import attributes, distinct_tensors, substituted, tensors_in
 from opmatrix.checker.places import Places, enter
 from opmatrix.checker.recording import Call, Origin, Recorder, Recording, signature
 from opmatrix.checker.references import PLAIN_RUN, Judgement
@@ -28,6 +27,7 @@ from opmatrix.checker.subject import Holder, Setup, Subject
 from opmatrix.core.messages import brief
 from opmatrix.core.progress import progress
 from opmatrix.runtime.compare import compare
+from opmatrix.runtime.nested import attributes, distinct_tensors, substituted, tensors_in
 from opmatrix.runtime.observe import observe
 
 

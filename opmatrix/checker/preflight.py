@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from opmatrix.checker.findings import ModelError
-from opmatrix.checker.nested import tensors_in
 from opmatrix.checker.places import frames_of
 from opmatrix.checker.problem import real_outputs
 from opmatrix.checker.recording import Recorder, Recording
@@ -13,6 +12,7 @@ from opmatrix.checker.subject import Setup, Subject
 from opmatrix.checker.transforms import TRANSFORMS
 from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.messages import brief
+from opmatrix.runtime.nested import tensors_in
 from opmatrix.runtime.observe import Observation, observe
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opmatrix.checker.nested import tensors_in
 from opmatrix.checker.problem import Problem, directions, doubled, real_outputs
 from opmatrix.checker.transforms import Transform
 from opmatrix.runtime.compare import (
@@ -21,6 +20,7 @@ from opmatrix.runtime.compare import (
     compare_types,
     tolerance_for,
 )
+from opmatrix.runtime.nested import tensors_in
 from opmatrix.runtime.observe import observe
 
 MAX_LOOPED_SAMPLES = 16

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from opmatrix.checker.findings import Blocker, CheckReport, Fix, Submodule, TransformResult
 from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import code_span, markdown_table, markdown_text, one_line, plural
+from opmatrix.core.text import code_span, first_few, markdown_table, markdown_text, one_line, plural
 
 _CAUSES = {
     "fallback": "slow fallback",
@@ -42,9 +42,7 @@ def _rows(report: CheckReport) -> list[tuple[str, str, str]]:
 
 
 def _modules(blocker: Blocker) -> str:
-    names = [name or "the model itself" for name in blocker.modules]
-    rest = len(names) - _NAMED_MODULES
-    return ", ".join(names[:_NAMED_MODULES]) + (f" and {rest} more" if rest > 0 else "")
+    return first_few([name or "the model itself" for name in blocker.modules], _NAMED_MODULES)
 
 
 def _cause(blocker: Blocker) -> str:

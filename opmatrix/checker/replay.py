@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from opmatrix.checker.events import Event, watch
-from opmatrix.checker.nested import tensors_in
 from opmatrix.checker.places import Places, Trail, enter
 from opmatrix.checker.problem import Problem, default_loss, directions, real_outputs
 from opmatrix.checker.recording import Call, Origin
@@ -16,6 +15,7 @@ from opmatrix.checker.references import Judgement, judge
 from opmatrix.checker.transforms import Transform
 from opmatrix.internals.instruments import kernels_of
 from opmatrix.runtime.compare import is_inexact
+from opmatrix.runtime.nested import tensors_in
 from opmatrix.runtime.observe import observe
 
 _FULL_JACOBIAN_SIZE = 64

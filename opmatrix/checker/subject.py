@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opmatrix.checker.nested import distinct_tensors, named_tensors, substituted
 from opmatrix.checker.places import Places, enter
 from opmatrix.checker.problem import Problem, default_loss
 from opmatrix.checker.state import State, reachable
 from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.runtime.nested import distinct_tensors, named_tensors, substituted
 
 
 @dataclass(frozen=True)

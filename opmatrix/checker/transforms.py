@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, func
 
-from opmatrix.checker.nested import tensors_in
 from opmatrix.checker.problem import Problem
 from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.runtime.nested import tensors_in
 
 EXPORT = "export"
 

@@ -81,7 +81,7 @@ def _in_dims(text: str) -> int | dict[str, int | None]:
     metavar="N",
     help="The most entries that jacrev, jacfwd and hessian may build.",
 )
-@format_option(*_FORMATS, default=None)
+@format_option(*_FORMATS)
 @output_option
 def command(
     factory: str,

@@ -31,7 +31,8 @@ from opmatrix.workspace.workspace import Workspace
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path),
+    type=options.PATH,
+    callback=options.spare_traces,
     metavar="FILE",
     help="Write a snapshot, compressed if the name ends in .gz; `-` is stdout.",
 )

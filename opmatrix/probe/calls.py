@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from opmatrix.probe.spelling import SpellTensor, spell, spell_arguments, spell_tensor, tensor_type
 from opmatrix.runtime.naming import api_name
+from opmatrix.runtime.nested import named_tensors, tensors_in, with_tensors
 
 
 class Source(NamedTuple):
@@ -29,30 +30,13 @@ class Call(Protocol):
     def in_double(self) -> "Call": ...
 
 
-def tensor_paths(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor in nested lists, tuples and dicts, with the subscripts that lead to it."""
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, list | tuple | dict):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from tensor_paths(each, f"{path}[{key!r}]")
-
-
-def tensors_of(value: Any) -> tuple[torch.Tensor, ...]:
-    return (value,) if isinstance(value, torch.Tensor) else tuple(tensor for _, tensor in tensor_paths(value))
+def tensor_paths(value: Any) -> list[tuple[str, torch.Tensor]]:
+    """Each tensor in a result, with the subscripts that lead to it."""
+    return [("".join(f"[{key!r}]" for key in path), tensor) for path, tensor in named_tensors(value)]
 
 
 def _refilled(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return next(tensors)
-    if isinstance(value, dict):
-        return {key: _refilled(each, tensors) for key, each in value.items()}
-    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        items = [_refilled(each, tensors) for each in value]
-        if isinstance(value, list):
-            return items
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return value
+    return with_tensors(value, lambda _: next(tensors))
 
 
 def _by_name(tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], dict[int, str]]:
@@ -118,7 +102,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         is_getter = getattr(func, "__name__", "") == "__get__"
-        if tensors_of(result) or not is_getter:
+        if tensors_in(result) or not is_getter:
             target = f"y{len(self.lines)}"
             function = f"{api_name(func)}{'.__get__' if is_getter else ''}"
             self.lines.append(f"{target} = {function}({spell_arguments(args, kwargs or {}, self._tensor)})")

@@ -11,12 +11,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from opmatrix.internals.tensors import write_count
-from opmatrix.probe.calls import Call, tensor_paths, tensors_of
+from opmatrix.probe.calls import Call, tensor_paths
 from opmatrix.probe.problem import Problem, Tensors, widen
 from opmatrix.probe.samples import Sample
 from opmatrix.probe.spelling import spell_tuple
 from opmatrix.runtime.compare import identical, is_inexact
 from opmatrix.runtime.naming import api_name
+from opmatrix.runtime.nested import tensors_in
 
 _ALLOCATOR = re.compile(
     r"torch\.(?:Tensor\.|ops\.aten\.)?(?:(?:new_)?empty(?:_like|_strided|_permuted)?|(?P<resizes>resize(?:_as)?_))(?:\.\w+)?"
@@ -74,7 +75,7 @@ class Posed:
         if self.written:
             inputs = [tensor.clone() if index in self.written else tensor for index, tensor in enumerate(inputs)]
         result = call(inputs)
-        outputs = tensors_of(result) or ((inputs[0],) if result is None else (torch.as_tensor(result),))
+        outputs = tuple(tensors_in(result)) or ((inputs[0],) if result is None else (torch.as_tensor(result),))
         if self.blanked:
             outputs = tuple(
                 torch.zeros_like(each) if index in self.blanked else each for index, each in enumerate(outputs)
@@ -177,11 +178,11 @@ def pose(sample: Sample, device: str) -> Posed:
         for index, (copy, original) in enumerate(zip(copies, sample.first, strict=True))
         if write_count(copy) != counts[index] or not identical(copy, original)
     )
-    outputs = tensors_of(result)
+    outputs = tensors_in(result)
     uninitialised: frozenset[int] = frozenset()
     if allocations.seen and not is_random:
         with _Allocations(1):
-            refilled = tensors_of(sample.call([tensor.clone() for tensor in sample.first]))
+            refilled = tensors_in(sample.call([tensor.clone() for tensor in sample.first]))
         uninitialised = frozenset(index for index, each in enumerate(outputs) if not identical(each, refilled[index]))
     has_values = not is_random and not (uninitialised and len(uninitialised) == len(outputs))
     paths = tuple(f"out{path}" for path, _ in tensor_paths(result))

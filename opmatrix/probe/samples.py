@@ -23,7 +23,7 @@ class Draw:
 
     arguments: Any
     """What tells this sample from others."""
-    tensors: tuple[torch.Tensor, ...]
+    tensors: Sequence[torch.Tensor]
     build: Callable[[], tuple[Call, tuple[torch.Tensor, ...]]]
     """Gives the call and the tensors that it adds: a module's parameters."""
 

@@ -14,10 +14,11 @@ from opmatrix.catalog.sources import functions_by_row, inplace_functions, librar
 from opmatrix.core.declared import DTYPES_BY_PREFERENCE
 from opmatrix.core.records import OP_DB, OWN_SAMPLES, ProbeSettings, device_type
 from opmatrix.internals import opinfos
-from opmatrix.probe.calls import Call, FunctionCall, ModuleCall, tensors_of
+from opmatrix.probe.calls import Call, FunctionCall, ModuleCall
 from opmatrix.probe.samples import Draw, Subject
 from opmatrix.probe.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
 from opmatrix.runtime.naming import torch_attribute
+from opmatrix.runtime.nested import tensors_in
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
@@ -72,7 +73,7 @@ class Subjects:
         ]
         for call in (*calls, *_with_plain_ints(calls)):
             arguments = (call.args, call.kwargs)
-            yield Draw(arguments, tensors_of(arguments), partial(_built, call))
+            yield Draw(arguments, tensors_in(arguments), partial(_built, call))
 
     def _spelling(self, row: str, origin: str, opinfo: Any, function: Any) -> tuple[str | None, tuple[str, ...]]:
         for path in (row.removeprefix("torch."), f"Tensor.{row}"):
@@ -100,7 +101,7 @@ class Subjects:
                 made, called = sample.constructor_input, sample.forward_input
                 inputs = (tuple(called.args), dict(called.kwargs))
                 build = partial(_module_call, info.module_cls, made, inputs, mode, device, dtype)
-                yield Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_of(inputs), build)
+                yield Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_in(inputs), build)
 
 
 def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:
@@ -114,7 +115,7 @@ def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:
         args = tuple(each[0] if place in places else each for place, each in enumerate(calls[0].args))
         call = replace(calls[0], args=args)
         with contextlib.suppress(Exception):  # most operators have no such overload
-            call([tensor.detach().clone() for tensor in tensors_of((call.args, call.kwargs))])
+            call([tensor.detach().clone() for tensor in tensors_in((call.args, call.kwargs))])
             yield call
 
 

@@ -20,7 +20,7 @@ from opmatrix.core.errors import OpmatrixError
 from opmatrix.core.files import write_atomically
 from opmatrix.core.progress import progress
 from opmatrix.core.text import json_text
-from opmatrix.internals.trees import tensors_in
+from opmatrix.runtime.nested import tensors_in
 from opmatrix.usage import shipped
 from opmatrix.usage.database import read_usage
 from opmatrix.usage.metadata import is_metadata

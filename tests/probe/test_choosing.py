@@ -1,11 +1,11 @@
 import torch
 
-from opmatrix.probe.calls import tensors_of
 from opmatrix.probe.choosing import choose
+from opmatrix.runtime.nested import tensors_in
 
 
 def chosen(calls, limit):
-    return choose([(call, tensors_of(call)) for call in calls], limit)
+    return choose([(call, tensors_in(call)) for call in calls], limit)
 
 
 def test_a_rare_keyword_or_overload_is_chosen_among_many_alike():

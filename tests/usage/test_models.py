@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import opmatrix
-from opmatrix.internals.trees import tensors_in
+from opmatrix.runtime.nested import tensors_in
 from opmatrix.usage import architectures
 from opmatrix.usage.metadata import is_metadata
 from opmatrix.usage.modes import name_of
