@@ -33,9 +33,8 @@ def main(key_path: str, *options: str) -> int:
             else:
                 print(f"{name} {transform}: key {expected['expect']}, {cell['cause']}: {cell['detail']}")
     for answer, target in TARGETS.items():
-        print(
-            f"{answer}: {agreed[answer]} of {total[answer]} agree, {agreed[answer] / total[answer]:.1%} (target {target:.0%})"
-        )
+        share = agreed[answer] / total[answer]
+        print(f"{answer}: {agreed[answer]} of {total[answer]} agree, {share:.1%} (target {target:.0%})")
     return any(agreed[answer] < target * total[answer] for answer, target in TARGETS.items())
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from opmatrix.core.messages import Obstacle, diagnose
+from opmatrix.internals.functorch import FALLBACK_SWITCH, enable_fallback
 from opmatrix.probe.problem import Problem
 from opmatrix.probe.spelling import Fidelity, spell_tensor, spell_tuple
 from opmatrix.runtime.compare import Tolerance
@@ -17,6 +18,7 @@ Mode = Literal["forward", "reverse"]
 Script = Callable[[Fidelity], str]
 Dims = tuple[int | None, ...]
 _FILE = "<reproduction>"
+_FALLBACK_AS_ERROR = "warnings.filterwarnings('error', '.*performance drop')"
 _LONG = 3000
 _TRUE_TO_THE_SAMPLE = (Fidelity.ROUNDED, Fidelity.EXACT)
 
@@ -49,7 +51,7 @@ def batching_script(
         f"loop = [{name}(*(a if d is None else a.select(d, i) for a, d in zip(args, in_dims))) for i in range(2)]",
     ]
     if shows == "fallback":
-        ending.append("warnings.filterwarnings('error', '.*performance drop')")
+        ending.append(_FALLBACK_AS_ERROR)
     if shows in ("error", "fallback"):
         ending.append(batched)
     else:
@@ -124,7 +126,21 @@ def showing_error(script: Script, error: Exception) -> Callable[[], str]:
 
 
 def showing_fallback(script: Script) -> Callable[[], str]:
-    return lambda: _shortest(script, Fidelity, lambda seen: diagnose(str(seen)).obstacle is Obstacle.FALLBACK)
+    def is_fallback(error: Exception) -> bool:
+        return diagnose(str(error)).obstacle is Obstacle.FALLBACK
+
+    def forbidding(fidelity: Fidelity) -> str:
+        """Under `torch.ops`, the warning never reaches Python's filters."""
+        text = script(fidelity).removeprefix("import warnings\n\n")
+        return text.replace(_FALLBACK_AS_ERROR, f"{FALLBACK_SWITCH}(False)")
+
+    def write() -> str:
+        try:
+            return _shortest(script, Fidelity, is_fallback) or _shortest(forbidding, Fidelity, is_fallback)
+        finally:
+            enable_fallback()
+
+    return write
 
 
 def showing_miss(script: Script, *, any_floats: bool = False) -> str:
