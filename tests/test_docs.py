@@ -77,7 +77,8 @@ def test_pages_that_messages_name_exist():
 
 def test_every_shipped_wrong_result_is_listed():
     listed = set()
-    for line in (ROOT / "docs/wrong-results.md").read_text(encoding="utf-8").splitlines():
+    shipped_part = (ROOT / "docs/wrong-results.md").read_text(encoding="utf-8").partition("## Beyond")[0]
+    for line in shipped_part.splitlines():
         if line.startswith("| `"):
             names, transforms, releases = (cell.strip() for cell in line.split("|")[1:4])
             for release in shipped_releases() if releases == "all" else releases.split(", "):
