@@ -63,7 +63,7 @@ def test_a_gross_miss_without_a_second_witness_is_neither_yes_nor_no(measured):
 def test_a_fallback_fails_the_fast_column_alone_and_names_its_kernel(measured):
     plain, fast = (measured_verdict(measured["falls_back"][each]) for each in ("vmap", "fast_vmap"))
     assert (plain.cause, fast.cause, fast.kernels) == ("passed", "fallback", ("planted::no_rule",))
-    assert "fallback_enabled(False)" in measured["falls_back"]["fast_vmap"].failure.repro
+    assert measured["falls_back"]["fast_vmap"].failure.repro.endswith("vmap(f, in_dims)(*args)\n")
 
 
 def test_a_wrong_derivative_is_wrong_under_vmap_too(measured):

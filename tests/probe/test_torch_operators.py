@@ -113,6 +113,10 @@ def test_modules_run_in_both_modes(measured, verdict):
 
 def test_own_samples(verdict):
     assert verdict("__setitem__", "vjp").cause == "passed"
+
+
+@pytest.mark.torch_release("2.13.0", "2.14.1")
+def test_writing_through_a_batched_mask_raises(verdict):
     assert "bool[3, 4]" in verdict("__setitem__", "vmap").detail
 
 
