@@ -96,7 +96,8 @@ def test_with_known_flags_the_reader_is_exact(read, text):
     assert found == really_run(text, FLAGS)
 
 
-WORDS = st.text("abc é#'\"(),{}", min_size=1, max_size=12).map(lambda text: f"x{text}x")
+# Three marks in a row are a ruler, which reasons leave out.
+WORDS = st.text("abc é#'\"(),{}", min_size=1, max_size=12).filter(lambda text: "###" not in text).map("x{}x".format)
 
 
 @seeded
