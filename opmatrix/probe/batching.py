@@ -19,6 +19,7 @@ from opmatrix.runtime.observe import Observation, observe
 
 RANDOMNESS = 'randomness="different"'
 BY_TYPE = "judged by shape and dtype alone"
+SAME_SHAPE = "every member's result has the same shape"
 WRITTEN = "the tensors that it writes to are batched"
 _WRITES_TO_AN_ARGUMENT = "will be updated in place"
 _SLICES_FAIL = "a loop over the batch's slices fails too"
@@ -35,16 +36,25 @@ class _Batch:
     batched: frozenset[int]
 
     @cached_property
-    def _second(self) -> tuple[Tensors, Tensors]:
-        """The second member and its outputs. Where mixing two draws makes an invalid call, it repeats the first."""
+    def _mixed(self) -> tuple[Tensors, Tensors] | None:
+        """The second draw's batched inputs among the first's, and their outputs; None if that is no valid call."""
         problem = self.problem
         pairs = enumerate(zip(problem.first, problem.second, strict=True))
         inputs = tuple(second if index in self.batched else first for index, (first, second) in pairs)
         try:
-            outputs = problem.function(*inputs)
+            return inputs, problem.function(*inputs)
         except Exception:
-            return problem.first, problem.outputs
-        return (inputs, outputs) if compare_types(outputs, problem.outputs).same else (problem.first, problem.outputs)
+            return None
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        """Whether the two draws give results of different shapes, which not even a loop can stack."""
+        return self._mixed is not None and not compare_types(self._mixed[1], self.problem.outputs).same
+
+    @property
+    def _second(self) -> tuple[Tensors, Tensors]:
+        """The second member and its outputs. It repeats the first where the second draw will not do."""
+        return (self.problem.first, self.problem.outputs) if self._mixed is None or self.is_ragged else self._mixed
 
     @property
     def members(self) -> tuple[Tensors, Tensors]:
@@ -88,8 +98,8 @@ def _batched_sets(problem: Problem) -> Iterator[frozenset[int]]:
 def judge_batching(problem: Problem, in_double: Callable[[], Problem], watch: Watch) -> Outcome:
     trials: list[Outcome] = []
     writes = bool(problem.written) and len(problem.groups) > 1
-    for batched in _batched_sets(problem):
-        batch = _Batch(problem, batched)
+    batches = [_Batch(problem, batched) for batched in _batched_sets(problem)]
+    for batch in batches:
         for dims in dict.fromkeys([batch.dims(last=False), batch.dims(last=True)]):
             try:
                 observation = batch.run(dims, watch)
@@ -109,6 +119,7 @@ def judge_batching(problem: Problem, in_double: Callable[[], Problem], watch: Wa
         RANDOMNESS: problem.is_random,
         BY_TYPE: not (problem.has_values or problem.is_random),
         WRITTEN: writes,
+        SAME_SHAPE: any(batch.is_ragged for batch in batches),
     }
     return _combined(trials, tuple(condition for condition, holds in conditions.items() if holds))
 

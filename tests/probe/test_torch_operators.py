@@ -18,7 +18,17 @@ TRAPS = [
     *("nn.functional.max_unpool2d", "empty_like", "new_empty", "nn.functional.relu", "sort"),
 ]
 OTHERS = [
-    *("index_fill", "triangular_solve", "cholesky_inverse", "moveaxis", "movedim", "add_", "__setitem__", "bincount"),
+    *(
+        "index_fill",
+        "triangular_solve",
+        "cholesky_inverse",
+        "moveaxis",
+        "movedim",
+        "add_",
+        "repeat_interleave",
+        "__setitem__",
+        "bincount",
+    ),
     *("argmax", "nn.functional.dropout", "nn.functional.batch_norm", "nn.functional.silu", "view_as_complex"),
     *("nn.LSTM", "nn.BatchNorm2d", "nn.LazyConv1d", "floor_divide", "nn.functional.scaled_dot_product_attention"),
 ]
@@ -103,6 +113,12 @@ def test_conditions(verdict):
     for row in ("add_", "nn.functional.batch_norm"):
         assert verdict(row, "vmap").cause == "passed"
         assert verdict(row, "vmap").conditions == ("the tensors that it writes to are batched",)
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_a_shape_that_depends_on_the_data_is_a_condition(verdict):
+    cell = verdict("repeat_interleave", "vmap")
+    assert (cell.cause, cell.conditions) == ("passed", ("every member's result has the same shape",))
 
 
 def test_modules_run_in_both_modes(measured, verdict):
