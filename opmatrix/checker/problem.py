@@ -101,24 +101,38 @@ class Problem:
 
 
 def directions(points: Sequence[Tensor]) -> list[Tensor]:
-    """A fixed random direction at each point, of the point's magnitude.
-
-    A symmetric or triangular matrix stays so, because operators that expect one define no derivative across.
-    """
+    """A fixed random direction at each point, of the point's magnitude."""
     generator = torch.Generator().manual_seed(0)
     found = []
     for point in points:
         noise = torch.randn(point.shape, generator=generator).to(point.device)
-        if point.dim() >= 2 and point.shape[-1] == point.shape[-2] > 1 and point.layout == torch.strided:
-            if torch.allclose(point[..., 0, :], point[..., 0]) and torch.allclose(point, point.mT):
-                noise = (noise + noise.mT) / 2
-            elif not point[..., 0, 1:].any() and not point.triu(1).any():
-                noise = noise.tril()
-            elif not point[..., 1:, 0].any() and not point.tril(-1).any():
-                noise = noise.triu()
+        if point.layout == torch.strided and point.numel() > 1:
+            noise = _keeping_structure(point, noise)
         size = float(point.abs().mean()) if point.numel() and point.layout == torch.strided else 1.0
         found.append(noise.to(point.dtype) * (size if 0 < size < float("inf") else 1.0))
     return found
+
+
+def _keeping_structure(point: Tensor, noise: Tensor) -> Tensor:
+    """A symmetric or triangular matrix stays so, and log-probabilities still sum to one.
+
+    Operators that expect such an input define no derivative across.
+    """
+    if point.dim() >= 2 and point.shape[-1] == point.shape[-2] > 1:
+        if torch.allclose(point[..., 0, :], point[..., 0]) and torch.allclose(point, point.mT):
+            return (noise + noise.mT) / 2
+        if not point[..., 0, 1:].any() and not point.triu(1).any():
+            return noise.tril()
+        if not point[..., 1:, 0].any() and not point.tril(-1).any():
+            return noise.triu()
+    first_row = point[(0,) * (point.dim() - 1)]
+    if len(first_row) > 1 and point.is_floating_point() and _sums_to_one(first_row) and _sums_to_one(point):
+        return noise - (noise * point.exp()).sum(-1, keepdim=True)
+    return noise
+
+
+def _sums_to_one(logarithms: Tensor) -> bool:
+    return float(logarithms.detach().logsumexp(-1).abs().max()) < 1e-4
 
 
 _WIDER = {

@@ -121,6 +121,21 @@ def test_operators_for_symmetric_matrices_are_not_wrong():
     assert not wrong(report)
 
 
+def test_an_operator_for_log_probabilities_is_not_wrong():
+    targets = torch.tensor([[1, 2], [3, 1]])
+    log_probabilities = torch.randn(6, 2, 4).log_softmax(-1)
+    lengths = torch.tensor([6, 6]), torch.tensor([2, 2])
+    result = run(lambda x: nn.functional.ctc_loss(x, targets, *lengths), (log_probabilities,), "grad")["grad"]
+    assert (result.outcome, result.compared_with) == ("works", ("ordinary autograd", "finite differences"))
+
+
+def test_a_wrong_formula_is_found_at_log_probabilities():
+    report = run(
+        Layer(custom(torch.square, too_large, right)), (torch.randn(3, 4).log_softmax(-1),), "grad", wrt="inputs"
+    )
+    assert wrong(report) == {"grad"}
+
+
 def test_floating_point_labels_are_not_wrong():
     assert not wrong(run(nn.HingeEmbeddingLoss(), (torch.rand(3, 4), torch.randn(3, 4).sign())))
 
