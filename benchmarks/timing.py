@@ -18,10 +18,11 @@ class Cost(NamedTuple):
     """The peak resident size of the largest process."""
 
 
-def cost(*command: object, statuses: tuple[int, ...] = (0,)) -> Cost:
+def cost(*command: object, statuses: tuple[int, ...] = (0,), quiet: bool = False) -> Cost:
     """Run a command once. It needs `os.wait4`, so benchmarks run on Linux and macOS."""
     start = time.perf_counter()
-    process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
+    warnings = subprocess.DEVNULL if quiet else None
+    process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL, stderr=warnings)
     _, status, usage = os.wait4(process.pid, 0)
     wall = time.perf_counter() - start
     process.returncode = os.waitstatus_to_exitcode(status)
