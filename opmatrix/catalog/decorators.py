@@ -1,13 +1,14 @@
 """What an OpInfo's decorators do, found by applying each to a test that does nothing."""
 
 import unittest
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 
 from opmatrix.core.records import KNOWN_DEVICES, OTHER_DEVICES, Declaration
+from opmatrix.runtime.naming import dtype_name
 
 _Kind = Literal["xfail", "skip", "only", "tolerance", "other", "unresolved"]
 _DEVICES = (*KNOWN_DEVICES, OTHER_DEVICES)
@@ -17,8 +18,8 @@ class _FailedByDecorator(Exception):
     pass
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def dtype_names(dtypes: Iterable[torch.dtype]) -> tuple[str, ...]:
+    return tuple(sorted(map(dtype_name, dtypes)))
 
 
 def describe_decorators(opinfo: Any) -> Iterator[Declaration]:
@@ -38,7 +39,7 @@ def describe_decorators(opinfo: Any) -> Iterator[Declaration]:
                 test_class=entry.cls_name if scoped else None,
                 test=entry.test_name if scoped else None,
                 devices=devices,
-                dtypes=tuple(sorted(map(dtype_name, entry.dtypes))) if scoped and entry.dtypes is not None else None,
+                dtypes=dtype_names(entry.dtypes) if scoped and entry.dtypes is not None else None,
                 active=bool(condition),
                 condition="" if condition else "its active_if",
                 reason=reason,

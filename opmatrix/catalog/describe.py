@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opmatrix.catalog.apis import describe_apis
-from opmatrix.catalog.decorators import describe_decorators, dtype_name
+from opmatrix.catalog.decorators import describe_decorators, dtype_names
 from opmatrix.catalog.sources import inplace_functions, live_opinfos
 from opmatrix.core.records import MODULE_DB, OP_DB, Build, Catalog, OpInfo
 from opmatrix.internals import opinfos
@@ -55,16 +55,16 @@ def _describe_opinfo(origin: str, opinfo: Any) -> OpInfo:
 
 def _describe_modules() -> Iterator[OpInfo]:
     for info in opinfos.module_db():
-        dtypes = {"cpu": tuple(sorted(map(dtype_name, info.dtypes)))}
+        dtypes = {"cpu": dtype_names(info.dtypes)}
         for mode in ("train", "eval"):
             yield OpInfo(info.name, mode, MODULE_DB, dtypes=dtypes, supports_autograd=True)
 
 
 def _by_device(supported: Callable[[str], Iterable[torch.dtype]]) -> dict[str, tuple[str, ...]]:
-    found = {"cpu": tuple(sorted(map(dtype_name, supported("cpu"))))}
+    found = {"cpu": dtype_names(supported("cpu"))}
     for device in _DEVICES_WITH_OWN_DTYPES:
         with contextlib.suppress(RuntimeError, TypeError):  # a device that this torch does not know
-            if (dtypes := tuple(sorted(map(dtype_name, supported(device))))) != found["cpu"]:
+            if (dtypes := dtype_names(supported(device))) != found["cpu"]:
                 found[device] = dtypes
     return found
 

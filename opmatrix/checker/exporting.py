@@ -50,9 +50,7 @@ def _export(module: nn.Module, args: Any, kwargs: Any, places: Places) -> Run:
 
 def run_export(subject: Subject, setup: Setup) -> Run:
     subject.problem(setup, batched=False).reset()
-    with contextlib.ExitStack() as stack:
-        for context in setup.contexts:
-            stack.enter_context(context())
+    with setup.entered():
         return _export(subject.module, *subject.fresh_arguments(), subject.places)
 
 

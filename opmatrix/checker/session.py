@@ -52,12 +52,15 @@ class Session:
         judgement = judge(TRANSFORMS["grad"], problem, gradient) if gradient else Judgement()
         return blame.culprits(TRANSFORMS["grad"], judgement) if judgement.miss else []
 
+    def _posed_for(self, transform: Transform) -> tuple[Problem, Blame]:
+        return self._batched if transform.batched else self._whole
+
     def run(self, name: str) -> Run:
         """The real run, with no hooks or modes."""
         if name == EXPORT:
             return run_export(self._subject, self._setup)
         transform = TRANSFORMS[name]
-        problem, _ = self._batched if transform.batched else self._whole
+        problem, _ = self._posed_for(transform)
         problem.reset()
         return watch(lambda: transform.apply(problem), self._subject.places)
 
@@ -67,7 +70,7 @@ class Session:
         if name == EXPORT:
             return self._export_result(run, blame)
         transform = TRANSFORMS[name]
-        _, blamer = self._batched if transform.batched else self._whole
+        _, blamer = self._posed_for(transform)
         blockers = blamer.blockers(transform, run) if blame and run.events else []
         if run.error:
             later = self._wrong_backwards if blame and transform.reverse else []
@@ -81,7 +84,7 @@ class Session:
         return TransformResult(run.outcome, merged(blockers), compared_with=judgement.agreed, notes=notes)
 
     def _judge(self, transform: Transform, run: Run, random: bool) -> tuple[Judgement, list[Blocker]]:
-        problem, blame = self._batched if transform.batched else self._whole
+        problem, blame = self._posed_for(transform)
         not_compared = Judgement(note=f"{_RANDOM}, which a reference cannot repeat, so values were not compared.")
         if random and transform.batched and problem.randomness != "error":
             return not_compared, []

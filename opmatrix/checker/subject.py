@@ -29,6 +29,13 @@ class Setup:
     passed_buffers: frozenset[str] = frozenset()
     """The last parts of the names of buffers that are arguments, not captured state."""
 
+    def entered(self) -> contextlib.ExitStack:
+        """All of `contexts`, for a `with`."""
+        with contextlib.ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            return stack.pop_all()
+
 
 class Holder(nn.Module):
     """A function as a module, whose children are the modules that it uses."""
@@ -169,9 +176,7 @@ class Subject:
             ]
             args, kwargs = substituted(self.arguments, self.inputs, inputs)
             swapped = {name: new for name, old, new in zip(names, own, tensors, strict=False) if new is not old}
-            with contextlib.ExitStack() as stack:
-                for context in setup.contexts:
-                    stack.enter_context(context())
+            with setup.entered():
                 if swapped:
                     return enter(torch.func.functional_call, (module, swapped, args, kwargs), {})
                 return enter(self.target, args, kwargs)

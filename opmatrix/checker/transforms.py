@@ -7,6 +7,7 @@ from torch import Tensor, func
 
 from opmatrix.checker.problem import Problem
 from opmatrix.core.errors import OpmatrixError, did_you_mean
+from opmatrix.core.text import comma_separated
 from opmatrix.runtime.nested import tensors_in
 
 EXPORT = "export"
@@ -102,8 +103,8 @@ DEFAULT_NAMES = (*(name for name, each in TRANSFORMS.items() if each.entries is 
 
 def parse_names(given: str | Iterable[str]) -> list[str]:
     values = [given] if isinstance(given, str) else given
-    words = [word.strip().lower().replace("-", "_") for value in values for word in str(value).split(",")]
-    names = [name for word in words if word for name in {"all": NAMES, "default": DEFAULT_NAMES}.get(word, [word])]
+    words = [word.lower().replace("-", "_") for word in comma_separated(map(str, values))]
+    names = [name for word in words for name in {"all": NAMES, "default": DEFAULT_NAMES}.get(word, [word])]
     choices = f"The choices are {', '.join(NAMES)}, default and all."
     for name in names:
         if name not in NAMES:

@@ -38,7 +38,7 @@ def command(
         settings = replace(settings, evidence="both")
     workspace = Workspace(settings)
     matrix = _matrix(workspace)
-    found = audit(matrix, workspace.declarations, None if workspace.evidence == "measured" else workspace.skip_lists)
+    found = audit(matrix, workspace.declarations, workspace.skip_lists_in_evidence)
     emit_page(found, audit_page(found, matrix), output_format, limit, output)
     if strict and found.findings:
         fail_gate(f"--strict: {plural(found.findings, 'finding')}.")

@@ -50,12 +50,12 @@ _PATTERNS = (
     ),
     (Obstacle.NO_BATCHING_RULE, r"NYI: .* inside vmap"),
 )
-_ANY_KERNEL = r"\baten::\w+(?:\.\w+)?"
+ANY_KERNEL = r"\baten::\w+(?:\.\w+)?"
 
 
 def diagnose(message: str) -> Diagnosis:
     text = " ".join(message.split())  # pasted messages come wrapped
-    named = re.search(_ANY_KERNEL, text)
+    named = re.search(ANY_KERNEL, text)
     for obstacle, pattern in _PATTERNS:
         if match := re.search(pattern, text):
             kernel = match.groupdict().get("kernel") or (named[0] if named else None)

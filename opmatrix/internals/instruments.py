@@ -13,6 +13,7 @@ FAST_PATH_KERNELS = (
     "aten::_nested_tensor_from_mask",
     "aten::_nested_tensor_from_mask_left_aligned",
 )
+BATCH_NORM_CLASS = "torch.nn.modules.batchnorm._BatchNorm"
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -24,14 +25,7 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
-    return isinstance(module, batch_norm_class())
-
-
-def batch_norm_class() -> Any:
-    return require(BATCH_NORM_CLASS, feature="trying fixes for batch norm")
-
-
-BATCH_NORM_CLASS = "torch.nn.modules.batchnorm._BatchNorm"
+    return isinstance(module, require(BATCH_NORM_CLASS, feature="trying fixes for batch norm"))
 
 
 def is_backward_frame(function_name: str) -> bool:

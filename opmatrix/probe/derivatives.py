@@ -13,7 +13,7 @@ from opmatrix.core.verdict import Cause
 from opmatrix.probe import repro
 from opmatrix.probe.doubts import doubt_about, has_repeated_indices, overwrites
 from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
-from opmatrix.probe.problem import Problem, Tensors, directions, widen
+from opmatrix.probe.problem import Problem, Tensors, directions
 from opmatrix.probe.repro import Mode
 from opmatrix.probe.watch import Watch
 from opmatrix.runtime.compare import (
@@ -26,6 +26,7 @@ from opmatrix.runtime.compare import (
     compare,
     compare_types,
     tolerance_for,
+    widen,
 )
 from opmatrix.runtime.observe import Observation, observe
 

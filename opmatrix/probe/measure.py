@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from opmatrix.catalog.decorators import dtype_name
 from opmatrix.core.messages import brief
 from opmatrix.core.records import Failure, Measurement, ProbeSettings
 from opmatrix.core.transforms import TRANSFORMS, Transform
@@ -14,6 +13,7 @@ from opmatrix.probe.runners import SampleRun
 from opmatrix.probe.samples import draw_samples
 from opmatrix.probe.subjects import Subjects
 from opmatrix.probe.watch import HANG, Casualty, Watch
+from opmatrix.runtime.naming import dtype_name
 
 _CALL_WIDTH = 300
 

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from opmatrix.internals.tensors import write_count
 from opmatrix.probe.calls import Call, tensor_paths
-from opmatrix.probe.problem import Problem, Tensors, widen
+from opmatrix.probe.problem import Problem, Tensors
 from opmatrix.probe.samples import Sample
 from opmatrix.probe.spelling import spell_tuple
-from opmatrix.runtime.compare import identical, is_inexact
+from opmatrix.runtime.compare import identical, is_inexact, widen
 from opmatrix.runtime.naming import api_name
 from opmatrix.runtime.nested import tensors_in
 

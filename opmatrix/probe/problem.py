@@ -9,7 +9,6 @@ import torch
 from torch.func import jvp, vjp, vmap
 
 from opmatrix.probe.spelling import spell_tuple
-from opmatrix.runtime.compare import is_inexact
 
 Tensors = tuple[torch.Tensor, ...]
 Randomness = Literal["error", "different"]
@@ -165,7 +164,3 @@ def vmap_of(problem: Problem) -> Problem:
         source=lambda: [*problem.source(), "", f"g = vmap(f{option})"],
         entry="g",
     )
-
-
-def widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64) if is_inexact(tensor) else tensor

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from opmatrix.catalog.decorators import dtype_name
 from opmatrix.runtime.compare import is_inexact
-from opmatrix.runtime.naming import api_name
+from opmatrix.runtime.naming import api_name, dtype_name
 
 SpellTensor = Callable[[torch.Tensor], str]
 CONSTRUCTOR = "_opmatrix_constructor"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opmatrix.catalog.decorators import describe_decorators, dtype_name
+from opmatrix.catalog.decorators import describe_decorators
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, library_opinfos, live_opinfos
 from opmatrix.core.declared import DTYPES_BY_PREFERENCE
 from opmatrix.core.records import OP_DB, OWN_SAMPLES, ProbeSettings, device_type
@@ -17,7 +17,7 @@ from opmatrix.internals import opinfos
 from opmatrix.probe.calls import Call, FunctionCall, ModuleCall
 from opmatrix.probe.samples import Draw, Subject
 from opmatrix.probe.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
-from opmatrix.runtime.naming import torch_attribute
+from opmatrix.runtime.naming import dtype_name, torch_attribute
 from opmatrix.runtime.nested import tensors_in
 
 _SAMPLES_OF_AN_OPINFO = 12

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.core.errors import OpmatrixError, did_you_mean
-from opmatrix.core.messages import Obstacle, diagnose
+from opmatrix.core.messages import ANY_KERNEL, Obstacle, diagnose
 from opmatrix.core.names import Names, aten_base_name
 from opmatrix.core.ranking import Ranking
 from opmatrix.core.records import Measurement, Measurements
@@ -94,7 +94,7 @@ class Reader:
         obstacle, kernel = diagnose(text.rpartition("Error: ")[2])
         if obstacle is Obstacle.OTHER and kernel is None:
             obstacle, kernel = diagnose(text)
-        mentioned = dict.fromkeys(re.findall(r"\baten::\w+(?:\.\w+)?", text))
+        mentioned = dict.fromkeys(re.findall(ANY_KERNEL, text))
         others = tuple(each for each in mentioned if each != kernel)
         question = self._about_kernel(kernel, obstacle) if kernel else self._about_wording(text, obstacle)
         return replace(question, other_kernels=others)

@@ -48,6 +48,10 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64) if is_inexact(tensor) else tensor
+
+
 def tolerance_for(*tensors: torch.Tensor) -> Tolerance:
     """The tolerance of the least precise among them."""
     bits = min(
@@ -100,7 +104,7 @@ def compare(
     inexact = [pair for pair in pairs if is_inexact(pair[1])]
     if not inexact:
         return SAME
-    got, wanted = (torch.cat([_widened(pair[side]) for pair in inexact]) for side in (0, 1))
+    got, wanted = (torch.cat([widen(pair[side]) for pair in inexact]) for side in (0, 1))
     finite = wanted.isfinite()
     if finite.all():
         return _compare_finite(got, wanted, tolerance)
@@ -113,10 +117,6 @@ def compare(
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     return dense.cpu().reshape(-1)
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _compare_finite(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> Comparison:

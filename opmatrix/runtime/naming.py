@@ -1,4 +1,4 @@
-"""From a torch callable to its public spelling. `core.names` takes it from there to a row.
+"""The public spelling of a torch callable or dtype. `core.names` takes a callable from there to a row.
 
 `torch.overrides.resolve_name` will not do: it looks up by equality, under which `torch.mm` is `torch.spmm`, and it
 misses builtins such as the one behind `silu`.
@@ -26,6 +26,10 @@ _BUILTIN_HOMES = {
     "_special": "special",
     "_sparse": "sparse",
 }
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def torch_attribute(dotted: str) -> Any:

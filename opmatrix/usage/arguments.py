@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opmatrix.internals.tracing import Schema, is_jit_tracing, without_torch_function
+from opmatrix.runtime.naming import dtype_name
 from opmatrix.usage.profiles import ONLY_NONE, Profile
 
 
@@ -39,5 +40,5 @@ def _profile(tensor: torch.Tensor | None) -> Profile:
     # While torch.jit.trace runs, reading a size would add nodes to the program's graph.
     if tensor.layout == torch.strided and not tensor.is_nested and not is_jit_tracing():
         sizes = tuple(size if type(size) is int else None for size in tensor.shape)
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor.dtype)
     return Profile(True, False, dtype, str(tensor.device), sizes, tensor.requires_grad and torch.is_grad_enabled())

@@ -90,6 +90,10 @@ class Workspace:
             return self.snapshot.skip_lists
         return self.checkout.skip_lists
 
+    @property
+    def skip_lists_in_evidence(self) -> SkipLists | None:
+        return None if self.evidence == "measured" else self.skip_lists
+
     @cached_property
     def funnel(self) -> Funnel:
         documented = None if self.snapshot and not self.settings.gives_test_files else self.checkout.documented
@@ -97,7 +101,7 @@ class Workspace:
 
     @cached_property
     def declarations(self) -> DeclaredRule:
-        return DeclaredRule(self.names, None if self.evidence == "measured" else self.skip_lists, self.device)
+        return DeclaredRule(self.names, self.skip_lists_in_evidence, self.device)
 
     @cached_property
     def exempt_cells(self) -> dict[tuple[str, str], Exemption]:
@@ -147,7 +151,7 @@ class Workspace:
     def _decide(self, rows: Sequence[str], transforms: Sequence[str], title: str) -> Matrix:
         exempt_cells, declarations = self.exempt_cells, self.declarations  # bad input shows before a long probe
         measured = self.measured(rows, transforms)
-        skip_lists = None if self.evidence == "measured" else self.skip_lists
+        skip_lists = self.skip_lists_in_evidence
         basis = Basis(
             self.catalog.build,
             self.device,
