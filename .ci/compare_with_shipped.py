@@ -2,8 +2,8 @@
 
 import sys
 
-from opmatrix.core.measured import measured_verdict
-from opmatrix.core.snapshot import load_shipped, load_snapshot
+from opmatrix.model.measured import measured_verdict
+from opmatrix.model.snapshot import load_shipped, load_snapshot
 
 fresh = load_snapshot(sys.argv[1])
 shipped = load_shipped(fresh.catalog.build.release)

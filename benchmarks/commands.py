@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from timing import OPMATRIX, Cost, cost, median_cost, yardstick
 
-from opmatrix.core.resources import PACKAGE
-from opmatrix.core.snapshot import shipped_releases
+from opmatrix.model.snapshot import shipped_releases
+from opmatrix.system.resources import PACKAGE
 
 SUMMARY_MEGABYTES = 80
 WARNING = "There is a performance drop because we have not yet implemented the batching rule for aten::histc."

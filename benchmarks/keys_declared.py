@@ -16,13 +16,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from opmatrix.core.records import ACCELERATOR, OP_DB
-from opmatrix.core.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
-from opmatrix.core.verdict import Cause, Source
+from opmatrix.model.causes import Cause
+from opmatrix.model.records import ACCELERATOR, OP_DB
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
+from opmatrix.model.verdict import Source
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
 from opmatrix.skiplists.locate import test_files
 from opmatrix.skiplists.reader import read_skip_lists
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
 
 TRANSFORM_OF_TEST = {transform.test: name for name, transform in TRANSFORMS.items() if transform.test}
 STAGES = {"apis": "apis", "ops": "operators", "outplace": "out_of_place", "care": "cared_about", "tested": "tested"}

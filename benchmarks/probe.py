@@ -4,9 +4,9 @@ import tempfile
 
 from timing import OPMATRIX, cost, yardstick
 
-from opmatrix.core.records import OP_DB
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.model.records import OP_DB
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
 
 catalog = Workspace(Settings()).catalog
 every_opinfo = ",".join({opinfo.name: None for opinfo in catalog.opinfos if opinfo.origin == OP_DB})

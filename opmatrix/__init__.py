@@ -6,15 +6,15 @@ The names in `__all__` are the public API. Everything in the subpackages may cha
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opmatrix.core.version import __version__
+from opmatrix.system.version import __version__
 
 if TYPE_CHECKING:
-    from opmatrix.api import Operator, OperatorSet
     from opmatrix.checker.findings import Blocker, CheckReport, Fix, ModelError, Submodule, TransformResult
     from opmatrix.checker.run import check
-    from opmatrix.core.errors import OpmatrixError
-    from opmatrix.core.verdict import Support, Verdict
-    from opmatrix.usage.tracing import trace
+    from opmatrix.model.verdict import Support, Verdict
+    from opmatrix.operators import Operator, OperatorSet
+    from opmatrix.system.errors import OpmatrixError
+    from opmatrix.tracer.tracing import trace
 
 __all__ = [
     "Blocker",
@@ -38,13 +38,13 @@ _HOMES = {
     **dict.fromkeys(
         ("Blocker", "CheckReport", "Fix", "ModelError", "Submodule", "TransformResult"), "opmatrix.checker.findings"
     ),
-    "Operator": "opmatrix.api",
-    "OperatorSet": "opmatrix.api",
-    "OpmatrixError": "opmatrix.core.errors",
-    "Support": "opmatrix.core.verdict",
-    "Verdict": "opmatrix.core.verdict",
+    "Operator": "opmatrix.operators",
+    "OperatorSet": "opmatrix.operators",
+    "OpmatrixError": "opmatrix.system.errors",
+    "Support": "opmatrix.model.verdict",
+    "Verdict": "opmatrix.model.verdict",
     "check": "opmatrix.checker.run",
-    "trace": "opmatrix.usage.tracing",
+    "trace": "opmatrix.tracer.tracing",
 }
 
 

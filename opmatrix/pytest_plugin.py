@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.usage.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.tracer.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
 
 if TYPE_CHECKING:
-    from opmatrix.usage.tracing import Session
+    from opmatrix.tracer.tracing import Session
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,7 +30,7 @@ class _Tracer:
     """One trace for each process that runs tests, relabelled at each test, so that a fixture's threads stay in it."""
 
     def __init__(self, config: pytest.Config) -> None:
-        from opmatrix.usage.database import prepare
+        from opmatrix.tracer.database import prepare
 
         self._config = config
         self._session: Session | None = None
@@ -43,7 +43,7 @@ class _Tracer:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
-        from opmatrix.usage.tracing import Session, plan_trace
+        from opmatrix.tracer.tracing import Session, plan_trace
 
         label, file = item.nodeid, item.nodeid.partition("::")[0]
         if self._session:

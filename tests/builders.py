@@ -1,9 +1,9 @@
 """Small made-up catalogs and snapshots, for tests that need no torch."""
 
-from opmatrix.core.records import Api, Build, Catalog, Failure, Measurement, OpInfo, ProbeSettings
-from opmatrix.core.snapshot import new_snapshot, save_snapshot
-from opmatrix.core.transforms import DEFAULT_TRANSFORMS
-from opmatrix.core.verdict import Cause
+from opmatrix.model.causes import Cause
+from opmatrix.model.records import Api, Build, Catalog, Failure, Measurement, OpInfo, ProbeSettings
+from opmatrix.model.snapshot import new_snapshot, save_snapshot
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS
 
 FLOATS = {"cpu": ("float32", "float64")}
 

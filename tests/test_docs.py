@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from opmatrix.cli.main import COMMANDS
-from opmatrix.core.snapshot import load_shipped, shipped_releases
+from opmatrix.model.snapshot import load_shipped, shipped_releases
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

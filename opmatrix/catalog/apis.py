@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from opmatrix.catalog.sources import functions_by_row
-from opmatrix.core.names import short_name
-from opmatrix.core.records import Api
-from opmatrix.runtime.naming import members, torch_attribute
+from opmatrix.engine.naming import members, torch_attribute
+from opmatrix.model.names import short_name
+from opmatrix.model.records import Api
 
 # Python's operators whose methods torch names otherwise.
 _PROTOCOL = {

@@ -7,9 +7,9 @@ import msgspec
 
 from opmatrix.catalog.fingerprint import files_fingerprint
 from opmatrix.catalog.load import Collected
-from opmatrix.core.children import claim_stdout
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.messages import brief
+from opmatrix.model.messages import brief
+from opmatrix.system.children import claim_stdout
+from opmatrix.system.errors import OpmatrixError
 
 
 def main() -> None:

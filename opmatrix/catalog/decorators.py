@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from opmatrix.core.records import KNOWN_DEVICES, OTHER_DEVICES, Declaration
-from opmatrix.runtime.naming import dtype_name
+from opmatrix.engine.naming import dtype_name
+from opmatrix.model.records import KNOWN_DEVICES, OTHER_DEVICES, Declaration
 
 _Kind = Literal["xfail", "skip", "only", "tolerance", "other", "unresolved"]
 _DEVICES = (*KNOWN_DEVICES, OTHER_DEVICES)

@@ -7,8 +7,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from opmatrix.core.cache import digest
-from opmatrix.core.errors import OpmatrixError
+from opmatrix.system.cache import digest
+from opmatrix.system.errors import OpmatrixError
 
 # Large parts of torch that neither define nor test eager operators.
 _UNRELATED = frozenset(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import msgspec
 
 from opmatrix.catalog.fingerprint import files_fingerprint, module_fingerprint, torch_fingerprint
-from opmatrix.core.cache import Cache, digest, own_files
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.records import Catalog
+from opmatrix.model.records import Catalog
+from opmatrix.system.cache import Cache, digest, own_files
+from opmatrix.system.errors import OpmatrixError
 
 
 class Collected(msgspec.Struct):
@@ -26,7 +26,7 @@ class Installation(NamedTuple):
 
 def load_installation(cache: Cache, imports: Sequence[str], opinfos: Sequence[str]) -> Installation:
     modules = [*imports, *(source.partition(":")[0] for source in opinfos)]
-    own = own_files("catalog", "internals", "runtime")
+    own = own_files("catalog", "internals", "engine", "model")
     key = digest(torch_fingerprint(), imports, opinfos, [module_fingerprint(module) for module in modules], own)
     collected = cache.get(
         "catalog",
@@ -42,7 +42,7 @@ def _collect(imports: Sequence[str], opinfos: Sequence[str]) -> Collected:
     """In a child, because importing torch's test database reseeds torch and freezes its backend flags."""
     import tempfile
 
-    from opmatrix.core.children import last_words, start_child
+    from opmatrix.system.children import last_stderr_line, start_child
 
     with tempfile.TemporaryFile() as log, start_child("opmatrix.catalog.collect", log) as child:
         try:
@@ -51,7 +51,7 @@ def _collect(imports: Sequence[str], opinfos: Sequence[str]) -> Collected:
             child.kill()
         if child.wait() or not output:
             raise OpmatrixError(
-                f"reading the installed torch failed with status {child.returncode}: {last_words(log)} "
+                f"reading the installed torch failed with status {child.returncode}: {last_stderr_line(log)} "
                 'Check that `python -c "import torch"` works, and reinstall torch if not.'
             )
     reply: Collected | str = msgspec.json.decode(output, type=Collected | str)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from opmatrix.engine.naming import torch_attribute
 from opmatrix.internals import opinfos
-from opmatrix.runtime.naming import torch_attribute
 
 _Make = Callable[..., torch.Tensor]
 _Calls = Callable[[_Make], list[tuple[Any, ...]]]

@@ -6,10 +6,10 @@ from types import ModuleType
 from typing import Any
 
 from opmatrix.catalog.own_samples import own_opinfos
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.messages import brief
-from opmatrix.core.records import OP_DB, OWN_SAMPLES
 from opmatrix.internals import opinfos
+from opmatrix.model.messages import brief
+from opmatrix.model.records import OP_DB, OWN_SAMPLES
+from opmatrix.system.errors import OpmatrixError
 
 
 def live_opinfos(imports: Sequence[str], libraries: Sequence[str]) -> list[tuple[str, Any]]:

@@ -16,8 +16,9 @@ from opmatrix.checker.references import Judgement, looped_samples
 from opmatrix.checker.replay import has_surrogate_gradient, judge_call, kernel_behind, predict
 from opmatrix.checker.subject import Subject
 from opmatrix.checker.transforms import Transform
-from opmatrix.core.names import aten_base_name
 from opmatrix.internals.instruments import FAST_PATH_KERNELS
+from opmatrix.model.causes import Cause
+from opmatrix.model.names import aten_base_name
 
 
 class _Prediction(NamedTuple):
@@ -148,7 +149,7 @@ class Blame:
 
 
 def wrong_result(site: Site, miss: str, operator: str | None = None, kernel: str | None = None) -> Blocker:
-    return Blocker(operator, kernel, site.module, site.where, "wrong_result", "wrong", "observed", False, miss)
+    return Blocker(operator, kernel, site.module, site.where, Cause.WRONG_RESULT, "wrong", "observed", False, miss)
 
 
 def operator_at(event: Event, recording: Recording) -> str | None:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from torch import nn
 
-from opmatrix.checker.findings import Blocker, BlockerCause, Outcome
+from opmatrix.checker.findings import Blocker, Outcome
 from opmatrix.checker.places import Places, Site, Trail, frames_of, live_frames
-from opmatrix.core.files import readable
-from opmatrix.core.messages import Obstacle, brief, diagnose
+from opmatrix.engine.observe import observe
 from opmatrix.internals.instruments import FAST_PATH_KERNELS
-from opmatrix.runtime.observe import observe
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import brief, classify
+from opmatrix.system.files import readable
 
 _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _ABOUT_THE_CALL = ("randomness", "mutation", "data_dependent", "autograd_function", "wrong_result")
@@ -22,7 +23,7 @@ class Event(NamedTuple):
     """An error or a fallback warning."""
 
     outcome: Outcome
-    cause: BlockerCause
+    cause: Cause
     kernel: str | None
     message: str
     trail: Trail
@@ -56,11 +57,11 @@ class Run(NamedTuple):
 
 
 def _event(outcome: Outcome, text: str, message: str, trail: Trail, places: Places) -> Event:
-    obstacle, kernel = diagnose(text)
+    obstacle, kernel = classify(text)
     # On its fast path, an encoder packs a padded batch into a nested tensor, which no transform takes.
     in_encoder = trail.site.module is not None and isinstance(places.modules[trail.site.module], _HAVE_FAST_PATHS)
     fast_path = kernel in FAST_PATH_KERNELS or (in_encoder and "NestedTensor" in text)
-    return Event(outcome, "fast_path" if fast_path else obstacle.value, kernel, message, trail)
+    return Event(outcome, Cause.FAST_PATH if fast_path else obstacle, kernel, message, trail)
 
 
 def watch(call: Callable[[], Any], places: Places) -> Run:
@@ -68,8 +69,8 @@ def watch(call: Callable[[], Any], places: Places) -> Run:
     fallbacks: dict[Event, None] = {}
 
     def show(message: Warning | str, *rest: Any, **more: Any) -> None:
-        obstacle, kernel = diagnose(str(message))
-        if obstacle is Obstacle.FALLBACK:
+        obstacle, kernel = classify(str(message))
+        if obstacle is Cause.FALLBACK:
             summary = f"{kernel} has no batching rule, so it runs once for each sample"
             fallbacks[_event("fallback", str(message), summary, places.trail(live_frames()), places)] = None
 

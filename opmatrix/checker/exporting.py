@@ -24,11 +24,11 @@ from opmatrix.checker.recording import Call, Origin, Recorder, Recording, signat
 from opmatrix.checker.references import PLAIN_RUN, Judgement
 from opmatrix.checker.replay import kernel_behind
 from opmatrix.checker.subject import Holder, Setup, Subject
-from opmatrix.core.messages import brief
-from opmatrix.core.progress import progress
-from opmatrix.runtime.compare import compare
-from opmatrix.runtime.nested import attributes, distinct_tensors, substituted, tensors_in
-from opmatrix.runtime.observe import observe
+from opmatrix.engine.compare import compare
+from opmatrix.engine.nested import attributes, distinct_tensors, substituted, tensors_in
+from opmatrix.engine.observe import observe
+from opmatrix.model.messages import brief
+from opmatrix.system.progress import progress
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opmatrix.core.errors import OpmatrixError, did_you_mean
-from opmatrix.core.files import MEGABYTE, decode, read_bytes, unix_lines
-from opmatrix.core.messages import brief
+from opmatrix.model.messages import brief
+from opmatrix.system.errors import OpmatrixError, did_you_mean
+from opmatrix.system.files import MEGABYTE, decode, read_bytes, unix_lines
 
 SIZE_LIMIT = 16 * MEGABYTE
 _FORM = "Write FILE.py:FUNCTION or module:function."

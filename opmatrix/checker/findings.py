@@ -5,25 +5,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from opmatrix.core.errors import OpmatrixError, did_you_mean
-from opmatrix.core.text import json_text
+from opmatrix.model.causes import Cause
+from opmatrix.system.errors import OpmatrixError, did_you_mean
+from opmatrix.system.text import json_text
 
 Outcome = Literal["works", "fallback", "raises", "wrong"]
 OUTCOMES_BEST_FIRST: tuple[Outcome, ...] = ("works", "fallback", "raises", "wrong")
-
-BlockerCause = Literal[
-    "fallback",
-    "no_batching_rule",
-    "no_forward_ad",
-    "no_derivative",
-    "randomness",
-    "mutation",
-    "data_dependent",
-    "autograd_function",
-    "fast_path",
-    "wrong_result",
-    "other",
-]
 
 
 class ModelError(OpmatrixError):
@@ -39,7 +26,7 @@ class Blocker(Struct, frozen=True):
     """The first of `modules`. The model itself is the empty name."""
     where: str | None
     """`file:line` of the call; for a backward kernel, of its forward call."""
-    cause: BlockerCause
+    cause: Cause
     outcome: Outcome
     """What this blocker alone does to the transform."""
     evidence: Literal["observed", "predicted"]

@@ -10,7 +10,7 @@ from opmatrix.checker.remedies import Remedy, as_code, remedies_for
 from opmatrix.checker.session import Session
 from opmatrix.checker.subject import Setup, Subject
 from opmatrix.checker.transforms import EXPORT
-from opmatrix.core.progress import progress
+from opmatrix.system.progress import progress
 
 MAX_TRIALS = 40
 _rank = OUTCOMES_BEST_FIRST.index

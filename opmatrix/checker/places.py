@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from opmatrix.core.files import readable
-from opmatrix.core.names import short_name
+from opmatrix.engine.naming import api_name
 from opmatrix.internals.instruments import is_backward_frame
-from opmatrix.runtime.naming import api_name
+from opmatrix.model.names import short_name
+from opmatrix.system.files import readable
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = tuple(os.path.join(_TORCH, "nn", folder) + os.sep for folder in ("modules", "utils"))

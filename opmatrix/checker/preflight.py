@@ -10,10 +10,10 @@ from opmatrix.checker.problem import real_outputs
 from opmatrix.checker.recording import Recorder, Recording
 from opmatrix.checker.subject import Setup, Subject
 from opmatrix.checker.transforms import TRANSFORMS
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.messages import brief
-from opmatrix.runtime.nested import tensors_in
-from opmatrix.runtime.observe import Observation, observe
+from opmatrix.engine.nested import tensors_in
+from opmatrix.engine.observe import Observation, observe
+from opmatrix.model.messages import brief
+from opmatrix.system.errors import OpmatrixError
 
 
 def _try_sample(subject: Subject, setup: Setup) -> Observation:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opmatrix.runtime.compare import is_inexact
-from opmatrix.runtime.nested import tensors_in, with_tensors
+from opmatrix.engine.compare import is_inexact
+from opmatrix.engine.nested import tensors_in, with_tensors
 
 
 def real_outputs(output: Any) -> list[Tensor]:

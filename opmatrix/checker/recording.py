@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from opmatrix.checker.places import Site, live_frames, operator_name
 from opmatrix.checker.problem import Problem
 from opmatrix.checker.subject import Subject
+from opmatrix.engine.compare import is_inexact
+from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in
 from opmatrix.internals.instruments import storage_key
-from opmatrix.runtime.compare import is_inexact
-from opmatrix.runtime.nested import distinct_tensors, substituted, tensors_in
 
 _METADATA = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "storage_offset", "__len__"}
 _METADATA |= {"is_contiguous", "is_floating_point", "is_complex", "get_device", "__hash__", "_set_grad_enabled"}

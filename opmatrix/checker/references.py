@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opmatrix.checker.problem import Problem, directions, doubled, real_outputs
 from opmatrix.checker.transforms import Transform
-from opmatrix.runtime.compare import (
+from opmatrix.engine.compare import (
     DOUBLE,
     SAME,
     Agreement,
@@ -20,8 +20,8 @@ from opmatrix.runtime.compare import (
     compare_types,
     tolerance_for,
 )
-from opmatrix.runtime.nested import tensors_in
-from opmatrix.runtime.observe import observe
+from opmatrix.engine.nested import tensors_in
+from opmatrix.engine.observe import observe
 
 MAX_LOOPED_SAMPLES = 16
 LOOP, AUTOGRAD, DIFFERENCES, PLAIN_RUN = "a loop", "ordinary autograd", "finite differences", "a plain run"

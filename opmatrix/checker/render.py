@@ -7,8 +7,8 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from opmatrix.checker.findings import Blocker, CheckReport, Fix, Submodule, TransformResult
-from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import code_span, first_few, markdown_table, markdown_text, one_line, plural
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import code_span, first_few, markdown_table, markdown_text, one_line, plural
 
 _CAUSES = {
     "fallback": "slow fallback",

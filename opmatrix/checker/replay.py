@@ -13,10 +13,11 @@ from opmatrix.checker.problem import Problem, default_loss, directions, real_out
 from opmatrix.checker.recording import Call, Origin
 from opmatrix.checker.references import Judgement, judge
 from opmatrix.checker.transforms import Transform
+from opmatrix.engine.compare import is_inexact
+from opmatrix.engine.nested import tensors_in
+from opmatrix.engine.observe import observe
 from opmatrix.internals.instruments import kernels_of
-from opmatrix.runtime.compare import is_inexact
-from opmatrix.runtime.nested import tensors_in
-from opmatrix.runtime.observe import observe
+from opmatrix.model.causes import Cause
 
 _FULL_JACOBIAN_SIZE = 64
 _TAGS_BY_CAUSE = {
@@ -98,7 +99,7 @@ def predict(call: Call, transform: Transform, randomness: str, values: bool) -> 
     if values and transform.forward and call.grad_enabled and len(problem.wrt) > 1:
         own = observe(lambda: judge(transform, problem, run.value, thorough=False)).value
         if own and own.certain and not own.of_types:
-            return (*run.events, Event("wrong", "wrong_result", None, own.miss, Trail()))
+            return (*run.events, Event("wrong", Cause.WRONG_RESULT, None, own.miss, Trail()))
     return run.events
 
 

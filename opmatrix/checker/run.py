@@ -14,9 +14,9 @@ from opmatrix.checker.session import Session
 from opmatrix.checker.state import State
 from opmatrix.checker.subject import Setup, Subject
 from opmatrix.checker.transforms import DEFAULT_NAMES, TRANSFORMS, parse_names
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.progress import progress
-from opmatrix.core.records import minor_version
+from opmatrix.model.records import minor_version
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.progress import progress
 
 
 def check(

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import nn
 
-from opmatrix.runtime.nested import attributes
+from opmatrix.engine.nested import attributes
 
 _SEARCH_DEPTH = 6
 _SEARCH_WIDTH = 10_000

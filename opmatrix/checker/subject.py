@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from opmatrix.checker.places import Places, enter
 from opmatrix.checker.problem import Problem, default_loss
 from opmatrix.checker.state import State, reachable
-from opmatrix.core.errors import OpmatrixError, did_you_mean
-from opmatrix.runtime.nested import distinct_tensors, named_tensors, substituted
+from opmatrix.engine.nested import distinct_tensors, named_tensors, substituted
+from opmatrix.system.errors import OpmatrixError, did_you_mean
 
 
 @dataclass(frozen=True)

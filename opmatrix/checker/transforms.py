@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, func
 
 from opmatrix.checker.problem import Problem
-from opmatrix.core.errors import OpmatrixError, did_you_mean
-from opmatrix.core.text import comma_separated
-from opmatrix.runtime.nested import tensors_in
+from opmatrix.engine.nested import tensors_in
+from opmatrix.system.errors import OpmatrixError, did_you_mean
+from opmatrix.system.text import comma_separated
 
 EXPORT = "export"
 

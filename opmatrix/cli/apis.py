@@ -5,19 +5,19 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
+from opmatrix.analysis import apis
+from opmatrix.analysis.document import SCHEMA
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.funnel import Funnel
-from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import json_text
-from opmatrix.report import apis
-from opmatrix.report.apis_page import apis_csv, apis_markdown, apis_text
-from opmatrix.report.document import SCHEMA
-from opmatrix.report.formats import format_of
-from opmatrix.report.wording import describe_basis
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.model.funnel import Funnel
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import json_text
+from opmatrix.views.apis import apis_csv, apis_markdown, apis_text
+from opmatrix.views.formats import format_of
+from opmatrix.views.wording import describe_basis
 
 
 @click.command(

@@ -5,15 +5,15 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
+from opmatrix.analysis.audit import audit
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.output import fail_gate
 from opmatrix.cli.pages import emit_page, page_options
-from opmatrix.core.matrix import Matrix
-from opmatrix.core.text import plural
-from opmatrix.report.audit import audit
-from opmatrix.report.audit_page import audit_page
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.model.matrix import Matrix
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.system.text import plural
+from opmatrix.views.audit import audit_page
 
 
 @click.command(

@@ -9,9 +9,9 @@ import click
 from opmatrix.checker.limits import MAX_JACOBIAN
 from opmatrix.cli.options import examples, format_option, output_option
 from opmatrix.cli.output import emit
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.terminal import Terminal
-from opmatrix.report.formats import format_of
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.terminal import Terminal
+from opmatrix.views.formats import format_of
 
 _FORMATS = ("text", "markdown", "json")
 

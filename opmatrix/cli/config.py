@@ -4,9 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from opmatrix.core import toml
-from opmatrix.core.errors import OpmatrixError, suggest_choices
-from opmatrix.core.files import read_text
+from opmatrix.system import toml
+from opmatrix.system.errors import OpmatrixError, suggest_choices
+from opmatrix.system.files import read_text
 
 
 def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:

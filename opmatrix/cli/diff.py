@@ -7,10 +7,10 @@ import click
 from opmatrix.cli.options import CACHE, EXEMPTIONS, SELECTION, examples, with_settings
 from opmatrix.cli.output import fail_gate
 from opmatrix.cli.pages import emit_page, page_options
-from opmatrix.core.text import plural
-from opmatrix.report.diff_page import diff_page
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.sides import diff_of
+from opmatrix.project.settings import Settings
+from opmatrix.project.sides import diff_of
+from opmatrix.system.text import plural
+from opmatrix.views.diff import diff_page
 
 
 @click.command(

@@ -5,19 +5,19 @@ from pathlib import Path
 
 import click
 
+from opmatrix.analysis.explanation import build_explanation
+from opmatrix.analysis.question import Reader
+from opmatrix.analysis.releases import load_releases
 from opmatrix.cli.options import EVIDENCE, WEIGHING, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import MEGABYTE, decode, readable
-from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import json_text
-from opmatrix.report.explanation import build_explanation
-from opmatrix.report.explanation_page import explanation_text, repro_scripts
-from opmatrix.report.formats import format_of
-from opmatrix.report.question import Reader
-from opmatrix.report.releases import load_releases
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import MEGABYTE, decode, readable
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import json_text
+from opmatrix.views.explanation import explanation_text, repro_scripts
+from opmatrix.views.formats import format_of
 
 PASTE_LIMIT = MEGABYTE
 

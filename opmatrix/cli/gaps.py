@@ -4,12 +4,12 @@ from pathlib import Path
 
 import click
 
+from opmatrix.analysis.gaps import find_gaps
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.pages import emit_page, page_options
-from opmatrix.report.gaps import find_gaps
-from opmatrix.report.gaps_page import gaps_page
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.views.gaps import gaps_page
 
 
 @click.command(

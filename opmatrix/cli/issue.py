@@ -8,12 +8,12 @@ import click
 
 from opmatrix.cli.options import EVIDENCE, PATH, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit
-from opmatrix.core.errors import OpmatrixError, warn
-from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import plural
+from opmatrix.project.settings import Settings
+from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import plural
 from opmatrix.tracker.limits import BODY_LIMIT, MAX_WAIT
 from opmatrix.tracker.markers import DEFAULT_NAME, block_name
-from opmatrix.workspace.settings import Settings
 
 if TYPE_CHECKING:
     from opmatrix.tracker.address import Address
@@ -124,8 +124,8 @@ def _connect(target: str, create: bool, write: bool, max_wait: int) -> "tuple[Ad
 
 
 def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool) -> "Merger":
+    from opmatrix.project.workspace import Workspace
     from opmatrix.tracker.merge import Merger, refusal_to_publish
-    from opmatrix.workspace.workspace import Workspace
 
     matrix = Workspace(settings).matrix()
     if refusal := "" if force else refusal_to_publish(matrix):

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import click
 
-from opmatrix.core.errors import INTERRUPTED, OpmatrixError, OpmatrixWarning, did_you_mean
-from opmatrix.core.version import __version__
+from opmatrix.system.errors import INTERRUPTED, OpmatrixError, OpmatrixWarning, did_you_mean
+from opmatrix.system.version import __version__
 
 BAD_INPUT = 2
 _RUN_USERS_CODE = ("trace", "check")

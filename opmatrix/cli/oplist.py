@@ -9,8 +9,8 @@ import click
 
 from opmatrix.cli.options import PATH, examples, spare_traces
 from opmatrix.cli.output import emit
-from opmatrix.core.files import readable
-from opmatrix.core.text import comma_separated
+from opmatrix.system.files import readable
+from opmatrix.system.text import comma_separated
 
 _TAKES_MANY = ("--models-yaml-path", "--models_yaml_path")
 
@@ -51,7 +51,7 @@ def _names(context: click.Context, option: click.Parameter, values: tuple[str, .
 
 
 def _operators(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    from opmatrix.usage.build_inputs import operator_name
+    from opmatrix.oplist.build_inputs import operator_name
 
     try:
         return [operator_name(word) for word in _words(context, option, values) or ()]
@@ -99,9 +99,9 @@ def command(usage: tuple[Path, ...], labels: tuple[str, ...], output_path: Path 
 
     Every long flag may also be spelled with underscores.
     """
-    from opmatrix.usage import selective
-    from opmatrix.usage.build_inputs import read_dependency_graph, read_model
-    from opmatrix.usage.database import read_usage
+    from opmatrix.oplist import selective
+    from opmatrix.oplist.build_inputs import read_dependency_graph, read_model
+    from opmatrix.tracer.database import read_usage
 
     rule = selective.Rule(
         given["rule_name"],

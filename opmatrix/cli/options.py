@@ -9,10 +9,10 @@ import click
 from click.core import ParameterSource
 
 from opmatrix.cli.config import find_config
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.ranking import WEIGHTS
-from opmatrix.core.text import comma_separated
-from opmatrix.workspace.settings import SELECTORS, Settings
+from opmatrix.model.ranking import WEIGHTS
+from opmatrix.project.settings import SELECTORS, Settings
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.text import comma_separated
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -156,7 +156,7 @@ def format_option(*formats: str, default: str | None = None) -> Callable[[F], F]
 def spare_traces(context: click.Context, option: click.Parameter, output: Path | None) -> Path | None:
     """`trace -o usage.db` makes the same `-o` an easy slip in the next command, which would cost the whole trace."""
     if output is not None and not context.resilient_parsing:
-        from opmatrix.usage.database import is_database
+        from opmatrix.tracer.database import is_database
 
         if is_database(output):
             raise OpmatrixError(f"{output}: this is a database, and the output would replace it. Name another file.")

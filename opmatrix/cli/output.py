@@ -6,8 +6,8 @@ from typing import NoReturn
 
 import click
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import write_atomically
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import write_atomically
 
 
 def emit(text: str, output: Path | None = None) -> None:

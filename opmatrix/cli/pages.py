@@ -8,10 +8,10 @@ import click
 
 from opmatrix.cli.options import format_option, output_option
 from opmatrix.cli.output import emit
-from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import json_text
-from opmatrix.report.formats import format_of
-from opmatrix.report.sections import Page, page_markdown, page_text
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import json_text
+from opmatrix.views.formats import format_of
+from opmatrix.views.sections import Page, page_markdown, page_text
 
 _FORMATS = ("text", "markdown", "json")
 _ROWS_AS_TEXT = 25

@@ -7,16 +7,17 @@ import click
 
 from opmatrix.cli import options
 from opmatrix.cli.output import emit
-from opmatrix.core.declared import ANY_DEVICE
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.measured import measured_verdict
-from opmatrix.core.snapshot import Snapshot, encode_snapshot, new_snapshot, save_snapshot
-from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import plural
-from opmatrix.core.verdict import FAILURES_WORST_FIRST, Cause, Support
-from opmatrix.workspace.measuring import probe_here
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.declared import ANY_DEVICE
+from opmatrix.model.measured import measured_verdict
+from opmatrix.model.snapshot import Snapshot, encode_snapshot, new_snapshot, save_snapshot
+from opmatrix.model.verdict import Support
+from opmatrix.project.measuring import probe_here
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import plural
 
 
 @click.command(
@@ -93,7 +94,7 @@ def _overview(snapshot: Snapshot, transforms: tuple[str, ...], terminal: Termina
         f"{snapshot.settings.device}, {snapshot.settings.dtype}. No exemptions are applied here."
     )
     header = ["transform", "yes", *map(str, FAILURES_WORST_FIRST), "unknown"]
-    parts = [terminal.wrap(title), terminal.table(header, rows, "lrrrrrr")]
+    parts = [terminal.wrap(title), terminal.table(header, rows, "l" + "r" * (len(header) - 1))]
     if wrong:
         parts.append(terminal.wrap(f"Wrong results: {', '.join(sorted(wrong))}. See `opmatrix explain NAME --repro`."))
     return "\n\n".join(parts)

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import click
 
+from opmatrix.analysis.document import report_document
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.text import json_text
-from opmatrix.report.document import report_document
-from opmatrix.report.formats import format_of
-from opmatrix.report.full import report_csv, report_markdown
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.text import json_text
+from opmatrix.views.formats import format_of
+from opmatrix.views.full import report_csv, report_markdown
 
 _FORMATS = ("markdown", "html", "csv", "json")
 
@@ -44,7 +44,7 @@ def command(settings: Settings, template: Path | None, output_format: str | None
         case "csv":
             text = report_csv(matrix)
         case "html":
-            from opmatrix.report.html import render_html
+            from opmatrix.views.html import render_html
 
             text = render_html(matrix, template)
         case _:

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import click
 
+from opmatrix.analysis.document import ForwardAd, summary_document
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit, fail_gate
-from opmatrix.core.matrix import Matrix
-from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import json_text
-from opmatrix.report.document import ForwardAd, summary_document
-from opmatrix.report.formats import format_of
-from opmatrix.report.summary import below_threshold, summary_context, summary_csv, summary_text
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.model.matrix import Matrix
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import json_text
+from opmatrix.views.formats import format_of
+from opmatrix.views.summary import below_threshold, summary_context, summary_csv, summary_text
 
 
 def _percentage(text: str) -> float:
@@ -70,7 +70,7 @@ def command(
         case "csv":
             text = summary_csv(matrix, figures)
         case "markdown":
-            from opmatrix.report.templating import render
+            from opmatrix.views.templating import render
 
             text = render("summary.md.j2", summary_context(matrix, limit, figures))
         case _:
@@ -83,7 +83,7 @@ def command(
 
 
 def _forward_ad(workspace: Workspace, matrix: Matrix) -> ForwardAd:
-    from opmatrix.report.apis import forward_ad_figures, narrow
+    from opmatrix.analysis.apis import forward_ad_figures, narrow
 
     rows = [row.name for row in matrix.rows]
     under_jvp = matrix if "jvp" in matrix.transforms else workspace.matrix(rows, ["jvp"])

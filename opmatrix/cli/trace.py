@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from opmatrix.cli.options import PATH, examples
-from opmatrix.usage.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
+from opmatrix.tracer.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
 
 
 class _TraceCommand(click.Command):
@@ -52,7 +52,7 @@ def command(
 
     Its output and its exit status are passed on. Options of opmatrix come before the program.
     """
-    from opmatrix.usage.program import Program, run_traced
+    from opmatrix.tracer.program import Program, run_traced
 
     if str(output) == "-":
         raise click.BadParameter("a database cannot go to stdout. Name a file.", param_hint="-o")

@@ -6,8 +6,8 @@ import click
 
 from opmatrix.cli.options import CACHE, PATH, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit
-from opmatrix.report.formats import format_of
-from opmatrix.workspace.settings import Settings
+from opmatrix.project.settings import Settings
+from opmatrix.views.formats import format_of
 
 _FORMATS = ("text", "json", "csv")
 
@@ -34,12 +34,12 @@ def command(
     settings: Settings,
 ) -> None:
     """List the APIs, ATen operators and shapes that a trace recorded, and how much of torch's API that covers."""
-    from opmatrix.core.terminal import Terminal
-    from opmatrix.core.text import json_text
-    from opmatrix.usage.database import read_usage
-    from opmatrix.usage.listing import overview_csv, overview_text
-    from opmatrix.usage.overview import build_overview
-    from opmatrix.workspace.workspace import Workspace
+    from opmatrix.analysis.usage import build_overview
+    from opmatrix.project.workspace import Workspace
+    from opmatrix.system.terminal import Terminal
+    from opmatrix.system.text import json_text
+    from opmatrix.tracer.database import read_usage
+    from opmatrix.views.usage import overview_csv, overview_text
 
     usage = read_usage(databases, labels=labels, profiles=shapes)
     overview = build_overview(usage, Workspace(settings).names, missed=missed)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from opmatrix.core.errors import OpmatrixError
+from opmatrix.system.errors import OpmatrixError
 
 
 def find(dotted: str) -> Any:

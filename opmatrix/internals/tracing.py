@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmatrix.core.errors import OpmatrixError
 from opmatrix.internals.lookup import find, require
+from opmatrix.system.errors import OpmatrixError
 
 _APIS = "tracing API calls"
 _ATEN = "tracing ATen operators"

@@ -7,15 +7,15 @@ from functools import cached_property
 import torch
 from torch.func import vmap
 
-from opmatrix.core.messages import Obstacle, brief, diagnose
-from opmatrix.core.verdict import Cause
+from opmatrix.engine.compare import SINGLE, Tolerance, compare, compare_types, identical, tolerance_for
+from opmatrix.engine.observe import Observation, observe
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import brief, classify
 from opmatrix.probe import repro
 from opmatrix.probe.doubts import doubt_about, has_repeated_indices, looks_half_precision
 from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
 from opmatrix.probe.problem import Problem, Tensors
 from opmatrix.probe.watch import Watch
-from opmatrix.runtime.compare import SINGLE, Tolerance, compare, compare_types, identical, tolerance_for
-from opmatrix.runtime.observe import Observation, observe
 
 RANDOMNESS = 'randomness="different"'
 BY_TYPE = "judged by shape and dtype alone"
@@ -107,7 +107,7 @@ def judge_batching(problem: Problem, in_double: Callable[[], Problem], watch: Wa
                 trials.append(inconclusive(f"its tensors cannot be stacked ({brief(trouble, 100)})"))
                 continue
             message = str(observation.error or "")
-            if message and not problem.is_random and diagnose(message).obstacle is Obstacle.RANDOMNESS:
+            if message and not problem.is_random and classify(message).cause is Cause.RANDOMNESS:
                 # It drew no numbers this time, as with p=0, and vmap asks all the same.
                 random = replace(problem, is_random=True)
                 return judge_batching(random, lambda: replace(in_double(), is_random=True), watch)

@@ -9,9 +9,9 @@ import torch
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
+from opmatrix.engine.naming import api_name
+from opmatrix.engine.nested import named_tensors, tensors_in, with_tensors
 from opmatrix.probe.spelling import SpellTensor, spell, spell_arguments, spell_tensor, tensor_type
-from opmatrix.runtime.naming import api_name
-from opmatrix.runtime.nested import named_tensors, tensors_in, with_tensors
 
 
 class Source(NamedTuple):

@@ -8,15 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.func import jvp, vjp
 
-from opmatrix.core.messages import brief
-from opmatrix.core.verdict import Cause
-from opmatrix.probe import repro
-from opmatrix.probe.doubts import doubt_about, has_repeated_indices, overwrites
-from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
-from opmatrix.probe.problem import Problem, Tensors, directions
-from opmatrix.probe.repro import Mode
-from opmatrix.probe.watch import Watch
-from opmatrix.runtime.compare import (
+from opmatrix.engine.compare import (
     DOUBLE,
     HALF,
     SINGLE,
@@ -28,7 +20,15 @@ from opmatrix.runtime.compare import (
     tolerance_for,
     widen,
 )
-from opmatrix.runtime.observe import Observation, observe
+from opmatrix.engine.observe import Observation, observe
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import brief
+from opmatrix.probe import repro
+from opmatrix.probe.doubts import doubt_about, has_repeated_indices, overwrites
+from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive, raised
+from opmatrix.probe.problem import Problem, Tensors, directions
+from opmatrix.probe.repro import Mode
+from opmatrix.probe.watch import Watch
 
 _STEPS = {DOUBLE: (1e-6, 2e-5), SINGLE: (1e-2, 2e-2), HALF: (0.25, 0.5)}
 _SLIGHT = "the derivative is off by little more than rounding"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from opmatrix.engine.compare import DOUBLE, compare, identical, is_inexact, tolerance_for
 from opmatrix.probe.problem import Problem, Tensors, directions
-from opmatrix.runtime.compare import DOUBLE, compare, identical, is_inexact, tolerance_for
 
 _MOST_ELEMENTS_TRIED = 2000
 _Function = Callable[..., Tensors]

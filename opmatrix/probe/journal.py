@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-from opmatrix.core.cache import seal, unseal
-from opmatrix.core.records import Measurement, Measurements
+from opmatrix.model.records import Measurement, Measurements
+from opmatrix.system.cache import seal, unseal
 
 
 class _Line(NamedTuple):

@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from opmatrix.core.messages import brief
-from opmatrix.core.records import Failure, Measurement, ProbeSettings
-from opmatrix.core.transforms import TRANSFORMS, Transform
-from opmatrix.core.verdict import FAILURES_WORST_FIRST, Cause
+from opmatrix.engine.naming import dtype_name
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.messages import brief
+from opmatrix.model.records import Failure, Measurement, ProbeSettings
+from opmatrix.model.transforms import TRANSFORMS, Transform
 from opmatrix.probe.outcome import Finding, Outcome, Status
 from opmatrix.probe.posing import Posed
 from opmatrix.probe.runners import SampleRun
 from opmatrix.probe.samples import draw_samples
 from opmatrix.probe.subjects import Subjects
 from opmatrix.probe.watch import HANG, Casualty, Watch
-from opmatrix.runtime.naming import dtype_name
 
 _CALL_WIDTH = 300
 

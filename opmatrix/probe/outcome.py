@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from opmatrix.core.messages import brief, diagnose
-from opmatrix.core.verdict import Cause
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import brief, classify
 
 
 class Status(Enum):
@@ -48,5 +48,5 @@ def failed(finding: Finding) -> Outcome:
 
 
 def raised(error: Exception, repro: Callable[[], str], context: str = "") -> Finding:
-    kernel = diagnose(str(error)).kernel
+    kernel = classify(str(error)).kernel
     return Finding(Cause.RAISES, context + brief(error), repro, (kernel,) if kernel else ())

@@ -13,11 +13,11 @@ from queue import Empty, SimpleQueue
 
 import msgspec
 
-from opmatrix.core.children import last_words, start_child
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.records import Measurement, ProbeSettings
+from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.probe.protocol import Reply, Start, Task
 from opmatrix.probe.watch import HANG, SIZE, read_position
+from opmatrix.system.children import last_stderr_line, start_child
+from opmatrix.system.errors import OpmatrixError
 
 _POLL_SECONDS = 0.25
 _STARTUP_SECONDS = 600
@@ -84,8 +84,8 @@ class _Worker:
             return signal.Signals(-status).name
         return f"exit status {status}"
 
-    def last_words(self) -> str:
-        return last_words(self._log)
+    def last_stderr_line(self) -> str:
+        return last_stderr_line(self._log)
 
     def stop(self) -> None:
         self._process.kill()
@@ -154,7 +154,7 @@ class Pool:
         worker.stop()
 
     def _replace(self, worker: _Worker) -> Iterator[tuple[str, dict[str, Measurement]]]:
-        ending, words, position, task = worker.ending(), worker.last_words(), worker.position, worker.task
+        ending, words, position, task = worker.ending(), worker.last_stderr_line(), worker.position, worker.task
         self._retire(worker)
         if not worker.is_ready:
             raise OpmatrixError(f"a worker ended ({ending}) while loading torch: {words} Check that torch imports.")

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from opmatrix.engine.compare import identical, is_inexact, widen
+from opmatrix.engine.naming import api_name
+from opmatrix.engine.nested import tensors_in
 from opmatrix.internals.tensors import write_count
 from opmatrix.probe.calls import Call, tensor_paths
 from opmatrix.probe.problem import Problem, Tensors
 from opmatrix.probe.samples import Sample
 from opmatrix.probe.spelling import spell_tuple
-from opmatrix.runtime.compare import identical, is_inexact, widen
-from opmatrix.runtime.naming import api_name
-from opmatrix.runtime.nested import tensors_in
 
 _ALLOCATOR = re.compile(
     r"torch\.(?:Tensor\.|ops\.aten\.)?(?:(?:new_)?empty(?:_like|_strided|_permuted)?|(?P<resizes>resize(?:_as)?_))(?:\.\w+)?"

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from opmatrix.core.records import Measurement, ProbeSettings
+from opmatrix.model.records import Measurement, ProbeSettings
 
 
 class Start(Struct):

@@ -8,11 +8,12 @@ from typing import Literal
 
 import torch
 
-from opmatrix.core.messages import Obstacle, diagnose
+from opmatrix.engine.compare import Tolerance
 from opmatrix.internals.functorch import FALLBACK_SWITCH, enable_fallback
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import classify
 from opmatrix.probe.problem import Problem
 from opmatrix.probe.spelling import Fidelity, spell_tensor, spell_tuple
-from opmatrix.runtime.compare import Tolerance
 
 Mode = Literal["forward", "reverse"]
 Script = Callable[[Fidelity], str]
@@ -121,13 +122,13 @@ def unchecked(script: Script) -> Callable[[], str]:
 
 
 def showing_error(script: Script, error: Exception) -> Callable[[], str]:
-    kind, diagnosis = type(error), diagnose(str(error))
-    return lambda: _shortest(script, Fidelity, lambda seen: type(seen) is kind and diagnose(str(seen)) == diagnosis)
+    kind, diagnosis = type(error), classify(str(error))
+    return lambda: _shortest(script, Fidelity, lambda seen: type(seen) is kind and classify(str(seen)) == diagnosis)
 
 
 def showing_fallback(script: Script) -> Callable[[], str]:
     def is_fallback(error: Exception) -> bool:
-        return diagnose(str(error)).obstacle is Obstacle.FALLBACK
+        return classify(str(error)).cause is Cause.FALLBACK
 
     def forbidding(fidelity: Fidelity) -> str:
         """Under `torch.ops`, the warning never reaches Python's filters."""

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
-from opmatrix.core.cache import Cache, own_files
-from opmatrix.core.progress import progress
-from opmatrix.core.records import Measurements, ProbeSettings
+from opmatrix.model.records import Measurements, ProbeSettings
 from opmatrix.probe.journal import Journal
 from opmatrix.probe.protocol import Task
+from opmatrix.system.cache import Cache, own_files
+from opmatrix.system.progress import progress
 
 DEFAULT_TIMEOUT = 60.0
 _MOST_JOBS_BY_DEFAULT = 8
@@ -25,7 +25,7 @@ def probe(
 ) -> Measurements:
     """`cells` holds the transforms to measure for each row."""
     timeout = timeout or DEFAULT_TIMEOUT
-    key = (installation, settings, own_files("probe"))
+    key = (installation, settings, own_files("probe", "engine", "catalog", "internals", "model"))
     # A time-out holds for that limit only.
     journal, timeouts = Journal(cache.path("probe", key)), Journal(cache.path("timeouts", (key, timeout)))
     known = timeouts.read()

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from opmatrix.core.messages import brief
-from opmatrix.core.verdict import Cause
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import brief
 from opmatrix.probe.batching import BY_TYPE, RANDOMNESS, judge_batching
 from opmatrix.probe.derivatives import judge_derivative, refusal, run_mode
 from opmatrix.probe.outcome import Finding, Outcome, Status, failed, inconclusive

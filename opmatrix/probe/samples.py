@@ -10,9 +10,9 @@ from typing import Any
 import numpy
 import torch
 
+from opmatrix.engine.compare import is_inexact
 from opmatrix.probe.calls import Call
 from opmatrix.probe.choosing import choose
-from opmatrix.runtime.compare import is_inexact
 
 _LARGE_MAGNITUDE = 100.0
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opmatrix.runtime.compare import is_inexact
-from opmatrix.runtime.naming import api_name, dtype_name
+from opmatrix.engine.compare import is_inexact
+from opmatrix.engine.naming import api_name, dtype_name
 
 SpellTensor = Callable[[torch.Tensor], str]
 CONSTRUCTOR = "_opmatrix_constructor"

@@ -11,14 +11,14 @@ import torch
 
 from opmatrix.catalog.decorators import describe_decorators
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, library_opinfos, live_opinfos
-from opmatrix.core.declared import DTYPES_BY_PREFERENCE
-from opmatrix.core.records import OP_DB, OWN_SAMPLES, ProbeSettings, device_type
+from opmatrix.engine.naming import dtype_name, torch_attribute
+from opmatrix.engine.nested import tensors_in
 from opmatrix.internals import opinfos
+from opmatrix.model.declared import DTYPES_BY_PREFERENCE
+from opmatrix.model.records import OP_DB, OWN_SAMPLES, ProbeSettings, device_type
 from opmatrix.probe.calls import Call, FunctionCall, ModuleCall
 from opmatrix.probe.samples import Draw, Subject
 from opmatrix.probe.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
-from opmatrix.runtime.naming import dtype_name, torch_attribute
-from opmatrix.runtime.nested import tensors_in
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5

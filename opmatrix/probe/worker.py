@@ -10,11 +10,11 @@ from queue import SimpleQueue
 
 import msgspec
 
-from opmatrix.core.children import claim_stdout
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.messages import brief
-from opmatrix.core.records import ProbeSettings, device_type
+from opmatrix.model.messages import brief
+from opmatrix.model.records import ProbeSettings, device_type
 from opmatrix.probe.protocol import Reply, Start, Task
+from opmatrix.system.children import claim_stdout
+from opmatrix.system.errors import OpmatrixError
 
 
 def main() -> None:

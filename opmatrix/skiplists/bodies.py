@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from opmatrix.core.records import Declaration
-from opmatrix.core.transforms import Transform
+from opmatrix.model.records import Declaration
+from opmatrix.model.transforms import Transform
 from opmatrix.skiplists.marks import provided
 from opmatrix.skiplists.specs import unresolved
 from opmatrix.skiplists.statements import Walker

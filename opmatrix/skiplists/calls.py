@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from opmatrix.core.records import Declaration
-from opmatrix.core.transforms import TRANSFORMS
+from opmatrix.model.records import Declaration
+from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.skiplists.containers import COPYING, READING
 from opmatrix.skiplists.expressions import Evaluator, attribute
 from opmatrix.skiplists.marks import called_mark, mark_of, provided, truth

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import read_text
 from opmatrix.skiplists.locate import DOCS_FOLDER, DOCS_PAGES, SIZE_LIMIT, docs_pages
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import read_text
 
 # reStructuredText, also inside an `{eval-rst}` fence, and MyST's own fenced form.
 _DIRECTIVE = re.compile(r"\s*(?:\.\.\s+(?:py:)?(?P<rst>\w+)::|(?:`{3,}|:{3,})\{(?:py:)?(?P<myst>\w+)\})\s*(?P<name>.*)")

@@ -7,10 +7,20 @@ import re
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
-from opmatrix.core.cache import seal, unseal
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import MEGABYTE, write_atomically
-from opmatrix.core.http import (
+from opmatrix.skiplists.locate import (
+    ADDITIONAL_OPINFOS,
+    DOCS_FOLDER,
+    DOCS_PAGES,
+    DOCS_SUFFIXES,
+    SIZE_LIMIT,
+    TEST_FILES,
+    TEST_FOLDER,
+    VERSION_FILE,
+)
+from opmatrix.system.cache import seal, unseal
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import MEGABYTE, write_atomically
+from opmatrix.system.http import (
     GITHUB_API,
     REDIRECT_LIMIT,
     REDIRECTS,
@@ -23,16 +33,6 @@ from opmatrix.core.http import (
     is_token,
     origin,
     read_body,
-)
-from opmatrix.skiplists.locate import (
-    ADDITIONAL_OPINFOS,
-    DOCS_FOLDER,
-    DOCS_PAGES,
-    DOCS_SUFFIXES,
-    SIZE_LIMIT,
-    TEST_FILES,
-    TEST_FOLDER,
-    VERSION_FILE,
 )
 
 REPOSITORY = "pytorch/pytorch"

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 
-from opmatrix.core.errors import OpmatrixError
 from opmatrix.skiplists.containers import OPERATORS, Editor
 from opmatrix.skiplists.marks import truth
 from opmatrix.skiplists.source import NESTING_LIMIT, Placed, Source, too_deep
@@ -24,6 +23,7 @@ from opmatrix.skiplists.values import (
     is_plain,
     items_of,
 )
+from opmatrix.system.errors import OpmatrixError
 
 STEP_LIMIT = 1_000_000
 _Comprehension = ast.SetComp | ast.ListComp | ast.GeneratorExp

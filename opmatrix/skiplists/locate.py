@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import MEGABYTE, read_text
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import MEGABYTE, read_text
 
 SIZE_LIMIT = 4 * MEGABYTE
 TEST_FOLDER = "test/functorch"

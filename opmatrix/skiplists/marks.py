@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from opmatrix.core.records import ACCELERATOR, KNOWN_DEVICES, OTHER_DEVICES, Declaration
+from opmatrix.model.records import ACCELERATOR, KNOWN_DEVICES, OTHER_DEVICES, Declaration
 from opmatrix.skiplists.source import Source
 from opmatrix.skiplists.values import Accelerator, Call, Items, Mark, Symbol, is_plain
 

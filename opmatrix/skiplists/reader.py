@@ -5,8 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.records import Declaration, FoundTest, SkipLists
+from opmatrix.model.records import Declaration, FoundTest, SkipLists
 from opmatrix.skiplists.bodies import BodyReader
 from opmatrix.skiplists.calls import TESTS, Ops, SkipOps
 from opmatrix.skiplists.marks import mark_of
@@ -15,6 +14,7 @@ from opmatrix.skiplists.source import Source, too_deep
 from opmatrix.skiplists.specs import dtypes_of, unresolved
 from opmatrix.skiplists.statements import Method, Walker
 from opmatrix.skiplists.values import AllOf, Symbol, items_of
+from opmatrix.system.errors import OpmatrixError
 
 _LAGGING = "functorch_lagging_op_db"
 

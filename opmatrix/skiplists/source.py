@@ -11,9 +11,9 @@ import tokenize
 import warnings
 from pathlib import Path
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import read_text
 from opmatrix.skiplists.locate import SIZE_LIMIT
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import read_text
 
 NESTING_LIMIT = 100
 Placed = ast.expr | ast.stmt

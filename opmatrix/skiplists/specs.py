@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from opmatrix.core.records import Declaration, canonical_dtype
+from opmatrix.model.records import Declaration, canonical_dtype
 from opmatrix.skiplists.marks import CORE_UTILS, UNRESOLVED, devices_of, mark_of, truth
 from opmatrix.skiplists.source import Placed, Source
 from opmatrix.skiplists.values import Call, Item, Items, Opaque, Spec, Symbol, items_of

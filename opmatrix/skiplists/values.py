@@ -5,7 +5,7 @@ from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from opmatrix.core.records import Declaration
+from opmatrix.model.records import Declaration
 from opmatrix.skiplists.source import Placed
 
 Scope = ChainMap[str, object]

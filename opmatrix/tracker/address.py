@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.http import TOKEN_VARIABLES, chosen_api, is_loopback, is_token, origin
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.http import TOKEN_VARIABLES, chosen_api, is_loopback, is_token, origin
 
 GITHUB = "github.com"
 _REPOSITORY = r"(?P<repository>[A-Za-z0-9_-]+/(?!\.\.?(?:[/#]|$))[A-Za-z0-9._-]+)"

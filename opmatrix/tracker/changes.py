@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from opmatrix.core.matrix import Matrix
-from opmatrix.core.text import code_span, markdown_text, plural
-from opmatrix.report.templating import render
+from opmatrix.model.matrix import Matrix
+from opmatrix.system.text import code_span, markdown_text, plural
 from opmatrix.tracker.checklist import reason
 from opmatrix.tracker.state import ABSENT, FAILING, FIXED, OPEN, REGRESSED, Key, State
+from opmatrix.views.templating import render
 
 _TITLES = ("Regressed", "Fixed", "Newly listed", "Unknown now")
 _LINES_PER_KIND = 40

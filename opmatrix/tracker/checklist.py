@@ -7,17 +7,18 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from opmatrix.core.matrix import Matrix
-from opmatrix.core.rule import Cell
-from opmatrix.core.text import code_span, first_few, markdown_text, one_line, plural
-from opmatrix.core.transforms import TRANSFORMS
-from opmatrix.core.verdict import Cause, Source, Support
-from opmatrix.report.templating import render
-from opmatrix.report.wording import describe_basis, describe_selection
+from opmatrix.model.causes import Cause
+from opmatrix.model.matrix import Matrix
+from opmatrix.model.rule import Cell
+from opmatrix.model.transforms import TRANSFORMS, transform_named
+from opmatrix.model.verdict import Source, Support
+from opmatrix.system.text import code_span, first_few, markdown_text, one_line, plural
 from opmatrix.tracker.markers import begin_marker, defuse, end_marker
 from opmatrix.tracker.marks import marked_line
 from opmatrix.tracker.notes import AFTER_SUMMARY, BOTTOM, TOP, Note, Notes, end_of, heading_of, is_item
 from opmatrix.tracker.state import FAILING, FIXED, LISTED, REGRESSED, TICKED, Key, Memory, checksum
+from opmatrix.views.templating import render
+from opmatrix.views.wording import describe_basis, describe_selection
 
 _REASON_LENGTH = 160
 _NAMES_IN_A_LIST = 5
@@ -32,7 +33,7 @@ def summary_lines(matrix: Matrix) -> list[str]:
     context = {
         "rests_on": describe_basis(basis),
         "selection": describe_selection(matrix),
-        "transforms": [TRANSFORMS[name] for name in matrix.transforms],
+        "transforms": [transform_named(name) for name in matrix.transforms],
         "summary": matrix.summary(),
         "notes": [],
     }
@@ -120,7 +121,7 @@ class Checklists:
     def _heading(self, transform: str) -> str:
         title = code_span(transform)
         if transform in TRANSFORMS:
-            title += f" ({markdown_text(TRANSFORMS[transform].meaning)})"
+            title += f" ({markdown_text(transform_named(transform).meaning)})"
         return marked_line("###", transform, title, self._notes.get(heading_of(transform), _NO_NOTE).text)
 
     def _item(self, key: Key, terse: bool) -> list[str]:

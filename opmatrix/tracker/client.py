@@ -8,10 +8,10 @@ from urllib.parse import urljoin
 
 import msgspec
 
-from opmatrix.core.errors import OpmatrixError, warn
-from opmatrix.core.files import MEGABYTE
-from opmatrix.core.http import REDIRECT_LIMIT, REDIRECTS, USER_AGENT, connection_pool, origin, read_body
-from opmatrix.core.text import one_line
+from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.files import MEGABYTE
+from opmatrix.system.http import REDIRECT_LIMIT, REDIRECTS, USER_AGENT, connection_pool, origin, read_body
+from opmatrix.system.text import one_line
 from opmatrix.tracker.address import Server
 from opmatrix.tracker.limits import MAX_WAIT
 

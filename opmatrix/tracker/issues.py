@@ -2,7 +2,7 @@
 
 import msgspec
 
-from opmatrix.core.errors import warn
+from opmatrix.system.errors import warn
 from opmatrix.tracker.address import Address, pull_request_error
 from opmatrix.tracker.client import Client, Reply
 from opmatrix.tracker.markers import begin_marker

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opmatrix.core.errors import OpmatrixError
+from opmatrix.system.errors import OpmatrixError
 
 VERSION = 1
 DEFAULT_NAME = "default"

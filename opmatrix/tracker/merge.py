@@ -5,10 +5,10 @@ from bisect import bisect_right
 from functools import cached_property
 from typing import NamedTuple
 
-from opmatrix.core.errors import OpmatrixError, warn
-from opmatrix.core.files import unix_lines
-from opmatrix.core.matrix import Matrix
-from opmatrix.core.verdict import Support
+from opmatrix.model.matrix import Matrix
+from opmatrix.model.verdict import Support
+from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.files import unix_lines
 from opmatrix.tracker.changes import Changes, find_changes
 from opmatrix.tracker.checklist import Checklists, summary_lines
 from opmatrix.tracker.limits import BODY_LIMIT

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import unix_lines
-from opmatrix.core.verdict import Support
+from opmatrix.model.verdict import Support
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import unix_lines
 from opmatrix.tracker.markers import REMEDY, STATE, Block
 from opmatrix.tracker.marks import Marked, read_hand_written, read_marked, without_marks
 from opmatrix.tracker.state import LISTED, NO_MEMORY, TICKED, Key, Memory, State, checksum, read_memory

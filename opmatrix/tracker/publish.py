@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import MEGABYTE, Decoded, decode, read_bytes, unix_lines, write_atomically
-from opmatrix.core.terminal import Terminal
-from opmatrix.core.text import printable
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import MEGABYTE, Decoded, decode, read_bytes, unix_lines, write_atomically
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import printable
 from opmatrix.tracker.merge import Merged, Merger
 
 FILE_LIMIT = 4 * MEGABYTE

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import MEGABYTE
-from opmatrix.core.matrix import Matrix
-from opmatrix.core.verdict import Support
+from opmatrix.model.matrix import Matrix
+from opmatrix.model.verdict import Support
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import MEGABYTE
 from opmatrix.tracker.markers import REMEDY
 
 # A cell's standing is one letter. While the cell is Unknown, the letter that it last had is kept as a capital.

@@ -9,7 +9,7 @@ import pytest
 
 from opmatrix.catalog import fingerprint, load
 from opmatrix.catalog.load import load_installation
-from opmatrix.core.cache import Cache
+from opmatrix.system.cache import Cache
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opmatrix.core.errors import OpmatrixError
+from opmatrix.engine.naming import api_name
 from opmatrix.internals.lookup import find, require
-from opmatrix.runtime.naming import api_name
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.system.errors import OpmatrixError
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from opmatrix.checker.findings import CheckReport
-from opmatrix.core.resources import DATA
+from opmatrix.system.resources import DATA
 
 NET = """\
 import torch

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from opmatrix.cli.main import run
-from opmatrix.core.records import Declaration, Measurement
+from opmatrix.model.records import Declaration, Measurement
 from tests.builders import failed, opinfo, write_snapshot
 from tests.html.sample import REASON, REPRO
 from tests.tracker.support import missing

@@ -2,7 +2,7 @@
 
 import random
 
-from opmatrix.core.transforms import DEFAULT_TRANSFORMS
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS
 from tests.builders import failed
 from tests.tracker.support import YES, matrix
 

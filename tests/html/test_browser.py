@@ -3,7 +3,7 @@
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.report.html import render_html
+from opmatrix.views.html import render_html
 from tests.html.sample import REASON, REPRO, large_matrix
 from tests.tracker.support import NO, YES, matrix
 

@@ -2,7 +2,7 @@
 
 import re
 
-from opmatrix.report.html import render_html
+from opmatrix.views.html import render_html
 from tests.html.sample import REASON, large_matrix
 from tests.tracker.support import NO, YES, matrix
 

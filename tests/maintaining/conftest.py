@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from opmatrix.core.resources import DATA
+from opmatrix.system.resources import DATA
 
 
 @pytest.fixture(autouse=True)

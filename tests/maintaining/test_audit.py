@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.core.records import Measurement
+from opmatrix.model.records import Measurement
 from tests.builders import failed, opinfo, write_snapshot
 from tests.skiplists.support import HEADER, source
 

@@ -7,7 +7,7 @@ from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opmatrix.report.fixes import Blocked, Fix, in_order_of_gain
+from opmatrix.analysis.fixes import Blocked, Fix, in_order_of_gain
 from tests.builders import failed, opinfo, write_snapshot
 from tests.skiplists.support import source
 

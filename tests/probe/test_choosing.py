@@ -1,7 +1,7 @@
 import torch
 
+from opmatrix.engine.nested import tensors_in
 from opmatrix.probe.choosing import choose
-from opmatrix.runtime.nested import tensors_in
 
 
 def chosen(calls, limit):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opmatrix.runtime.compare import central_difference, compare
+from opmatrix.engine.compare import central_difference, compare
 
 NAN = float("nan")
 

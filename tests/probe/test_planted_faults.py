@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from opmatrix.core.cache import Cache
-from opmatrix.core.measured import measured_verdict
-from opmatrix.core.records import ProbeSettings
+from opmatrix.model.measured import measured_verdict
+from opmatrix.model.records import ProbeSettings
 from opmatrix.probe.run import probe
+from opmatrix.system.cache import Cache
 
 SETTINGS = ProbeSettings("cpu", "float32", opinfos=("tests.probe.planted:opinfos",))
 FIRST_ORDER = ["vjp", "jvp", "vmap", "fast_vmap"]

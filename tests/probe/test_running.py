@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from opmatrix.core.cache import Cache
-from opmatrix.core.records import Measurement, ProbeSettings
-from opmatrix.core.snapshot import SHIPPED, load_shipped, load_snapshot, shipped_releases
-from opmatrix.core.transforms import TRANSFORMS
+from opmatrix.model.records import Measurement, ProbeSettings
+from opmatrix.model.snapshot import SHIPPED, load_shipped, load_snapshot, shipped_releases
+from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.probe import pool
 from opmatrix.probe.journal import Journal
 from opmatrix.probe.run import probe
-from opmatrix.workspace.measuring import shipped_for
+from opmatrix.project.measuring import shipped_for
+from opmatrix.system.cache import Cache
 from tests.conftest import TORCH_RELEASE
 
 OPS = ("--ops", "sin,cos,cat,mm,bincount,nonzero", "--transforms", "vmap,jvp")

@@ -4,12 +4,12 @@ import warnings
 
 import pytest
 
-from opmatrix.core.cache import Cache
-from opmatrix.core.measured import measured_verdict
-from opmatrix.core.records import ProbeSettings
-from opmatrix.core.snapshot import load_shipped, shipped_releases
-from opmatrix.core.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
+from opmatrix.model.measured import measured_verdict
+from opmatrix.model.records import ProbeSettings
+from opmatrix.model.snapshot import load_shipped, shipped_releases
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
 from opmatrix.probe.run import probe
+from opmatrix.system.cache import Cache
 from tests.conftest import TORCH_RELEASE
 
 SETTINGS = ProbeSettings("cpu", "float32")

@@ -2,7 +2,7 @@
 
 from textwrap import dedent, indent
 
-from opmatrix.core.records import with_variant
+from opmatrix.model.records import with_variant
 
 FLAGS = {
     **dict.fromkeys(("TEST_WITH_ROCM", "TEST_WITH_ASAN", "TEST_WITH_TORCHDYNAMO", "TEST_XPU", "IS_MACOS"), False),

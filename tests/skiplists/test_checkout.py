@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from opmatrix.core.cache import Cache
-from opmatrix.workspace.checkout import Checkout
-from opmatrix.workspace.settings import Settings
+from opmatrix.project.checkout import Checkout
+from opmatrix.project.settings import Settings
+from opmatrix.system.cache import Cache
 from tests.builders import catalog
 from tests.skiplists.support import source, write_checkout
 
@@ -116,7 +116,7 @@ def test_functorchs_own_repository_is_a_root(vjp, tmp_path):
 
 def test_an_editable_install_is_found_by_itself(tmp_path, monkeypatch):
     def found(package, **settings):
-        monkeypatch.setattr("opmatrix.workspace.checkout.torch_directory", lambda: package)
+        monkeypatch.setattr("opmatrix.project.checkout.torch_directory", lambda: package)
         return Checkout(Settings(**settings), catalog([]), Cache(None), "cpu")
 
     package = write_checkout(tmp_path / "pytorch") / "torch"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from opmatrix.core.declared import DeclaredRule
-from opmatrix.core.names import Names
-from opmatrix.core.records import ACCELERATOR, Declaration, FoundTest, SkipLists
-from opmatrix.core.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
+from opmatrix.model.declared import DeclaredRule
+from opmatrix.model.names import Names
+from opmatrix.model.records import ACCELERATOR, Declaration, FoundTest, SkipLists
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
 from tests.builders import catalog, opinfo
 
 PLAIN = opinfo("op")

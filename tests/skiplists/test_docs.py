@@ -2,10 +2,10 @@
 
 import pytest
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.funnel import build_funnel
-from opmatrix.core.records import Api, Build, Catalog
+from opmatrix.model.funnel import build_funnel
+from opmatrix.model.records import Api, Build, Catalog
 from opmatrix.skiplists.docs import documented_apis
+from opmatrix.system.errors import OpmatrixError
 from tests.skiplists.support import write_checkout
 
 RST = """\

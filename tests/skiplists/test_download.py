@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from opmatrix.core.errors import OpmatrixError
 from opmatrix.skiplists.download import download_checkout
 from opmatrix.skiplists.locate import SIZE_LIMIT
+from opmatrix.system.errors import OpmatrixError
 from tests.builders import catalog
 from tests.skiplists.support import write_checkout
 

@@ -4,10 +4,10 @@ import codecs
 
 import pytest
 
-from opmatrix.core.errors import OpmatrixError
 from opmatrix.skiplists.locate import SIZE_LIMIT
 from opmatrix.skiplists.source import Source
 from opmatrix.skiplists.statements import Walker
+from opmatrix.system.errors import OpmatrixError
 from tests.skiplists.support import source
 
 CLEAN = source("fails", "fails = {\n    # naïve\n    xfail('a'),\n    skip('b'),  # größer\n}")

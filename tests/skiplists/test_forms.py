@@ -2,7 +2,7 @@
 
 import pytest
 
-from opmatrix.core.records import ACCELERATOR
+from opmatrix.model.records import ACCELERATOR
 from tests.skiplists.support import FLAGS, HEADER, brief, source
 
 CORE = "from torch.testing._internal.common_utils import"

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from opmatrix.core.errors import OpmatrixError
+from opmatrix.system.errors import OpmatrixError
 from tests.skiplists.support import FLAGS, HEADER, source
 
 seeded = settings(

@@ -8,10 +8,10 @@ import cmarkgfm
 import pytest
 from cmarkgfm.cmark import Options
 
-from opmatrix.core.matrix import Basis, Matrix, Row
-from opmatrix.core.measured import measured_verdict
-from opmatrix.core.records import Build, Measurement
-from opmatrix.core.rule import Cell
+from opmatrix.model.matrix import Basis, Matrix, Row
+from opmatrix.model.measured import measured_verdict
+from opmatrix.model.records import Build, Measurement
+from opmatrix.model.rule import Cell
 from opmatrix.tracker.merge import Merger
 from tests.builders import failed, passed
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.core.errors import OpmatrixError, OpmatrixWarning
-from opmatrix.core.records import Measurement
+from opmatrix.model.records import Measurement
+from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
 from opmatrix.tracker.changes import comment_text
 from opmatrix.tracker.merge import Merger
 from tests.builders import failed

@@ -5,7 +5,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opmatrix.core.errors import OpmatrixError
+from opmatrix.system.errors import OpmatrixError
 from opmatrix.tracker.merge import Merger
 from tests.tracker.support import NO, SLOW, UNKNOWN, YES, matrix
 

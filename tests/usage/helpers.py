@@ -8,8 +8,8 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from opmatrix.usage.database import Batch, Site, append, prepare, read_usage
-from opmatrix.usage.metadata import is_metadata
+from opmatrix.tracer.database import Batch, Site, append, prepare, read_usage
+from opmatrix.tracer.metadata import is_metadata
 
 ROOT = Path(__file__).parents[2]
 

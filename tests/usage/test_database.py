@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.files import readable
-from opmatrix.usage.database import Batch, Site, append, read_usage
-from opmatrix.usage.profiles import ONLY_NONE, Profile
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import readable
+from opmatrix.tracer.database import Batch, Site, append, read_usage
+from opmatrix.tracer.profiles import ONLY_NONE, Profile
 from tests.usage.helpers import counts, query, start_python, write_database
 
 SAMPLE = Path(__file__).parents[1] / "fixtures" / "formats" / "usage-1.db"

@@ -10,15 +10,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import opmatrix
-from opmatrix.runtime.nested import tensors_in
-from opmatrix.usage import architectures
-from opmatrix.usage.metadata import is_metadata
-from opmatrix.usage.modes import name_of
-from opmatrix.usage.shipped import load_models_ranking
-from opmatrix.workspace.settings import Settings
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.engine.nested import tensors_in
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
+from opmatrix.rankings.shipped import load_models_ranking
+from opmatrix.tracer.metadata import is_metadata
+from opmatrix.tracer.modes import name_of
 from tests.cases import models
 from tests.usage.helpers import counts, notes
+from tools import architectures
 
 pytestmark = pytest.mark.filterwarnings("ignore:Threads that began", "ignore:.*no operator matches")
 

@@ -7,7 +7,7 @@ import yaml
 from torchgen.selective_build.selector import SelectiveBuilder
 
 import opmatrix
-from opmatrix.usage.database import read_usage
+from opmatrix.tracer.database import read_usage
 from tests.usage.helpers import write_database
 
 INPUTS = Path(__file__).parent / "oplist"

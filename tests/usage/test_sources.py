@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opmatrix.core.errors import OpmatrixError, OpmatrixWarning
-from opmatrix.core.names import Names
-from opmatrix.core.ranking import Ranking
-from opmatrix.usage import sources
-from opmatrix.usage.sources import load_ranking
-from opmatrix.usage.tables import read_table
+from opmatrix.model.names import Names
+from opmatrix.model.ranking import Ranking
+from opmatrix.rankings import sources
+from opmatrix.rankings.sources import load_ranking
+from opmatrix.rankings.tables import read_table
+from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
 from tests import builders
 from tests.usage.helpers import query, start_python, write_database
 
@@ -217,8 +217,8 @@ def test_weighing_needs_no_torch(db, tmp_path):
     write_database(db, {"a": {"torch.add": 1}})
     (tmp_path / "u.csv").write_text("add,1", encoding="utf-8")
     code = (
-        "import sys; from tests import builders; from opmatrix.core.names import Names\n"
-        "from opmatrix.usage.sources import Ranking, load_ranking\n"
+        "import sys; from tests import builders; from opmatrix.model.names import Names\n"
+        "from opmatrix.rankings.sources import Ranking, load_ranking\n"
         "ranking = load_ranking(sys.argv[1:], 'labels', Names(builders.catalog([builders.opinfo('add')])), Ranking('', {}))\n"
         "print(ranking.count('add') > 25, 'torch' in sys.modules)"
     )

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from opmatrix.usage.database import read_usage
+from opmatrix.tracer.database import read_usage
 from tests.usage.helpers import counts, query, start_python
 
 

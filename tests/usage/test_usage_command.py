@@ -6,11 +6,11 @@ import msgspec
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.core.resources import DATA
-from opmatrix.core.text import json_text
-from opmatrix.usage.database import Batch, Site, append
-from opmatrix.usage.overview import Overview
-from opmatrix.usage.profiles import Profile
+from opmatrix.analysis.usage import Overview
+from opmatrix.system.resources import DATA
+from opmatrix.system.text import json_text
+from opmatrix.tracer.database import Batch, Site, append
+from opmatrix.tracer.profiles import Profile
 from tests import builders
 from tests.usage.helpers import write_database
 

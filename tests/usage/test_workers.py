@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opmatrix
-from opmatrix.core.errors import OpmatrixWarning
+from opmatrix.system.errors import OpmatrixWarning
 from tests.usage.helpers import cosine, counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:Threads that began", "ignore:This process .* is multi-threaded")

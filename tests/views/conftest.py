@@ -1,8 +1,8 @@
 import pytest
 
-from opmatrix.core.records import Declaration, FoundTest, Measurement, SkipLists
-from opmatrix.core.snapshot import save_snapshot
-from opmatrix.core.transforms import TRANSFORMS
+from opmatrix.model.records import Declaration, FoundTest, Measurement, SkipLists
+from opmatrix.model.snapshot import save_snapshot
+from opmatrix.model.transforms import TRANSFORMS
 from tests import builders
 from tests.builders import failed, opinfo
 
@@ -74,5 +74,5 @@ def releases(tmp_path, monkeypatch):
     save_snapshot(small_snapshot("2.9.0", cat={"fast_vmapvjp": old_warning}), folder / "2.9.0.json.gz")
     save_snapshot(small_snapshot("2.10.0", cdist={}), folder / "2.10.0.json.gz")
     save_snapshot(small_snapshot("2.11.0", cdist={"vmap": failed("crash")}), folder / "2.11.0.json.gz")
-    monkeypatch.setattr("opmatrix.core.snapshot.SHIPPED", folder)
+    monkeypatch.setattr("opmatrix.model.snapshot.SHIPPED", folder)
     return folder

@@ -5,7 +5,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 from opmatrix import Operator, OperatorSet, OpmatrixError, Support
-from opmatrix.workspace.workspace import Workspace
+from opmatrix.project.workspace import Workspace
 
 
 @pytest.fixture

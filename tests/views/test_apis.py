@@ -4,8 +4,8 @@ import msgspec
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.core.records import Api
-from opmatrix.core.snapshot import save_snapshot
+from opmatrix.model.records import Api
+from opmatrix.model.snapshot import save_snapshot
 from tests import builders
 
 

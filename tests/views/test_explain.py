@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.core.records import Declaration
+from opmatrix.model.records import Declaration
 from tests.builders import opinfo, write_snapshot
 
 pytestmark = pytest.mark.usefixtures("releases")

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from opmatrix.core.snapshot import shipped_releases
+from opmatrix.model.snapshot import shipped_releases
 
 
 def explained(cli, *arguments):

@@ -11,10 +11,10 @@ import cmarkgfm
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.core.errors import OpmatrixError
-from opmatrix.core.verdict import Cause
-from opmatrix.report.document import decode_report, is_report
-from opmatrix.report.templating import render
+from opmatrix.analysis.document import decode_report, is_report
+from opmatrix.model.causes import Cause
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.views.templating import render
 from tests.builders import failed, write_snapshot
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "report-1.json"

@@ -8,14 +8,14 @@ import jsonschema
 import msgspec
 import pytest
 
-from opmatrix.core.resources import DATA
-from opmatrix.core.snapshot import FORMAT, Snapshot
-from opmatrix.report.apis import ApisDocument
-from opmatrix.report.audit import Audit
-from opmatrix.report.diff import Diff
-from opmatrix.report.document import Document
-from opmatrix.report.explanation import Explanation
-from opmatrix.report.gaps import Gaps
+from opmatrix.analysis.apis import ApisDocument
+from opmatrix.analysis.audit import Audit
+from opmatrix.analysis.diff import Diff
+from opmatrix.analysis.document import Document
+from opmatrix.analysis.explanation import Explanation
+from opmatrix.analysis.gaps import Gaps
+from opmatrix.model.snapshot import FORMAT, Snapshot
+from opmatrix.system.resources import DATA
 
 RECORDS = {"summary": Document, "report": Document, "explain": Explanation, "apis": ApisDocument, "snapshot": Snapshot}
 RECORDS |= {"gaps": Gaps, "audit": Audit, "diff": Diff}

@@ -1,0 +1,138 @@
+"""The JSON that `summary` and `report` print, and that `diff` reads back."""
+
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from opmatrix.model.causes import Cause
+from opmatrix.model.matrix import Matrix, Row, Tally
+from opmatrix.model.rule import Cell, Evidence
+from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.json_files import refuse_newer
+
+SCHEMA = 1
+
+
+class CellDocument(Struct, frozen=True, gc=False):
+    support: Support
+    source: Source
+    cause: Cause
+    partial: bool
+    kernels: tuple[str, ...]
+    detail: str
+    conditions: tuple[str, ...] = ()
+    disagrees: bool = False
+    """Whether the declarations say Yes and the run No, or the other way round."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.support, self.source, self.cause, self.detail, self.partial, self.kernels, self.conditions)
+
+
+class OperatorDocument(Struct, frozen=True, kw_only=True):
+    name: str
+    usage: float
+    """The raw count."""
+    weight: float | None = None
+    """What the shares count. None in a document that gives only `usage`."""
+    has_opinfo: bool = True
+    cells: dict[str, CellDocument]
+
+
+class ForwardAd(Struct, frozen=True):
+    """Forward mode among the selection's OpInfo-tested operators, by the OpInfos' flags."""
+
+    operators: int
+    differentiable: int
+    with_forward_ad: int
+    without_forward_ad: int
+    """Differentiable, but only in reverse mode."""
+    coverage: int
+    """Those with forward AD that are not No under jvp, which is discover_coverage's figure."""
+    jvp_yes: int
+    """This and the next two split `with_forward_ad` by the verdict under jvp, exemptions aside."""
+    jvp_no: int
+    jvp_unknown: int
+
+
+class Document(Struct, frozen=True, kw_only=True):
+    """A report. A summary is the same without `operators`."""
+
+    schema: int
+    torch: str
+    device: str
+    dtype: str = ""
+    evidence: Evidence
+    measured: str = ""
+    test_files: tuple[str, ...] = ()
+    selection: str = ""
+    ranking: str = ""
+    usage_share: float
+    summary: dict[str, Tally]
+    forward_ad: ForwardAd | UnsetType = UNSET
+    operators: tuple[OperatorDocument, ...] | UnsetType = UNSET
+
+
+class _Header(Struct):
+    schema: Any = None
+    summary: Any = None
+
+
+def summary_document(matrix: Matrix, forward_ad: ForwardAd | None = None) -> Document:
+    basis = matrix.basis
+    return Document(
+        schema=SCHEMA,
+        torch=basis.build.version,
+        device=basis.device,
+        dtype=basis.dtype,
+        evidence=basis.evidence,
+        measured=basis.measured,
+        test_files=basis.test_files,
+        selection=basis.selection,
+        ranking=basis.ranking,
+        usage_share=matrix.usage_share,
+        summary=matrix.summary(),
+        forward_ad=forward_ad or UNSET,
+    )
+
+
+def report_document(matrix: Matrix) -> Document:
+    return msgspec.structs.replace(summary_document(matrix), operators=tuple(map(_operator_document, matrix.rows)))
+
+
+def _operator_document(row: Row) -> OperatorDocument:
+    cells = {transform: cell_document(cell) for transform, cell in row.cells.items()}
+    return OperatorDocument(name=row.name, usage=row.usage, weight=row.weight, has_opinfo=row.has_opinfo, cells=cells)
+
+
+def cell_document(cell: Cell) -> CellDocument:
+    each = cell.verdict
+    return CellDocument(
+        each.support, each.source, each.cause, each.partial, each.kernels, each.detail, each.conditions, cell.disagrees
+    )
+
+
+def is_report(data: bytes) -> bool:
+    """Whether JSON is a report or a summary, as opposed to a snapshot or something foreign."""
+    try:
+        return msgspec.json.decode(data, type=_Header).summary is not None
+    except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError):
+        return False
+
+
+def decode_report(data: bytes, place: str) -> tuple[Document, tuple[OperatorDocument, ...]]:
+    """Read a saved report, such as `read_json` returns. Gives the document and its operators."""
+    remedy = "Write one with `opmatrix report --format json -o FILE`."
+    try:
+        header = msgspec.json.decode(data, type=_Header)
+        if header.summary is None or not isinstance(header.schema, int):
+            raise OpmatrixError(f"{place}: this JSON is not an opmatrix report. {remedy}")
+        refuse_newer(header.schema, SCHEMA, place, "report")
+        document = msgspec.json.decode(data, type=Document)
+    except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
+        raise OpmatrixError(f"{place}: not a report, or a damaged one ({error}). {remedy}") from None
+    if isinstance(document.operators, UnsetType):
+        raise OpmatrixError(f"{place}: this is a summary, which lists no operators. {remedy}")
+    return document, document.operators

@@ -1,0 +1,94 @@
+"""From an ATen kernel's name to the operators that are named after it."""
+
+import re
+
+from opmatrix.model.names import Names, aten_base_name, without_overload
+
+_PASS = re.compile(r"_(?:double_backward|backward|forward|jvp)(?:_.*)?$")
+_BACKEND = re.compile(
+    r"^(?:_+|(?:native|cudnn|miopen|mkldnn|mps|thnn|slow|fused|unsafe|safe|sparse|nested|infinitely|differentiable)_)"
+)
+_IMPLEMENTATION = re.compile(
+    r"(?:_(?:with_indices|with_update|no_update|no_training|legit|functional|interface|impl_index|impl|kernel|helper|"
+    r"dense|sparse|per_sample_weights|for_cpu|cpu|copy|ex|out|[123]d)|(?<=[a-z])2|_)$"
+)
+# Kernels whose public function goes by another name.
+_FAMILIES = {
+    r"convolution_transpose": ("F.conv_transpose2d", "F.conv_transpose1d", "F.conv_transpose3d"),
+    r"conv(?:olution|_depthwise|_dilated)": ("F.conv2d", "F.conv1d", "F.conv3d", "F.conv_transpose2d"),
+    r"grid_sampler": ("grid_sample",),
+    r"affine_grid_generator": ("affine_grid",),
+    r"upsample_": ("interpolate",),
+    r"(?:reflection|replication|constant)_pad|pad_(?:circular|enum)": ("F.pad",),
+    r"scaled_dot_product_|(?:flash|efficient|cudnn)_attention": ("scaled_dot_product_attention",),
+    r"nll_loss": ("nll_loss", "cross_entropy"),
+    r"cross_entropy_loss": ("cross_entropy",),
+    r"threshold$": ("F.threshold", "F.relu"),
+    r"log_sigmoid": ("logsigmoid",),
+    r"rrelu_with_noise": ("F.rrelu",),
+    r"im2col": ("F.unfold",),
+    r"col2im": ("F.fold",),
+    r"rnn_layer|lstm(?!_cell)": ("nn.LSTM",),
+    r"lstm_cell": ("nn.LSTMCell",),
+    r"gru(?!_cell)": ("nn.GRU",),
+    r"gru_cell": ("nn.GRUCell",),
+    r"rnn(?:_tanh|_relu)?$": ("nn.RNN", "nn.LSTM", "nn.GRU"),
+    r"fft_[cr]2[cr]": ("fft.fft", "fft.rfft", "fft.irfft"),
+    r"local_scalar": ("item",),
+    r"index$": ("__getitem__",),
+    r"index_put_?$": ("index_put", "__setitem__"),
+    r"to_copy": ("to",),
+    r"value_selecting_reduction": ("max", "min", "topk", "sort", "median", "mode", "kthvalue"),
+    r"cummaxmin": ("cummax", "cummin"),
+    r"trilinear": ("bilinear",),
+}
+
+
+def as_kernel(spelling: str) -> str | None:
+    """`aten::add.Tensor` for `torch.ops.aten.add.Tensor`, or `aten::cdist_backward` for the node `CdistBackward0`."""
+    if aten_base_name(spelling) is not None:
+        return "aten::" + re.split(r"aten(?:::|\.)", spelling, maxsplit=1)[1].removesuffix(".default")
+    if re.fullmatch(r"\w+::\w+(?:\.\w+)?", spelling):
+        return spelling
+    if node := re.fullmatch(r"([A-Z]\w*Backward)\d*", spelling):
+        return "aten::" + re.sub(r"(?<!^)(?<!\d(?=D))(?=[A-Z])", "_", node[1]).lower()
+    return None
+
+
+def same_kernel(wanted: str, kernel: str) -> bool:
+    """A name without an overload stands for all of them."""
+    return wanted in (kernel, without_overload(kernel))
+
+
+def operators_named_after(kernel: str, names: Names) -> list[str]:
+    """Peel off what marks a pass, a backend or an implementation, until an operator's name is left."""
+    base = aten_base_name(kernel)
+    if base is None:
+        return [row] if (row := names.resolve(kernel)) else []
+    found: list[str] = []
+    while base:
+        family = [name for pattern, members in _FAMILIES.items() if re.match(pattern, base) for name in members]
+        rows = [row for row in map(names.resolve, [f"aten::{base}", *family]) if row]
+        found += rows
+        # `index_copy` is an operator of its own, and no implementation of `index`.
+        tested = any(map(names.opinfos, rows))
+        peeled = (pattern.sub("", base) for pattern in (_PASS, _BACKEND, *([] if tested else [_IMPLEMENTATION])))
+        base = next((shorter for shorter in peeled if shorter != base), "")
+    # Users call `F.layer_norm` and `F.grid_sample`, rather than the bindings `layer_norm` and `grid_sampler_2d`.
+    found += [
+        opinfo.name
+        for row in found
+        for opinfo in names.opinfos(row)
+        if _is_functional(opinfo.name) and row in opinfo.aliases
+    ]
+    return sorted(
+        dict.fromkeys(found), key=lambda row: (not names.opinfos(row), _is_internal(row), not _is_functional(row))
+    )
+
+
+def _is_functional(row: str) -> bool:
+    return row.startswith("nn.functional.")
+
+
+def _is_internal(row: str) -> bool:
+    return bool(_PASS.search(row) or (_BACKEND.match(row) and not row.startswith("__")))

@@ -1,0 +1,1 @@
+"""Applies a transform to a function of tensors, and judges the result."""

@@ -1,0 +1,298 @@
+"""Declared evidence: what skip lists, decorators and autograd flags say about a cell."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from opmatrix.model.causes import Cause
+from opmatrix.model.names import Names
+from opmatrix.model.records import (
+    ACCELERATOR,
+    OP_DB,
+    Declaration,
+    FoundTest,
+    OpInfo,
+    SkipLists,
+    device_type,
+    with_variant,
+)
+from opmatrix.model.transforms import TRANSFORMS, Transform
+from opmatrix.model.verdict import Source, Support, Verdict, unknown
+
+ANY_DEVICE = "any"
+DTYPES_BY_PREFERENCE = (
+    *("float32", "float64", "complex64", "complex128", "float16", "bfloat16"),
+    *("int64", "int32", "int16", "int8", "uint8", "bool", "float8_e4m3fn", "float8_e5m2"),
+)
+"""The order in which `OpDTypes.any_one` picks."""
+_TESTS = frozenset(transform.test for transform in TRANSFORMS.values())
+_TESTED_DEVICES = ("cpu", "cuda")
+
+
+class Finding(NamedTuple):
+    """A declaration that concerns a cell, and whether it holds on the device."""
+
+    declaration: Declaration
+    subject: str
+    active: bool
+
+    @property
+    def is_skip(self) -> bool:
+        """Whether it skips or xfails this very test."""
+        return self.active and self.declaration.kind in ("xfail", "skip") and self.declaration.test is not None
+
+    def describe(self, *, place: bool = True) -> str:
+        each = self.declaration
+        limits = [
+            f"on {'/'.join(each.devices)}" if each.devices else "",
+            f"for {'/'.join(each.dtypes)}" if each.dtypes else "",
+            f"if {each.condition}" if each.condition else "",
+            "for some samples" if each.per_sample else "",
+            "in every test" if each.test is None and each.operator else "",
+        ]
+        what = "cannot evaluate an entry" if each.kind == "unresolved" else each.kind
+        head = " ".join(filter(None, [f"{what} for {self.subject}", *limits]))
+        return head + (f" ({each.place})" if place else "") + (f": {each.reason}" if each.reason else "")
+
+
+def _declared(support: Support, cause: Cause, detail: str, *, partial: bool = False) -> Verdict:
+    return Verdict(support, Source.DECLARED, cause, detail, partial)
+
+
+def _dtypes_tested(opinfo: OpInfo, transform: Transform, test: FoundTest | None, device: str) -> list[str]:
+    allowed = test.dtypes if test else ("float32",) if transform.differentiates else None
+    dtypes = [dtype for dtype in opinfo.dtypes_on(device) if allowed is None or dtype in allowed]
+    if not (test.one_dtype if test else not transform.differentiates):
+        return dtypes
+    preferred = set(dtypes).intersection(opinfo.backward_dtypes_on(device)) or set(dtypes)
+    return [dtype for dtype in DTYPES_BY_PREFERENCE if dtype in preferred][:1]
+
+
+def _holds(declaration: Declaration, device: str, dtypes: Sequence[str]) -> bool:
+    return (
+        declaration.active
+        and declaration.applies_on(device)
+        and (declaration.dtypes is None or any(dtype in declaration.dtypes for dtype in dtypes))
+    )
+
+
+def _concerns(declaration: Declaration, transform: Transform) -> bool:
+    return declaration.test in (None, transform.test) and (
+        declaration.test_class is None or declaration.test_class in transform.test_classes
+    )
+
+
+class _Digest(NamedTuple):
+    """What all of an OpInfo's cells need to know of its many decorators."""
+
+    runs: bool
+    decorators: list[Declaration]
+    """Without those for other tests."""
+
+
+class DeclaredRule:
+    """Lines 5 to 9 of the cell rule."""
+
+    def __init__(self, names: Names, skip_lists: SkipLists | None, device: str) -> None:
+        self._names = names
+        self._skip_lists = skip_lists
+        self._device = device_type(device)
+        self._digests: dict[tuple[str, str, str], _Digest] = {}
+        self._tests: dict[str, list[FoundTest]] = {}
+        for test in skip_lists.tests if skip_lists else ():
+            self._tests.setdefault(test.name, []).append(test)
+        self._entries: dict[tuple[str | None, str | None], list[Declaration]] = {}
+        for entry in skip_lists.entries if skip_lists else ():
+            self._entries.setdefault((entry.test, entry.operator), []).append(entry)
+
+    def findings(self, row: str, transform: Transform) -> list[Finding]:
+        """Every declaration that concerns the cell, inactive ones included."""
+        opinfos = self._opinfos(row)
+        merged: dict[tuple[Declaration, str], bool] = {}
+        for device in self._devices(opinfos, transform) if transform.test else ():
+            for declaration, subject, active in self._findings_on(opinfos, transform, device):
+                merged[declaration, subject] = active or merged.get((declaration, subject), False)
+        return [Finding(*key, active) for key, active in merged.items()]
+
+    def verdict(self, row: str, transform: Transform) -> Verdict:
+        opinfos = self._opinfos(row)
+        if not opinfos:
+            return unknown(Cause.NO_OPINFO, "PyTorch has no OpInfo for it.")
+        if not transform.test:
+            return unknown(Cause.UNTESTED, f"{transform.name} is measured only.")
+        if self._device != ANY_DEVICE:
+            return self._verdict_on(row, opinfos, transform, self._device)
+        on = {device: self._verdict_on(row, opinfos, transform, device) for device in self._devices(opinfos, transform)}
+        # A No anywhere wins, then a doubt, then a Yes where PyTorch runs these tests.
+        worst = min(
+            (verdict for device, verdict in on.items() if device in _TESTED_DEVICES or not verdict.support),
+            key=lambda each: (each.support is not Support.NO, each.cause is not Cause.UNRESOLVED, not each.support),
+        )
+        if worst.support is Support.NO and any(each.support for each in on.values()):
+            return _declared(worst.support, worst.cause, worst.detail, partial=True)
+        return worst
+
+    def names_an_opinfo(self, entry: Declaration) -> bool:
+        """Whether an entry matches an OpInfo of this torch, or one that the checkout is known to define."""
+        extras = self._skip_lists.extra_variants if self._skip_lists else None
+        return (entry.operator, entry.variant) in (extras or ()) or self.names_an_opinfo_of_torch(entry)
+
+    def names_an_opinfo_of_torch(self, entry: Declaration) -> bool:
+        return any(
+            opinfo.name == entry.operator and entry.variant in (None, opinfo.variant)
+            for opinfo in self._opinfos(entry.operator or "")
+        )
+
+    def _opinfos(self, row: str) -> list[OpInfo]:
+        return [opinfo for opinfo in self._names.opinfos(row) if opinfo.origin == OP_DB]
+
+    def _digest(self, opinfo: OpInfo, device: str) -> _Digest:
+        key = (opinfo.name, opinfo.variant, device)
+        if key not in self._digests:
+            decorators = [each for each in opinfo.decorators if each.test is None or each.test in _TESTS]
+            self._digests[key] = _Digest(opinfo.runs_on(device), decorators)
+        return self._digests[key]
+
+    def _devices(self, opinfos: Sequence[OpInfo], transform: Transform) -> list[str]:
+        """For `any`, the usual two and each other that a declaration for the cell names."""
+        if self._device != ANY_DEVICE:
+            return [self._device]
+        declarations = [finding.declaration for finding in self._findings_on(opinfos, transform, "cpu")]
+        named = {device for each in declarations if each.test and each.kind != "only" for device in each.devices or ()}
+        return [*_TESTED_DEVICES, *sorted(named - {*_TESTED_DEVICES, ACCELERATOR})]
+
+    def _test_on(self, transform: Transform, device: str) -> FoundTest | None:
+        """Of several definitions of a test, the last that runs on the device."""
+        defined = self._tests.get(transform.test)
+        if not defined or len(defined) == 1:
+            return defined[0] if defined else None
+        running = [
+            test for test in defined if not any(each.active and each.applies_on(device) for each in test.decorators)
+        ]
+        return (running or defined)[-1]
+
+    def _findings_on(self, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Iterator[Finding]:
+        test = self._test_on(transform, device)
+        for opinfo in opinfos:
+            runs, own = self._digest(opinfo, device)
+            listed = self._entries.get((transform.test, opinfo.name), ())
+            declarations = [
+                each
+                for each in (
+                    *own,
+                    *(test.decorators if test else ()),
+                    *self._entries.get((transform.test, None), ()),
+                    *(entry for entry in listed if self._counts_for(entry, opinfo, opinfos)),
+                )
+                if _concerns(each, transform)
+            ]
+            if not declarations:
+                continue
+            dtypes = _dtypes_tested(opinfo, transform, test, device)
+            for each in declarations:
+                variant = opinfo.variant if each.variant is None else each.variant
+                subject = with_variant(opinfo.name, variant) if each.operator else transform.test
+                yield Finding(each, subject, runs and _holds(each, device, dtypes))
+
+    def _counts_for(self, entry: Declaration, opinfo: OpInfo, siblings: Sequence[OpInfo]) -> bool:
+        if entry.variant in (None, opinfo.variant):
+            return True
+        if any((each.name, each.variant) == (entry.operator, entry.variant) for each in siblings):
+            return False
+        # A variant that this torch lacks is taken to be the checkout's own, unless the checkout says otherwise.
+        assert self._skip_lists
+        extras = self._skip_lists.extra_variants
+        return bool(entry.variant) if extras is None else (entry.operator, entry.variant) in extras
+
+    def _verdict_on(self, row: str, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Verdict:
+        findings = [each for each in dict.fromkeys(self._findings_on(opinfos, transform, device)) if each.active]
+        kept_off = {each.subject for each in findings if each.declaration.kind == "only" and each.declaration.operator}
+        runnable = [opinfo for opinfo in opinfos if self._digest(opinfo, device).runs and opinfo.label not in kept_off]
+        if not runnable:
+            return unknown(Cause.UNTESTED, f"None of its OpInfos runs on {device}.")
+        findings = [each for each in findings if each.subject not in kept_off]
+        test = self._test_on(transform, device)
+        verdict = (
+            _skipped(findings, runnable)
+            or _without_forward_ad(runnable, transform, test)
+            or _unresolved(findings)
+            or _not_differentiable(runnable, transform)
+            or self._tested(findings, runnable, transform, device)
+        )
+        if any(row in opinfo.inplace for opinfo in runnable):
+            return _for_inplace_variant(verdict, runnable[0], transform, test)
+        return verdict
+
+    def _tested(
+        self, findings: Sequence[Finding], opinfos: Sequence[OpInfo], transform: Transform, device: str
+    ) -> Verdict:
+        test = self._test_on(transform, device)
+        if test is None:
+            missing = f"The test files lack {transform.test}." if self._skip_lists else "No test files were read."
+            return unknown(Cause.UNTESTED, missing)
+        in_test = [
+            opinfo
+            for opinfo in opinfos
+            if _dtypes_tested(opinfo, transform, test, device)
+            and (opinfo.supports_autograd or not transform.differentiates)
+        ]
+        if not in_test:
+            return unknown(Cause.UNTESTED, f"{test.name} has no dtype that it supports.")
+        if test.operators is not None and all((each.name, each.variant) not in test.operators for each in in_test):
+            return unknown(Cause.UNTESTED, f"{test.name} runs for a list of OpInfos that lacks it.")
+        subjects = {test.name, *(opinfo.label for opinfo in in_test)}
+        for finding in findings:
+            if finding.declaration.kind in ("xfail", "skip", "only") and finding.subject in subjects:
+                return unknown(Cause.UNTESTED, f"{test.name} does not run: {finding.describe()}")
+        if test.skips_inplace_operators and any(opinfo.is_inplace for opinfo in in_test):
+            return unknown(Cause.UNTESTED, f"{test.name} skips operators that work in place.")
+        if not any(opinfo.takes_tensors for opinfo in in_test):
+            return unknown(Cause.UNTESTED, f"{test.name} has nothing to act on: its samples hold no tensor.")
+        return _declared(Support.YES, Cause.TESTED, f"{test.name} runs it, with no skip ({test.file}:{test.line}).")
+
+
+def _skipped(findings: Sequence[Finding], opinfos: Sequence[OpInfo]) -> Verdict | None:
+    skips = [finding for finding in findings if finding.is_skip]
+    if not skips:
+        return None
+    wholly = {finding.subject for finding in skips if not finding.declaration.per_sample}
+    cause = Cause.XFAIL if any(finding.declaration.kind == "xfail" for finding in skips) else Cause.SKIP
+    detail = "; ".join(dict.fromkeys(finding.describe() for finding in skips))
+    return _declared(Support.NO, cause, detail, partial=any(opinfo.label not in wholly for opinfo in opinfos))
+
+
+def _without_forward_ad(opinfos: Sequence[OpInfo], transform: Transform, test: FoundTest | None) -> Verdict | None:
+    if not transform.needs_forward_ad:
+        return None
+    run_anyway = test.runs_without_forward_ad if test else ()
+    lacking = [
+        opinfo.label
+        for opinfo in opinfos
+        if opinfo.supports_autograd and not opinfo.supports_forward_ad and opinfo.name not in run_anyway
+    ]
+    if not lacking:
+        return None
+    detail = f"The OpInfo of {', '.join(lacking)} has supports_autograd without supports_forward_ad."
+    return _declared(Support.NO, Cause.NO_FORWARD_AD, detail, partial=len(lacking) < len(opinfos))
+
+
+def _unresolved(findings: Sequence[Finding]) -> Verdict | None:
+    doubts = [finding.describe() for finding in findings if finding.declaration.kind == "unresolved"]
+    return unknown(Cause.UNRESOLVED, "; ".join(doubts)) if doubts else None
+
+
+def _not_differentiable(opinfos: Sequence[OpInfo], transform: Transform) -> Verdict | None:
+    if not transform.differentiates or any(opinfo.supports_autograd for opinfo in opinfos):
+        return None
+    return _declared(Support.YES, Cause.NOT_DIFFERENTIABLE, "None of its OpInfos has supports_autograd.")
+
+
+def _for_inplace_variant(
+    out_of_place: Verdict, opinfo: OpInfo, transform: Transform, test: FoundTest | None
+) -> Verdict:
+    """Entries name the out-of-place operator, so only a vmap test that passes speaks for the in-place one."""
+    if test and opinfo.name in test.skipped_inplace_variants:
+        detail = f"{test.name} leaves out the in-place variant of {opinfo.name} ({test.file}:{test.line})."
+        return _declared(Support.NO, Cause.SKIP, detail)
+    if out_of_place.support and (not transform.differentiates or out_of_place.cause is Cause.NOT_DIFFERENTIABLE):
+        return out_of_place
+    return unknown(Cause.UNTESTED, f"The declarations for {opinfo.name} do not speak for its in-place variant.")

@@ -1,0 +1,226 @@
+"""exemptions.toml: cells that are decided by hand, factories, and the names to ignore."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from opmatrix.model.causes import Cause
+from opmatrix.model.devices import warn_of_slip
+from opmatrix.model.names import expand_prefix, short_name
+from opmatrix.model.records import Build, device_type
+from opmatrix.model.transforms import TRANSFORMS, transform_names
+from opmatrix.model.verdict import Support
+from opmatrix.system import toml
+from opmatrix.system.errors import OpmatrixError, suggest_choices, warn
+from opmatrix.system.files import read_text, readable
+from opmatrix.system.resources import bundled
+
+VERSION = 1
+T = TypeVar("T", bound=Struct)
+
+
+class _Entry(Struct, forbid_unknown_fields=True):
+    operators: list[str]
+    transforms: list[str]
+    reason: str
+    support: str = "yes"
+    torch: str = ""
+    devices: list[str] = []
+    link: str = ""
+
+
+class _Factories(Struct, forbid_unknown_fields=True):
+    exempt: list[str] = []
+    need_no_opinfo: list[str] = []
+    reason: str = "It takes no tensor, so a transform has nothing to act on."
+
+
+class _Ignore(Struct, forbid_unknown_fields=True):
+    funnel: list[str] = []
+    ranking: list[str] = []
+
+
+class _Document(Struct, forbid_unknown_fields=True):
+    version: int = VERSION
+    exempt: list[Any] = []
+    factories: dict[str, Any] = {}
+    ignore: dict[str, Any] = {}
+
+
+class Exemption(Struct, frozen=True):
+    operators: tuple[str, ...]
+    transforms: tuple[str, ...]
+    reason: str
+    place: str
+    shipped: bool
+    support: Support = Support.YES
+    cause: Cause = Cause.EXEMPT
+    torch: str = ""
+    devices: tuple[str, ...] = ()
+    link: str = ""
+
+    def applies_to(self, build: Build, device: str) -> bool:
+        if self.devices and device_type(device) not in self.devices:
+            return False
+        if not self.torch:
+            return True
+        from packaging.specifiers import SpecifierSet
+
+        # A nightly, a source build or a vendor's build of 2.4 counts as 2.4.
+        release = re.match(r"[0-9]+(?:\.[0-9]+)*", build.version)
+        return release is not None and release[0] in SpecifierSet(self.torch)
+
+
+class Exemptions(Struct, frozen=True):
+    entries: tuple[Exemption, ...]
+    need_no_opinfo: frozenset[str]
+    ignored_in_funnel: frozenset[str]
+    """Full API names, or globs over them."""
+    ignored_in_ranking: frozenset[str]
+
+    def cells(
+        self, build: Build, device: str, resolve: Callable[[str], str | None]
+    ) -> dict[tuple[str, str], Exemption]:
+        """The exemption of each (operator, transform) on this build. A user's entry replaces a shipped one."""
+        found: dict[tuple[str, str], Exemption] = {}
+        for entry in self.entries:
+            if not entry.applies_to(build, device):
+                continue
+            for spelling in entry.operators:
+                row = resolve(spelling)
+                if row is None:
+                    if not entry.shipped:
+                        warn(f"{entry.place}: torch {build.version} has no operator {spelling!r}; it is left out.")
+                    continue
+                for transform in entry.transforms:
+                    _refuse_contradiction(found.get((row, transform)), entry, f"{row} under {transform}")
+                    found[row, transform] = entry
+        return found
+
+
+def _refuse_contradiction(earlier: Exemption | None, entry: Exemption, cell: str) -> None:
+    if earlier and earlier.shipped == entry.shipped and earlier.support is not entry.support:
+        raise OpmatrixError(
+            f"{entry.place}: says {entry.support} for {cell}, which contradicts {earlier.place} "
+            f"({earlier.support}). Remove one, or keep them apart with `torch` or `devices`."
+        )
+
+
+def load_exemptions(user_file: Path | None = None) -> Exemptions:
+    shipped = _read(bundled("exemptions.toml"), "exemptions.toml", shipped=True)
+    if user_file is None or (user_file.exists() and user_file.samefile(bundled("exemptions.toml"))):
+        return shipped
+    own = _read(user_file, readable(user_file), shipped=False)
+    return Exemptions(
+        shipped.entries + own.entries,
+        shipped.need_no_opinfo | own.need_no_opinfo,
+        shipped.ignored_in_funnel | own.ignored_in_funnel,
+        shipped.ignored_in_ranking | own.ignored_in_ranking,
+    )
+
+
+def _read(path: Path, name: str, *, shipped: bool) -> Exemptions:
+    text = read_text(path, "exemptions file", toml.SIZE_LIMIT)
+    table = toml.parse_toml(text, path)
+    if table.get("version", VERSION) != VERSION:
+        newer = isinstance(table["version"], int) and table["version"] > VERSION
+        remedy = "Upgrade opmatrix" if newer else f"Write `version = {VERSION}`"
+        raise OpmatrixError(f"{name}: format version {table['version']!r} is not known; {VERSION} is. {remedy}.")
+    if not table:
+        warn(f"{name}: this exemptions file is empty.")
+    if isinstance(table.get("exempt"), dict):
+        raise OpmatrixError(f"{name}: [exempt] is not a list of entries. Write [[exempt]], with two brackets.")
+    document = _convert(table, _Document, name)
+    factories = _convert(document.factories, _Factories, f"{name}, [factories]")
+    ignore = _convert(document.ignore, _Ignore, f"{name}, [ignore]")
+    entries = [
+        _exemption(_convert(entry, _Entry, place), place, shipped)
+        for entry, place in zip(document.exempt, _places(text, name, len(document.exempt)), strict=True)
+    ]
+    factory = Exemption(
+        tuple(factories.exempt),
+        tuple(TRANSFORMS),
+        factories.reason,
+        f"{name}, [factories]",
+        shipped,
+        cause=Cause.FACTORY,
+    )
+    in_funnel = frozenset(api for spelling in ignore.funnel for api in _api_names(spelling))
+    in_ranking = frozenset(map(_ranking_name, ignore.ranking))
+    return Exemptions((factory, *entries), frozenset(factories.need_no_opinfo), in_funnel, in_ranking)
+
+
+def _ranking_name(spelling: str) -> str:
+    return expand_prefix(short_name(spelling.strip()))
+
+
+def _api_names(spelling: str) -> list[str]:
+    """A full name or a glob stands for itself, and a bare name for the function and the method."""
+    spelling = spelling.strip()
+    if spelling.startswith(("torch.", "*")):
+        return [spelling]
+    name = _ranking_name(spelling)
+    return [f"torch.Tensor.{name}"] + ([] if spelling.startswith("Tensor.") else [f"torch.{name}"])
+
+
+def _places(text: str, name: str, count: int) -> list[str]:
+    """TOML parsers keep no positions, so find the headers in the text."""
+    header = re.compile(r"\s*\[\[\s*exempt\s*\]\]")
+    lines = [number for number, line in enumerate(text.split("\n"), 1) if header.match(line)]
+    if len(lines) == count:
+        return [f"{name}:{line}" for line in lines]
+    return [f"{name}, entry {number}" for number in range(1, count + 1)]
+
+
+def _convert(table: Any, kind: type[T], place: str) -> T:
+    keys = kind.__struct_fields__
+    for key in table if isinstance(table, dict) else ():
+        if key not in keys:
+            raise OpmatrixError(f"{place}: unknown key {key!r}.{suggest_choices(key, keys, 'The keys here are')}")
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        raise OpmatrixError(f"{place}: {error}. docs/formats.md shows an example to follow.") from None
+
+
+def _exemption(entry: _Entry, place: str, shipped: bool) -> Exemption:
+    try:
+        for key in ("operators", "transforms", "reason"):
+            if not "".join(getattr(entry, key)).strip():
+                raise OpmatrixError(f"`{key}` is empty. Fill it in.")
+        if entry.support.strip().lower() not in list(map(str, Support)):
+            raise OpmatrixError(f'`support` is {entry.support!r}. Write "yes", "no" or "unknown".')
+        if entry.link and not entry.link.lower().startswith(("https://", "http://")):
+            raise OpmatrixError(f"`link` is {entry.link!r}. Give an address that starts with https://.")
+        _check_range(entry.torch)
+        transforms = transform_names(entry.transforms)
+    except OpmatrixError as error:
+        raise OpmatrixError(f"{place}: {error}") from None
+    devices = tuple(device_type(device.strip().lower()) for device in entry.devices)
+    for device in devices:
+        warn_of_slip(device, place)
+    return Exemption(
+        tuple(entry.operators),
+        transforms,
+        " ".join(entry.reason.split()),
+        place,
+        shipped,
+        Support(entry.support.strip().lower()),
+        torch=entry.torch,
+        devices=devices,
+        link=entry.link,
+    )
+
+
+def _check_range(versions: str) -> None:
+    if versions:
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+        try:
+            SpecifierSet(versions)
+        except InvalidSpecifier:
+            raise OpmatrixError(f'`torch` is {versions!r}. Write a range such as ">=2.4,<2.15".') from None

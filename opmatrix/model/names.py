@@ -1,0 +1,165 @@
+"""From any spelling of an operator to its row's name."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from opmatrix.model.records import Catalog, OpInfo
+from opmatrix.system.errors import OpmatrixError, did_you_mean
+
+# Where torch's internal names, and habit, differ from the public spelling. Applied after `torch.` is dropped.
+_PREFIXES = {
+    "F.": "nn.functional.",
+    "_C._nn.": "nn.functional.",
+    "_C._fft.fft_": "fft.",
+    "_C._linalg.linalg_": "linalg.",
+    "_C._special.special_": "special.",
+    "_C._VariableFunctions.": "",
+    "_VariableFunctionsClass.": "",
+    "_VF.": "",
+    "_C.TensorBase.": "Tensor.",
+    "_C._TensorBase.": "Tensor.",
+    "TensorBase.": "Tensor.",
+    "_TensorBase.": "Tensor.",
+    "_tensor.Tensor.": "Tensor.",
+    "_tensor.": "Tensor.",
+}
+_ATEN_PREFIXES = ("aten::", "aten.", "ops.aten.", "_ops.aten.")
+_ATEN_NAMESPACES = ("linalg", "fft", "special")
+
+
+def short_name(api: str) -> str:
+    """An API's name less `torch.` or `torch.Tensor.`."""
+    return api.removeprefix("torch.").removeprefix("Tensor.")
+
+
+def expand_prefix(name: str) -> str:
+    """`nn.functional.gelu` for `F.gelu` or `_C._nn.gelu`. It takes a name less `torch.`."""
+    for prefix, replacement in _PREFIXES.items():
+        if name[: len(prefix)].lower() == prefix.lower():
+            return replacement + name[len(prefix) :]
+    return name
+
+
+def is_glob(pattern: str) -> bool:
+    return bool(set(pattern) & set("*?["))
+
+
+def without_overload(kernel: str) -> str:
+    """`aten::add` for `aten::add.Tensor`."""
+    return kernel.partition(".")[0]
+
+
+def aten_base_name(spelling: str) -> str | None:
+    """`add` for `aten::add.Tensor` or `torch.ops.aten.add.default`; None for a name that is not ATen's."""
+    spelling = spelling.removeprefix("torch.")
+    prefix = next((prefix for prefix in _ATEN_PREFIXES if spelling.startswith(prefix)), None)
+    return without_overload(spelling.removeprefix(prefix)) if prefix else None
+
+
+class Names:
+    """Every operator that a catalog knows, with its OpInfos."""
+
+    def __init__(self, catalog: Catalog, also: Iterable[str] = ()) -> None:
+        """`also` adds rows that the catalog does not hold, such as those of a ranking."""
+        self._catalog = catalog
+        self._also = tuple(also)
+        self._opinfos: dict[str, list[OpInfo]] = {}
+        for opinfo in catalog.opinfos:
+            for row in opinfo.rows:
+                self._opinfos.setdefault(row, []).append(opinfo)
+
+    @cached_property
+    def rows(self) -> frozenset[str]:
+        return frozenset([*self._opinfos, *self._by_api.values(), *self._also])
+
+    @cached_property
+    def _by_api(self) -> dict[str, str]:
+        return {api.name.removeprefix("torch."): api.operator for api in self._catalog.apis}
+
+    @cached_property
+    def _by_aten_name(self) -> dict[str, str]:
+        return {opinfo.aten_name: opinfo.name for opinfo in reversed(self._catalog.opinfos) if opinfo.aten_name}
+
+    @cached_property
+    def _by_lower_case(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for spelling, row in [*self._by_api.items(), *((row, row) for row in self.rows)]:
+            found.setdefault(spelling.lower(), set()).add(row)
+        return found
+
+    def opinfos(self, row: str) -> tuple[OpInfo, ...]:
+        return tuple(self._opinfos.get(row, ()))
+
+    def resolve(self, spelling: str) -> str | None:
+        """The row for `cat`, `torch.cat`, `Tensor.cat`, `F.gelu`, `aten::cat` and the like, or None."""
+        name = spelling.strip().removesuffix("()").removesuffix(".__get__")
+        if name in self._opinfos:
+            return name
+        if (base := aten_base_name(name)) is not None:
+            return self._resolve_aten(base)
+        if name[:6].lower() == "torch.":
+            name = name[6:]
+            if name in self._by_api:
+                return self._by_api[name]
+        candidates = _candidates(expand_prefix(name))
+        found = self._first_exact(candidates) or self._first_in_any_case(candidates)
+        home, _, last = spelling.strip().rpartition(".")
+        if found is None and home.startswith("torch._"):
+            return self._resolve_aten(last)  # private modules name things as ATen does: `torch._C._nn.log_sigmoid`
+        return found
+
+    def require(self, spelling: str) -> str:
+        if row := self.resolve(spelling):
+            return row
+        hint = did_you_mean(short_name(spelling.strip()), sorted(self.rows))
+        raise OpmatrixError(
+            f"torch {self._catalog.build.version} has no operator {spelling!r}."
+            + (hint or " `opmatrix report --ops '*' --format csv` lists every name.")
+        )
+
+    def select(self, patterns: Iterable[str]) -> list[str]:
+        """The rows for names and globs, in the order given."""
+        found: list[str] = []
+        for pattern in patterns:
+            found += self._glob(pattern.strip()) if is_glob(pattern) else [self.require(pattern)]
+        return list(dict.fromkeys(found))
+
+    def _glob(self, pattern: str) -> list[str]:
+        plain = expand_prefix(pattern.removeprefix("torch."))
+        spellings = self._by_api if plain.startswith("Tensor.") else {row: row for row in self.rows}
+        if found := sorted({row for spelling, row in spellings.items() if fnmatchcase(spelling, plain)}):
+            return found
+        raise OpmatrixError(f"no operator matches {pattern!r}. Try a wider pattern, such as 'linalg.*'.")
+
+    def _first_exact(self, candidates: Iterable[str]) -> str | None:
+        for candidate in candidates:
+            if candidate in self.rows:
+                return candidate
+            if candidate in self._by_api:
+                return self._by_api[candidate]
+        return None
+
+    def _first_in_any_case(self, candidates: Iterable[str]) -> str | None:
+        for candidate in candidates:
+            if rows := self._by_lower_case.get(candidate.lower()):
+                return next(iter(rows)) if len(rows) == 1 else None
+        return None
+
+    def _resolve_aten(self, base: str) -> str | None:
+        namespace, _, rest = base.partition("_")
+        dotted = f"{namespace}.{rest}" if namespace in _ATEN_NAMESPACES else base
+        if dotted in self._opinfos:
+            return dotted
+        if (functional := f"nn.functional.{base}") in self._opinfos:
+            return functional
+        return self._by_aten_name.get(base) or self._first_exact(_candidates(dotted))
+
+
+def _candidates(name: str) -> list[str]:
+    namespace, _, last = name.rpartition(".")
+    if namespace.lower() == "tensor":
+        return [f"Tensor.{last}", last]
+    if namespace == "functional":  # `torch.functional.einsum`, or `functional.gelu` after `from torch.nn import`
+        return [f"nn.{name}", last]
+    return [name] if namespace else [name, f"Tensor.{name}", f"nn.functional.{name}", f"nn.{name}"]

@@ -1,0 +1,195 @@
+"""Transforms as values: a name such as `vmap(hessian)` stands for steps, outermost first, and for a column."""
+
+import re
+from collections.abc import Iterable
+from enum import Enum
+from functools import cache
+from typing import NamedTuple, NoReturn
+
+from opmatrix.system.errors import OpmatrixError, suggest_choices
+from opmatrix.system.text import printable
+
+MAX_STEPS = 4
+_VMAP_CLASSES = ("TestVmapOperatorsOpInfo", "TestVmapOperatorsOpInfoDevice")
+_OPS_CLASSES = ("TestOperators", "TestOperatorsDevice")
+
+
+class Step(Enum):
+    VMAP = "vmap"
+    ENSEMBLE = "ensemble"
+    VJP = "vjp"
+    GRAD = "grad"
+    JACREV = "jacrev"
+    JVP = "jvp"
+    JACFWD = "jacfwd"
+    LOSS = "loss"
+    """Reduces the outputs to one number, as `grad` does by itself."""
+    COMPILE = "compile"
+    EXPORT = "export"
+
+
+BATCHING_STEPS = frozenset({Step.VMAP, Step.ENSEMBLE})
+REVERSE_STEPS = frozenset({Step.VJP, Step.GRAD, Step.JACREV})
+FORWARD_STEPS = frozenset({Step.JVP, Step.JACFWD})
+
+
+class Transform(NamedTuple):
+    name: str
+    """As it was asked for, in lower case and without spaces."""
+    meaning: str
+    test: str = ""
+    """PyTorch's test. A transform without one is measured only, and shown on request."""
+    test_classes: tuple[str, ...] = _OPS_CLASSES
+    differentiates: bool = True
+    needs_forward_ad: bool = False
+    """Whether PyTorch's test asks for `supports_forward_ad`."""
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return _steps(self.runner)
+
+    @property
+    def column(self) -> str:
+        """The name under which it is measured, declared and exempted: `vmapvjp` for `vmap(grad)`."""
+        return _column(self.name)
+
+    @property
+    def runner(self) -> str:
+        """A `fast_` column comes from the same run as its plain one, and also objects to the fallback."""
+        return self.name.replace("fast_", "")
+
+    @property
+    def forbids_fallback(self) -> bool:
+        return self.name != self.runner
+
+    @property
+    def batched(self) -> bool:
+        """Whether it maps over a batch of inputs or of models. The vmap inside a Jacobian does not count."""
+        return not BATCHING_STEPS.isdisjoint(self.steps)
+
+    @property
+    def reverse(self) -> bool:
+        return not REVERSE_STEPS.isdisjoint(self.steps)
+
+    @property
+    def forward(self) -> bool:
+        return not FORWARD_STEPS.isdisjoint(self.steps)
+
+
+TRANSFORMS = {
+    transform.name: transform
+    for transform in (
+        Transform("vjp", "reverse mode", "test_vjp"),
+        Transform("vmap", "batching, by any means", "test_vmap_exhaustive", _VMAP_CLASSES, differentiates=False),
+        Transform(
+            "fast_vmap",
+            "batching without the per-sample fallback",
+            "test_op_has_batch_rule",
+            _VMAP_CLASSES,
+            differentiates=False,
+        ),
+        Transform("vmapvjp", "per-sample gradients, jacrev", "test_vmapvjp"),
+        Transform("fast_vmapvjp", "vmapvjp without the fallback", "test_vmapvjp_has_batch_rule"),
+        Transform("jvp", "forward mode", "test_jvp", needs_forward_ad=True),
+        Transform("vmapjvp", "jacfwd", "test_vmapjvpall", needs_forward_ad=True),
+        Transform(
+            "fast_vmapjvp", "vmapjvp without the fallback", "test_vmapjvpall_has_batch_rule", needs_forward_ad=True
+        ),
+        Transform("jvpvjp", "Hessian-vector products", "test_jvpvjp"),
+        Transform("vjpvjp", "reverse mode, twice"),
+        Transform("vjpvmap", "reverse mode through a batched call"),
+        Transform("jvpjvp", "forward mode, twice"),
+        Transform("vmapvmap", "batching, twice", differentiates=False),
+        Transform("vjpjvp", "reverse mode over forward mode"),
+    )
+}
+"""The columns that `all` stands for."""
+DEFAULT_TRANSFORMS = tuple(name for name, transform in TRANSFORMS.items() if transform.test)
+
+_OTHER_NAMES = {
+    "grad": ((Step.GRAD,), "the gradient of a loss"),
+    "jacrev": ((Step.JACREV,), "a Jacobian by reverse mode"),
+    "jacfwd": ((Step.JACFWD,), "a Jacobian by forward mode"),
+    "hessian": ((Step.JACFWD, Step.JACREV, Step.LOSS), "the Hessian of a loss"),
+    "per_sample_grad": ((Step.VMAP, Step.GRAD), "per-sample gradients"),
+    "hvp": ((Step.JVP, Step.GRAD), "Hessian-vector products"),
+    "ensemble": ((Step.ENSEMBLE,), "batching over stacked parameters"),
+    "compile": ((Step.COMPILE,), "torch.compile"),
+    "export": ((Step.EXPORT,), "torch.export"),
+}
+NAMES = (*TRANSFORMS, *_OTHER_NAMES)
+"""Every name that an expression can hold."""
+_IN_A_COLUMN = {Step.GRAD: "vjp", Step.JACREV: "vmapvjp", Step.JACFWD: "vmapjvp", Step.LOSS: ""}
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"\w+", name)
+
+
+@cache
+def _steps(name: str) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    for word in _words(name):
+        steps += _OTHER_NAMES[word][0] if word in _OTHER_NAMES else map(Step, re.findall("vmap|vjp|jvp", word))
+    return tuple(steps)
+
+
+@cache
+def _column(name: str) -> str:
+    plain = name.replace("fast_", "")
+    joined = "fast_" * (plain != name) + "".join(_IN_A_COLUMN.get(step, step.value) for step in _steps(plain))
+    return joined if joined in TRANSFORMS else name
+
+
+@cache
+def transform_named(name: str) -> Transform:
+    """Takes a column's name, a `torch.func` name, or an expression such as `compile(vmap(grad))`."""
+    words = _parse(name)
+    spelling = "(".join(words) + ")" * (len(words) - 1)
+    meaning = _OTHER_NAMES[spelling][1] if spelling in _OTHER_NAMES else " of ".join(words)
+    if column := TRANSFORMS.get(_column(spelling)):
+        return column if column.name == spelling else column._replace(name=spelling, meaning=meaning)
+    transform = Transform(spelling, meaning)
+    return transform._replace(differentiates=transform.reverse or transform.forward)
+
+
+def _parse(text: str) -> list[str]:
+    """The names in an expression, outermost first."""
+
+    def refuse(position: int, problem: str) -> NoReturn:
+        if re.fullmatch(r"\s*[\w-]*\s*", text):
+            raise OpmatrixError(problem)
+        start = max(position - 60, 0)
+        shown = printable(re.sub(r"\s", " ", text[start : position + 60]))
+        raise OpmatrixError(f"{problem}\n  {shown}\n  {' ' * (position - start)}^")
+
+    tokens = [(match.start(), match[0]) for match in re.finditer(r"[\w-]+|\S", text)] + [(len(text), "")]
+    words: list[str] = []
+    while True:
+        position, token = tokens[2 * len(words)]
+        word = token.lower().replace("-", "_")
+        if not re.fullmatch(r"\w+", word):
+            refuse(position, "a transform's name is missing. Write one such as vmap, or vmap(grad).")
+        if word not in NAMES:
+            refuse(position, f"unknown transform {token!r}.{suggest_choices(word, NAMES)}")
+        if len(words) == MAX_STEPS:
+            refuse(position, f"a transform has at most {MAX_STEPS} steps.")
+        if words and "export" in (word, *words):
+            refuse(position, "export does not compose with other transforms. Give it by itself.")
+        words.append(word)
+        if tokens[2 * len(words) - 1][1] != "(":
+            break
+    expected = [")"] * (len(words) - 1) + [""]
+    for (position, token), wanted in zip(tokens[2 * len(words) - 1 :], expected, strict=False):
+        if token != wanted:
+            problem = "expected ')' here." if wanted else f"unexpected {token!r}."
+            refuse(position, f"{problem} Nest transforms as in vmap(grad), and put commas between them.")
+    return words
+
+
+def transform_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Check a user's list, in which `all` stands for every column. An empty list means the default nine."""
+    found: list[str] = []
+    for name in names:
+        found += TRANSFORMS if name.strip().lower() == "all" else [transform_named(name).name]
+    return tuple(dict.fromkeys(found)) or DEFAULT_TRANSFORMS

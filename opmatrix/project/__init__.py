@@ -1,0 +1,1 @@
+"""Turns options into a matrix, by calling the collectors that it needs."""

@@ -1,0 +1,1 @@
+"""Usage files, and the ranking of the shipped models."""

@@ -1,1 +1,0 @@
-"""Views of a matrix. They return text and write nothing."""

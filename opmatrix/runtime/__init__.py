@@ -1,1 +1,0 @@
-"""What the probe, the tracer and `check` share when they run torch."""

@@ -1,0 +1,89 @@
+"""A cache that may be missing, damaged or read-only at the cost of time alone."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import write_atomically
+from opmatrix.system.resources import PACKAGE
+from opmatrix.system.version import __version__
+
+T = TypeVar("T")
+_CHECKSUM_SIZE = 20
+
+
+def digest(*parts: object) -> str:
+    return _checksum(msgspec.json.encode(parts), "").decode()
+
+
+def own_files(*folders: str) -> list[tuple[str, int, int]]:
+    """Stamps for a key, so that an edited or upgraded opmatrix does not trust what its earlier code wrote."""
+    entries = (entry for folder in folders for entry in os.scandir(PACKAGE / folder) if entry.is_file())
+    return sorted((entry.name, entry.stat().st_size, entry.stat().st_mtime_ns) for entry in entries)
+
+
+def _checksum(data: bytes, salt: str) -> bytes:
+    checksum = hashlib.sha1(salt.encode(), usedforsecurity=False)
+    checksum.update(data)
+    return checksum.hexdigest()[:_CHECKSUM_SIZE].encode()
+
+
+def seal(value: object, salt: str = "") -> bytes:
+    """Encode a value behind a checksum, since damage that still parses would be a wrong cell."""
+    data = msgspec.json.encode(value)
+    return _checksum(data, salt) + data
+
+
+def unseal(sealed: bytes, kind: type[T], salt: str = "") -> T | None:
+    data = sealed[_CHECKSUM_SIZE:]
+    if sealed[:_CHECKSUM_SIZE] != _checksum(data, salt):
+        return None
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.MsgspecError:
+        return None
+
+
+def default_directory() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("opmatrix", appauthor=False)
+
+
+class Cache:
+    """Entries are written atomically, so runs can share a directory. With no directory, nothing is kept."""
+
+    def __init__(self, directory: Path | None) -> None:
+        self.directory = directory
+
+    def path(self, topic: str, key: object) -> Path | None:
+        return self.directory / f"{topic}-{digest(__version__, key)}" if self.directory else None
+
+    def get(
+        self,
+        topic: str,
+        key: object,
+        kind: type[T],
+        compute: Callable[[], T],
+        inputs: object = None,
+        is_fresh: Callable[[T], bool] = lambda kept: True,
+    ) -> T:
+        """An entry holds for the `inputs` that it was computed from. With others it is replaced, not added to."""
+        path = self.path(topic, key)
+        if path is None:
+            return compute()
+        salt = digest(inputs)
+        with contextlib.suppress(OSError):
+            if (kept := unseal(path.read_bytes(), kind, salt)) is not None and is_fresh(kept):
+                return kept
+        value = compute()
+        with contextlib.suppress(OSError, OpmatrixError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, seal(value, salt))
+        return value

@@ -1,0 +1,99 @@
+"""Reading the files that users write, and replacing files whole."""
+
+import codecs
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from opmatrix.system.errors import OpmatrixError
+
+MEGABYTE = 2**20
+
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+
+
+class Decoded(NamedTuple):
+    """Text with its line ends as they were, and what it takes to write it back the same way."""
+
+    text: str
+    encoding: str
+    mark: bytes
+
+    def encode(self, text: str) -> bytes:
+        return self.mark + text.encode(self.encoding)
+
+
+def readable(name: str | Path) -> str:
+    """A name from the command line or the disk as real text. Outside a UTF-8 locale it arrives with surrogates."""
+    return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def read_bytes(path: Path, what: str, limit: int) -> bytes:
+    """Read a file of at most `limit` bytes. `what` names its kind in messages."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise OpmatrixError(f"{path}: cannot read this {what}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise OpmatrixError(f"{path}: larger than the limit of {limit / MEGABYTE:g} MB for this kind of file ({what}).")
+    return data
+
+
+def decode(data: bytes, place: str) -> Decoded:
+    """Decode UTF-8, or whatever a byte order mark announces. Anything else is refused, never guessed."""
+    mark, encoding = next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", "utf-8"))
+    data = data[len(mark) :]
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding).count("\n") + 1
+        raise OpmatrixError(f"{place}:{line}: not valid {encoding.upper()} text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise OpmatrixError(f"{place}: binary, or UTF-16 without a byte order mark. Save the file as UTF-8.")
+    return Decoded(text, encoding, mark)
+
+
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, what: str, limit: int) -> str:
+    return unix_lines(decode(read_bytes(path, what, limit), str(path)).text)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace `path` whole or not at all, and leave it alone when it holds `data` already."""
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)  # a device or a pipe cannot be replaced
+        else:
+            _replace(Path(os.path.realpath(path)), data)
+    except OSError as error:
+        raise OpmatrixError(f"{path}: cannot write: {error.strerror}. Nothing was changed.") from None
+
+
+def _replace(path: Path, data: bytes) -> None:
+    old = path.stat() if path.exists() else None
+    if old and old.st_size == len(data) and path.read_bytes() == data:
+        return
+    draft = path.with_name(f".opmatrix-{os.urandom(6).hex()}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if old:
+            draft.chmod(old.st_mode)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

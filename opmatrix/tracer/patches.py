@@ -1,0 +1,190 @@
+"""What is changed in the process while any trace is open, so that modes miss less and disturb less."""
+
+import functools
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+
+from opmatrix.internals import tracing as internals
+from opmatrix.internals.tracing import FUNCTION_MODES
+from opmatrix.tracer import unseen
+from opmatrix.tracer.modes import ApiMode, paused, watched_by, watching
+from opmatrix.tracer.recording import Plan, Recording, save_everything
+
+Resume = Callable[[Sequence[Plan]], AbstractContextManager[Any]]
+"""Opens the parent's traces in a worker. It is pickled, so it is a module's function."""
+
+_RUNS_PYTHON = re.compile(r"(?:^|[\s/\\\"'])(?:python[\d.]*w?|torchrun|pytest)(?:\.exe)?(?:$|[\s\"'])")
+_has_torch_function = torch.overrides.has_torch_function
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
+
+
+class _Installed:
+    lock = threading.RLock()
+    users = 0
+    undo = ExitStack()
+
+
+@contextmanager
+def patched(resume: Resume) -> Iterator[None]:
+    with _Installed.lock:
+        if not _Installed.users:
+            with ExitStack() as undo:
+                _install(undo, resume)
+                _Installed.undo = undo.pop_all()
+        _Installed.users += 1
+    try:
+        with _saving_on_termination():
+            yield
+    finally:
+        with _Installed.lock:
+            _Installed.users -= 1
+            if not _Installed.users:
+                _Installed.undo.close()
+
+
+def _install(undo: ExitStack, resume: Resume) -> None:
+    def replace(owner: Any, name: str, replacement: Any) -> None:
+        original = vars(owner)[name]
+        setattr(owner, name, replacement)
+        # If the program has wrapped ours in turn, ours stays, and does nothing without a trace.
+        undo.callback(lambda: setattr(owner, name, original) if vars(owner)[name] is replacement else None)
+
+    def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        replace(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    # Left to itself, the compiler gives up on a function for good once it meets it under a dispatch mode.
+    undo.enter_context(internals.compiler_stance("force_eager"))
+    for module, name in internals.graph_capturers():
+        wrap(module, name, _capture_graph)
+    internals.prepare_to_replace_has_torch_function(_has_torch_function_but_ours)
+    replace(torch.overrides, "has_torch_function", _has_torch_function_but_ours)
+    wrap(threading.Thread, "start", _start_thread)
+    wrap(BaseProcess, "start", functools.partial(_start_process, resume))
+    wrap(subprocess.Popen, "__init__", _start_program)
+    wrap(os, "_exit", lambda end, status: save_everything(then=lambda: end(status)))
+    for module, name in internals.data_loader_signal_setup():
+        wrap(module, name, _set_up_loader_worker)
+    for kind in internals.script_callables():
+        wrap(kind, "__call__", _call_torchscript)
+
+
+def _has_torch_function_but_ours(arguments: Any) -> bool:
+    """The transformer layers ask this before they take their fast path, which a trace must not turn off."""
+    if _is_compiling() or not isinstance(FUNCTION_MODES.top(), ApiMode):
+        return _has_torch_function(arguments)
+    mode = FUNCTION_MODES.pop()
+    try:
+        return _has_torch_function(arguments)
+    finally:
+        FUNCTION_MODES.push(mode)
+
+
+def _capture_graph(capture: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Step aside: the compiler has to run here, and what it does with fake tensors is no usage."""
+    if not (recordings := watched_by()):
+        return capture(*args, **kwargs)
+    for recording in recordings:
+        recording.note(unseen.CAPTURED_GRAPHS)
+    with paused(), internals.compiler_stance("default"):
+        return capture(*args, **kwargs)
+
+
+def _call_torchscript(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for recording in watched_by():
+        if recording.plan.level != "aten":
+            recording.note(unseen.TORCHSCRIPT)
+    return call(*args, **kwargs)
+
+
+def _start_program(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    command = args[1] if len(args) > 1 else kwargs.get("args")
+    program = command[0] if isinstance(command, list | tuple) and command else command
+    if _RUNS_PYTHON.search(str(program)):
+        for recording in watched_by():
+            recording.note(unseen.OTHER_PYTHON)
+    start(*args, **kwargs)
+
+
+def _put_back_run(worker: Any, own_run: Any) -> None:
+    vars(worker).pop("run", None)
+    if own_run:
+        worker.run = own_run
+
+
+def _note_unprofiled(recordings: Sequence[Recording]) -> None:
+    for recording in recordings:
+        if recording.plan.level == "kernels":
+            recording.note(unseen.KERNELS_OF_WORKERS)
+
+
+def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    """Modes belong to a thread, so a new one enters its own."""
+    if recordings := watched_by():
+        _note_unprofiled(recordings)
+        own_run = vars(thread).get("run")
+
+        def run() -> None:
+            _put_back_run(thread, own_run)
+            with watching(recordings):
+                thread.run()
+
+        vars(thread)["run"] = run
+    start(thread)
+
+
+def _start_process(resume: Resume, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
+    own_run = vars(process).get("run")
+    if plans := [recording.plan for recording in watched_by()]:
+        vars(process)["run"] = functools.partial(_run_process, resume, plans, process, own_run)
+    try:
+        start(process)
+    finally:
+        _put_back_run(process, own_run)
+
+
+def _run_process(resume: Resume, plans: Sequence[Plan], process: BaseProcess, own_run: Any) -> None:
+    _put_back_run(process, own_run)
+    if watched_by():  # forked, with the modes in place; `os._exit` will save
+        process.run()
+        return
+    with resume(plans):
+        process.run()
+
+
+def _set_up_loader_worker(set_up: Callable[[], None]) -> None:
+    """A persistent worker gets SIGTERM when its parent exits. Torch's handler ends it quietly, and so does ours."""
+    set_up()
+    if watched_by():
+        signal.signal(signal.SIGTERM, lambda number, frame: save_everything(then=lambda: os._exit(0)))
+
+
+@contextmanager
+def _saving_on_termination() -> Iterator[None]:
+    """A pool ends its workers with SIGTERM, as a job scheduler does. Save first, then end as the default would."""
+
+    def on_signal(number: int, frame: object) -> None:
+        def end() -> None:
+            if signal.getsignal(number) is on_signal:  # otherwise the program's handler called us, and decides
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+        save_everything(then=end)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, on_signal)
+    try:
+        yield
+    finally:
+        if in_main_thread and signal.getsignal(signal.SIGTERM) is on_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,1 +1,0 @@
-"""What programs call: the tracer, its database, rankings and selective-build lists."""

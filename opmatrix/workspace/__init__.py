@@ -1,1 +1,0 @@
-"""Turns settings into a matrix, by calling the collectors that it needs."""

@@ -1,0 +1,103 @@
+"""Lines 1 to 4 of the cell rule, and how they give way to the declared lines."""
+
+import pytest
+
+from opmatrix.model.declared import DeclaredRule
+from opmatrix.model.exemptions import Exemption
+from opmatrix.model.names import Names
+from opmatrix.model.records import Declaration, FoundTest, Measurement, SkipLists
+from opmatrix.model.rule import CellRule
+from opmatrix.model.transforms import TRANSFORMS
+from opmatrix.model.verdict import Support
+from tests.builders import catalog, failed, opinfo, passed
+
+NAMES = Names(catalog([opinfo("op")], {"bare": 1}))
+TESTED = SkipLists(("t.py",), (FoundTest("test_jvp", "t.py", 1),), ())
+XFAILED = SkipLists(TESTED.files, TESTED.tests, (Declaration("xfail", "op", "", test="test_jvp"),))
+
+
+def cell(measurement=None, skip_lists=None, exempt=None, evidence="both", row="op"):
+    exemptions = {(row, "jvp"): Exemption((row,), ("jvp",), "Why.", "f:1", False, Support(exempt))} if exempt else {}
+    measurements = {row: {"jvp": measurement}} if measurement else {}
+    rule = CellRule(NAMES, evidence, DeclaredRule(NAMES, skip_lists, "cpu"), measurements, exemptions)
+    return rule.cell(row, TRANSFORMS["jvp"])
+
+
+def words(verdict):
+    return f"{verdict.support} {verdict.source} {verdict.cause}"
+
+
+@pytest.mark.parametrize(
+    ("measurement", "expected"),
+    [
+        *((failed(cause), f"no measured {cause}") for cause in ("wrong_result", "crash", "raises", "fallback")),
+        (Measurement(not_differentiable=2), "yes measured not_differentiable"),
+        (Measurement(passed=1, inconclusive=5, not_differentiable=1), "yes measured passed"),
+        (Measurement(inconclusive=3), "unknown none untested"),
+        (Measurement(), "unknown none untested"),
+        (Measurement(passed=2, timed_out=True), "unknown none timeout"),
+        (None, "unknown none untested"),
+    ],
+)
+def test_measured_lines(measurement, expected):
+    assert words(cell(measurement).verdict) == expected
+
+
+def test_a_no_is_partial_when_some_samples_passed():
+    assert not cell(failed()).verdict.partial
+    verdict = cell(failed(passed=2, kernels=["aten::op"], call="op(x)", message="boom")).verdict
+    assert (verdict.support, verdict.partial, verdict.kernels, verdict.detail) == (
+        "no",
+        True,
+        ("aten::op",),
+        "op(x): boom",
+    )
+
+
+def test_conditions_reach_the_verdict():
+    assert cell(Measurement(passed=1, conditions=("c",))).verdict.conditions == ("c",)
+
+
+@pytest.mark.parametrize("support", ["yes", "no", "unknown"])
+@pytest.mark.parametrize("measurement", [None, passed(), failed("raises"), failed("fallback")])
+def test_an_exemption_comes_first(measurement, support):
+    decided = cell(measurement, XFAILED, exempt=support)
+    assert words(decided.verdict) == f"{support} exemption exempt"
+    assert decided.verdict.exempt == (support == "yes")
+    assert decided.unexempted == cell(measurement, XFAILED).verdict
+
+
+@pytest.mark.parametrize("support", ["yes", "unknown"])
+@pytest.mark.parametrize("cause", ["wrong_result", "crash"])
+def test_no_exemption_hides_a_wrong_result_or_a_crash(cause, support):
+    assert words(cell(failed(cause), exempt=support).verdict) == f"no measured {cause}"
+
+
+@pytest.mark.parametrize(
+    ("evidence", "expected", "disagrees"),
+    [
+        ("both", "yes measured passed", True),
+        ("measured", "yes measured passed", False),
+        ("declared", "no declared xfail", False),
+    ],
+)
+def test_evidence_drops_lines(evidence, expected, disagrees):
+    decided = cell(passed(), XFAILED, evidence=evidence)
+    assert (words(decided.verdict), decided.disagrees) == (expected, disagrees)
+
+
+def test_declarations_answer_where_the_run_cannot():
+    unclear = Measurement(inconclusive=1)
+    assert words(cell(unclear, TESTED).verdict) == "yes declared tested"
+    assert words(cell(unclear, TESTED, evidence="measured").verdict) == "unknown none untested"
+    assert not cell(unclear, XFAILED).disagrees
+
+
+def test_silence_is_no_disagreement():
+    assert cell(failed(), TESTED).disagrees
+    assert not cell(failed()).disagrees
+
+
+@pytest.mark.parametrize("evidence", ["declared", "measured", "both"])
+def test_no_opinfo(evidence):
+    assert words(cell(None, TESTED, evidence=evidence, row="bare").verdict) == "unknown none no_opinfo"
