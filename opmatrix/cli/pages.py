@@ -1,4 +1,4 @@
-"""The output options of the commands that print tables of findings: `gaps`, `audit` and `diff`."""
+"""Printing a page, in the format that the options or the output file's name ask for."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +11,10 @@ from opmatrix.cli.output import emit
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
 from opmatrix.views.formats import format_of
-from opmatrix.views.sections import Page, page_markdown, page_text
+from opmatrix.views.layout import lay_out
+from opmatrix.views.page import Page
 
-_FORMATS = ("text", "markdown", "json")
+_FORMATS = ("text", "markdown", "html", "json")
 _ROWS_AS_TEXT = 25
 
 
@@ -25,11 +26,11 @@ def page_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def emit_page(document: object, page: Page, output_format: str | None, limit: int | None, output: Path | None) -> None:
-    match output_format or format_of(output, _FORMATS):
-        case "json":
-            text = json_text(document)
-        case "markdown":
-            text = page_markdown(page, limit or 0)
-        case _:
-            text = page_text(page, Terminal.for_output(output), _ROWS_AS_TEXT if limit is None else limit)
-    emit(text, output)
+    """`document` is the JSON form of the page. `limit=0` shows every row."""
+    output_format = output_format or format_of(output, _FORMATS) or "text"
+    if limit is None:
+        limit = _ROWS_AS_TEXT if output_format == "text" else 0
+    if output_format == "json":
+        emit(json_text(document), output)
+    else:
+        emit(lay_out(page, output_format, Terminal.for_output(output), limit), output)

@@ -1,0 +1,130 @@
+"""The page model: what a command has to say, before it is laid out as text, Markdown or HTML.
+
+Every string is plain text, which the layout escapes.
+
+    Page("Audit", [
+        Paragraph("2 findings."),
+        Section("Fails when run", [Table([Column("operator", "code"), "cause"], [["cat", "raises"]])]),
+        Section(("Fix for ", Code("cat")), [Facts([("line", Code("net.py:3"))]), Listing("x = x.clone()")]),
+    ])
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+Style = Literal["", "bold", "dim", "red", "green", "yellow"]
+
+
+class Code(NamedTuple):
+    """A name, a path or an expression within a line."""
+
+    text: str
+
+
+class Styled(NamedTuple):
+    """Words that a terminal colours. The other layouts keep only bold."""
+
+    text: str
+    style: Style
+
+
+Text: TypeAlias = str | Code | Styled | tuple[str | Code | Styled, ...]
+"""One line. The parts of a tuple are joined with nothing between them."""
+
+
+class Paragraph(NamedTuple):
+    text: Text
+    indent: int = 0
+    """In a terminal."""
+
+
+class Item(NamedTuple):
+    """A bullet with bullets under it."""
+
+    text: Text
+    children: Sequence["Text | Item"] = ()
+
+
+class Bullets(NamedTuple):
+    items: Sequence[Text | Item]
+
+
+class Facts(NamedTuple):
+    """Labelled values. A pair whose value is empty is left out."""
+
+    pairs: Sequence[tuple[str, Text]]
+
+
+class Column(NamedTuple):
+    name: str
+    kind: Literal["text", "code", "number", "detail"] = "text"
+    """A `detail` column comes last, and is too long to align: a terminal puts it under its row."""
+
+
+class Table(NamedTuple):
+    columns: Sequence[Column | str]
+    rows: Sequence[Sequence[Text | int]]
+    note: str = ""
+    """Said above the rows."""
+    whole: bool = False
+    """Shown in full whatever the limit."""
+
+
+class Listing(NamedTuple):
+    """Source code. It is never wrapped or indented, so that it can be pasted."""
+
+    code: str
+    language: str = "python"
+
+
+class Section(NamedTuple):
+    """Blocks that belong together, with or without a title. One whose blocks are all empty is left out."""
+
+    title: Text
+    blocks: Sequence["Block | None"]
+    folded: bool = False
+    """Closed at first, in Markdown and HTML."""
+
+
+Block: TypeAlias = Paragraph | Bullets | Facts | Table | Listing | Section
+
+
+class Page(NamedTuple):
+    title: Text
+    """The first heading in Markdown and HTML. A terminal does not show it."""
+    blocks: Sequence[Block | None]
+
+
+def lines(*texts: Text) -> Section:
+    """Paragraphs that a terminal shows with no blank line between them."""
+    return Section("", [Paragraph(text) for text in texts])
+
+
+def parts(text: Text | int) -> tuple[str | Code | Styled, ...]:
+    if isinstance(text, str | Code | Styled):
+        return (text,)
+    return (str(text),) if isinstance(text, int) else text
+
+
+def plain(text: Text | int) -> str:
+    return "".join(part if isinstance(part, str) else part.text for part in parts(text))
+
+
+def shown(blocks: Sequence[Block | None]) -> list[Block]:
+    """The blocks that have something to say."""
+    return [block for block in blocks if block is not None and _has_content(block)]
+
+
+def _has_content(block: Block) -> bool:
+    match block:
+        case Paragraph():
+            return bool(plain(block.text))
+        case Bullets():
+            return bool(block.items)
+        case Facts():
+            return any(plain(value) for _, value in block.pairs)
+        case Table():
+            return bool(block.rows)
+        case Listing():
+            return bool(block.code)
+    return bool(shown(block.blocks))
