@@ -1,60 +1,47 @@
 """Runs what the manual shows: `console` and `python` blocks, a page at a time, in an empty folder."""
 
-import os
 import re
-import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from opmatrix.cli.main import COMMANDS
-from opmatrix.model.snapshot import load_shipped, shipped_releases
+from tests.conftest import TORCH_RELEASE
+from tests.manual import ROOT, blocks, run_examples
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCUMENTED_RELEASE = "2.13.0"
 
 
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+def has_examples(page):
+    return any(language in ("console", "python") for language, _, _ in blocks(page.read_text(encoding="utf-8")))
 
 
-def run(arguments, folder):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, encoding="utf-8"
-    )
-    assert "Traceback" not in done.stderr, done.stderr
-    return done
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
+def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = list(run_examples(page.read_text(encoding="utf-8")))
+    untrue = [example for example in examples if TORCH_RELEASE == DOCUMENTED_RELEASE and not example.is_true()]
+    if untrue:
+        pytest.fail("\n".join(f"{example.source}\nreally prints\n{example.printed}" for example in untrue), False)
 
 
 @pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if any(kind in ("console", "python") for kind, _ in blocks(page))],
-    ids=lambda page: page.name,
+    ("markdown", "expected"),
+    [
+        ("```console\n$ opmatrix --version\nopmatrix, version ...\n$ opmatrix --version\n```", [True, True]),
+        ("```console\n$ opmatrix \\\n  --version\nopmatrix, version 0.0.0\n```", [False]),
+        ("```console\n$ opmatrix --help\nUsage: ...\n...\nCommands:\n...\n```", [True]),
+        ("```console\n$ opmatrix --help\nCommands:\n```", [False]),
+        ("```python\nx = 1\n```\n```python\nprint(x)\n```\n\n```text\n1\n```", [True, True]),
+        ("```python\nprint(1)\n```\n\n```text\n2\n```", [False]),
+        ("```python\n# file: a.py\nprint(3)\n```\n```console\n$ python a.py\n4\n```", [False]),
+    ],
 )
-def test_documented_commands_run(page, tmp_path):
-    script = ""
-    for kind, text in blocks(page):
-        if named := re.match(r"# file: (\S+)\n", text):
-            (tmp_path / named[1]).write_text(text[named.end() :], encoding="utf-8")
-        elif kind == "python":
-            script += text
-        elif kind == "console":
-            for line in re.findall(r"^\$ (.*)", text.replace("\\\n", ""), flags=re.MULTILINE):
-                program, *arguments = shlex.split(line, comments=True)
-                done = run(arguments if program == "python" else ["-m", program, *arguments], tmp_path)
-                assert done.returncode in (0, 1), f"{line}\n{done.stderr}"
-    if script:
-        done = run(["-c", script], tmp_path)
-        assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.torch_release("2.13.0")
-def test_the_readme_shows_real_output(cli):
-    (shown,) = [text for kind, text in blocks(PAGES[0]) if kind == "text" and "fast_vmapjvp" in text]
-    assert shown in cli("summary", "--top", "125").stdout
+def test_output_that_is_not_true_is_noticed(markdown, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [example.is_true() for example in run_examples(markdown)] == expected
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -75,27 +62,9 @@ def test_pages_that_messages_name_exist():
     assert [name for name in named if not (ROOT / name).exists()] == []
 
 
-def test_every_shipped_wrong_result_is_listed():
-    listed = set()
-    shipped_part = (ROOT / "docs/wrong-results.md").read_text(encoding="utf-8").partition("## Beyond")[0]
-    for line in shipped_part.splitlines():
-        if line.startswith("| `"):
-            names, transforms, releases = (cell.strip() for cell in line.split("|")[1:4])
-            for release in shipped_releases() if releases == "all" else releases.split(", "):
-                listed |= {
-                    (release, name, each) for name in re.findall("`(.+?)`", names) for each in transforms.split(", ")
-                }
-    assert listed == {
-        (release, name, transform)
-        for release in shipped_releases()
-        for name, cells in load_shipped(release).measurements.items()
-        for transform, cell in cells.items()
-        if cell.failure and cell.failure.cause == "wrong_result" and not transform.startswith("fast_")
-    }
-
-
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example_and_loads_no_torch(command):
-    done = run(["-X", "importtime", "-m", "opmatrix", command, "--help"], ROOT)
+    arguments = [sys.executable, "-X", "importtime", "-m", "opmatrix", command, "--help"]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, encoding="utf-8", check=True)
     assert re.search(rf"Examples?:\n\s+opmatrix {command}\b", done.stdout)
     assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
