@@ -9,7 +9,7 @@ from opmatrix.cli.options import PATH, examples
 from opmatrix.tracer.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
 
 
-class _TraceCommand(click.Command):
+class ProgramCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # As with python, all that follows `-m MODULE` is the module's, even if it looks like an option of ours.
         takes_value = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
@@ -23,7 +23,7 @@ class _TraceCommand(click.Command):
 
 
 @click.command(
-    cls=_TraceCommand,
+    cls=ProgramCommand,
     context_settings={"allow_interspersed_args": False},
     epilog=examples(
         "opmatrix trace -o usage.db train.py --epochs 1",

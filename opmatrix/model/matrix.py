@@ -1,14 +1,17 @@
 """The decided matrix, from which every view is drawn."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from opmatrix.model.causes import Cause
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import Build
+from opmatrix.model.records import Build, Measurement
 from opmatrix.model.rule import Cell, CellRule, Evidence
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
+
+_ROUNDING = 1e-12
 
 
 class Basis(Struct, frozen=True):
@@ -26,6 +29,24 @@ class Basis(Struct, frozen=True):
     test_files: tuple[str, ...]
 
 
+class MeasuredForm(Struct, frozen=True):
+    """One way of calling a row's operator, as a trace saw it."""
+
+    call: str
+    weight: float
+    measurements: dict[str, Measurement]
+
+
+class CallGroup(Struct, frozen=True):
+    """Those of a row's calls that fare alike under one transform."""
+
+    fraction: float
+    """Of the row's weight."""
+    cell: Cell
+    call: str = ""
+    """The most used form among them. Empty for the calls that were not replayed, which take the operator's cell."""
+
+
 class Row(Struct, frozen=True):
     name: str
     usage: int | float
@@ -33,6 +54,16 @@ class Row(Struct, frozen=True):
     weight: int | float
     has_opinfo: bool
     cells: dict[str, Cell]
+    groups: dict[str, tuple[CallGroup, ...]] = {}
+    """By transform, the calls that their own forms decide."""
+    other_cells: dict[str, Cell] = {}
+    """The measured columns that were not selected and hold a wrong result or a known issue."""
+
+    def calls(self, transform: str) -> list[CallGroup]:
+        """All of the row's usage under a transform: the fractions add up to 1."""
+        groups = list(self.groups.get(transform, ()))
+        rest = 1 - sum(group.fraction for group in groups)
+        return [*groups, CallGroup(rest, self.cells[transform])] if rest > _ROUNDING else groups
 
 
 class Shares(Struct, frozen=True):
@@ -55,6 +86,10 @@ class Tally(Struct, frozen=True):
     """No for some arguments, and not by design."""
     always: int = 0
     """The other No cells. These three add up to `no`."""
+    usage_by_design: float = 0.0
+    """The part of `usage.no` that is by design."""
+    usage_by_operator: float = 1.0
+    """The share of usage that took its operator's cell, because no replay of its form decided it."""
 
 
 class Matrix(Struct, frozen=True):
@@ -64,6 +99,8 @@ class Matrix(Struct, frozen=True):
     """Most used first."""
     usage_share: float
     """The selection's share of the whole ranking."""
+    by_call: bool = False
+    """Whether the ranking comes from traces, so that calls weigh by their own forms where those were replayed."""
 
     @property
     def weighted(self) -> bool:
@@ -82,30 +119,50 @@ class Matrix(Struct, frozen=True):
         return {transform: self._tally(transform) for transform in self.transforms}
 
     def _tally(self, transform: str) -> Tally:
-        groups = [self.rows_with(transform, support) for support in (Support.YES, Support.NO, Support.UNKNOWN)]
-        weighted = self.weighted
-        weights = [sum(row.weight for row in group) if weighted else len(group) for group in groups]
         cells = [row.cells[transform] for row in self.rows]
-        yes, no, unknown = map(len, groups)
+        yes, no, unknown = (len(self.rows_with(transform, support)) for support in Support)
         refused = [cell.verdict for cell in cells if cell.verdict.support is Support.NO]
         by_design = sum(verdict.by_design for verdict in refused)
         partial = sum(verdict.partial and not verdict.by_design for verdict in refused)
+        weighted = self.weighted
+        calls = [
+            (group, group.fraction * (row.weight if weighted else 1))
+            for row in self.rows
+            for group in row.calls(transform)
+        ]
+        total = sum(weight for _, weight in calls) or 1
+
+        def share(is_counted: Callable[[CallGroup], bool]) -> float:
+            return sum(weight for group, weight in calls if is_counted(group)) / total
+
         return Tally(
             yes,
             no,
             unknown,
             exempt=sum(cell.verdict.exempt for cell in cells),
             disagreements=sum(cell.disagrees for cell in cells),
-            usage=Shares(*(weight / (sum(weights) or 1) for weight in weights)),
+            usage=Shares(
+                share(lambda group: group.cell.verdict.support is Support.YES),
+                share(lambda group: group.cell.verdict.support is Support.NO),
+                share(lambda group: group.cell.verdict.support is Support.UNKNOWN),
+            ),
             by_design=by_design,
             partial=partial,
             always=no - by_design - partial,
+            usage_by_design=share(lambda group: group.cell.verdict.by_design),
+            usage_by_operator=share(lambda group: not group.call),
         )
 
 
 def build_matrix(
-    basis: Basis, rule: CellRule, ranking: Ranking, names: Iterable[str], transforms: Sequence[str]
+    basis: Basis,
+    rule: CellRule,
+    ranking: Ranking,
+    names: Iterable[str],
+    transforms: Sequence[str],
+    forms: Mapping[str, Sequence[MeasuredForm]] | None = None,
 ) -> Matrix:
+    """`forms` holds each row's replayed forms, and is None for a ranking that does not come from traces."""
     rows = tuple(
         Row(
             name,
@@ -113,7 +170,44 @@ def build_matrix(
             ranking.weight(name),
             bool(rule.names.opinfos(name)),
             {transform: rule.cell(name, transform_named(transform)) for transform in transforms},
+            _call_groups(rule, name, ranking.weight(name), (forms or {}).get(name, ()), transforms),
+            _other_cells(rule, name, transforms),
         )
         for name in ranking.most_used_first(names)
     )
-    return Matrix(basis, tuple(transforms), rows, ranking.share(row.name for row in rows))
+    return Matrix(basis, tuple(transforms), rows, ranking.share(row.name for row in rows), forms is not None)
+
+
+def _call_groups(
+    rule: CellRule, row: str, weight: float, forms: Sequence[MeasuredForm], transforms: Sequence[str]
+) -> dict[str, tuple[CallGroup, ...]]:
+    """The cell rule decides a form as it decides its row, so the row's exemptions apply."""
+    found: dict[str, dict[Hashable, CallGroup]] = {}
+    for form in sorted(forms, key=lambda form: -form.weight) if weight else ():
+        form_rule = structs.replace(rule, evidence="measured", measurements={row: form.measurements})
+        for transform in transforms:
+            cell = form_rule.cell(row, transform_named(transform))
+            if cell.verdict.support is not Support.UNKNOWN:
+                groups, outcome = found.setdefault(transform, {}), _outcome(cell)
+                group = groups.get(outcome) or CallGroup(0, cell, form.call)
+                groups[outcome] = structs.replace(group, fraction=group.fraction + form.weight / weight)
+    return {transform: tuple(groups.values()) for transform, groups in found.items()}
+
+
+def _outcome(cell: Cell) -> Hashable:
+    """Equal for cells that one fix would serve."""
+    verdict, failure = cell.verdict, cell.measurement and cell.measurement.failure
+    if verdict.support is Support.YES:
+        return None
+    root = (failure.reason, failure.kernel, failure.origin, failure.root) if failure else None
+    return verdict.cause, verdict.kernels, verdict.by_design, root
+
+
+def _other_cells(rule: CellRule, row: str, transforms: Sequence[str]) -> dict[str, Cell]:
+    selected = {transform_named(transform).column for transform in transforms}
+    return {
+        column: rule.cell(row, transform_named(column))
+        for column, measurement in rule.measurements.get(row, {}).items()
+        if column not in selected
+        and (measurement.issues or (measurement.failure and measurement.failure.cause is Cause.WRONG_RESULT))
+    }

@@ -1,4 +1,4 @@
-"""Run a script or a module under a trace, as `python` would run it."""
+"""Run a script or a module as `python` would run it, with or without a trace."""
 
 import atexit
 import importlib.util
@@ -7,8 +7,8 @@ import runpy
 import sys
 import threading
 import types
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,17 +36,20 @@ class Program(NamedTuple):
         return str(path if path.is_dir() else path.parent)
 
 
-def run_traced(program: Program, path: Path, label: str | None, level: str, shapes: bool) -> int:
+def run_program(program: Program) -> int:
     """Run it in this process, and return its exit status."""
-    with ExitStack() as ending:
-        ending.callback(_restore, sys.argv, sys.path[:], sys.modules["__main__"])
-        _check_exists(program)
-        from opmatrix.tracer.tracing import Session, plan_trace
+    with _set_up(program):
+        return _status_of(lambda: _run(program))
 
+
+def run_traced(program: Program, path: Path, label: str | None, level: str, shapes: bool) -> int:
+    _check_exists(program)
+    from opmatrix.tracer.tracing import Session, plan_trace
+
+    with ExitStack() as ending:
         session = Session(plan_trace(path, program.name if label is None else label, program.name, level, shapes))
         ending.callback(_finish, session)
-        sys.argv = [program.target, *program.arguments]
-        sys.path.insert(0, program.folder)
+        ending.enter_context(_set_up(program))
         threads_before = set(threading.enumerate())
         status = _status_of(lambda: _run(program))
         if any(not thread.daemon for thread in set(threading.enumerate()) - threads_before):
@@ -54,6 +57,18 @@ def run_traced(program: Program, path: Path, label: str | None, level: str, shap
             session.leave_thread()
             atexit.register(_close_at_exit, ending.pop_all())
         return status
+
+
+@contextmanager
+def _set_up(program: Program) -> Iterator[None]:
+    _check_exists(program)
+    before = sys.argv, sys.path[:], sys.modules["__main__"]
+    sys.argv = [program.target, *program.arguments]
+    sys.path.insert(0, program.folder)
+    try:
+        yield
+    finally:
+        sys.argv, sys.path[:], sys.modules["__main__"] = before
 
 
 def _check_exists(program: Program) -> None:
@@ -111,7 +126,3 @@ def _close_at_exit(ending: ExitStack) -> None:
         ending.close()
     except OpmatrixError as error:
         print(f"error: {error}", file=sys.stderr)
-
-
-def _restore(argv: list[str], path: list[str], main: types.ModuleType) -> None:
-    sys.argv, sys.path[:], sys.modules["__main__"] = argv, path, main
