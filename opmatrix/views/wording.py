@@ -1,10 +1,12 @@
 """The phrases that every view shares. All are plain text, for the view to escape."""
 
+from opmatrix.analysis.phrases import describe_basis as describe_basis
+from opmatrix.analysis.phrases import describe_verdict as describe_verdict
+from opmatrix.analysis.phrases import remedy_for as remedy_for
 from opmatrix.model.causes import Cause
-from opmatrix.model.declared import ANY_DEVICE
-from opmatrix.model.matrix import Basis, Matrix
+from opmatrix.model.matrix import Matrix
 from opmatrix.model.rule import Cell
-from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.model.verdict import Source, Support
 from opmatrix.system.text import percent, plural
 
 CAUSE_MEANINGS = {
@@ -12,6 +14,7 @@ CAUSE_MEANINGS = {
     Cause.FACTORY: "a factory, with no tensor to transform",
     Cause.WRONG_RESULT: "runs, and silently gives a wrong result",
     Cause.CRASH: "crashes the process",
+    Cause.MISSING_KERNEL: "has no kernel on this device",
     Cause.RAISES: "raises an error",
     Cause.FALLBACK: "works only through the slow per-sample fallback",
     Cause.NOT_DIFFERENTIABLE: "has nothing to differentiate",
@@ -25,17 +28,6 @@ CAUSE_MEANINGS = {
     Cause.UNRESOLVED: "a skip-list entry could not be evaluated",
     Cause.TIMEOUT: "the run timed out",
 }
-
-
-def describe_basis(basis: Basis) -> str:
-    """One sentence on what a matrix rests on: torch, device and evidence."""
-    device = "any device" if basis.device == ANY_DEVICE else basis.device
-    files = f"from the OpInfos and {', '.join(basis.test_files)}" if basis.test_files else "from the OpInfos alone"
-    origin = basis.measured if basis.measured.startswith("shipped") else f"from {basis.measured}"
-    measured = f"{basis.dtype} measurements {origin if basis.measured else ''}".strip()
-    declared = f"declarations {files}"
-    evidence = {"declared": declared, "measured": measured, "both": f"{measured}, then {declared}"}[basis.evidence]
-    return f"torch {basis.build.version} on {device}, by {evidence}."
 
 
 def describe_selection(matrix: Matrix) -> str:
@@ -56,18 +48,6 @@ def describe_share(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else percent(share)
 
 
-def describe_verdict(verdict: Verdict) -> str:
-    """Such as `Yes`, `Yes (exempt)` or `No (fallback, partial)`."""
-    plain_yes = verdict.support is Support.YES and verdict.source is not Source.EXEMPTION
-    notes = [
-        "exempt" if verdict.exempt else "" if plain_yes else str(verdict.cause),
-        "partial" if verdict.partial else "",
-        "conditional" if verdict.conditions and verdict.support is Support.YES else "",
-    ]
-    listed = ", ".join(filter(None, notes))
-    return f"{verdict.support.label} ({listed})" if listed else verdict.support.label
-
-
 def describe_disagreement(cell: Cell) -> str:
     """One sentence on a cell whose declarations and run disagree, or nothing."""
     if not (cell.disagrees and cell.declared and cell.measured):
@@ -86,20 +66,3 @@ def advice_on_unknowns(matrix: Matrix) -> list[str]:
         f"{plural(count, 'Unknown cell')} ({cause}): {remedy_for(cause, matrix.basis)}"
         for cause, count in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0].value))
     ]
-
-
-def remedy_for(cause: Cause, basis: Basis) -> str:
-    """How to get an answer for a cell that is Unknown for this cause."""
-    measure = "measure with --evidence both" + (" on one --device" if basis.device == ANY_DEVICE else "")
-    if cause is Cause.NO_OPINFO:
-        own = "give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check"
-        return f"{measure}, which has more samples; or {own}." if basis.evidence == "declared" else f"{own}."
-    if cause is Cause.UNRESOLVED:
-        return f"simplify the skip-list entry that opmatrix explain names, or {measure}."
-    if cause is Cause.TIMEOUT:
-        return "measure again with --no-cache, on a less busy machine."
-    if basis.evidence != "declared":
-        return "opmatrix explain NAME says why, and opmatrix probe --thorough tries every sample."
-    if basis.test_files:
-        return f"the test files do not tell, so {measure}."
-    return f"{measure}, or read PyTorch's test files with --pytorch-root DIR, --skip-list FILE or --download."

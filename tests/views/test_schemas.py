@@ -1,42 +1,13 @@
-"""The published schemas follow the records. After changing a record, run this file with EXPECTTEST_ACCEPT=1."""
+"""The published schemas follow the records. After changing a record, run `python -m tools.schemas`."""
 
 import json
-import os
 from pathlib import Path
 
 import jsonschema
-import msgspec
 import pytest
 
-from opmatrix.analysis.apis import ApisDocument
-from opmatrix.analysis.audit import Audit
-from opmatrix.analysis.diff import Diff
-from opmatrix.analysis.document import Document
-from opmatrix.analysis.explanation import Explanation
-from opmatrix.analysis.gaps import Gaps
-from opmatrix.model.snapshot import FORMAT, Snapshot
 from opmatrix.system.resources import DATA
-
-RECORDS = {"summary": Document, "report": Document, "explain": Explanation, "apis": ApisDocument, "snapshot": Snapshot}
-RECORDS |= {"gaps": Gaps, "audit": Audit, "diff": Diff}
-
-
-def generated(name):
-    (_,), parts = msgspec.json.schema_components([RECORDS[name]])
-    root = parts.pop(RECORDS[name].__name__)
-    root["properties"]["schema"] = {"const": 1}
-    if name == "snapshot":
-        root["properties"]["format"] = {"const": FORMAT}
-    if name == "report":
-        root["required"].append("operators")
-    if name == "summary":
-        del root["properties"]["operators"], parts["OperatorDocument"], parts["CellDocument"]
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **root,
-        "title": f"opmatrix {name}",
-        "$defs": parts,
-    }
+from tools.schemas import RECORDS, schema_of
 
 
 def published(name):
@@ -53,11 +24,8 @@ def outline(schema):
 
 @pytest.mark.parametrize("name", RECORDS)
 def test_published_schema_follows_the_records(name):
-    if os.environ.get("EXPECTTEST_ACCEPT"):
-        text = json.dumps(generated(name), indent=1) + "\n"
-        (DATA / "schemas" / f"{name}.schema.json").write_text(text, encoding="utf-8")
     jsonschema.Draft202012Validator.check_schema(published(name))
-    assert outline(published(name)) == outline(generated(name)), __doc__
+    assert outline(published(name)) == outline(schema_of(name)), __doc__
 
 
 @pytest.mark.usefixtures("releases")

@@ -1,0 +1,77 @@
+"""Failures grouped by root cause, so that one fault in many operators is one entry."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.matrix import Matrix
+from opmatrix.model.records import Failure, Measurement
+from opmatrix.model.transforms import transform_named
+
+
+class Occurrence(NamedTuple):
+    """A cell's failure, or one of its known issues, which have a trigger."""
+
+    operator: str
+    transform: str
+    failure: Failure
+
+    @property
+    def key(self) -> tuple[Cause, str]:
+        """Where the probe names no root, an operator's failures of one cause and trigger stay together."""
+        return self.failure.cause, self.failure.root or f"{self.operator} {self.failure.trigger}".strip()
+
+
+class RootCause(NamedTuple):
+    cause: Cause
+    name: str
+    """With `cause`, the `key` of its occurrences."""
+    occurrences: tuple[Occurrence, ...]
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(found.operator for found in self.occurrences))
+
+    @property
+    def transforms(self) -> tuple[str, ...]:
+        """Simplest first."""
+        return tuple(sorted(dict.fromkeys(found.transform for found in self.occurrences), key=complexity))
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """Keys of `TRIGGERS`. Empty when an ordinary call shows it."""
+        triggers = tuple(dict.fromkeys(found.failure.trigger for found in self.occurrences))
+        return triggers if all(triggers) else ()
+
+    @property
+    def example(self) -> Occurrence:
+        """An ordinary call if there is one, under the simplest transform, of the first operator."""
+        return min(self.occurrences, key=lambda found: (bool(found.failure.trigger), complexity(found.transform)))
+
+
+def complexity(transform: str) -> tuple[int, bool]:
+    parsed = transform_named(transform)
+    return len(parsed.steps), parsed.forbids_fallback
+
+
+def occurrences_of(operator: str, cells: Mapping[str, Measurement | None]) -> Iterator[Occurrence]:
+    for transform, measurement in cells.items():
+        for failure in (measurement.failure, *measurement.issues) if measurement else ():
+            if failure:
+                yield Occurrence(operator, transform, failure)
+
+
+def occurrences_in(matrix: Matrix) -> Iterator[Occurrence]:
+    """Most used operator first. What is by design is left out."""
+    for row in matrix.rows:
+        cells = {name: cell.measurement for name, cell in row.cells.items() if not cell.verdict.by_design}
+        yield from occurrences_of(row.name, cells)
+
+
+def group_by_root(occurrences: Iterable[Occurrence]) -> list[RootCause]:
+    """Worst cause first, and otherwise in the order given."""
+    groups: dict[tuple[Cause, str], list[Occurrence]] = {}
+    for found in occurrences:
+        groups.setdefault(found.key, []).append(found)
+    roots = [RootCause(cause, name, tuple(group)) for (cause, name), group in groups.items()]
+    return sorted(roots, key=lambda root: FAILURES_WORST_FIRST.index(root.cause))
