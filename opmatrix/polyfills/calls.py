@@ -1,0 +1,61 @@
+"""Questions about a call under transforms, by which a rule decides whether it is needed."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opmatrix.internals import dispatch
+
+
+def tensors_in(args: Any) -> Iterator[Tensor]:
+    for arg in args:
+        if isinstance(arg, Tensor):
+            yield arg
+        elif isinstance(arg, list | tuple):
+            yield from tensors_in(arg)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """ATen's arguments and results nest only in lists and tuples."""
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def batched(*args: Any, **kwargs: Any) -> bool:
+    """Whether some level of vmap maps over one of the arguments."""
+    return any(dispatch.unwrap(tensor)[1] for tensor in tensors_in((*args, *kwargs.values())))
+
+
+def forward_mode(*args: Any, **kwargs: Any) -> bool:
+    return dispatch.forward_levels() > 0
+
+
+def order(*args: Any) -> int:
+    """How many times the call can be differentiated. Ordinary autograd around the transforms counts once."""
+    outer = any(dispatch.unwrap(tensor)[0].requires_grad for tensor in tensors_in(args))
+    return dispatch.forward_levels() + dispatch.reverse_levels() + outer
+
+
+def differentiated(*args: Any, **kwargs: Any) -> bool:
+    return order(*args) > 0
+
+
+def second_order(*args: Any, **kwargs: Any) -> bool:
+    return order(*args) > 1
+
+
+def forward_or_second_order(*args: Any, **kwargs: Any) -> bool:
+    return forward_mode() or second_order(*args)
+
+
+def in_any_sample(condition: Tensor) -> bool:
+    """Whether a condition holds anywhere in the whole batch. False for tensors without values, as under compile."""
+    whole, _ = dispatch.unwrap(condition)
+    if type(whole) is not Tensor or whole.is_meta:
+        return False
+    with dispatch.outside_transforms():
+        return bool(torch.any(whole))
