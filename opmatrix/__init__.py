@@ -1,6 +1,8 @@
 """Which PyTorch operators work under which function transform.
 
 The names in `__all__` are the public API. Everything in the subpackages may change between releases.
+
+PYTEST_DONT_REWRITE: `opmatrix trace -m pytest` imports this package before pytest could rewrite its asserts.
 """
 
 from importlib import import_module
@@ -12,7 +14,8 @@ if TYPE_CHECKING:
     from opmatrix.checker.findings import Blocker, CheckReport, Fix, ModelError, Submodule, TransformResult
     from opmatrix.checker.run import check
     from opmatrix.model.verdict import Support, Verdict
-    from opmatrix.operators import Operator, OperatorSet
+    from opmatrix.operators import Operator, OperatorSet, explain
+    from opmatrix.polyfills.switch import polyfill
     from opmatrix.system.errors import OpmatrixError
     from opmatrix.tracer.tracing import trace
 
@@ -30,6 +33,8 @@ __all__ = [
     "Verdict",
     "__version__",
     "check",
+    "explain",
+    "polyfill",
     "trace",
 ]
 
@@ -44,6 +49,8 @@ _HOMES = {
     "Support": "opmatrix.model.verdict",
     "Verdict": "opmatrix.model.verdict",
     "check": "opmatrix.checker.run",
+    "explain": "opmatrix.operators",
+    "polyfill": "opmatrix.polyfills.switch",
     "trace": "opmatrix.tracer.tracing",
 }
 

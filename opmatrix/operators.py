@@ -1,22 +1,68 @@
-"""The matrix from Python: `Operator` and `OperatorSet`."""
+"""`Operator` and `OperatorSet`: the matrix from Python, and what the commands go through."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix, Tally
+from opmatrix.model.measured import known_issue
 from opmatrix.model.records import OpInfo
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
-from opmatrix.model.verdict import Support, Verdict
-from opmatrix.project.shared import Options, SharedWorkspace, shared_workspace
-from opmatrix.system.errors import OpmatrixError
+from opmatrix.model.verdict import KnownIssue, Support, Verdict
+from opmatrix.project.settings import Settings
+from opmatrix.project.shared import shared_workspace
+from opmatrix.project.workspace import Workspace
+from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import comma_separated
-from opmatrix.views.summary import counts_table
+from opmatrix.system.text import comma_separated, json_text
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from os import PathLike
+
+    from opmatrix.analysis.explanation import Explanation
+
+Transforms = str | Iterable[str]
+REPORT_FORMATS = ("markdown", "html", "csv", "json")
+
+
+class ExplanationText(str):
+    """What `opmatrix explain` prints."""
+
+    _document: Explanation
+
+    @classmethod
+    def _of(cls, document: Explanation) -> ExplanationText:
+        from opmatrix.views.explanation import explanation_text
+
+        text = cls(explanation_text(document, Terminal()))
+        text._document = document
+        return text
+
+    @property
+    def advice(self) -> list[str]:
+        """What to do about it, in sentences."""
+        return list(getattr(self._document, "advice", ()))
+
+    def to_json(self) -> str:
+        return json_text(self._document)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(subject: str | BaseException, transforms: Transforms = (), **options: Any) -> ExplanationText:
+    """Explain an operator, an ATen kernel, a pasted message or a caught exception, as `opmatrix explain` does."""
+    if isinstance(subject, BaseException):
+        import traceback
+
+        subject = "".join(traceback.format_exception(subject))
+    return ExplanationText._of(
+        OperatorSet._of_rows((), shared_workspace(options)).explanation(_checked(subject), transforms)
+    )
 
 
 class Operator:
@@ -26,15 +72,15 @@ class Operator:
     `nn.LSTM`), and the keywords are the command line's options. An unknown name raises OpmatrixError.
     """
 
-    def __init__(self, name: str, **options: Unpack[Options]) -> None:
-        self._shared = shared_workspace(options)
-        self._name = self._shared.workspace.names.require(_checked(name))
+    def __init__(self, name: str, **options: Any) -> None:
+        self._workspace = shared_workspace(options)
+        self._name = self._workspace.names.require(_checked(name))
         self._neighbours: Sequence[str] = ()
 
     @classmethod
-    def _of_row(cls, row: str, shared: SharedWorkspace, neighbours: Sequence[str]) -> Operator:
+    def _of_row(cls, row: str, workspace: Workspace, neighbours: Sequence[str]) -> Operator:
         operator = cls.__new__(cls)
-        operator._shared, operator._name, operator._neighbours = shared, row, neighbours
+        operator._workspace, operator._name, operator._neighbours = workspace, row, neighbours
         return operator
 
     @property
@@ -44,7 +90,7 @@ class Operator:
     @property
     def opinfos(self) -> tuple[OpInfo, ...]:
         """Plain records of the OpInfos that have its name or alias."""
-        return self._shared.workspace.names.opinfos(self._name)
+        return self._workspace.names.opinfos(self._name)
 
     @property
     def has_opinfo(self) -> bool:
@@ -53,7 +99,7 @@ class Operator:
     @property
     def usage(self) -> float:
         """Its raw count in the ranking; 0 when the ranking lacks it."""
-        return self._shared.workspace.ranking.count(self._name)
+        return self._workspace.ranking.count(self._name)
 
     def supports(self, transform: str) -> Support:
         """Yes, No or Unknown. Only Yes is true in an `if`."""
@@ -61,19 +107,47 @@ class Operator:
 
     def verdict(self, transform: str) -> Verdict:
         """The support, with its source, cause and detail."""
-        name = transform_named(transform).name
-        if (self._name, name) not in self._shared.verdicts:
+        name, verdicts = transform_named(transform).name, self._workspace.verdicts
+        if (self._name, name) not in verdicts:
             # A probe is slow to start, so fetch what is likely to be asked next: the column of a set, or this row.
-            if self._neighbours:
-                self._shared.matrix(self._neighbours, [name])
-            else:
-                self._shared.matrix([self._name], DEFAULT_TRANSFORMS if name in DEFAULT_TRANSFORMS else [name])
-        return self._shared.verdicts[self._name, name]
+            columns = DEFAULT_TRANSFORMS if name in DEFAULT_TRANSFORMS and not self._neighbours else [name]
+            for row in self._workspace.matrix(self._neighbours or [self._name], columns).rows:
+                verdicts.update(((row.name, column), cell.verdict) for column, cell in row.cells.items())
+        return verdicts[self._name, name]
+
+    @property
+    def issues(self) -> dict[str, tuple[KnownIssue, ...]]:
+        """By column, for all that were measured: a wrong result of an ordinary call, then the known issues."""
+        [row] = self._alone().matrix().rows
+        found = {}
+        for column, cell in (row.cells | row.other_cells).items():
+            failure = cell.measurement.failure if cell.measurement else None
+            wrong = (known_issue(failure),) if failure and failure.cause is Cause.WRONG_RESULT else ()
+            if issues := wrong + cell.verdict.issues:
+                found[column] = issues
+        return found
+
+    def explain(self, transforms: Transforms = ()) -> ExplanationText:
+        """Each transform's verdict with all its evidence, as `opmatrix explain` prints it."""
+        return ExplanationText._of(self._alone().explanation(self._name, transforms))
+
+    def repro(self, transforms: Transforms = ()) -> str:
+        """A script for each measured failure, which needs only torch, as `opmatrix explain --repro` prints it."""
+        from opmatrix.views.explanation import repro_scripts
+
+        if self._workspace.evidence == "declared":
+            raise OpmatrixError('a script needs measurements, and the evidence here is declared. Give evidence="both".')
+        explanation = self._alone().explanation(self._name, transforms)
+        assert explanation.operator
+        return repro_scripts(explanation, explanation.operator)
+
+    def _alone(self) -> OperatorSet:
+        return OperatorSet._of_rows([self._name], self._workspace)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Operator):
             return NotImplemented
-        return (self._name, self._shared.key) == (other._name, other._shared.key)
+        return (self._name, self._workspace.settings) == (other._name, other._workspace.settings)
 
     def __hash__(self) -> int:
         return hash(self._name)
@@ -86,83 +160,136 @@ class Summary(dict[str, Tally]):
     """The counts and usage shares of each transform. It prints as a table."""
 
     def __str__(self) -> str:
+        from opmatrix.views.summary import counts_table
+
         return counts_table(self, Terminal())
 
 
 class OperatorSet:
     """An immutable set of operators that were made with the same options. It iterates most used first."""
 
+    _selectors: Settings | None = None
+    """What selected the rows, unless they were listed. Such a set's matrix is cached."""
+
     def __init__(self, operators: Iterable[Operator] = ()) -> None:
         members = list(operators)
         if not all(isinstance(member, Operator) for member in members):
             raise TypeError("OperatorSet takes Operators. For names, use OperatorSet.from_names().")
-        self._shared = _common([member._shared for member in members])
+        self.workspace = _common([member._workspace for member in members])
         self._rows = frozenset(member.name for member in members)
 
+    @cached_property
+    def _rows(self) -> frozenset[str]:
+        return frozenset(self.workspace.select(self._selectors).rows if self._selectors else ())
+
     @classmethod
-    def _of_rows(cls, rows: Iterable[str], shared: SharedWorkspace) -> OperatorSet:
+    def _of_rows(cls, rows: Iterable[str], workspace: Workspace) -> OperatorSet:
         made = cls.__new__(cls)
-        made._shared, made._rows = shared, frozenset(rows)
+        made.workspace, made._rows = workspace, frozenset(rows)
         return made
 
     @classmethod
-    def all(cls, **options: Unpack[Options]) -> OperatorSet:
+    def _selected(cls, selectors: Settings, options: dict[str, Any]) -> OperatorSet:
+        workspace = shared_workspace(options)
+        made = cls._of_rows(workspace.select(selectors).rows, workspace)
+        made._selectors = selectors
+        return made
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> OperatorSet:
+        """For commands: what their options select. Nothing is read before it is needed."""
+        made = cls.__new__(cls)
+        made.workspace, made._selectors = Workspace(settings), settings
+        return made
+
+    @classmethod
+    def all(cls, **options: Any) -> OperatorSet:
         """The public overridable out-of-place operators, as `--all` selects them."""
-        shared = shared_workspace(options)
-        return cls._of_rows(shared.workspace.selection(), shared)
+        return cls._selected(Settings(all=True), options)
 
     @classmethod
-    def top(cls, n: int | str, **options: Unpack[Options]) -> OperatorSet:
+    def top(cls, n: int | str, **options: Any) -> OperatorSet:
         """The `n` most used operators. `"100+25"` splits them between `torch` and `nn.functional`."""
-        shared = shared_workspace(options)
-        return cls._of_rows(shared.workspace.ranking.top(n), shared)
+        return cls._selected(Settings(top=str(n)), options)
 
     @classmethod
-    def from_names(cls, names: str | Iterable[str], **options: Unpack[Options]) -> OperatorSet:
+    def from_names(cls, names: str | Iterable[str], **options: Any) -> OperatorSet:
         """Operators in any spelling, and globs such as `linalg.*`."""
-        shared = shared_workspace(options)
+        workspace = shared_workspace(options)
         patterns = comma_separated([names]) if isinstance(names, str) else map(_checked, names)
-        return cls._of_rows(shared.workspace.names.select(patterns), shared)
+        return cls._of_rows(workspace.names.select(patterns), workspace)
 
     @property
     def names(self) -> list[str]:
         """Most used first."""
-        return self._shared.workspace.ranking.most_used_first(self._rows) if self._rows else []
+        return self.workspace.ranking.most_used_first(self._rows) if self._rows else []
 
     @property
     def usage_share(self) -> float:
         """The set's share of all usage in the ranking, from 0 to 1."""
-        return self._shared.workspace.ranking.share(self.names) if self._rows else 0.0
+        return self.workspace.ranking.share(self.names) if self._rows else 0.0
 
     def query(
         self, transform: str, supports: Support | str | Iterable[Support | str] = tuple(Support)
     ) -> dict[Support, OperatorSet]:
         """Split the set by its support for a transform. `supports` picks the groups to return."""
         name = transform_named(transform).name
-        wanted = [_support(each) for each in ([supports] if isinstance(supports, str) else supports)]
-        matrix = self._matrix([name])
-        return {each: self._with(row.name for row in matrix.rows_with(name, each)) for each in wanted}
+        wanted = list(map(_support, [supports] if isinstance(supports, str) else supports))
+        matrix = self.matrix(name)
+        return {support: self.with_rows(row.name for row in matrix.rows_with(name, support)) for support in wanted}
 
     def filter(self, predicate: Callable[[Operator], object]) -> OperatorSet:
         """The operators for which `predicate` is true."""
-        return self._with(operator.name for operator in self if predicate(operator))
+        return self.with_rows(operator.name for operator in self if predicate(operator))
 
-    def summary(self, transforms: str | Iterable[str] = ()) -> Summary:
+    def summary(self, transforms: Transforms = ()) -> Summary:
         """What `opmatrix summary` counts, for these transforms or the usual nine."""
-        names = transform_names(comma_separated([transforms]) if isinstance(transforms, str) else transforms)
-        return Summary(self._matrix(names).summary())
+        return Summary(self.matrix(transforms).summary())
 
-    def _matrix(self, transforms: Sequence[str]) -> Matrix:
-        return self._shared.matrix(self.names, transforms)
+    def report(
+        self, format: str = "markdown", transforms: Transforms = (), template: str | PathLike[str] | None = None
+    ) -> str:
+        """What `opmatrix report` writes, as markdown, html, csv or json. `template` is your own Jinja2 file."""
+        if format not in REPORT_FORMATS:
+            raise OpmatrixError(f"a report has no format {format!r}.{suggest_choices(format, REPORT_FORMATS)}")
+        if template and format in ("csv", "json"):
+            raise OpmatrixError(f"--template goes with --format markdown or html, not {format}. Drop one of them.")
+        matrix, override = self.matrix(transforms), Path(template) if template else None
+        if format == "json":
+            from opmatrix.analysis.document import report_document
 
-    def _with(self, rows: Iterable[str]) -> OperatorSet:
-        return self._of_rows(rows, self._shared)
+            return json_text(report_document(matrix))
+        if format == "html":
+            from opmatrix.views.html import render_html
+
+            return render_html(matrix, override)
+        from opmatrix.views.full import report_csv, report_markdown
+
+        return report_csv(matrix) if format == "csv" else report_markdown(matrix, override)
+
+    # The commands also use the next three, `workspace` and `from_settings`. They are not part of the public API.
+
+    def matrix(self, transforms: Transforms = ()) -> Matrix:
+        """The decided cells. It probes what it lacks."""
+        if self._selectors:
+            return self.workspace.selected_matrix(self._selectors, _names(transforms))
+        return self.workspace.matrix(self.names, _names(transforms))
+
+    def explanation(self, text: str, transforms: Transforms = ()) -> Explanation:
+        """Of any operator, kernel or message, under this set's options."""
+        from opmatrix.project import explaining
+
+        return explaining.explain(self.workspace, text, _names(transforms))
+
+    def with_rows(self, rows: Iterable[str]) -> OperatorSet:
+        """Another set with the same options."""
+        return self._of_rows(rows, self.workspace)
 
     def _combine(
         self, other: OperatorSet, how: Callable[[frozenset[str], frozenset[str]], Iterable[str]]
     ) -> OperatorSet:
-        shared = _common([each._shared for each in (self, other) if each] or [self._shared])
-        return self._of_rows(how(self._rows, other._rows), shared)
+        workspace = _common([side.workspace for side in (self, other) if side] or [self.workspace])
+        return self._of_rows(how(self._rows, other._rows), workspace)
 
     def __or__(self, other: OperatorSet) -> OperatorSet:
         return self._combine(other, frozenset.union) if isinstance(other, OperatorSet) else NotImplemented
@@ -187,7 +314,7 @@ class OperatorSet:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, OperatorSet):
             return NotImplemented
-        return self._rows == other._rows and (not self._rows or self._shared.key == other._shared.key)
+        return self._rows == other._rows and (not self._rows or self.workspace.settings == other.workspace.settings)
 
     def __hash__(self) -> int:
         return hash(self._rows)
@@ -195,14 +322,14 @@ class OperatorSet:
     def __contains__(self, operator: object) -> bool:
         """Takes an Operator, or a name in any spelling."""
         if isinstance(operator, Operator):
-            return operator.name in self._rows and operator._shared.key == self._shared.key
+            return operator.name in self._rows and operator._workspace.settings == self.workspace.settings
         if not (isinstance(operator, str) and self._rows):
             return False
-        return operator in self._rows or self._shared.workspace.names.resolve(operator) in self._rows
+        return operator in self._rows or self.workspace.names.resolve(operator) in self._rows
 
     def __iter__(self) -> Iterator[Operator]:
         names = self.names
-        return (Operator._of_row(row, self._shared, names) for row in names)
+        return (Operator._of_row(row, self.workspace, names) for row in names)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -217,6 +344,11 @@ def _checked(name: object) -> str:
     return name
 
 
+def _names(transforms: Transforms) -> tuple[str, ...] | None:
+    words = comma_separated([transforms]) if isinstance(transforms, str) else list(transforms)
+    return transform_names(words) if words else None
+
+
 def _support(word: Support | str) -> Support:
     try:
         return Support(word.lower())
@@ -224,8 +356,8 @@ def _support(word: Support | str) -> Support:
         raise OpmatrixError(f"{word!r} is not a support. Give Support.YES, Support.NO or Support.UNKNOWN.") from None
 
 
-def _common(workspaces: Sequence[SharedWorkspace]) -> SharedWorkspace:
-    if len({each.key for each in workspaces}) > 1:
+def _common(workspaces: Sequence[Workspace]) -> Workspace:
+    if len({workspace.settings for workspace in workspaces}) > 1:
         raise OpmatrixError(
             "these operators were made with different options, so one set cannot answer for them. "
             "Give the same options, or compare their names."

@@ -1,5 +1,4 @@
 import re
-import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from opmatrix.cli.output import emit
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.declared import ANY_DEVICE
 from opmatrix.model.measured import measured_verdict
-from opmatrix.model.snapshot import Snapshot, encode_snapshot, new_snapshot, save_snapshot
+from opmatrix.model.snapshot import Snapshot, encode_snapshot, save_snapshot
+from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
-from opmatrix.project.measuring import probe_here
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace
+from opmatrix.project.snapshots import take_snapshot
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import plural
@@ -33,7 +33,7 @@ from opmatrix.system.text import plural
     "-o",
     "--output",
     type=options.PATH,
-    callback=options.spare_traces,
+    callback=options.refuse_to_overwrite_database,
     metavar="FILE",
     help="Write a snapshot, compressed if the name ends in .gz; `-` is stdout.",
 )
@@ -45,20 +45,14 @@ def command(settings: Settings, shard: str | None, output: Path | None) -> None:
     part = _parse_shard(shard) if shard else None
     if output and not output.absolute().parent.is_dir():
         raise OpmatrixError(f"{output}: its folder does not exist. Create it first.")
-    workspace = Workspace(settings)
+    operators = OperatorSet.from_settings(settings)
+    workspace = operators.workspace
     if workspace.device == ANY_DEVICE:
         raise OpmatrixError("--device any goes with declared evidence only. Name a device to probe.")
-    rows = [row for row in workspace.selection() if workspace.names.opinfos(row)]
+    rows = [operator.name for operator in operators if operator.has_opinfo]
     if not rows:
         raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
-    if part:
-        # By name, so that machines agree whatever each has selected or cached.
-        rows = [row for row in rows if zlib.crc32(row.encode()) % part[1] == part[0] - 1]
-    skip_lists = workspace.skip_lists
-    measurements = probe_here(workspace, {row: list(workspace.transforms) for row in rows})
-    snapshot = new_snapshot(
-        workspace.catalog, workspace.probe_settings, measurements, skip_lists=skip_lists, shards=(part,) if part else ()
-    )
+    snapshot = take_snapshot(workspace, rows, part)
     if str(output) == "-":
         emit(encode_snapshot(snapshot).decode())
         return
@@ -77,7 +71,8 @@ def _parse_shard(text: str) -> tuple[int, int]:
 def _overview(snapshot: Snapshot, transforms: tuple[str, ...], terminal: Terminal) -> str:
     rows, wrong = [], set()
     for transform in transforms:
-        verdicts = {row: measured_verdict(cells[transform]) for row, cells in snapshot.measurements.items()}
+        column = transform_named(transform).column
+        verdicts = {row: measured_verdict(cells[column]) for row, cells in snapshot.measurements.items()}
         supports = Counter(verdict.support for verdict in verdicts.values())
         causes = Counter(verdict.cause for verdict in verdicts.values())
         rows.append(

@@ -9,12 +9,12 @@ from opmatrix.analysis.document import ForwardAd, summary_document
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit, fail_gate
 from opmatrix.model.matrix import Matrix
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
 from opmatrix.views.formats import format_of
-from opmatrix.views.summary import below_threshold, summary_context, summary_csv, summary_text
+from opmatrix.views.summary import summary_context, summary_csv, summary_text
 
 
 def _percentage(text: str) -> float:
@@ -48,7 +48,7 @@ def _percentage(text: str) -> float:
     "--fail-under",
     type=_percentage,
     metavar="PCT",
-    help="Exit with status 1 if any transform's Yes share of usage is below this.",
+    help="Exit with status 1 if any transform's Yes share of usage, leaving out what is by design, is below this.",
 )
 @format_option("text", "markdown", "csv", "json")
 @output_option
@@ -61,9 +61,9 @@ def command(
     output: Path | None,
 ) -> None:
     """Count Yes, No and Unknown for each transform, plainly and weighted by usage."""
-    workspace = Workspace(settings)
-    matrix = workspace.matrix()
-    figures = _forward_ad(workspace, matrix) if forward_ad else None
+    operators = OperatorSet.from_settings(settings)
+    matrix = operators.matrix()
+    figures = _forward_ad(operators, matrix) if forward_ad else None
     match output_format or format_of(output, ("markdown", "csv", "json")):
         case "json":
             text = json_text(summary_document(matrix, figures))
@@ -76,15 +76,25 @@ def command(
         case _:
             text = summary_text(matrix, Terminal.for_output(output), limit, figures)
     emit(text, output)
-    if fail_under is not None and (missed := below_threshold(matrix, fail_under)):
+    if fail_under is not None and (missed := _below_threshold(matrix, fail_under)):
         # Rounded down, so that a share that misses never reads as the threshold itself.
         listed = ", ".join(f"{name} {math.floor(round(share * 100, 9)) / 100:g}%" for name, share in missed.items())
         fail_gate(f"The Yes share of usage is under {fail_under:g}%: {listed}.")
 
 
-def _forward_ad(workspace: Workspace, matrix: Matrix) -> ForwardAd:
+def _below_threshold(matrix: Matrix, threshold: float) -> dict[str, float]:
+    """Each transform's Yes percentage of the usage that can be supported, where it is under `threshold`."""
+    shares = {}
+    for name, tally in matrix.summary().items():
+        if (supportable := round(1 - tally.usage_by_design, 12)) > 0:
+            shares[name] = 100 * tally.usage.yes / supportable
+    # 57 of 100 is 56.99999999999999% in binary.
+    return {name: share for name, share in shares.items() if round(share, 9) < threshold}
+
+
+def _forward_ad(operators: OperatorSet, matrix: Matrix) -> ForwardAd:
     from opmatrix.analysis.apis import forward_ad_figures, narrow
 
-    rows = [row.name for row in matrix.rows]
-    under_jvp = matrix if "jvp" in matrix.transforms else workspace.matrix(rows, ["jvp"])
-    return forward_ad_figures(narrow(workspace.funnel, rows).tested, workspace.names, under_jvp)
+    workspace = operators.workspace
+    under_jvp = matrix if "jvp" in matrix.transforms else operators.matrix("jvp")
+    return forward_ad_figures(narrow(workspace.funnel, operators.names).tested, workspace.names, under_jvp)

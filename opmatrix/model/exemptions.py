@@ -1,18 +1,18 @@
 """exemptions.toml: cells that are decided by hand, factories, and the names to ignore."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.devices import warn_of_slip
+from opmatrix.model.devices import warn_about_device_typo
 from opmatrix.model.names import expand_prefix, short_name
-from opmatrix.model.records import Build, device_type
-from opmatrix.model.transforms import TRANSFORMS, transform_names
+from opmatrix.model.records import Build, Measurement, device_type
+from opmatrix.model.transforms import TRANSFORMS, Transform, transform_named
 from opmatrix.model.verdict import Support
 from opmatrix.system import toml
 from opmatrix.system.errors import OpmatrixError, suggest_choices, warn
@@ -21,12 +21,28 @@ from opmatrix.system.resources import bundled
 
 VERSION = 1
 T = TypeVar("T", bound=Struct)
+W = TypeVar("W", bound=str)
+
+Kind = Literal["override", "test", "by_design"]
+# Among an exemption's transforms, these stand for the expressions that batch and for all other expressions.
+_BATCHING, _ALL = "batching", "all"
+_GROUPS = {
+    _ALL: (*TRANSFORMS, _BATCHING, _ALL),
+    _BATCHING: (*(name for name, transform in TRANSFORMS.items() if transform.batched), _BATCHING),
+}
+_DESIGNED_CAUSES = (
+    *(Cause.DATA_DEPENDENT, Cause.RANDOMNESS, Cause.MUTATION, Cause.FALLBACK),
+    *(Cause.NO_BATCHING_RULE, Cause.NO_FORWARD_AD, Cause.NO_DERIVATIVE, Cause.MISSING_KERNEL),
+)
 
 
 class _Entry(Struct, forbid_unknown_fields=True):
     operators: list[str]
     transforms: list[str]
     reason: str
+    kind: str = "override"
+    cause: str = ""
+    declared: bool = True
     support: str = "yes"
     torch: str = ""
     devices: list[str] = []
@@ -36,6 +52,7 @@ class _Entry(Struct, forbid_unknown_fields=True):
 class _Factories(Struct, forbid_unknown_fields=True):
     exempt: list[str] = []
     need_no_opinfo: list[str] = []
+    kind: str = "override"
     reason: str = "It takes no tensor, so a transform has nothing to act on."
 
 
@@ -62,6 +79,22 @@ class Exemption(Struct, frozen=True):
     torch: str = ""
     devices: tuple[str, ...] = ()
     link: str = ""
+    kind: Kind = "override"
+    designed_cause: Cause | None = None
+    """For `by_design`: only a failure of this cause is meant, since other calls can be supported."""
+    declared: bool = True
+    """Whether it decides the cell under `--evidence declared`."""
+
+    def covers(self, measurement: Measurement | None) -> bool:
+        """Whether a No is the one that was designed. Without a measurement, the No is a declared one."""
+        if self.kind != "by_design" or self.designed_cause is None:
+            return self.kind == "by_design"
+        if not (measurement and (failure := measurement.failure)):
+            return False
+        if failure.cause is self.designed_cause:
+            return True
+        # A cell keeps one error, but the kernels of all failures: any other kernel is a gap that must stay in view.
+        return failure.reason is self.designed_cause and set(measurement.kernels) <= {failure.kernel}
 
     def applies_to(self, build: Build, device: str) -> bool:
         if self.devices and device_type(device) not in self.devices:
@@ -102,11 +135,20 @@ class Exemptions(Struct, frozen=True):
         return found
 
 
+def exemption_of(cells: Mapping[tuple[str, str], Exemption], row: str, transform: Transform) -> Exemption | None:
+    column = transform.column
+    found = cells.get((row, column))
+    return found if found or column in TRANSFORMS else cells.get((row, _BATCHING if transform.batched else _ALL))
+
+
 def _refuse_contradiction(earlier: Exemption | None, entry: Exemption, cell: str) -> None:
-    if earlier and earlier.shipped == entry.shipped and earlier.support is not entry.support:
+    if earlier is None or earlier.shipped != entry.shipped:
+        return
+    before, now = (one.support if one.kind == "override" else one.kind for one in (earlier, entry))
+    if before != now:
         raise OpmatrixError(
-            f"{entry.place}: says {entry.support} for {cell}, which contradicts {earlier.place} "
-            f"({earlier.support}). Remove one, or keep them apart with `torch` or `devices`."
+            f"{entry.place}: says {now} for {cell}, which contradicts {earlier.place} "
+            f"({before}). Remove one, or keep them apart with `torch` or `devices`."
         )
 
 
@@ -141,13 +183,10 @@ def _read(path: Path, name: str, *, shipped: bool) -> Exemptions:
         _exemption(_convert(entry, _Entry, place), place, shipped)
         for entry, place in zip(document.exempt, _places(text, name, len(document.exempt)), strict=True)
     ]
+    place = f"{name}, [factories]"
+    kind = _choice(factories.kind, get_args(Kind), f"{place}: `kind`")
     factory = Exemption(
-        tuple(factories.exempt),
-        tuple(TRANSFORMS),
-        factories.reason,
-        f"{name}, [factories]",
-        shipped,
-        cause=Cause.FACTORY,
+        tuple(factories.exempt), _GROUPS[_ALL], factories.reason, place, shipped, cause=Cause.FACTORY, kind=kind
     )
     in_funnel = frozenset(api for spelling in ignore.funnel for api in _api_names(spelling))
     in_ranking = frozenset(map(_ranking_name, ignore.ranking))
@@ -192,28 +231,44 @@ def _exemption(entry: _Entry, place: str, shipped: bool) -> Exemption:
         for key in ("operators", "transforms", "reason"):
             if not "".join(getattr(entry, key)).strip():
                 raise OpmatrixError(f"`{key}` is empty. Fill it in.")
-        if entry.support.strip().lower() not in list(map(str, Support)):
-            raise OpmatrixError(f'`support` is {entry.support!r}. Write "yes", "no" or "unknown".')
+        support = _choice(entry.support, Support, "`support`")
+        kind = _choice(entry.kind, get_args(Kind), "`kind`")
+        cause = _choice(entry.cause, _DESIGNED_CAUSES, "`cause`") if entry.cause else None
+        if kind != "override" and support is not Support.YES:
+            raise OpmatrixError(f'with kind = "{kind}" the run decides the support. Remove `support` or `kind`.')
+        if cause and kind != "by_design":
+            raise OpmatrixError('`cause` says which failure is by design. Add kind = "by_design", or remove it.')
         if entry.link and not entry.link.lower().startswith(("https://", "http://")):
             raise OpmatrixError(f"`link` is {entry.link!r}. Give an address that starts with https://.")
         _check_range(entry.torch)
-        transforms = transform_names(entry.transforms)
+        columns = [_GROUPS.get(name.strip().lower()) or [transform_named(name).column] for name in entry.transforms]
     except OpmatrixError as error:
         raise OpmatrixError(f"{place}: {error}") from None
     devices = tuple(device_type(device.strip().lower()) for device in entry.devices)
     for device in devices:
-        warn_of_slip(device, place)
+        warn_about_device_typo(device, place)
     return Exemption(
         tuple(entry.operators),
-        transforms,
+        tuple(dict.fromkeys(column for group in columns for column in group)),
         " ".join(entry.reason.split()),
         place,
         shipped,
-        Support(entry.support.strip().lower()),
+        support,
         torch=entry.torch,
         devices=devices,
         link=entry.link,
+        kind=kind,
+        designed_cause=cause,
+        declared=entry.declared,
     )
+
+
+def _choice(word: str, choices: Iterable[W], key: str) -> W:
+    by_word = {str(choice): choice for choice in choices}
+    if (found := by_word.get(word.strip().lower().replace("-", "_").replace(" ", "_"))) is None:
+        *others, last = (f'"{choice}"' for choice in by_word)
+        raise OpmatrixError(f"{key} is {word!r}. Write {', '.join(others)} or {last}.")
+    return found
 
 
 def _check_range(versions: str) -> None:

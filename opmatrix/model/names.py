@@ -1,8 +1,10 @@
 """From any spelling of an operator to its row's name."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import NamedTuple
 
 from opmatrix.model.records import Catalog, OpInfo
 from opmatrix.system.errors import OpmatrixError, did_you_mean
@@ -24,7 +26,13 @@ _PREFIXES = {
     "_tensor.Tensor.": "Tensor.",
     "_tensor.": "Tensor.",
 }
-_ATEN_PREFIXES = ("aten::", "aten.", "ops.aten.", "_ops.aten.")
+_KERNEL = re.compile(
+    r"(?:torch\.)?(?:(?:_?ops\.|(?=aten\.))(?P<dotted>\w+)\.|(?P<namespace>\w+)::)(?P<base>\w+)(?:\.(?P<overload>\w+))?"
+)
+_ABBREVIATIONS = {
+    "sdpa": "nn.functional.scaled_dot_product_attention",
+    "mha": "nn.MultiheadAttention",
+}
 _ATEN_NAMESPACES = ("linalg", "fft", "special")
 
 
@@ -45,6 +53,26 @@ def is_glob(pattern: str) -> bool:
     return bool(set(pattern) & set("*?["))
 
 
+class KernelName(NamedTuple):
+    """An operator of the dispatcher. It prints as `aten::add.Tensor`, or as `aten::relu` for a default overload."""
+
+    namespace: str
+    base: str
+    overload: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}::{self.base}" + (f".{self.overload}" if self.overload else "")
+
+
+def parse_kernel(spelling: str) -> KernelName | None:
+    """Takes `aten::add.Tensor`, `aten.add.default` or `torch.ops.mylib.foo`. None for any other kind of name."""
+    match = _KERNEL.fullmatch(spelling.strip())
+    if match is None:
+        return None
+    overload = "" if match["overload"] in (None, "default") else match["overload"]
+    return KernelName(match["dotted"] or match["namespace"], match["base"], overload)
+
+
 def without_overload(kernel: str) -> str:
     """`aten::add` for `aten::add.Tensor`."""
     return kernel.partition(".")[0]
@@ -52,9 +80,8 @@ def without_overload(kernel: str) -> str:
 
 def aten_base_name(spelling: str) -> str | None:
     """`add` for `aten::add.Tensor` or `torch.ops.aten.add.default`; None for a name that is not ATen's."""
-    spelling = spelling.removeprefix("torch.")
-    prefix = next((prefix for prefix in _ATEN_PREFIXES if spelling.startswith(prefix)), None)
-    return without_overload(spelling.removeprefix(prefix)) if prefix else None
+    kernel = parse_kernel(spelling)
+    return kernel.base if kernel and kernel.namespace == "aten" else None
 
 
 class Names:
@@ -72,6 +99,11 @@ class Names:
     @cached_property
     def rows(self) -> frozenset[str]:
         return frozenset([*self._opinfos, *self._by_api.values(), *self._also])
+
+    @property
+    def tested_rows(self) -> list[str]:
+        """The rows that have an OpInfo."""
+        return list(self._opinfos)
 
     @cached_property
     def _by_api(self) -> dict[str, str]:
@@ -96,8 +128,9 @@ class Names:
         name = spelling.strip().removesuffix("()").removesuffix(".__get__")
         if name in self._opinfos:
             return name
-        if (base := aten_base_name(name)) is not None:
-            return self._resolve_aten(base)
+        if kernel := parse_kernel(name):
+            return self._resolve_kernel(kernel)
+        name = _ABBREVIATIONS.get(name.lower().removeprefix("f."), name)
         if name[:6].lower() == "torch.":
             name = name[6:]
             if name in self._by_api:
@@ -145,6 +178,12 @@ class Names:
             if rows := self._by_lower_case.get(candidate.lower()):
                 return next(iter(rows)) if len(rows) == 1 else None
         return None
+
+    def _resolve_kernel(self, kernel: KernelName) -> str | None:
+        if kernel.namespace == "aten":
+            return self._resolve_aten(kernel.base)
+        dotted = f"{kernel.namespace}.{kernel.base}"
+        return self._first_exact([dotted, f"ops.{dotted}", f"torch.ops.{dotted}", str(kernel._replace(overload=""))])
 
     def _resolve_aten(self, base: str) -> str | None:
         namespace, _, rest = base.partition("_")

@@ -1,13 +1,14 @@
-"""The cell rule: exemptions, then measurements, then declarations."""
+"""The cell rule: overrides, then measurements, then declarations."""
 
 from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import DeclaredRule
-from opmatrix.model.exemptions import Exemption
+from opmatrix.model.exemptions import Exemption, exemption_of
 from opmatrix.model.measured import measured_verdict
 from opmatrix.model.names import Names
 from opmatrix.model.records import Measurement, Measurements
@@ -18,7 +19,7 @@ Evidence = Literal["declared", "measured", "both"]
 _NEVER_EXEMPT = (Cause.WRONG_RESULT, Cause.CRASH)
 
 
-class Cell(Struct, frozen=True):
+class Cell(Struct, frozen=True, omit_defaults=True, gc=False):
     """A verdict with all that went into it. What `--evidence` drops is None."""
 
     verdict: Verdict
@@ -28,13 +29,32 @@ class Cell(Struct, frozen=True):
     measured: Verdict | None
     measurement: Measurement | None
     declared: Verdict | None
+    polyfilled: Measurement | None = None
+    """The run with the polyfill on, if a rule took part. Under `--polyfill` it is `measurement` too."""
 
     @property
     def disagrees(self) -> bool:
         """Whether the declarations say Yes and the run No, or the other way round."""
-        if self.measured is None or self.declared is None:
+        if self.measured is None or self.declared is None or (self.measurement and self.measurement.rules):
             return False
         return {self.measured.support, self.declared.support} == {Support.YES, Support.NO}
+
+    @property
+    def overrides_failure(self) -> bool:
+        """Whether an override says Yes where the run failed."""
+        return self.verdict.exempt and self.measured is not None and self.measured.support is Support.NO
+
+    @property
+    def polyfills(self) -> tuple[str, ...]:
+        """The rules with which a No was measured to work."""
+        if self.verdict.support is Support.NO and self.polyfilled and measured_verdict(self.polyfilled).support:
+            return self.polyfilled.rules
+        return ()
+
+    @property
+    def without_edges(self) -> bool:
+        """Whether it passed a run that did not look for known issues."""
+        return self.verdict.cause is Cause.PASSED and self.measurement is not None and not self.measurement.edges
 
     @property
     def repro(self) -> str:
@@ -47,17 +67,38 @@ class CellRule(Struct, frozen=True):
     declarations: DeclaredRule
     measurements: Measurements
     exemptions: Mapping[tuple[str, str], Exemption]
+    polyfilled: Measurements = {}
 
     def cell(self, row: str, transform: Transform) -> Cell:
-        measurement = None if self.evidence == "declared" else self.measurements.get(row, {}).get(transform.column)
+        measurement, polyfilled = (
+            None if self.evidence == "declared" else found.get(row, {}).get(transform.column)
+            for found in (self.measurements, self.polyfilled)
+        )
         measured = measured_verdict(measurement) if measurement else None
         declared = None if self.evidence == "measured" else self.declarations.verdict(row, transform)
-        unexempted = _first_decided(measured, declared) or self._undecided(row, measured, declared)
-        exemption = self.exemptions.get((row, transform.column))
-        verdict = unexempted
-        if exemption and not (exemption.support is not Support.NO and unexempted.cause in _NEVER_EXEMPT):
-            verdict = Verdict(exemption.support, Source.EXEMPTION, exemption.cause, exemption.reason)
-        return Cell(verdict, unexempted, exemption, measured, measurement, declared)
+        undecided = self._undecided(row, measured, declared)
+        unexempted = _first_decided(measured, declared) or undecided
+        exemption = exemption_of(self.exemptions, row, transform)
+        if exemption is None:
+            verdict = unexempted
+        elif exemption.kind == "override":
+            verdict = _overridden(exemption, unexempted)
+        elif measurement is None and self._needs_no_run(exemption, row):
+            verdict = Verdict(Support.YES, Source.EXEMPTION, exemption.cause, exemption.reason)
+        elif unexempted.support is not Support.NO or unexempted.cause in _NEVER_EXEMPT:
+            verdict = unexempted
+        elif exemption.covers(measurement):
+            verdict = replace(unexempted, by_design=True, detail=f"{unexempted.detail} By design: {exemption.reason}")
+        elif exemption.kind == "test" and unexempted is declared and self.evidence == "both":
+            verdict = undecided  # the test's No is set aside, and the run did not decide
+        else:
+            verdict = unexempted
+        return Cell(verdict, unexempted, exemption, measured, measurement, declared, polyfilled)
+
+    def _needs_no_run(self, exemption: Exemption, row: str) -> bool:
+        if self.evidence == "declared":
+            return exemption.declared
+        return exemption.kind == "test" and not self.names.opinfos(row)
 
     def _undecided(self, row: str, measured: Verdict | None, declared: Verdict | None) -> Verdict:
         if measured:
@@ -69,5 +110,14 @@ class CellRule(Struct, frozen=True):
         return unknown(Cause.NO_OPINFO, "PyTorch has no OpInfo for it, so there are no samples to run.")
 
 
+def _overridden(exemption: Exemption, unexempted: Verdict) -> Verdict:
+    detail = exemption.reason
+    if exemption.support is not Support.NO and unexempted.source is Source.MEASURED and not unexempted.support:
+        if unexempted.cause in _NEVER_EXEMPT:
+            return unexempted
+        detail += f" This overrides a run that fails ({unexempted.cause}): {unexempted.detail}"
+    return Verdict(exemption.support, Source.EXEMPTION, exemption.cause, detail, issues=unexempted.issues)
+
+
 def _first_decided(*verdicts: Verdict | None) -> Verdict | None:
-    return next((each for each in verdicts if each and each.support is not Support.UNKNOWN), None)
+    return next((verdict for verdict in verdicts if verdict and verdict.support is not Support.UNKNOWN), None)

@@ -1,19 +1,23 @@
 """The snapshot file: a catalog, and what was measured on that build."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from opmatrix.model.records import Catalog, Measurements, ProbeSettings, Record, SkipLists
+from opmatrix.model.causes import Cause
+from opmatrix.model.records import Catalog, Measurement, Measurements, ProbeSettings, Record, SkipLists, device_type
+from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.json_files import read_json, refuse_newer, write_json
 from opmatrix.system.resources import DATA
 from opmatrix.system.version import __version__
 
 FORMAT = "opmatrix-snapshot"
-SCHEMA = 1
+SCHEMA = 2
 SHIPPED = DATA / "snapshots"
 
 
@@ -31,6 +35,16 @@ class Snapshot(Record, frozen=True):
     """The cells in which a polyfill rule ran, measured with the rules on. None when that was not measured."""
     forms: Measurements = {}  # noqa: RUF012 (msgspec copies it)
     """The measurements of call forms, by a form's key."""
+
+    @property
+    def columns(self) -> list[str]:
+        return columns_of(self.measurements)
+
+
+def columns_of(measurements: Measurements) -> list[str]:
+    """In the usual order, then the expressions."""
+    held = {column for cells in measurements.values() for column in cells}
+    return [column for column in TRANSFORMS if column in held] + sorted(held - TRANSFORMS.keys())
 
 
 class _Header(msgspec.Struct):
@@ -70,7 +84,35 @@ def decode_snapshot(data: bytes, place: str) -> Snapshot:
     refuse_newer(header.schema, SCHEMA, place, "snapshot")
     if not isinstance(header, Snapshot):
         raise OpmatrixError(f"{place}: this snapshot is damaged ({problem}). {remedy}")
-    return header
+    return header if header.schema >= SCHEMA else _upgraded(header)
+
+
+def _upgraded(snapshot: Snapshot) -> Snapshot:
+    """Schema 1 has sentences where later ones have codes. This is the only place that reads them."""
+    from opmatrix.model.messages import classify
+
+    classified = cache(classify)
+    method = "judged by shape and dtype alone"
+
+    def upgrade(measurement: Measurement) -> Measurement:
+        failure = measurement.failure
+        if failure and failure.cause is Cause.RAISES and failure.reason is None:
+            reason, kernel = classified(failure.message)
+            measurement = replace(measurement, failure=replace(failure, reason=reason, kernel=kernel or ""))
+        if method in measurement.conditions:
+            conditions = tuple(condition for condition in measurement.conditions if condition != method)
+            measurement = replace(measurement, conditions=conditions, types_only=True)
+        return measurement
+
+    measurements = {
+        row: {column: upgrade(measurement) for column, measurement in cells.items()}
+        for row, cells in snapshot.measurements.items()
+    }
+    return replace(snapshot, schema=SCHEMA, measurements=measurements)
+
+
+def laid_over(base: Measurements, top: Measurements) -> Measurements:
+    return base | {row: base.get(row, {}) | cells for row, cells in top.items()}
 
 
 def shipped_releases() -> list[str]:
@@ -105,32 +147,49 @@ def merge_snapshots(parts: Sequence[tuple[str, Snapshot]]) -> Snapshot:
     first_name, first = parts[0]
     if len(parts) == 1:
         return first
-    measurements: Measurements = {}
     for name, part in parts:
         if difference := _difference(first, part):
             raise OpmatrixError(f"{first_name} and {name} do not belong together: {difference}. Try `opmatrix diff`.")
-        for operator, cells in part.measurements.items():
-            merged = measurements.setdefault(operator, {})
-            for transform, measurement in cells.items():
-                if merged.setdefault(transform, measurement) != measurement:
-                    raise OpmatrixError(
-                        f"{name} and an earlier part disagree about {operator} under {transform}, "
-                        "so they are not parts of one run. Try `opmatrix diff`."
-                    )
     shards = sorted({shard for _, part in parts for shard in part.shards})
     if len({total for _, total in shards}) > 1:
         listed = ", ".join(f"{index}/{total}" for index, total in shards)
         raise OpmatrixError(f"the shards {listed} come from different splits. Give the parts of one run.")
-    return msgspec.structs.replace(first, measurements=measurements, shards=tuple(shards))
+    fields = ["measurements", "forms"] + ["polyfilled"] * (first.polyfilled is not None)
+    merged = {field: _merge_cells([(name, getattr(part, field)) for name, part in parts]) for field in fields}
+    one_device = all(part.settings == first.settings for _, part in parts)
+    settings = first.settings if one_device else without_device_index(first.settings)
+    return replace(first, settings=settings, shards=tuple(shards), **merged)
+
+
+def without_device_index(settings: ProbeSettings) -> ProbeSettings:
+    """Two GPUs of one machine measure the same thing."""
+    return replace(settings, device=device_type(settings.device))
+
+
+def _merge_cells(parts: Sequence[tuple[str, Measurements]]) -> Measurements:
+    merged: Measurements = {}
+    for name, measurements in parts:
+        for row, cells in measurements.items():
+            known = merged.setdefault(row, {})
+            for column, measurement in cells.items():
+                if known.setdefault(column, measurement) != measurement:
+                    raise OpmatrixError(
+                        f"{name} and an earlier part disagree about {row} under {column}, "
+                        "so they are not parts of one run. Try `opmatrix diff`."
+                    )
+    return merged
 
 
 def _difference(first: Snapshot, second: Snapshot) -> str:
-    for one, other in ((first.catalog.build, second.catalog.build), (first.settings, second.settings)):
+    settings = without_device_index(first.settings), without_device_index(second.settings)
+    for one, other in ((first.catalog.build, second.catalog.build), settings):
         for field in one.__struct_fields__:
             if getattr(one, field) != getattr(other, field):
                 return f"{field} is {getattr(one, field)!r} in one and {getattr(other, field)!r} in the other"
     if first.opmatrix != second.opmatrix:
         return f"they were written by opmatrix {first.opmatrix} and {second.opmatrix}"
+    if (first.polyfilled is None) != (second.polyfilled is None):
+        return "only one was made with --polyfill"
     return "they were made with different test files" if first.skip_lists != second.skip_lists else ""
 
 

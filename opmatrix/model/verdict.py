@@ -50,6 +50,8 @@ class Verdict(Struct, frozen=True):
     """A No that cannot or will not be supported."""
     issues: tuple[KnownIssue, ...] = ()
     """Wrong results first."""
+    drops_derivative: bool = False
+    """There is nothing for autograd to differentiate, although the true derivative is not zero."""
 
     @property
     def exempt(self) -> bool:

@@ -1,5 +1,6 @@
 """PyTorch's test files and docs: where they are, and what they hold."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -36,12 +37,7 @@ class Checkout:
 
     @cached_property
     def root(self) -> Path | None:
-        settings = self._settings
-        if settings.download:
-            return self._download()
-        if settings.gives_test_files or settings.snapshot:
-            return settings.pytorch_root
-        return locate.editable_root(torch_directory())
+        return self._download() if self._settings.download else _local_root(self._settings)
 
     @cached_property
     def skip_lists(self) -> SkipLists | None:
@@ -85,7 +81,7 @@ class Checkout:
             return read()  # a pipe can be read only once, and the reader reports a missing file
         contents = [digest(read_bytes(path, "file", locate.SIZE_LIMIT)) for path in files]
         key = [list(map(self._label, files)), more]
-        return self._cache.get(topic, key, kind, read, [contents, own_files("skiplists")])
+        return self._cache.get(topic, key, kind, read, [contents, own_files("skiplists", "model")])
 
     def _label(self, path: Path) -> str:
         """A downloaded file goes by its commit, so that output does not depend on where the cache is."""
@@ -119,15 +115,31 @@ class Checkout:
                 )
 
 
+def checkout_files(settings: Settings) -> list[Path]:
+    """The local files that a `Checkout` reads, so that an edit to one can be noticed."""
+    files, pages = list(settings.skip_list), []
+    with contextlib.suppress(OpmatrixError):  # reading a wrong root reports it
+        if root := _local_root(settings):
+            files += locate.test_files(root)
+            pages += locate.docs_pages(root).values()
+    return [*files, *locate.companions(files), *pages]
+
+
+def _local_root(settings: Settings) -> Path | None:
+    if settings.gives_test_files or settings.snapshot:
+        return settings.pytorch_root
+    return locate.editable_root(torch_directory())
+
+
 def _warn_of_unresolved(entries: Sequence[Declaration]) -> None:
     places: dict[tuple[str, str], list[Declaration]] = {}
     for entry in entries:
         if entry.kind == "unresolved" and entry.active:
             places.setdefault((entry.place, entry.reason), []).append(entry)
     for (place, code), found in list(places.items())[:_WARNINGS_LIMIT]:
-        operators = list(dict.fromkeys(with_variant(each.operator or "", each.variant or "") for each in found))
+        operators = list(dict.fromkeys(with_variant(one.operator or "", one.variant or "") for one in found))
         whom = "any operator" if "" in operators else first_few(operators, 3)
-        tests = ", ".join(dict.fromkeys(each.test or "" for each in found))
+        tests = ", ".join(dict.fromkeys(entry.test or "" for entry in found))
         warn(one_line(f"{place}: cannot evaluate `{code}`, so it leaves {whom} Unknown in {tests}."))
     if len(places) > _WARNINGS_LIMIT:
         warn(f"{len(places) - _WARNINGS_LIMIT} more places cannot be evaluated. `opmatrix audit` lists them all.")

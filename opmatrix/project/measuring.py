@@ -1,16 +1,18 @@
 """Where measurements come from: a shipped release, the cache, or a fresh probe."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
-from opmatrix.model.devices import warn_of_slip
+from opmatrix.model.devices import warn_about_device_typo
 from opmatrix.model.records import Build, Measurements, ProbeSettings, canonical_dtype, device_type
 from opmatrix.model.rule import Evidence
-from opmatrix.model.snapshot import Snapshot, load_shipped, shipped_releases
+from opmatrix.model.snapshot import Snapshot, laid_over, load_shipped, shipped_releases, without_device_index
+from opmatrix.model.transforms import Step, transform_named
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError, suggest_choices
+from opmatrix.system.version import __version__
 
 if TYPE_CHECKING:
     from opmatrix.project.workspace import Workspace
@@ -18,7 +20,11 @@ if TYPE_CHECKING:
 
 class Measured(NamedTuple):
     measurements: Measurements
+    """Under `--polyfill`, with `polyfilled` laid over them."""
+    polyfilled: Measurements
     origin: str
+    opmatrix: str = __version__
+    """The version that measured."""
 
 
 def probe_settings(settings: Settings, snapshot: Snapshot | None, evidence: Evidence) -> ProbeSettings:
@@ -30,22 +36,33 @@ def probe_settings(settings: Settings, snapshot: Snapshot | None, evidence: Evid
         settings.thorough or base.thorough,
         settings.imports or base.imports,
         settings.opinfos or base.opinfos,
+        settings.compile_backend or base.compile_backend,
+        settings.polyfill,
     )
-    if snapshot and evidence != "declared":
-        for field in wanted.__struct_fields__:
-            if getattr(wanted, field) != getattr(base, field):
-                raise OpmatrixError(
-                    f"the snapshot was measured with {field} {getattr(base, field)!r}, not {getattr(wanted, field)!r}. "
-                    "Drop that option, or drop --snapshot to measure the installed torch."
-                )
+    if snapshot and evidence != "declared" and (mismatch := _mismatch(snapshot, wanted)):
+        raise OpmatrixError(
+            f"the snapshot was measured {mismatch}. "
+            "Drop that option, or drop --snapshot to measure the installed torch."
+        )
     return wanted
+
+
+def _mismatch(snapshot: Snapshot, wanted: ProbeSettings) -> str:
+    """Why the snapshot cannot answer for these settings, or nothing."""
+    held, wanted = without_device_index(snapshot.settings), without_device_index(wanted)
+    for field in wanted.__struct_fields__:
+        if getattr(wanted, field) == getattr(held, field) or field == "polyfill":
+            continue
+        if field != "compile_backend" or any(Step.COMPILE in transform_named(name).steps for name in snapshot.columns):
+            return f"with {field} {getattr(held, field)!r}, not {getattr(wanted, field)!r}"
+    return "without --polyfill" if wanted.polyfill and snapshot.polyfilled is None else ""
 
 
 def _device(spelling: str) -> str:
     device = spelling.strip().lower()
     if not re.fullmatch(r"[a-z_][a-z0-9_]*(:[0-9]+)?", device):
         raise OpmatrixError(f"--device {spelling!r} is not a device. Write one such as cpu, cuda, cuda:1 or xpu.")
-    warn_of_slip(device_type(device), "--device")
+    warn_about_device_typo(device_type(device), "--device")
     return device
 
 
@@ -61,30 +78,45 @@ def shipped_for(build: Build, settings: ProbeSettings) -> Snapshot | None:
     if build.release not in shipped_releases():
         return None
     snapshot = load_shipped(build.release)
-    return snapshot if (snapshot.catalog.build.commit, snapshot.settings) == (build.commit, settings) else None
+    return snapshot if snapshot.catalog.build.commit == build.commit and not _mismatch(snapshot, settings) else None
 
 
-def measure(workspace: "Workspace", rows: Sequence[str], transforms: Sequence[str]) -> Measured:
-    settings = workspace.settings
-    shipped = None if settings.no_cache else shipped_for(workspace.catalog.build, workspace.probe_settings)
-    known = shipped.measurements if shipped else {}
-    wanted = {row: transforms for row in rows if workspace.names.opinfos(row)}
-    lacking = {
-        row: missing for row in wanted if (missing := [name for name in transforms if name not in known.get(row, ())])
-    }
-    fresh = probe_here(workspace, lacking) if lacking else {}
-    if not shipped:
-        return Measured(fresh, "this machine")
-    build = shipped.catalog.build
-    origin = f"shipped with opmatrix (torch {build.version}, {build.platform})" + (" and this machine" if fresh else "")
-    return Measured({row: {**fresh.get(row, {}), **known.get(row, {})} for row in wanted}, origin)
+def from_snapshot(snapshot: Snapshot, origin: str, polyfill: bool) -> Measured:
+    polyfilled = snapshot.polyfilled or {}
+    measurements = laid_over(snapshot.measurements, polyfilled) if polyfill else snapshot.measurements
+    return Measured(measurements, polyfilled, origin, snapshot.opmatrix)
 
 
-def probe_here(workspace: "Workspace", cells: dict[str, list[str]]) -> Measurements:
-    """Measure the transforms of each row on the installed torch, going on from what the cache holds."""
+def measure(workspace: "Workspace", known: Measured | None, rows: Sequence[str], columns: Sequence[str]) -> Measured:
+    """Add to what is `known` the cells that it lacks, by probing the installed torch."""
+    settings = workspace.probe_settings
+    measurements, polyfilled = (known.measurements, known.polyfilled) if known else ({}, {})
+
+    def lacks(row: str, column: str) -> bool:
+        measurement = measurements.get(row, {}).get(column)
+        return measurement is None or (workspace.settings.edges and not measurement.edges)
+
+    wanted = {row: [column for column in columns if lacks(row, column)] for row in rows if workspace.names.opinfos(row)}
+    lacking = {row: missing for row, missing in wanted.items() if missing}
+    if known and not lacking:
+        return known
+    fresh = probe_here(workspace, lacking, settings, edges=workspace.settings.edges) if lacking else {}
+    origin = f"{known.origin} and this machine" if known else "this machine"
+    return Measured(laid_over(measurements, fresh), laid_over(polyfilled, with_rules(fresh)), origin)
+
+
+def with_rules(measurements: Measurements) -> Measurements:
+    """The cells in which a polyfill rule ran."""
+    kept = {row: {name: cell for name, cell in cells.items() if cell.rules} for row, cells in measurements.items()}
+    return {row: cells for row, cells in kept.items() if cells}
+
+
+def probe_here(
+    workspace: "Workspace", cells: Mapping[str, Sequence[str]], settings: ProbeSettings, *, edges: bool = False
+) -> Measurements:
+    """Measure the columns of each row on the installed torch, going on from what the cache holds."""
     from opmatrix.probe.run import probe
 
-    settings = workspace.settings
-    return probe(
-        cells, workspace.probe_settings, workspace.cache, workspace.installation.key, settings.jobs, settings.timeout
-    )
+    jobs, timeout = workspace.settings.jobs, workspace.settings.timeout
+    more = {"edges": True} if edges else {}
+    return probe(cells, settings, workspace.cache, workspace.installation.key, jobs, timeout, **more)

@@ -1,6 +1,7 @@
-"""The options that commands and the Python API share."""
+"""The shared options, declared once for flags, `OPMATRIX_*` variables, `[tool.opmatrix]` and the API's keywords."""
 
 from pathlib import Path
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from msgspec import Struct
 
@@ -12,41 +13,79 @@ from opmatrix.system.errors import OpmatrixError
 SELECTORS = ("top", "all", "ops")
 
 
+class Option(NamedTuple):
+    help: str
+    metavar: str | None = None
+    choices: tuple[str, ...] = ()
+    most: int = 0
+    """A number lies above 0, and is at most this."""
+    names_files: bool = False
+    """Each value is a file, or a word such as `models`."""
+
+
+Words = tuple[str, ...]
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     """None, and an empty tuple, stand for the default."""
 
-    top: str | None = None
-    all: bool = False
-    ops: tuple[str, ...] = ()
-    transforms: tuple[str, ...] = ()
-    usage: tuple[str, ...] = ()
-    weight: str = "calls"
+    top: Annotated[str | None, Option("The N most used operators, or a split such as 100+25.", "N")] = None
+    all: Annotated[bool, Option("Every public out-of-place operator (the default).")] = False
+    ops: Annotated[Words, Option("Operators in any spelling, or globs.", "NAME,...")] = ()
+    transforms: Annotated[
+        Words, Option("Names, expressions such as 'vmap(hessian)', or `all` (default: the usual nine).", "NAME,...")
+    ] = ()
+    usage: Annotated[
+        Words,
+        Option("Weigh by a trace, a file of counts, `models` or `github`. Repeatable.", "SOURCE", names_files=True),
+    ] = ()
+    weight: Annotated[str, Option("Count calls, or the models and tests that use an operator.", None, WEIGHTS)] = (
+        "calls"
+    )
 
-    evidence: Evidence | None = None
-    snapshot: tuple[str, ...] = ()
-    pytorch_root: Path | None = None
-    skip_list: tuple[Path, ...] = ()
-    download: bool = False
-    exemptions: Path | None = None
-    no_exemptions: bool = False
+    evidence: Annotated[
+        Evidence | None,
+        Option(
+            "What decides a cell (default: declared when test files are given, else both).", None, get_args(Evidence)
+        ),
+    ] = None
+    snapshot: Annotated[
+        Words,
+        Option("Read a snapshot or a shipped release. Repeat it to merge shards.", "FILE|VERSION", names_files=True),
+    ] = ()
+    pytorch_root: Annotated[Path | None, Option("A PyTorch checkout, for its test files and docs.", "DIR")] = None
+    skip_list: Annotated[tuple[Path, ...], Option("A test file to read. Repeatable.", "FILE")] = ()
+    download: Annotated[bool, Option("Fetch the test files of this torch's commit from GitHub.")] = False
+    exemptions: Annotated[Path | None, Option("Exemptions to lay over the shipped ones.", "FILE")] = None
+    no_exemptions: Annotated[bool, Option("Let evidence alone decide every cell.")] = False
 
-    device: str | None = None
-    dtype: str | None = None
-    thorough: bool = False
-    imports: tuple[str, ...] = ()
-    opinfos: tuple[str, ...] = ()
-    jobs: int | None = None
-    timeout: float | None = None
+    polyfill: Annotated[bool, Option("Answer as if opmatrix.polyfill() were on.")] = False
+    compile_backend: Annotated[str | None, Option("The backend of `compile` (default: torch's own).", "NAME")] = None
+    device: Annotated[str | None, Option("Any torch device (default: cpu), or `any` when declared.", "DEVICE")] = None
+    dtype: Annotated[str | None, Option("The dtype to probe at (default: float32).", "DTYPE")] = None
+    thorough: Annotated[bool, Option("Probe every sample, with reference inputs and large magnitudes.")] = False
+    edges: Annotated[bool, Option("Also probe edge inputs, whose failures are known issues.")] = False
+    imports: Annotated[Words, Option("Import a backend or library first. Repeatable.", "MODULE")] = ()
+    opinfos: Annotated[Words, Option("Add a library's OpInfos, or a custom_op. Repeatable.", "MODULE:NAME")] = ()
+    jobs: Annotated[int | None, Option("Worker processes (default: one a core, up to 8).", "N", most=1024)] = None
+    timeout: Annotated[
+        float | None,
+        Option("How long one sample may run before it counts as hung (default: 60).", "SECONDS", most=86400),
+    ] = None
 
-    cache_dir: Path | None = None
-    no_cache: bool = False
+    cache_dir: Annotated[Path | None, Option("Where to cache (default: the user's cache folder).", "DIR")] = None
+    no_cache: Annotated[bool, Option("Collect and measure afresh, and keep nothing.")] = False
 
     def __post_init__(self) -> None:
         chosen = [flag for flag in SELECTORS if getattr(self, flag)]
         if len(chosen) > 1:
             raise OpmatrixError(f"--{chosen[0]} and --{chosen[1]} both select operators. Give one of them.")
-        if self.weight not in WEIGHTS:
-            raise OpmatrixError(f'weight is {self.weight!r}. Give "calls" or "labels".')
+        for field in FIELDS.values():
+            value, option = getattr(self, field.name), field.option
+            if value is not None and option.choices and value not in option.choices:
+                raise OpmatrixError(f"{field.name} is {value!r}. Give one of {', '.join(option.choices)}.")
+            if value is not None and option.most and not 0 < value <= option.most:
+                raise OpmatrixError(f"{field.name} is {value!r}. Give a number above 0, and up to {option.most}.")
 
     @property
     def narrowed_to(self) -> str:
@@ -60,3 +99,23 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def gives_test_files(self) -> bool:
         return bool(self.pytorch_root or self.skip_list or self.download)
+
+
+class Field(NamedTuple):
+    name: str
+    type: Any
+    """Of one value."""
+    repeatable: bool
+    option: Option
+
+
+def _field(name: str, annotation: Any) -> Field:
+    declared, option = get_args(annotation)
+    return Field(name, (get_args(declared) or [declared])[0], get_origin(declared) is tuple, option)
+
+
+FIELDS = {
+    "import" if name == "imports" else name.replace("_", "-"): _field(name, annotation)
+    for name, annotation in Settings.__annotations__.items()
+}
+"""By flag, without its dashes."""

@@ -1,72 +1,32 @@
 """The workspaces behind the Python API: one for each set of options, built on first use."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import msgspec
 
-from opmatrix.model.matrix import Matrix
-from opmatrix.model.ranking import Weight
-from opmatrix.model.rule import Evidence
-from opmatrix.model.verdict import Verdict
-from opmatrix.project.settings import Settings
+from opmatrix.project.checkout import checkout_files
+from opmatrix.project.settings import FIELDS, SELECTORS, Field, Settings
 from opmatrix.project.workspace import Workspace
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 
-AnyPath = str | os.PathLike[str]
-_REPEATABLE = ("usage", "snapshot", "skip_list", "imports", "opinfos")
+KEYWORDS = {field.name: field for field in FIELDS.values() if field.name not in (*SELECTORS, "transforms")}
+"""The API takes the operators and the transforms as arguments of their own."""
 
 
-class Options(TypedDict, total=False):
-    """The command line's shared options, as keywords."""
-
-    evidence: Evidence | None
-    snapshot: AnyPath | Sequence[AnyPath] | None
-    pytorch_root: AnyPath | None
-    skip_list: AnyPath | Sequence[AnyPath] | None
-    download: bool
-    exemptions: AnyPath | None
-    no_exemptions: bool
-    usage: AnyPath | Sequence[AnyPath] | None
-    weight: Weight
-    device: str | None
-    dtype: str | None
-    thorough: bool
-    imports: str | Sequence[str] | None
-    opinfos: str | Sequence[str] | None
-    jobs: int | None
-    timeout: float | None
-    cache_dir: AnyPath | None
-    no_cache: bool
-
-
-class SharedWorkspace:
-    def __init__(self, settings: Settings) -> None:
-        self.key = settings
-        self.workspace = Workspace(settings)
-        self.verdicts: dict[tuple[str, str], Verdict] = {}
-
-    def matrix(self, rows: Sequence[str], transforms: Sequence[str]) -> Matrix:
-        matrix = self.workspace.matrix(rows, transforms)
-        self.verdicts.update(
-            ((row.name, name), cell.verdict) for row in matrix.rows for name, cell in row.cells.items()
-        )
-        return matrix
-
-
-def shared_workspace(options: Options) -> SharedWorkspace:
-    settings = _settings(dict(options))
-    files = [settings.exemptions, *settings.skip_list, *settings.snapshot, *settings.usage]
+def shared_workspace(options: Mapping[str, Any]) -> Workspace:
+    settings = _settings(options)
+    files = [settings.exemptions, *settings.snapshot, *settings.usage, *checkout_files(settings)]
     return _shared(settings, tuple(_stamp(Path(file)) for file in files if file))
 
 
 @lru_cache(maxsize=8)
-def _shared(settings: Settings, stamps: tuple[object, ...]) -> SharedWorkspace:
+def _shared(settings: Settings, stamps: tuple[object, ...]) -> Workspace:
     """`stamps` is in the key, so that a notebook sees a file that was edited."""
-    return SharedWorkspace(settings)
+    return Workspace(settings)
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
@@ -77,26 +37,23 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _settings(options: dict[str, Any]) -> Settings:
+def _settings(options: Mapping[str, Any]) -> Settings:
     values = {"cache_dir": os.environ.get("OPMATRIX_CACHE_DIR") or None}
     for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise TypeError(f"unknown option {name!r}.{suggest_choices(name, Options.__annotations__)}")
+        if name not in KEYWORDS:
+            raise TypeError(f"unknown option {name!r}.{suggest_choices(name, KEYWORDS)}")
         if value is not None:
-            values[name] = _plain(name, value)
+            values[name] = _plain(KEYWORDS[name], value)
     try:
-        settings = msgspec.convert(values, Settings, dec_hook=lambda kind, value: kind(value).expanduser().absolute())
+        return msgspec.convert(values, Settings, dec_hook=lambda kind, value: kind(value).expanduser().absolute())
     except msgspec.ValidationError as error:
         raise OpmatrixError(f"bad option: {error}. docs/python-api.md lists what each takes.") from None
-    if any(number is not None and not number > 0 for number in (settings.jobs, settings.timeout)):
-        raise OpmatrixError("jobs and timeout must be above 0.")
-    return settings
 
 
-def _plain(name: str, value: Any) -> Any:
-    if name in ("device", "dtype"):
+def _plain(field: Field, value: Any) -> Any:
+    if field.name in ("device", "dtype"):
         return str(value)  # a torch.device or torch.dtype prints as the options spell it
-    if name not in _REPEATABLE:
+    if not field.repeatable:
         return value
     several = value if isinstance(value, list | tuple) else [value]
-    return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in several]
+    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in several]

@@ -1,7 +1,8 @@
 """One run's view of the world: everything is collected on first use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from opmatrix.catalog.load import Installation, load_installation
 from opmatrix.model.declared import DeclaredRule
@@ -12,14 +13,22 @@ from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking, github_ranking
 from opmatrix.model.records import Catalog, ProbeSettings, SkipLists
 from opmatrix.model.rule import CellRule, Evidence
-from opmatrix.model.snapshot import Snapshot, load_snapshot, merge_snapshots, missing_shards
-from opmatrix.model.transforms import transform_names
+from opmatrix.model.snapshot import Snapshot, columns_of, load_snapshot, merge_snapshots, missing_shards
+from opmatrix.model.transforms import transform_named, transform_names
+from opmatrix.model.verdict import Verdict
 from opmatrix.project.checkout import Checkout
-from opmatrix.project.measuring import Measured, measure, probe_settings
+from opmatrix.project.measuring import Measured, from_snapshot, measure, probe_settings, shipped_for
 from opmatrix.project.settings import Settings
 from opmatrix.system.cache import Cache, default_directory, own_files
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import readable
+
+_DECIDING_FOLDERS = ("model", "project", "probe", "engine", "polyfills", "catalog", "internals", "rankings", "data")
+
+
+class Selection(NamedTuple):
+    rows: list[str]
+    title: str
 
 
 class Workspace:
@@ -27,6 +36,8 @@ class Workspace:
         self.settings = settings
         self.transforms = transform_names(settings.transforms)
         self.evidence = _evidence(settings)
+        self.verdicts: dict[tuple[str, str], Verdict] = {}
+        """By row and transform, what the API has asked for so far."""
 
     @cached_property
     def cache(self) -> Cache:
@@ -109,61 +120,109 @@ class Workspace:
             return {}
         return self.exemptions.cells(self.catalog.build, self.device, self.names.resolve)
 
-    def selection(self) -> list[str]:
-        settings = self.settings
-        if settings.ops:
-            return self.names.select(settings.ops)
-        if settings.top is not None:
+    @cached_property
+    def at_hand(self) -> Measured | None:
+        """What is known without probing: the snapshot, or the shipped measurements of the installed torch."""
+        if self.evidence == "declared":
+            return Measured({}, {}, "")
+        polyfill = self.probe_settings.polyfill
+        if self.snapshot:
+            return from_snapshot(self.snapshot, f"snapshot {self._snapshot_names}", polyfill)
+        shipped = None if self.settings.no_cache else shipped_for(self.catalog.build, self.probe_settings)
+        if shipped is None:
+            return None
+        build = shipped.catalog.build
+        return from_snapshot(shipped, f"shipped with opmatrix (torch {build.version}, {build.platform})", polyfill)
+
+    def select(self, selectors: Settings) -> Selection:
+        """The rows that the `top`, `all` or `ops` of `selectors` stands for, or else the default ones."""
+        if selectors.ops:
+            return Selection(self.names.select(selectors.ops), selectors.narrowed_to)
+        if selectors.top is not None:
             if not self.ranking.counts:
                 raise OpmatrixError("--top needs a ranking, and this one is empty. Give one with --usage.")
-            return self.ranking.top(settings.top)
+            return Selection(self.ranking.top(selectors.top), selectors.narrowed_to)
         rows = [api.operator for api in self.funnel.cared_about]
         rows += [opinfo.name for opinfo in self.catalog.opinfos if opinfo.origin in self.probe_settings.opinfos]
-        # What a user's programs call belongs to the default selection, in-place operators included.
-        return list(dict.fromkeys(rows + (list(self.ranking.counts) if settings.usage and not settings.all else [])))
+        title = f"all that are public by {self.funnel.public_by}"
+        if not selectors.all:
+            if self._snapshot_lacks(rows) and self.snapshot:
+                rows, title = list(self.snapshot.measurements), "those in the snapshot"
+            # What a user's programs call belongs to the default selection, in-place operators included.
+            rows += self.ranking.counts if self.settings.usage else ()
+        return Selection(list(dict.fromkeys(rows)), title)
+
+    def _snapshot_lacks(self, rows: Sequence[str]) -> bool:
+        """Whether the snapshot is of a few operators. What a missing shard held is to show as Unknown."""
+        snapshot = self.snapshot
+        if not (snapshot and snapshot.measurements) or self.evidence == "declared" or missing_shards(snapshot):
+            return False
+        return any(row not in snapshot.measurements and self.names.opinfos(row) for row in rows)
+
+    def selection(self) -> list[str]:
+        return self.select(self.settings).rows
 
     def measured(self, rows: Sequence[str], transforms: Sequence[str]) -> Measured:
-        if self.evidence == "declared":
-            return Measured({}, "")
-        if self.snapshot:
-            return Measured(self.snapshot.measurements, f"snapshot {self._snapshot_names}")
-        return measure(self, rows, transforms)
+        if self.at_hand and (self.snapshot or self.evidence == "declared"):
+            return self.at_hand
+        return measure(
+            self, self.at_hand, rows, list(dict.fromkeys(transform_named(name).column for name in transforms))
+        )
 
     def matrix(self, rows: Sequence[str] | None = None, transforms: Sequence[str] | None = None) -> Matrix:
         """The matrix of the given rows, or else of the selection. It probes what it lacks."""
-        transforms = transforms or self.transforms
-        if rows is not None:
-            return self._decide(rows, transforms, "chosen operators")
-        selected = self.selection()
-        title = self.settings.narrowed_to or f"all that are public by {self.funnel.public_by}"
-        question = (selected, transforms, title, self.evidence, self.probe_settings)
+        if rows is None:
+            return self.selected_matrix(self.settings, transforms)
+        return self._decide(Selection(list(rows), "chosen operators"), transforms or self.transforms)
+
+    def selected_matrix(self, selectors: Settings, transforms: Sequence[str] | None = None) -> Matrix:
+        selection, columns = self.select(selectors), transforms or self.transforms
+        return self._cached((selection, columns), lambda: self._decide(selection, columns))
+
+    def whole_matrix(self, matrix: Matrix) -> Matrix:
+        """`matrix`, with every other row and column that is at hand. It probes nothing that `matrix` did not."""
+        names = [row.name for row in matrix.rows]
+
+        def decide() -> Matrix:
+            measured = self.measured(names, matrix.transforms)
+            others = self.names.tested_rows if self.evidence == "declared" else measured.measurements
+            rows = [row for row in dict.fromkeys([*names, *others]) if row in self.names.rows]
+            shown = {transform_named(name).column for name in matrix.transforms}
+            columns = [*matrix.transforms, *(name for name in columns_of(measured.measurements) if name not in shown)]
+            return self._decide(Selection(rows, "every operator"), columns, measured)
+
+        return self._cached(("whole", names, matrix.transforms), decide)
+
+    def _cached(self, question: object, decide: Callable[[], Matrix]) -> Matrix:
         inputs = (
             (self.snapshot, self._snapshot_names) if self.snapshot else self.installation.key,
             (self.exemptions.entries, list(self.exempt_cells)),
             self.skip_lists,
             (self.ranking.title, self.ranking.counts, sorted(self.ranking.weightless)),
-            self.settings.timeout,
-            own_files("model", "probe", "engine", "project", "data/snapshots"),
+            (self.settings.timeout, self.settings.edges),
+            own_files(*_DECIDING_FOLDERS),
         )
-        key = (question, self.catalog.build)
-        return self.cache.get("matrix", key, Matrix, lambda: self._decide(selected, transforms, title), inputs)
+        key = (question, self.evidence, self.probe_settings, self.catalog.build)
+        return self.cache.get("matrix", key, Matrix, decide, inputs)
 
-    def _decide(self, rows: Sequence[str], transforms: Sequence[str], title: str) -> Matrix:
+    def _decide(self, selection: Selection, transforms: Sequence[str], measured: Measured | None = None) -> Matrix:
         exempt_cells, declarations = self.exempt_cells, self.declarations  # bad input shows before a long probe
-        measured = self.measured(rows, transforms)
+        measured = measured or self.measured(selection.rows, transforms)
         skip_lists = self.skip_lists_in_evidence
         basis = Basis(
             self.catalog.build,
             self.device,
             self.probe_settings.dtype,
             self.evidence,
-            title,
+            selection.title,
             self.ranking.title,
             measured.origin,
             skip_lists.files if skip_lists else (),
         )
-        rule = CellRule(self.names, self.evidence, declarations, measured.measurements, exempt_cells)
-        return build_matrix(basis, rule, self.ranking, rows, transforms)
+        rule = CellRule(
+            self.names, self.evidence, declarations, measured.measurements, exempt_cells, measured.polyfilled
+        )
+        return build_matrix(basis, rule, self.ranking, selection.rows, transforms)
 
 
 def chosen_ranking(settings: Settings, names: Names, default: Ranking) -> Ranking:
@@ -177,4 +236,7 @@ def chosen_ranking(settings: Settings, names: Names, default: Ranking) -> Rankin
 def _evidence(settings: Settings) -> Evidence:
     if settings.any_device and settings.evidence not in (None, "declared"):
         raise OpmatrixError("--device any goes with declared evidence only. Name a device, or use --evidence declared.")
-    return settings.evidence or ("declared" if settings.gives_test_files or settings.any_device else "both")
+    if settings.polyfill and (settings.any_device or settings.evidence == "declared"):
+        raise OpmatrixError("--polyfill needs measurements, and the evidence here is declared. Drop one of them.")
+    declared = (settings.gives_test_files or settings.any_device) and not settings.polyfill
+    return settings.evidence or ("declared" if declared else "both")

@@ -24,8 +24,15 @@ def digest(*parts: object) -> str:
 
 def own_files(*folders: str) -> list[tuple[str, int, int]]:
     """Stamps for a key, so that an edited or upgraded opmatrix does not trust what its earlier code wrote."""
-    entries = (entry for folder in folders for entry in os.scandir(PACKAGE / folder) if entry.is_file())
-    return sorted((entry.name, entry.stat().st_size, entry.stat().st_mtime_ns) for entry in entries)
+    stamps = []
+    for folder in folders:
+        with contextlib.suppress(FileNotFoundError), os.scandir(PACKAGE / folder) as entries:
+            for entry in entries:
+                if entry.is_file():
+                    stamps.append((f"{folder}/{entry.name}", entry.stat().st_size, entry.stat().st_mtime_ns))
+                elif entry.name != "__pycache__":
+                    stamps += own_files(f"{folder}/{entry.name}")
+    return sorted(stamps)
 
 
 def _checksum(data: bytes, salt: str) -> bytes:

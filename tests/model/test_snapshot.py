@@ -102,7 +102,7 @@ def test_a_snapshot_that_an_editor_saved(tmp_path, encoding):
         (b"[1]", "not an opmatrix snapshot"),
         (b'{"schema": 1, "summary": {}}', "not an opmatrix snapshot"),
         (b'{"a":' + b"[" * 10**5, "not a snapshot"),
-        (ENCODED.replace(b'"schema":1', b'"schema":2'), "newer"),
+        (ENCODED.replace(b'"schema":2', b'"schema":3'), "newer"),
         (b'{"format": "opmatrix-snapshot", "schema": 7, "catalog": 1}', "Upgrade opmatrix"),
         (ENCODED.replace(b'"raises"', b'"odd"'), "damaged"),
         (ENCODED.decode().encode("cp1252"), "not a snapshot"),

@@ -46,8 +46,8 @@ def test_only_yes_is_true(small):
 
 
 def test_options_are_keywords(small):
-    assert Operator("nonzero", snapshot=small).verdict("vmap").exempt
-    assert Operator("nonzero", snapshot=small, no_exemptions=True).supports("vmap") is Support.NO
+    assert Operator("nonzero", snapshot=small).verdict("vmap").by_design
+    assert not Operator("nonzero", snapshot=small, no_exemptions=True).verdict("vmap").by_design
     assert Operator("cat", snapshot=small, evidence="declared", device="cuda").verdict("jvp").cause == "xfail"
 
 
@@ -91,7 +91,7 @@ def test_summary_agrees_with_the_command(small, view):
         str(summary),
         """\
 transform  Yes  (exempt)  No  Unknown  Yes usage  No usage  Unknown usage
-vmap         5         1   1        1      92.0%      6.0%           2.0%
+vmap         4         0   2        1      82.0%     16.0%           2.0%
 jvp          5         0   1        1      90.0%      8.0%           2.0%""",
     )
 
