@@ -1,6 +1,7 @@
 """Reading torch's errors and warnings: what is missing, and in which kernel."""
 
 import re
+import traceback
 from typing import NamedTuple
 
 from opmatrix.model.causes import Cause
@@ -12,41 +13,76 @@ class Classification(NamedTuple):
     """Such as `aten::bincount` or `aten::fill.Scalar`, when the message names one."""
 
 
+ANY_KERNEL = r"\baten::\w+(?:\.\w+)?"
 _KERNEL = r"(?P<kernel>(?:\w+::)?\w+(?:\.\w+)?)"
+_NO_STORAGE = "data pointer of Tensor that doesn't have storage"
+_CUDNN_FRAME = "flatten_parameters"
+# The first match decides.
 _PATTERNS = (
     (Cause.OUT_OF_MEMORY, r"[Oo]ut of memory|can't allocate memory|std::bad_alloc|\b(?:OutOf)?MemoryError\b"),
+    # SparseCPU and its like are layouts that a transform mishandles, not devices that lack a kernel.
+    (Cause.OTHER, rf"Could not run '{_KERNEL}' with arguments from the '\w+CPU'"),
     (Cause.MISSING_KERNEL, rf"Could not run '{_KERNEL}' with arguments from the"),
     (Cause.MISSING_KERNEL, rf"operator '{_KERNEL}' is not currently (?:implemented|supported)"),
     (Cause.FALLBACK, rf"not yet implemented the (?:nested )?batching rule for {_KERNEL}"),
     (Cause.FALLBACK, rf"(?<![\w:.]){_KERNEL} hit the vmap fallback"),
+    # These return a Python value, so no batching rule could be written.
+    (Cause.DATA_DEPENDENT, r"rule not implemented for aten::(?:item|equal|allclose|is_nonzero|_local_scalar_dense)\b"),
+    (Cause.DATA_DEPENDENT, r"vmap over torch\.(?:allclose|equal) isn't supported"),
     (Cause.NO_BATCHING_RULE, rf"Batching rule not implemented for {_KERNEL}"),
     (Cause.NO_FORWARD_AD, rf"forward AD with {_KERNEL} that does not support it"),
-    (Cause.NO_DERIVATIVE, rf"derivative for '?{_KERNEL}(?:: \w+)?'? is not implemented"),
+    (Cause.NO_DERIVATIVE, rf"derivative for '?(?:inplace version of )?{_KERNEL}(?:: \w+)?'? is not implemented"),
+    (Cause.NO_DERIVATIVE, rf"function '{_KERNEL}' is not differentiable with respect to"),
     (Cause.NO_DERIVATIVE, r"no autograd formula was registered|marked with @once_differentiable"),
-    (Cause.AUTOGRAD_FUNCTION, r"autograd\.Function|must implement the (?:jvp|backward) "),
+    (Cause.NO_DERIVATIVE, r"Double backwards is not supported|not currently support double backward"),
+    (
+        Cause.AUTOGRAD_FUNCTION,
+        r"(?:use an?|use|custom) autograd\.Function|must implement (?:the (?:jvp|backward)|either)",
+    ),
+    (Cause.AUTOGRAD_FUNCTION, r"does not have vmap support|generate_vmap_rule=|autograd\.Function's vmap"),
     (Cause.RANDOMNESS, r"randomness error mode|random operations? inside of vmap|different inplace randomness"),
+    (Cause.RANDOMNESS, r"same randomness with a batched tensor"),
     (Cause.MUTATION, rf"in-place operation \({_KERNEL}\) that would mutate a captured Tensor"),
     (Cause.MUTATION, r"would mutate a captured Tensor|running_mean or running_var"),
-    (Cause.MUTATION, r"inplace arithmetic\(self, \*extra_args\)|out-of-place operators instead of"),
+    (Cause.MUTATION, r"\(self, \*extra_args\) is not possible|out-of-place operators instead of"),
+    # With cuDNN, a recurrent layer asks for the addresses of its weights. It reads no values.
+    (Cause.OTHER, rf"in {_CUDNN_FRAME}\b.{{0,600}}{_NO_STORAGE}|{_NO_STORAGE} \(in {_CUDNN_FRAME}"),
     (Cause.DATA_DEPENDENT, r"data-dependent|calling \.item\(\)|(?:output|support) dynamic shape"),
     (Cause.DATA_DEPENDENT, r"differently shaped Tensor|DataDependentOutputException|DynamicOutputShapeException"),
-    (
-        Cause.DATA_DEPENDENT,
-        r"data pointer of Tensor that doesn't have storage|numpy\(\) (?:on Tensor|is not supported)",
-    ),
+    (Cause.DATA_DEPENDENT, rf"{_NO_STORAGE}|numpy\(\) (?:on Tensor|is not supported)"),
+    (Cause.DATA_DEPENDENT, r"provide an explicit positive num_classes"),
     (Cause.MUTATION, r"leaf Variable that requires grad is being (?:used|modified) in"),
+    (Cause.MUTATION, r"needed for gradient computation has been modified by an inplace"),
     (Cause.MUTATION, r"output with shape \[[\d, ]*\] doesn't match the broadcast shape"),  # in place, unbatched
-    (
-        Cause.NO_BATCHING_RULE,
-        r"vmap over torch\.\w+ isn't supported|vmap: [Ww]e do not yet support|NYI: .* inside of vmap",
-    ),
-    (Cause.NO_BATCHING_RULE, r"NYI: .* inside vmap"),
+    (Cause.NO_BATCHING_RULE, r"vmap over torch\.\w+ isn't supported|vmap: [Ww]e do not yet support"),
+    (Cause.NO_BATCHING_RULE, r"NYI: .{0,80} inside (?:of )?vmap|does not yet have a batching rule"),
 )
-ANY_KERNEL = r"\baten::\w+(?:\.\w+)?"
+
+_DETAILS = re.compile(
+    r"\(Triggered internally|Exception raised from|Note that forward AD|from user code:|Caused by: \("
+)
+_REQUEST = re.compile(r",? please (?:file|report|open) an? (?:issue|bug)(?:(?!\. ).)*", re.IGNORECASE)
+_BOILERPLATE = re.compile(
+    r"(?:Please|Feel free to) (?:file|open)|If .*(?:file an? (?:issue|bug)|Facebook employee)|This could be because"
+    r"|For more (?:details|information)|.*(?:TORCH_LOGS|TORCHDYNAMO_|is only available for these backends)"
+)
+_ADVISES = re.compile(r"\b(?:please|use|try|consider|instead|hint|did you mean|maybe you|you (?:need|can))\b", re.I)
 
 
-def classify(message: str) -> Classification:
-    text = " ".join(message.split())  # pasted messages come wrapped
+def message_of(error: BaseException | str) -> str:
+    """The whole text on one line. Only the stack tells cuDNN's failure from that of `.numpy()`, so that is added."""
+    if isinstance(error, str):
+        return " ".join(error.split())
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    frames = traceback.walk_tb(error.__traceback__)
+    if text.endswith(_NO_STORAGE) and any(frame.f_code.co_name == _CUDNN_FRAME for frame, _ in frames):
+        return f"{text} (in {_CUDNN_FRAME}, for cuDNN)"
+    return text
+
+
+def classify(message: BaseException | str) -> Classification:
+    """Pass the error itself where you have it."""
+    text = message_of(message)
     named = re.search(ANY_KERNEL, text)
     for cause, pattern in _PATTERNS:
         if match := re.search(pattern, text):
@@ -55,9 +91,28 @@ def classify(message: str) -> Classification:
     return Classification(Cause.OTHER, named[0] if named else None)
 
 
-def brief(error: BaseException | str, width: int = 240) -> str:
-    """An error on one line, without the requests to file an issue and the source locations that torch appends."""
-    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-    text = re.split(r"\s*(?:Please file|\(Triggered internally|Exception raised from|Note that forward AD)", text)[0]
-    text = " ".join(re.sub(r'"[^"\s]*/(aten|torch)/', r'"\1/', text).split())
-    return text if len(text) <= width else text[: width - 3].rstrip() + "..."
+def brief(error: BaseException | str, width: int = 400) -> str:
+    """An error in whole sentences on one line: the first, then torch's own advice, then what else fits.
+
+    Requests to file an issue, debugging switches and source locations are left out.
+    """
+    text = re.sub(r'"[^"\s]*/(aten|torch)/', r'"\1/', _DETAILS.split(message_of(error)[: 20 * width])[0].strip())
+    first, *rest = re.split(
+        r"(?<=[.?!])(?<!\.\.\.)(?<!\b[Ee]\.g\.)(?<!\bi\.e\.) (?=[A-Z'`]|consider)|(?<=\w\.)(?=If )", text
+    )
+    sentences = [first, *(sentence for sentence in rest if not _BOILERPLATE.match(sentence))]
+    sentences = [_without_request(sentence) for sentence in sentences]
+    if len(sentences[0]) > width:
+        start = sentences[0][: width - 3]
+        return (start.rpartition(" ")[0] if " " in start[width // 2 :] else start) + "..."
+    kept, room = [], width + 1
+    for index in sorted(range(len(sentences)), key=lambda index: index > 0 and not _ADVISES.search(sentences[index])):
+        if len(sentences[index]) < room:
+            kept.append(index)
+            room -= len(sentences[index]) + 1
+    return " ".join(sentences[index] for index in sorted(kept))
+
+
+def _without_request(sentence: str) -> str:
+    shorter = _REQUEST.sub("", sentence)
+    return sentence if shorter == sentence else shorter.rstrip(". ") + "."
