@@ -8,7 +8,8 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # Python's frames, IPython's, and pytest's in its short style.
 _FRAME = re.compile(
     r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)(?:, in (?P<name>\S+))?'
-    r"|^(?:Cell |File )(?P<file2>In ?\[\d+\]|\S[^\n]{0,300}?)(?:, line |:)(?P<line2>\d+)(?:, in (?P<name2>[^\s(]+)[^\n]*)?$"
+    r"|^(?:Cell |File )(?P<file2>In ?\[\d+\]|\S[^\n]{0,300}?)(?:, line |:)(?P<line2>\d+)"
+    r"(?:, in (?P<name2>[^\s(]+)[^\n]*)?$"
     r"|^(?P<file3>\S{1,300}\.py):(?P<line3>\d+): in (?P<name3>\S+)",
     re.MULTILINE,
 )

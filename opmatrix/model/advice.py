@@ -9,7 +9,9 @@ import msgspec
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import classify, message_of
 from opmatrix.model.records import Failure
+from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import Step, transform_named
+from opmatrix.model.verdict import Support
 from opmatrix.system.resources import DATA
 from opmatrix.system.toml import parse_toml
 
@@ -34,6 +36,7 @@ class _Condition(msgspec.Struct, forbid_unknown_fields=True):
     cause: tuple[Cause, ...] = ()
     message: str = ""
     call: str = ""
+    operator: str = ""
     trigger: tuple[str, ...] = ()
     under: Literal["", "batched", "forward", "export"] = ""
 
@@ -82,6 +85,7 @@ def advise(
             and (not condition.trigger or trigger in condition.trigger)
             and re.search(condition.message, text)
             and re.search(condition.call, call)
+            and re.search(condition.operator, operator or "")
         )
 
     topic, entry = next(pair for pair in advice_table().items() if any(map(holds, pair[1].when)))
@@ -102,8 +106,21 @@ def advise_on(failure: Failure, operator: str, transform: str, polyfills: tuple[
     )
 
 
+def advise_on_cell(cell: Cell, operator: str, transform: str) -> Advice | None:
+    """For a No, and for a Yes that drops a derivative."""
+    verdict, measurement = cell.verdict, cell.measurement
+    if measurement and measurement.failure and not verdict.support:
+        return advise_on(measurement.failure, operator, transform, cell.polyfills)
+    if measurement and measurement.drops_derivative:
+        return advise(cause=Cause.NOT_DIFFERENTIABLE)
+    if verdict.support is Support.NO and verdict.cause is Cause.NO_FORWARD_AD:
+        return advise(cause=verdict.cause, operator=operator, transform=transform)
+    return None
+
+
 def describe_polyfills(rules: tuple[str, ...]) -> str:
-    return f"It works with `opmatrix.polyfill()`, as measured (rule{'s' * (len(rules) > 1)}: {', '.join(rules)})."
+    named = f"rule{'s' * (len(rules) > 1)}: {', '.join(rules)}"
+    return f"It works with `opmatrix.polyfill()`, as measured ({named})."
 
 
 def _kinds(name: str) -> list[str]:

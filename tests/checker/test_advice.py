@@ -29,6 +29,7 @@ IMAGES = X.view(2, 1, 3, 2, 1)
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     CSR = torch.eye(3).to_sparse_csr()
+COO, DENSE = CSR.to_sparse_coo(), CSR.to_dense()
 
 
 class OldStyle(torch.autograd.Function):
@@ -185,13 +186,13 @@ CASES = [
     ("autograd_inside", lambda: grad(lambda r: sine(r).backward())(x), lambda: grad(sine)(x)),
     ("tensor_data", lambda: vmap(lambda r: r.data)(X), lambda: vmap(lambda r: r.detach())(X)),
     ("while_loop", lambda: vmap(lambda r: torch.while_loop(lambda r: r.max() > 1, lambda r: (r / 2,), (r,)))(X), lambda: vmap(halve)(X)),
-    ("sparse", lambda: grad(lambda r: (CSR @ r).sum())(x), lambda coo=CSR.to_sparse_coo(): grad(lambda r: (coo @ r).sum())(x), lambda dense=CSR.to_dense(): hessian(lambda r: sine(dense @ r))(x), lambda: vmap(grad(lambda r: sine(r.new_zeros(3).index_add(0, COUNTS, X[:, 0] * r[COUNTS]))))(X)),
+    ("sparse", lambda: grad(lambda r: (CSR @ r).sum())(x), lambda: grad(lambda r: (COO @ r).sum())(x), lambda: hessian(lambda r: sine(DENSE @ r))(x), lambda: vmap(grad(lambda r: sine(r.new_zeros(3).index_add(0, COUNTS, X[:, 0] * r[COUNTS]))))(X)),
     ("sparse", lambda: vmap(grad(lambda w, i: F.embedding(i, w, sparse=True).sum()), (None, 0))(X, COUNTS[:, None]), lambda: vmap(grad(lambda w, i: F.embedding(i, w).sum()), (None, 0))(X, COUNTS[:, None])),
     ("autocast", lambda: vmap(lambda r: F.linear(in_autocast(torch.mm)(r, X.T), X.T))(X[None]), lambda: vmap(grad(lambda r: F.linear(r.bfloat16() @ X.T.bfloat16(), X.T.bfloat16()).sum()))(X[None])),
     ("fast_path", lambda: encode(fast=True), lambda: encode(fast=False)),
     ("attention", lambda: jvp(attend, (HEADS,), (HEADS,)), lambda: within(sdpa_kernel(SDPBackend.MATH), lambda: jvp(attend, (HEADS,), (HEADS,)))),
     ("attention", lambda: jacrev(attend)(HEADS), lambda: within(sdpa_kernel(SDPBackend.MATH), lambda: jacrev(attend)(HEADS))),
-    ("recurrent", lambda: vmap(nn.GRU(3, 2))(X[None]), lambda gru=nn.GRU(3, 2): within(polyfill(), lambda: vmap(gru)(X[None]))),
+    ("recurrent", lambda: vmap(nn.GRU(3, 2))(X[None]), lambda: within(polyfill(), lambda: vmap(nn.GRU(3, 2))(X[None]))),
     ("channels_last", lambda: vmap(lambda r: r.to(memory_format=torch.channels_last))(IMAGES), lambda: vmap(lambda r: r.contiguous())(IMAGES)),
     ("zero_tangent", lambda: jvp(grad(lambda r: F.mse_loss(r, x)), (x,), (x,)), lambda: jvp(grad(lambda r: (r - x).square().mean()), (x,), (x,)), lambda: jacrev(jacrev(lambda r: F.mse_loss(r, x)))(x)),
     ("rsample", lambda: vmap(lambda r: distributions.Normal(r, 1.0).rsample())(X), lambda: vmap(lambda r: r + torch.randn_like(r), randomness="different")(X)),
@@ -226,7 +227,7 @@ CASES = [
     ("scalar_output", lambda: grad(torch.sin)(x), lambda: jacrev(torch.sin)(x), lambda: grad(lambda r: (sine(r), r), has_aux=True)(x)),
     ("primals", lambda: grad(lambda n, r: sine(r[n]))(COUNTS, x), lambda: grad(lambda n, r: sine(r[n]), argnums=1)(COUNTS, x)),
     ("primals", lambda: jacrev(torch.abs)(x * 1j), lambda: jacrev(lambda r: torch.view_as_complex(r).abs())(torch.view_as_real(x * 1j))),
-    ("missing_batch_dimension", lambda: vmap(nn.BatchNorm1d(3).eval())(X), lambda norm=nn.BatchNorm1d(3).eval(): vmap(lambda r: norm(r.unsqueeze(0)).squeeze(0))(X)),
+    ("missing_batch_dimension", lambda: vmap(nn.BatchNorm1d(3).eval())(X), lambda: vmap(lambda r: nn.BatchNorm1d(3).eval()(r.unsqueeze(0)).squeeze(0))(X)),
     ("fallback", lambda: vmap(lambda r: torch.bincount(r, minlength=3))(COUNTS[None]), lambda: vmap(lambda r: F.one_hot(r, 3).sum(0))(COUNTS[None])),
     ("no_batching_rule", lambda: vmap(lambda r: r.moveaxis(0, 1))(X[None]), lambda: vmap(lambda r: r.movedim(0, 1))(X[None])),
     ("no_forward_ad", lambda: jacfwd(lambda r: torch.cdist(r, X + 1))(X), lambda: jacrev(lambda r: torch.cdist(r, X + 1))(X)),
@@ -240,6 +241,7 @@ CASES = [
 ]  # fmt: skip
 TESTED_BELOW = {
     "cudnn",
+    "inside_operator",
     "out_of_memory",
     "promotion",
     "wrong_forward",
@@ -368,3 +370,14 @@ def test_chunks_take_less_memory():
         return max(event.self_cpu_memory_usage for event in profile.events())
 
     assert largest_allocation(1) * 3 < largest_allocation(None)
+
+
+def test_a_write_inside_torch_is_not_laid_on_the_user():
+    def loss(logits, target, weight):
+        return F.cross_entropy(logits, target, weight, label_smoothing=0.1)
+
+    arguments = (X[:2], COUNTS[:2], X.abs())
+    error = observe(lambda: vmap(loss, (None, None, 0))(*arguments)).error
+    assert advise(error, operator="nn.functional.cross_entropy").topic == "inside_operator"
+    assert advise(error, operator="mul_").topic != "inside_operator"
+    assert vmap(loss)(X[:2].expand(4, 2, 3), COUNTS[:2].expand(4, 2), X.abs()).shape == (4,)
