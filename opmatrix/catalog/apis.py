@@ -8,7 +8,7 @@ import torch
 from opmatrix.catalog.sources import functions_by_row
 from opmatrix.engine.naming import members, torch_attribute
 from opmatrix.model.names import short_name
-from opmatrix.model.records import Api
+from opmatrix.model.records import OP_DB, OWN_SAMPLES, Api
 
 # Python's operators whose methods torch names otherwise.
 _PROTOCOL = {
@@ -25,16 +25,19 @@ _PROTOCOL = {
 }
 
 
-def describe_apis(torchs_own: Sequence[Any], every_opinfo: Sequence[Any]) -> Iterator[Api]:
+def describe_apis(live: Sequence[tuple[str, Any]]) -> Iterator[Api]:
+    """`live` holds each OpInfo with its origin."""
     overridable = torch.overrides.get_testing_overrides()
-    testing = _opinfos_by_function(torchs_own)
-    rows = {row for opinfo in every_opinfo for row in functions_by_row(opinfo)}
-    row_of = {id(function): row for opinfo in reversed(every_opinfo) for row, function in _row_functions(opinfo)}
+    testing = _opinfos_by_function([opinfo for origin, opinfo in live if origin == OP_DB])
+    # opmatrix's own samples serve the rows that exist anyway; they must not merge two of them.
+    tested = {row for origin, opinfo in live if origin != OWN_SAMPLES for row in functions_by_row(opinfo)}
+    rows = {row for _, opinfo in live for row in functions_by_row(opinfo)}
+    row_of = {id(function): row for _, opinfo in reversed(live) for row, function in _row_functions(opinfo)}
     for name, member in members():
         short = short_name(name)
-        row = short if short in rows else _row_of_operator(short, rows) or row_of.get(id(member), short)
+        row = short if short in rows else _row_of_operator(short, tested) or row_of.get(id(member), short)
         if name == f"torch.{short}" and torch_attribute(functional := f"nn.functional.{short}") is member:
-            row = functional if functional in rows else row  # `torch.conv2d` is the very function `F.conv2d`
+            row = functional if functional in tested else row  # `torch.conv2d` is the very function `F.conv2d`
         is_overridable = isinstance(member, Hashable) and member in overridable
         if is_overridable or row in rows or _is_public_operator(name, member):
             opinfos = testing.get(member, ()) if isinstance(member, Hashable) else ()
@@ -48,9 +51,9 @@ def _is_public_operator(name: str, member: Any) -> bool:
 
 
 def _row_functions(opinfo: Any) -> Iterator[tuple[str, Any]]:
-    for each in (*opinfo.aliases, opinfo):
-        yield each.name, torch_attribute(each.name)
-        yield each.name, each.method_variant
+    for named in (*opinfo.aliases, opinfo):
+        yield named.name, torch_attribute(named.name)
+        yield named.name, named.method_variant
     yield from functions_by_row(opinfo).items()
 
 

@@ -13,7 +13,7 @@ from opmatrix.catalog.decorators import describe_decorators, dtype_names
 from opmatrix.catalog.sources import inplace_functions, live_opinfos
 from opmatrix.engine.nested import tensors_in
 from opmatrix.internals import opinfos
-from opmatrix.model.records import MODULE_DB, OP_DB, Build, Catalog, OpInfo
+from opmatrix.model.records import MODULE_DB, Build, Catalog, OpInfo
 
 _DEVICES_WITH_OWN_DTYPES = ("cuda", "xpu", "mps", "hpu")
 
@@ -22,10 +22,9 @@ def describe_torch(imports: Sequence[str], libraries: Sequence[str]) -> Catalog:
     warnings.simplefilter("ignore")
     live = live_opinfos(imports, libraries)
     github_torch, github_functional = opinfos.github_counts()
-    torchs_own = [opinfo for origin, opinfo in live if origin == OP_DB]
     return Catalog(
         Build(str(torch.__version__), torch.version.git_version, f"{platform.system()} {platform.machine()}"),
-        tuple(describe_apis(torchs_own, [opinfo for _, opinfo in live])),
+        tuple(describe_apis(live)),
         (*(_describe_opinfo(origin, opinfo) for origin, opinfo in live), *_describe_modules()),
         opinfos.suite_flags(),
         tuple(github_torch),

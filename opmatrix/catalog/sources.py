@@ -5,7 +5,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from opmatrix.catalog.own_samples import own_opinfos
+from opmatrix.catalog.own_samples.opinfos import own_opinfos
 from opmatrix.internals import opinfos
 from opmatrix.model.messages import brief
 from opmatrix.model.records import OP_DB, OWN_SAMPLES
