@@ -47,6 +47,13 @@ def github_counts() -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
     return (module.top_torch, module.get_nn_functional_top_list()) if module else ([], [])
 
 
+def composite_kernels() -> tuple[str, ...]:
+    """The operators that are written in terms of others, spelt as `aten::take_along_dim`."""
+    registered = find("torch._C._dispatch_get_registrations_for_dispatch_key")
+    names = registered("CompositeImplicitAutograd") if registered else ()
+    return tuple(sorted(name for name in names if name.startswith("aten::")))
+
+
 def without_reseeding() -> None:
     """Make the wrapper of random OpInfos a plain call: it reseeds, which would hide that they are random."""
     for name in ("common_methods_invocations", "opinfo.utils", "opinfo.definitions._masked"):

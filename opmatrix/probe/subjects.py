@@ -10,6 +10,9 @@ from typing import Any
 import torch
 
 from opmatrix.catalog.decorators import describe_decorators
+from opmatrix.catalog.own_samples import model_calls
+from opmatrix.catalog.own_samples.inputs import Make
+from opmatrix.catalog.own_samples.opinfos import FLOATING_DTYPES, opinfo_for
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, library_opinfos, live_opinfos
 from opmatrix.engine.naming import dtype_name, torch_attribute
 from opmatrix.engine.nested import tensors_in
@@ -22,6 +25,7 @@ from opmatrix.probe.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
+_COMMON_CALLS = "common calls"
 
 
 class Subjects:
@@ -37,20 +41,37 @@ class Subjects:
         torch.nn.Module.__new__ = staticmethod(_remember_constructor)  # type: ignore[method-assign,assignment]
 
     def of(self, row: str) -> Iterator[Subject]:
+        subjects = [*self._of_opinfos(row), *self._of_module(row)]
+        yield from subjects
+        if subjects and subjects[0].dtype in FLOATING_DTYPES:
+            yield from self._of_model_calls(row, subjects[0])
+
+    def _of_opinfos(self, row: str) -> Iterator[Subject]:
         runnable = [
             (origin, opinfo, dtype)
             for origin, opinfo in self._opinfos.get(row, ())
             if (dtype := self._dtype(opinfo.supported_dtypes(self._device_type)))
-            and not any(each.keeps_off(self._device_type) for each in describe_decorators(opinfo))
+            and not any(decorator.keeps_off(self._device_type) for decorator in describe_decorators(opinfo))
         ]
         # Another dtype stands in only where no variant has the one that was asked for.
-        as_asked = [each for each in runnable if dtype_name(each[2]) == self._settings.dtype]
+        as_asked = [variant for variant in runnable if dtype_name(variant[2]) == self._settings.dtype]
         for origin, opinfo, dtype in as_asked or runnable:
             draw = partial(self._draw_opinfo, row, origin, opinfo, dtype)
             yield Subject(row, opinfo.variant_test_name, dtype, draw, _SAMPLES_OF_AN_OPINFO, _in_domain(opinfo))
+
+    def _of_module(self, row: str) -> Iterator[Subject]:
         if (info := self._modules.get(row)) and (dtype := self._dtype(info.dtypes)):
             for mode in ("train", "eval"):
                 yield Subject(row, mode, dtype, partial(self._draw_module, info, mode, dtype), _SAMPLES_OF_A_MODULE)
+
+    def _of_model_calls(self, row: str, first: Subject) -> Iterator[Subject]:
+        dtype = first.dtype
+        if calls := model_calls.FUNCTIONS.get(row):
+            opinfo = opinfo_for(row, torch_attribute(row), calls)
+            draw = partial(self._draw_opinfo, row, OWN_SAMPLES, opinfo, dtype)
+            yield Subject(row, _COMMON_CALLS, dtype, draw, _SAMPLES_OF_AN_OPINFO, first.in_domain)
+        if row in model_calls.MODULES:
+            yield Subject(row, _COMMON_CALLS, dtype, partial(self._draw_model_calls, row, dtype), _SAMPLES_OF_A_MODULE)
 
     def _dtype(self, supported: Iterable[torch.dtype]) -> torch.dtype | None:
         by_name = {dtype_name(dtype): dtype for dtype in supported}
@@ -98,10 +119,17 @@ class Subjects:
             info, device=device, dtype=dtype, requires_grad=requires_grad, training=mode == "train"
         ):
             if sample.forward_input is not None:
-                made, called = sample.constructor_input, sample.forward_input
-                inputs = (tuple(called.args), dict(called.kwargs))
-                build = partial(_module_call, info.module_cls, made, inputs, mode, device, dtype)
-                yield Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_in(inputs), build)
+                yield self._module_draw(info.module_cls, sample.constructor_input, sample.forward_input, mode, dtype)
+
+    def _draw_model_calls(self, row: str, dtype: torch.dtype, requires_grad: bool) -> Iterator[Draw]:
+        for made, called in model_calls.MODULES[row](Make(self._settings.device, dtype, requires_grad)):
+            yield self._module_draw(torch_attribute(row), made, called, "train", dtype)
+
+    def _module_draw(self, kind: type[torch.nn.Module], made: Any, called: Any, mode: str, dtype: torch.dtype) -> Draw:
+        """`made` holds the `args` and `kwargs` of the constructor, and `called` those of `forward`."""
+        inputs = (tuple(called.args), dict(called.kwargs))
+        build = partial(_module_call, kind, made, inputs, mode, self._settings.device, dtype)
+        return Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_in(inputs), build)
 
 
 def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:

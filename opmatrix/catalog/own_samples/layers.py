@@ -146,7 +146,7 @@ _OTHERS: dict[str, MakeCalls] = {
     ],
     "embedding": lambda make: [call(make(5, 3), make.indices(5, 2, 3)), call(make(5, 3), make.indices(5))],
     "embedding_bag": lambda make: [
-        call(make(5, 3), make.indices(5, 4), make.exactly([0, 2]), mode=mode) for mode in (0, 1)
+        call(make(5, 3), make.indices(5, 4), make.exactly([0, 2]), mode=mode) for mode in (1, 2)
     ],
     "embedding_renorm_": lambda make: [call(make(5, 3), make.indices(5, 3), 1.0, 2.0)],
     # interpolation_mode, padding_mode, align_corners

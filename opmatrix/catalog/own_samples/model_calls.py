@@ -69,8 +69,6 @@ _FUNCTIONAL: dict[str, MakeCalls] = {
 }
 FUNCTIONS: dict[str, MakeCalls] = {
     **{f"nn.functional.{name}": calls for name, calls in _FUNCTIONAL.items()},
-    "masked_fill": lambda make: [call(make(2, 2, 3), make.padding(2, 3)[:, None], -1e4)],
-    "repeat_interleave": lambda make: [call(make(2, 2, 3), 2, dim=1)],
     "cdist": lambda make: [call(make(3, 2), make(26, 2))],  # above 25 rows, it multiplies matrices
 }
 

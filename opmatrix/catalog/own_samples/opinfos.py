@@ -1,6 +1,6 @@
 """The tables of samples as OpInfos. Where a torch has an OpInfo of its own, that one is used instead."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -15,10 +15,22 @@ from opmatrix.internals import opinfos
 FLOATING_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def _on_symmetric_part(function: Callable[..., Any], matrix: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return function((matrix + matrix.mT) / 2, *args, **kwargs)
+
+
+def _on_log_probabilities(function: Callable[..., Any], scores: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return function(scores.log_softmax(-1), *args, **kwargs)
+
+
+# These keep finite differences inside an operator's domain.
+_GRADCHECK_WRAPPERS = {"lobpcg": _on_symmetric_part, "ctc_loss": _on_log_probabilities}
+
+
 def own_opinfos() -> Iterator[Any]:
     for path, calls in (factories.SAMPLES | tensors.SAMPLES | layers.SAMPLES).items():
         if (function := torch_attribute(path)) is not None:
-            wrapper = tensors.GRADCHECK_WRAPPERS.get(path)
+            wrapper = _GRADCHECK_WRAPPERS.get(path)
             fields = {"gradcheck_wrapper": wrapper} if wrapper else {}
             row = path.removeprefix("Tensor.")
             yield opinfo_for(row, function if callable(function) else attrgetter(row), calls, **fields)

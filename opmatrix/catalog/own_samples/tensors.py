@@ -1,8 +1,5 @@
 """Indexing, views, conversions and linear algebra, by the path below `torch`."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from opmatrix.catalog.own_samples.inputs import Make, MakeCalls, SampleArguments, call, unary
@@ -44,10 +41,6 @@ def _lobpcg(make: Make) -> list[SampleArguments]:
     noise = torch.rand(4, 4, device="cpu")
     matrix = torch.diag(torch.tensor([9.0, 3.0, 2.0, 1.0], device="cpu")) + (noise + noise.T) / 4
     return [call(make.variable(matrix), X=make.constant(4, 1))]
-
-
-def _on_symmetric_part(function: Callable[..., Any], matrix: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    return function((matrix + matrix.mT) / 2, *args, **kwargs)
 
 
 SAMPLES: dict[str, MakeCalls] = {
@@ -106,6 +99,3 @@ SAMPLES: dict[str, MakeCalls] = {
     "nuclear_norm": lambda make: [call(make(2, 3)), call(make(2, 2, 3), [1, 2], keepdim=True)],
     "norm_except_dim": lambda make: [call(make(3, 4)), call(make(2, 3, 2), 2, 1)],
 }
-
-GRADCHECK_WRAPPERS = {"lobpcg": _on_symmetric_part}
-"""Keep finite differences in an operator's domain, as an OpInfo's `gradcheck_wrapper` does."""
