@@ -12,7 +12,7 @@ import io
 import json
 import re
 import tempfile
-import typing
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -86,7 +86,7 @@ def _parameters(name, function):
     parameters = [value for value in inspect.signature(function).parameters.values() if value.name != "self"]
     for position, parameter in enumerate(parameters):
         if parameter.kind is parameter.VAR_KEYWORD:
-            yield from (f"{name}({keyword}=) is optional" for keyword in _keywords(function, parameter))
+            yield from (f"{name}({keyword}=) is optional" for keyword in _keywords())
             continue
         yield f"{name}({parameter.name}=)"
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
@@ -98,12 +98,11 @@ def _parameters(name, function):
     yield f"{name} needs ({', '.join(needed)})"
 
 
-def _keywords(function, parameter):
-    """The keys of `**options: Unpack[Options]`."""
-    annotation = parameter.annotation
-    if isinstance(annotation, str):
-        return getattr(inspect.getmodule(function), re.findall(r"\w+", annotation)[-1]).__annotations__
-    return typing.get_args(annotation)[0].__annotations__
+def _keywords():
+    """What `**options` takes."""
+    if (PACKAGE / "workspace").is_dir():  # release 0.1
+        return import_module("opmatrix.workspace.shared").Options.__annotations__
+    return import_module("opmatrix.project.shared").KEYWORDS
 
 
 def json_fields():

@@ -26,7 +26,7 @@ class Installation(NamedTuple):
 
 def load_installation(cache: Cache, imports: Sequence[str], opinfos: Sequence[str]) -> Installation:
     modules = [*imports, *(source.partition(":")[0] for source in opinfos)]
-    own = own_files("catalog", "catalog/own_samples", "internals", "engine", "model")
+    own = own_files("catalog", "internals", "engine", "model")
     key = digest(torch_fingerprint(), imports, opinfos, [module_fingerprint(module) for module in modules], own)
     collected = cache.get(
         "catalog",
