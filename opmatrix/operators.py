@@ -235,7 +235,7 @@ class OperatorSet:
         """Split the set by its support for a transform. `supports` picks the groups to return."""
         name = transform_named(transform).name
         wanted = list(map(_support, [supports] if isinstance(supports, str) else supports))
-        matrix = self.matrix(name)
+        matrix = self.matrix(name, scripts=False)
         return {support: self.with_rows(row.name for row in matrix.rows_with(name, support)) for support in wanted}
 
     def filter(self, predicate: Callable[[Operator], object]) -> OperatorSet:
@@ -244,7 +244,7 @@ class OperatorSet:
 
     def summary(self, transforms: Transforms = ()) -> Summary:
         """What `opmatrix summary` counts, for these transforms or the usual nine."""
-        return Summary(self.matrix(transforms).summary())
+        return Summary(self.matrix(transforms, scripts=False).summary())
 
     def report(
         self, format: str = "markdown", transforms: Transforms = (), template: str | PathLike[str] | None = None
@@ -269,10 +269,10 @@ class OperatorSet:
 
     # The commands also use the next three, `workspace` and `from_settings`. They are not part of the public API.
 
-    def matrix(self, transforms: Transforms = ()) -> Matrix:
-        """The decided cells. It probes what it lacks."""
+    def matrix(self, transforms: Transforms = (), *, scripts: bool = True) -> Matrix:
+        """The decided cells. It probes what it lacks. Without `scripts`, a `repro` may be left out."""
         if self._selectors:
-            return self.workspace.selected_matrix(self._selectors, _names(transforms))
+            return self.workspace.selected_matrix(self._selectors, _names(transforms), scripts=scripts)
         return self.workspace.matrix(self.names, _names(transforms))
 
     def explanation(self, text: str, transforms: Transforms = ()) -> Explanation:

@@ -62,7 +62,7 @@ def command(
 ) -> None:
     """Count Yes, No and Unknown for each transform, plainly and weighted by usage."""
     operators = OperatorSet.from_settings(settings)
-    matrix = operators.matrix()
+    matrix = operators.matrix(scripts=False)
     figures = _forward_ad(operators, matrix) if forward_ad else None
     match output_format or format_of(output, ("markdown", "csv", "json")):
         case "json":

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
 from opmatrix.model.devices import warn_about_device_typo
-from opmatrix.model.records import Build, Measurements, ProbeSettings, canonical_dtype, device_type
+from opmatrix.model.records import Build, Measurement, Measurements, ProbeSettings, canonical_dtype, device_type
 from opmatrix.model.rule import Evidence
 from opmatrix.model.snapshot import Snapshot, laid_over, load_shipped, shipped_releases, without_device_index
 from opmatrix.model.transforms import Step, transform_named
@@ -109,6 +111,20 @@ def with_rules(measurements: Measurements) -> Measurements:
     """The cells in which a polyfill rule ran."""
     kept = {row: {name: cell for name, cell in cells.items() if cell.rules} for row, cells in measurements.items()}
     return {row: cells for row, cells in kept.items() if cells}
+
+
+def without_scripts(measured: Measured, rows: Sequence[str]) -> Measured:
+    """Those rows alone, with no `repro`."""
+
+    def stripped(measurement: Measurement) -> Measurement:
+        failure, issues = measurement.failure, tuple(replace(issue, repro="") for issue in measurement.issues)
+        return replace(measurement, failure=failure and replace(failure, repro=""), issues=issues)
+
+    measurements, polyfilled = (
+        {row: {column: stripped(cell) for column, cell in found[row].items()} for row in rows if row in found}
+        for found in (measured.measurements, measured.polyfilled)
+    )
+    return measured._replace(measurements=measurements, polyfilled=polyfilled)
 
 
 def probe_here(

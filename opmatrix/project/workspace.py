@@ -1,9 +1,14 @@
 """One run's view of the world: everything is collected on first use."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from opmatrix.catalog.fingerprint import torch_fingerprint
 from opmatrix.catalog.load import Installation, load_installation
 from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.exemptions import Exemption, Exemptions, load_exemptions
@@ -16,14 +21,18 @@ from opmatrix.model.rule import CellRule, Evidence
 from opmatrix.model.snapshot import Snapshot, columns_of, load_snapshot, merge_snapshots, missing_shards
 from opmatrix.model.transforms import transform_named, transform_names
 from opmatrix.model.verdict import Verdict
-from opmatrix.project.checkout import Checkout
-from opmatrix.project.measuring import Measured, from_snapshot, measure, probe_settings, shipped_for
+from opmatrix.project.checkout import Checkout, checkout_files
+from opmatrix.project.measuring import Measured, from_snapshot, measure, probe_settings, shipped_for, without_scripts
 from opmatrix.project.settings import Settings
 from opmatrix.system.cache import Cache, default_directory, own_files
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import readable
+from opmatrix.system.resources import bundled
 
-_DECIDING_FOLDERS = ("model", "project", "probe", "engine", "polyfills", "catalog", "internals", "rankings", "data")
+_DECIDING_FOLDERS = (
+    *("model", "project", "probe", "engine", "polyfills", "catalog", "internals", "skiplists", "rankings", "tracer"),
+    *("system", "data"),
+)
 
 
 class Selection(NamedTuple):
@@ -175,9 +184,16 @@ class Workspace:
             return self.selected_matrix(self.settings, transforms)
         return self._decide(Selection(list(rows), "chosen operators"), transforms or self.transforms)
 
-    def selected_matrix(self, selectors: Settings, transforms: Sequence[str] | None = None) -> Matrix:
-        selection, columns = self.select(selectors), transforms or self.transforms
-        return self._cached((selection, columns), lambda: self._decide(selection, columns))
+    def selected_matrix(
+        self, selectors: Settings, transforms: Sequence[str] | None = None, *, scripts: bool = True
+    ) -> Matrix:
+        """Cached. Scripts are most of its size, so a view that shows none starts sooner without them."""
+        names = transforms or self.transforms
+
+        def decide() -> Matrix:
+            return self._decide(self.select(selectors), names, scripts=scripts)
+
+        return self._cached((selectors.top, selectors.all, selectors.ops, names, scripts), decide)
 
     def whole_matrix(self, matrix: Matrix) -> Matrix:
         """`matrix`, with every other row and column that is at hand. It probes nothing that `matrix` did not."""
@@ -194,20 +210,40 @@ class Workspace:
         return self._cached(("whole", names, matrix.transforms), decide)
 
     def _cached(self, question: object, decide: Callable[[], Matrix]) -> Matrix:
-        inputs = (
-            (self.snapshot, self._snapshot_names) if self.snapshot else self.installation.key,
-            (self.exemptions.entries, list(self.exempt_cells)),
-            self.skip_lists,
-            (self.ranking.title, self.ranking.counts, sorted(self.ranking.weightless)),
-            (self.settings.timeout, self.settings.edges),
-            own_files(*_DECIDING_FOLDERS),
-        )
-        key = (question, self.evidence, self.probe_settings, self.catalog.build)
-        return self.cache.get("matrix", key, Matrix, decide, inputs)
+        options = replace(self.settings, top=None, all=False, ops=(), transforms=(), jobs=None, cache_dir=None)
+        key = (question, ascii(options), None if options.snapshot else ascii(sys.prefix))
+        return self.cache.get("matrix", key, Matrix, decide, self._inputs() if self.cache.directory else None)
 
-    def _decide(self, selection: Selection, transforms: Sequence[str], measured: Measured | None = None) -> Matrix:
+    def _inputs(self) -> list[object]:
+        """All that decides a matrix, besides the options.
+
+        What ships with opmatrix is only stamped. What the user gave is read on every run, so its warnings show too.
+        """
+        settings = self.settings
+        inputs: list[object] = [own_files(*_DECIDING_FOLDERS), bundled("exemptions.toml").read_bytes()]
+        if not settings.snapshot:
+            inputs.append(self.installation.key if settings.imports or settings.opinfos else torch_fingerprint())
+        elif any(map(os.path.exists, settings.snapshot)):
+            inputs.append(self.snapshot)
+        if settings.device:
+            inputs.append(self.probe_settings)
+        if settings.exemptions:
+            exemptions = self.exemptions
+            ignored = sorted(exemptions.ignored_in_funnel), sorted(exemptions.ignored_in_ranking)
+            inputs += [exemptions.entries, ignored, list(self.exempt_cells)]
+        if settings.download or checkout_files(settings):
+            inputs += [self.skip_lists, None if settings.narrowed_to else sorted(self.checkout.documented or ())]
+        if settings.usage:
+            inputs += [self.ranking.title, self.ranking.counts, sorted(self.ranking.weightless)]
+        return inputs
+
+    def _decide(
+        self, selection: Selection, transforms: Sequence[str], measured: Measured | None = None, *, scripts: bool = True
+    ) -> Matrix:
         exempt_cells, declarations = self.exempt_cells, self.declarations  # bad input shows before a long probe
         measured = measured or self.measured(selection.rows, transforms)
+        if not scripts:
+            measured = without_scripts(measured, selection.rows)
         skip_lists = self.skip_lists_in_evidence
         basis = Basis(
             self.catalog.build,

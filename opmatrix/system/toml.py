@@ -30,4 +30,4 @@ def _remedy(text: str, message: str) -> str:
         return "Replace the no-break spaces on that line with plain ones."
     if "\\" in line:
         return "Put text with backslashes, such as a Windows path, in 'single quotes'."
-    return f"Mend that line, which starts {line.strip()[:30]!r}." if line.strip() else "Mend the file and run again."
+    return f"Fix that line, which starts {line.strip()[:30]!r}." if line.strip() else "Fix the file and run again."

@@ -130,7 +130,7 @@ def test_opposite_entries_may_hold_for_different_releases(own):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("```toml\n" + ENTRY, "Mend that line, which starts '```toml'"),
+        ("```toml\n" + ENTRY, "Fix that line, which starts '```toml'"),
         (ENTRY + "link =", "own.toml: not valid TOML"),
         (ENTRY.replace('"Because."', "\u201cBecause.\u201d"), "line 4, column 10). Replace the curly quotes"),
         (ENTRY.replace("Because.", "See C:\\Users"), "in 'single quotes'"),
