@@ -94,7 +94,8 @@ class Operator:
 
     @property
     def has_opinfo(self) -> bool:
-        return bool(self.opinfos)
+        """opmatrix's own samples do not count."""
+        return self._workspace.names.has_opinfo(self._name)
 
     @property
     def usage(self) -> float:

@@ -49,7 +49,7 @@ def command(settings: Settings, shard: str | None, output: Path | None) -> None:
     workspace = operators.workspace
     if workspace.device == ANY_DEVICE:
         raise OpmatrixError("--device any goes with declared evidence only. Name a device to probe.")
-    rows = [operator.name for operator in operators if operator.has_opinfo]
+    rows = [operator.name for operator in operators if operator.opinfos]
     if not rows:
         raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
     snapshot = take_snapshot(workspace, rows, part)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
-from opmatrix.model.records import Catalog, OpInfo
+from opmatrix.model.records import OWN_SAMPLES, Catalog, OpInfo
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 
 # Where torch's internal names, and habit, differ from the public spelling. Applied after `torch.` is dropped.
@@ -102,7 +102,7 @@ class Names:
 
     @property
     def tested_rows(self) -> list[str]:
-        """The rows that have an OpInfo."""
+        """The rows that have samples."""
         return list(self._opinfos)
 
     @cached_property
@@ -122,6 +122,10 @@ class Names:
 
     def opinfos(self, row: str) -> tuple[OpInfo, ...]:
         return tuple(self._opinfos.get(row, ()))
+
+    def has_opinfo(self, row: str) -> bool:
+        """opmatrix's own samples, which stand in for a missing OpInfo, do not count."""
+        return any(opinfo.origin != OWN_SAMPLES for opinfo in self.opinfos(row))
 
     def resolve(self, spelling: str) -> str | None:
         """The row for `cat`, `torch.cat`, `Tensor.cat`, `F.gelu`, `aten::cat` and the like, or None."""
@@ -188,11 +192,9 @@ class Names:
     def _resolve_aten(self, base: str) -> str | None:
         namespace, _, rest = base.partition("_")
         dotted = f"{namespace}.{rest}" if namespace in _ATEN_NAMESPACES else base
-        if dotted in self._opinfos:
-            return dotted
-        if (functional := f"nn.functional.{base}") in self._opinfos:
-            return functional
-        return self._by_aten_name.get(base) or self._first_exact(_candidates(dotted))
+        # `aten::embedding` is F.embedding, which PyTorch tests, before it is the undocumented torch.embedding.
+        tested = next(filter(self.has_opinfo, (dotted, f"nn.functional.{base}")), None)
+        return tested or self._by_aten_name.get(base) or self._first_exact(_candidates(dotted))
 
 
 def _candidates(name: str) -> list[str]:

@@ -83,8 +83,8 @@ class CellRule(Struct, frozen=True):
             verdict = unexempted
         elif exemption.kind == "override":
             verdict = _overridden(exemption, unexempted)
-        elif measurement is None and self._needs_no_run(exemption, row):
-            verdict = Verdict(Support.YES, Source.EXEMPTION, exemption.cause, exemption.reason)
+        elif measurement is None and (without_run := self._without_run(exemption, row)):
+            verdict = without_run
         elif unexempted.support is not Support.NO or unexempted.cause in _NEVER_EXEMPT:
             verdict = unexempted
         elif exemption.covers(measurement):
@@ -95,10 +95,16 @@ class CellRule(Struct, frozen=True):
             verdict = unexempted
         return Cell(verdict, unexempted, exemption, measured, measurement, declared, polyfilled)
 
-    def _needs_no_run(self, exemption: Exemption, row: str) -> bool:
+    def _without_run(self, exemption: Exemption, row: str) -> Verdict | None:
+        """A `test` or `by_design` entry decides only where there can be no run."""
+        exempt = Verdict(Support.YES, Source.EXEMPTION, exemption.cause, exemption.reason)
         if self.evidence == "declared":
-            return exemption.declared
-        return exemption.kind == "test" and not self.names.opinfos(row)
+            return exempt if exemption.declared else None
+        if self.names.opinfos(row):
+            return None
+        if exemption.kind == "test":
+            return exempt
+        return replace(exempt, support=Support.NO, by_design=True) if exemption.covers(None) else None
 
     def _undecided(self, row: str, measured: Verdict | None, declared: Verdict | None) -> Verdict:
         if measured:
