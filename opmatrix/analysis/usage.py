@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from opmatrix.model.names import Names
-from opmatrix.tracer.database import Calls, Site, Usage
+from opmatrix.tracer.database import Calls, Callee, Usage
 from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.profiles import Profile
 
@@ -108,10 +108,10 @@ def _as_api(used: Used, names: Names) -> UsedApi:
     return UsedApi(**structs.asdict(used), operator=row, has_opinfo=bool(row and names.opinfos(row)), metadata=metadata)
 
 
-def _shape(site: Site, argument: str, profile: Profile) -> Shape:
-    return Shape(*site, argument, **structs.asdict(profile), rank=profile.rank, text=profile.describe())
+def _shape(callee: Callee, argument: str, profile: Profile) -> Shape:
+    return Shape(*callee, argument, **structs.asdict(profile), rank=profile.rank, text=profile.describe())
 
 
-def _shape_order(site: Site, argument: str) -> tuple[str, str, bool, str]:
+def _shape_order(callee: Callee, argument: str) -> tuple[str, str, bool, str]:
     position = argument.removesuffix("[]")
-    return site.level, site.func, site.phase == "backward", position.zfill(9) if position.isdigit() else position
+    return callee.level, callee.func, callee.phase == "backward", position.zfill(9) if position.isdigit() else position

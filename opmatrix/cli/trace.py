@@ -6,13 +6,13 @@ from pathlib import Path
 import click
 
 from opmatrix.cli.options import PATH, examples
-from opmatrix.tracer.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
+from opmatrix.tracer.levels import FORMS_HELP, LEVEL_HELP, LEVELS, SHAPES_HELP
 
 
 class ProgramCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # As with python, all that follows `-m MODULE` is the module's, even if it looks like an option of ours.
-        takes_value = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
+        takes_value = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
         index = 0
         while index < len(args) and args[index].startswith("-") and args[index] != "--":
             if args[index] in ("-m", "--module"):
@@ -42,11 +42,12 @@ class ProgramCommand(click.Command):
 @click.option("--label", metavar="NAME", help="The model's name (default: the script's or the module's).")
 @click.option("--level", type=click.Choice(LEVELS, case_sensitive=False), default=LEVELS[0], help=LEVEL_HELP)
 @click.option("--shapes", is_flag=True, help=SHAPES_HELP)
+@click.option("--forms/--no-forms", default=True, help=FORMS_HELP)
 @click.option("-m", "--module", "is_module", is_flag=True, help="PROGRAM is a module, as with `python -m`.")
 @click.argument("program", type=click.Path(readable=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def command(
-    output: Path, label: str | None, level: str, shapes: bool, is_module: bool, program: str, arguments: tuple[str, ...]
+    output: Path, label: str | None, level: str, shapes: bool, forms: bool, is_module: bool, program: str, arguments: tuple[str, ...]
 ) -> None:
     """Run an unchanged Python program, and record the torch APIs and ATen operators that it calls.
 
@@ -56,4 +57,4 @@ def command(
 
     if str(output) == "-":
         raise click.BadParameter("a database cannot go to stdout. Name a file.", param_hint="-o")
-    sys.exit(run_traced(Program(program, is_module, arguments), output, label, level, shapes))
+    sys.exit(run_traced(Program(program, is_module, arguments), output, label, level, shapes, forms))

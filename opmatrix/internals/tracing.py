@@ -149,6 +149,26 @@ def is_tensor_method(function: Any) -> bool:
     return any(member is function for member in vars(torch.Tensor).values())
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own calls inside it reach no dispatch mode, transform or profiler."""
+    record = require("torch._C._autograd._enable_record_function", _APIS)
+    with require("torch._C._DisableTorchDispatch", _APIS)(), require("torch._C._DisableFuncTorch", _APIS)():
+        record(False)
+        try:
+            yield
+        finally:
+            record(True)  # torch's default; it has no way to ask
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside the wrappers of function transforms."""
+    functorch = require("torch._C._functorch", _APIS)
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
+
+
 class KernelCall(NamedTuple):
     name: str
     backward: bool

@@ -1,4 +1,4 @@
-"""The two modes that count calls, and the recordings that each thread counts for."""
+"""The two modes that count calls, and the counters that each thread counts for."""
 
 import inspect
 import threading
@@ -14,10 +14,11 @@ from opmatrix.internals import tracing as internals
 from opmatrix.internals.tracing import FUNCTION_MODES, Schema, graph_task
 from opmatrix.tracer import unseen
 from opmatrix.tracer.arguments import api_arguments, aten_arguments
-from opmatrix.tracer.database import Level, Site
+from opmatrix.tracer.database import Callee, Example, Level
+from opmatrix.tracer.forms import FormBook
 from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.profiles import Profile, merge_into
-from opmatrix.tracer.recording import Recording
+from opmatrix.tracer.counter import CallCounter
 
 _MOST_CALLABLES_TO_REMEMBER = 20_000  # a library may pass a new closure with every call
 _STARTS_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -32,7 +33,7 @@ class _Api(NamedTuple):
     function: Any
     """Held so that its id stays its own."""
     name: str
-    sites: tuple[Site, Site]
+    callees: tuple[Callee, Callee]
     metadata: bool
     in_python: bool
     """Its body makes calls of its own, which a mode does not see unless it asks to."""
@@ -43,7 +44,7 @@ class _Operator(NamedTuple):
     operator: Any
     call: Callable[..., Any]
     schema: Schema
-    sites: tuple[Site, Site]
+    callees: tuple[Callee, Callee]
 
 
 _apis: dict[int, _Api] = {}
@@ -55,8 +56,8 @@ def name_of(function: Any) -> str:
     return api_name(function) or f"{getattr(kind, '__module__', None) or 'torch'}.{kind.__qualname__}"
 
 
-def _sites(level: Level, name: str) -> tuple[Site, Site]:
-    return Site(level, name, "forward"), Site(level, name, "backward")
+def _callees(level: Level, name: str) -> tuple[Callee, Callee]:
+    return Callee(level, name, "forward"), Callee(level, name, "backward")
 
 
 def _describe(function: Any) -> _Api:
@@ -67,34 +68,42 @@ def _describe(function: Any) -> _Api:
     if len(_apis) > _MOST_CALLABLES_TO_REMEMBER:
         _apis.clear()
     name = name_of(function)
-    starts_backward = any(function is each for each in _STARTS_BACKWARD)
+    starts_backward = any(function is starter for starter in _STARTS_BACKWARD)
     # Tensor's Python methods wrap one builtin each, or print, copy and pickle.
     in_python = starts_backward or (inspect.isfunction(function) and not internals.is_tensor_method(function))
-    api = _apis[id(owner)] = _Api(owner, name, _sites("api", name), is_metadata(name), in_python, starts_backward)
+    api = _apis[id(owner)] = _Api(owner, name, _callees("api", name), is_metadata(name), in_python, starts_backward)
     return api
 
 
 def _describe_operator(operator: Any) -> _Operator:
     schema = internals.schema_of(operator)
-    _operators[id(operator)] = _Operator(operator, internals.direct_call(operator), schema, _sites("aten", schema.name))
+    _operators[id(operator)] = _Operator(operator, internals.direct_call(operator), schema, _callees("aten", schema.name))
     return _operators[id(operator)]
 
 
 class ApiMode(TorchFunctionMode):
     def __init__(self) -> None:
-        self.recordings: Sequence[Recording] = ()
+        self.counters: Sequence[CallCounter] = ()
         self.shapes = False
+        self.book: FormBook | None = None
+        self.between_calls: Callable[[], None] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         api = _apis.get(id(func)) or _describe(func)
         arguments = api_arguments(args, kwargs) if self.shapes and not api.metadata else ()
-        site = api.sites[graph_task() >= 0]
-        for recording in self.recordings:
-            recording.add(site, "", arguments)
-        if api.in_python:
-            return _InsideMode(self, api, ()).run(types, args, kwargs)
-        return func(*args, **kwargs)
+        callee = api.callees[graph_task() >= 0]
+        for counter in self.counters:
+            counter.add(callee, "", arguments)
+        if self.between_calls and not api.metadata:
+            self.between_calls()
+        book = None if api.metadata else self.book
+        sighting = book and book.look(api.name, args, kwargs)
+        result = _InsideMode(self, api, ()).run(types, args, kwargs) if api.in_python else func(*args, **kwargs)
+        if book and sighting and (example := book.keep(sighting)):
+            for counter in self.counters:
+                counter.add_form(example)
+        return result
 
 
 class _InsideMode(ApiMode):
@@ -105,14 +114,15 @@ class _InsideMode(ApiMode):
         self.api = api
         self.callers = (*callers, api)
         self.task = graph_task()
-        self.counts: dict[Site, int] = {}
-        self.profiles: dict[Site, dict[str, Profile]] = {}
+        self.counts: dict[Callee, int] = {}
+        self.forms: dict[Example, int] = {}
+        self.profiles: dict[Callee, dict[str, Profile]] = {}
 
     def run(self, types: Any, args: Any, kwargs: Any) -> Any:
         # Stepping in skips whoever else would have been asked about this call, which would change the program.
         if _redispatch is None or _function_modes() or not _PLAIN.issuperset(types):
-            for recording in self.top.recordings:
-                recording.note(unseen.INSIDE_FUNCTIONS if _redispatch else unseen.INSIDE_FUNCTIONS_ON_OLD_TORCH)
+            for counter in self.top.counters:
+                counter.note(unseen.INSIDE_FUNCTIONS if _redispatch else unseen.INSIDE_FUNCTIONS_ON_OLD_TORCH)
             return self.api.function(*args, **kwargs)
         _push_function_mode(self)
         try:
@@ -128,14 +138,20 @@ class _InsideMode(ApiMode):
         kwargs = kwargs or {}
         api = _apis.get(id(func)) or _describe(func)
         if not api.metadata:
-            site = api.sites[self.task >= 0]
-            self.counts[site] = self.counts.get(site, 0) + 1
+            callee = api.callees[self.task >= 0]
+            self.counts[callee] = self.counts.get(callee, 0) + 1
             if self.top.shapes:
                 for argument, profile in api_arguments(args, kwargs):
-                    merge_into(self.profiles.setdefault(site, {}), argument, profile)
+                    merge_into(self.profiles.setdefault(callee, {}), argument, profile)
+        book = None if api.metadata else self.top.book
+        sighting = book and book.look(api.name, args, kwargs)
         if api.in_python and not any(api is caller for caller in self.callers):
-            return _InsideMode(self.top, api, self.callers).run(types, args, kwargs)
-        return func(*args, **kwargs)
+            result = _InsideMode(self.top, api, self.callers).run(types, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if book and sighting and (example := book.keep(sighting)):
+            self.forms[example] = self.forms.get(example, 0) + 1
+        return result
 
     def _report(self) -> None:
         """Count the inner calls, but not the one that is the outer call under another name, as in `F.relu`."""
@@ -143,25 +159,29 @@ class _InsideMode(ApiMode):
         is_operator = namespace in NAMESPACES
         if is_operator and sum(self.counts.values()) <= 1:
             return
-        for site, count in self.counts.items():
-            if not (is_operator and site.func.endswith(f".{own_name}")):
-                for recording in self.top.recordings:
-                    recording.add(site, self.api.name, self.profiles.get(site, {}).items(), count)
+        own_ending = f".{own_name}" if is_operator else ()
+        for counter in self.top.counters:
+            for callee, count in self.counts.items():
+                if not callee.func.endswith(own_ending):
+                    counter.add(callee, self.api.name, self.profiles.get(callee, {}).items(), count)
+            for example, count in self.forms.items():
+                if not example.func.endswith(own_ending):
+                    counter.add_form(example, count)
 
 
 class _AtenMode:
     """This runs for every kernel, with the processor's caches cold, so each call and frame in it shows."""
 
-    recordings: Sequence[Recording] = ()
+    counters: Sequence[CallCounter] = ()
     shapes = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
-        _, call, schema, sites = _operators.get(id(func)) or _describe_operator(func)
+        _, call, schema, callees = _operators.get(id(func)) or _describe_operator(func)
         arguments = aten_arguments(schema, args, kwargs) if self.shapes else ()
-        for recording in self.recordings:
-            recording.add(sites[graph_task() >= 0], "", arguments)
+        for counter in self.counters:
+            counter.add(callees[graph_task() >= 0], "", arguments)
             if schema.higher_order:
-                recording.note(unseen.inside_higher_order(schema.name))
+                counter.note(unseen.inside_higher_order(schema.name))
         if not _function_modes():
             return call(*args, **kwargs)
         # C++ made this call, in a backward pass or in TorchScript. Passing it on must not look like an API call.
@@ -179,7 +199,7 @@ class _Watch(threading.local):
     """A thread has one mode of each kind, however many traces are nested in it."""
 
     def __init__(self) -> None:
-        self.recordings: Sequence[Recording] = ()
+        self.counters: Sequence[CallCounter] = ()
         self.api = ApiMode()
         self.aten = _AtenMode()
 
@@ -187,32 +207,32 @@ class _Watch(threading.local):
 _watch = _Watch()
 
 
-def watched_by() -> list[Recording]:
-    return [recording for recording in _watch.recordings if recording.is_open]
+def watched_by() -> list[CallCounter]:
+    return [counter for counter in _watch.counters if counter.is_open]
 
 
 @contextmanager
-def watching(recordings: Sequence[Recording], *, profiled: Recording | None = None) -> Iterator[None]:
-    """Count this thread's calls for these recordings. `profiled` gets its ATen operators from the profiler."""
-    for_apis = [each for each in recordings if each.plan.level != "aten"]
-    # A recording that this thread has already is left as it is, profiled or not.
+def watching(counters: Sequence[CallCounter], *, profiled: CallCounter | None = None) -> Iterator[None]:
+    """Count this thread's calls for these counters. `profiled` gets its ATen operators from the profiler."""
+    for_apis = [counter for counter in counters if counter.plan.level != "aten"]
+    # A counter that this thread has already is left as it is, profiled or not.
     for_aten = [
-        each
-        for each in recordings
-        if each.plan.level != "api"
-        and each is not profiled
-        and (each not in _watch.recordings or each in _watch.aten.recordings)
+        counter
+        for counter in counters
+        if counter.plan.level != "api"
+        and counter is not profiled
+        and (counter not in _watch.counters or counter in _watch.aten.counters)
     ]
     with ExitStack() as undo:
-        if for_apis and not _watch.api.recordings:
+        if for_apis and not _watch.api.counters:
             FUNCTION_MODES.push(_watch.api)
             undo.callback(FUNCTION_MODES.remove, _watch.api)
-        if for_aten and not _watch.aten.recordings:
+        if for_aten and not _watch.aten.counters:
             _watch.aten = internals.dispatch_mode_class(_AtenMode)()
             internals.dispatch_modes().push(_watch.aten)
             undo.callback(internals.dispatch_modes().remove, _watch.aten)
-        undo.callback(_assign, _watch.recordings, _watch.api.recordings, _watch.aten.recordings)
-        _assign(recordings, for_apis, for_aten)
+        undo.callback(_assign, _watch.counters, _watch.api.counters, _watch.aten.counters)
+        _assign(counters, for_apis, for_aten)
         yield
 
 
@@ -220,14 +240,25 @@ def watching(recordings: Sequence[Recording], *, profiled: Recording | None = No
 def paused() -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(FUNCTION_MODES.without(lambda mode: isinstance(mode, ApiMode)))
-        if _watch.aten.recordings:
+        if _watch.aten.counters:
             undo.enter_context(internals.dispatch_modes().without(lambda mode: isinstance(mode, _AtenMode)))
-        undo.callback(_assign, _watch.recordings, _watch.api.recordings, _watch.aten.recordings)
+        undo.callback(_assign, _watch.counters, _watch.api.counters, _watch.aten.counters)
         _assign((), (), ())
         yield
 
 
-def _assign(recordings: Sequence[Recording], for_apis: Sequence[Recording], for_aten: Sequence[Recording]) -> None:
-    _watch.recordings, _watch.api.recordings, _watch.aten.recordings = recordings, for_apis, for_aten
-    _watch.api.shapes = any(each.plan.shapes for each in for_apis)
-    _watch.aten.shapes = any(each.plan.shapes for each in for_aten)
+def _assign(counters: Sequence[CallCounter], for_apis: Sequence[CallCounter], for_aten: Sequence[CallCounter]) -> None:
+    _watch.counters, _watch.api.counters, _watch.aten.counters = counters, for_apis, for_aten
+    _watch.api.shapes = any(counter.plan.shapes for counter in for_apis)
+    _watch.aten.shapes = any(counter.plan.shapes for counter in for_aten)
+    _watch.api.book = next((counter.book for counter in reversed(for_apis) if counter.book), None)
+
+
+@contextmanager
+def calling_between_calls(callback: Callable[[], None]) -> Iterator[None]:
+    """Run `callback` before each API call that this thread's program makes itself."""
+    before, _watch.api.between_calls = _watch.api.between_calls, callback
+    try:
+        yield
+    finally:
+        _watch.api.between_calls = before

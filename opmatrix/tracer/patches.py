@@ -17,12 +17,14 @@ from opmatrix.internals import tracing as internals
 from opmatrix.internals.tracing import FUNCTION_MODES
 from opmatrix.tracer import unseen
 from opmatrix.tracer.modes import ApiMode, paused, watched_by, watching
-from opmatrix.tracer.recording import Plan, Recording, save_everything
+from opmatrix.tracer.counter import CallCounter, TracePlan
+from opmatrix.tracer.saving import SECONDS_TO_WAIT_AT_A_SIGNAL, save_everything
 
-Resume = Callable[[Sequence[Plan]], AbstractContextManager[Any]]
+Resume = Callable[[Sequence[TracePlan]], AbstractContextManager[Any]]
 """Opens the parent's traces in a worker. It is pickled, so it is a module's function."""
 
 _RUNS_PYTHON = re.compile(r"(?:^|[\s/\\\"'])(?:python[\d.]*w?|torchrun|pytest)(?:\.exe)?(?:$|[\s\"'])")
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _has_torch_function = torch.overrides.has_torch_function
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 
@@ -72,6 +74,8 @@ def _install(undo: ExitStack, resume: Resume) -> None:
     wrap(BaseProcess, "start", functools.partial(_start_process, resume))
     wrap(subprocess.Popen, "__init__", _start_program)
     wrap(os, "_exit", lambda end, status: save_everything(then=lambda: end(status)))
+    for name in ("execv", "execve"):  # the other `exec` functions call these
+        wrap(os, name, _replace_process)
     for module, name in internals.data_loader_signal_setup():
         wrap(module, name, _set_up_loader_worker)
     for kind in internals.script_callables():
@@ -91,18 +95,18 @@ def _has_torch_function_but_ours(arguments: Any) -> bool:
 
 def _capture_graph(capture: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Step aside: the compiler has to run here, and what it does with fake tensors is no usage."""
-    if not (recordings := watched_by()):
+    if not (counters := watched_by()):
         return capture(*args, **kwargs)
-    for recording in recordings:
-        recording.note(unseen.CAPTURED_GRAPHS)
+    for counter in counters:
+        counter.note(unseen.CAPTURED_GRAPHS)
     with paused(), internals.compiler_stance("default"):
         return capture(*args, **kwargs)
 
 
 def _call_torchscript(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    for recording in watched_by():
-        if recording.plan.level != "aten":
-            recording.note(unseen.TORCHSCRIPT)
+    for counter in watched_by():
+        if counter.plan.level != "aten":
+            counter.note(unseen.TORCHSCRIPT)
     return call(*args, **kwargs)
 
 
@@ -110,9 +114,16 @@ def _start_program(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> 
     command = args[1] if len(args) > 1 else kwargs.get("args")
     program = command[0] if isinstance(command, list | tuple) and command else command
     if _RUNS_PYTHON.search(str(program)):
-        for recording in watched_by():
-            recording.note(unseen.OTHER_PYTHON)
+        for counter in watched_by():
+            counter.note(unseen.OTHER_PYTHON)
     start(*args, **kwargs)
+
+
+def _replace_process(execute: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if args and _RUNS_PYTHON.search(str(args[0])):
+        for counter in watched_by():
+            counter.note(unseen.OTHER_PYTHON)
+    save_everything(then=lambda: execute(*args, **kwargs))
 
 
 def _put_back_run(worker: Any, own_run: Any) -> None:
@@ -121,21 +132,21 @@ def _put_back_run(worker: Any, own_run: Any) -> None:
         worker.run = own_run
 
 
-def _note_unprofiled(recordings: Sequence[Recording]) -> None:
-    for recording in recordings:
-        if recording.plan.level == "kernels":
-            recording.note(unseen.KERNELS_OF_WORKERS)
+def _note_unprofiled(counters: Sequence[CallCounter]) -> None:
+    for counter in counters:
+        if counter.plan.level == "kernels":
+            counter.note(unseen.KERNELS_OF_WORKERS)
 
 
 def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
     """Modes belong to a thread, so a new one enters its own."""
-    if recordings := watched_by():
-        _note_unprofiled(recordings)
+    if counters := watched_by():
+        _note_unprofiled(counters)
         own_run = vars(thread).get("run")
 
         def run() -> None:
             _put_back_run(thread, own_run)
-            with watching(recordings):
+            with watching(counters):
                 thread.run()
 
         vars(thread)["run"] = run
@@ -144,7 +155,7 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
 
 def _start_process(resume: Resume, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
     own_run = vars(process).get("run")
-    if plans := [recording.plan for recording in watched_by()]:
+    if plans := [counter.plan for counter in watched_by()]:
         vars(process)["run"] = functools.partial(_run_process, resume, plans, process, own_run)
     try:
         start(process)
@@ -152,7 +163,7 @@ def _start_process(resume: Resume, start: Callable[[BaseProcess], None], process
         _put_back_run(process, own_run)
 
 
-def _run_process(resume: Resume, plans: Sequence[Plan], process: BaseProcess, own_run: Any) -> None:
+def _run_process(resume: Resume, plans: Sequence[TracePlan], process: BaseProcess, own_run: Any) -> None:
     _put_back_run(process, own_run)
     if watched_by():  # forked, with the modes in place; `os._exit` will save
         process.run()
@@ -165,12 +176,12 @@ def _set_up_loader_worker(set_up: Callable[[], None]) -> None:
     """A persistent worker gets SIGTERM when its parent exits. Torch's handler ends it quietly, and so does ours."""
     set_up()
     if watched_by():
-        signal.signal(signal.SIGTERM, lambda number, frame: save_everything(then=lambda: os._exit(0)))
+        signal.signal(signal.SIGTERM, lambda number, frame: save_everything(lambda: os._exit(0), SECONDS_TO_WAIT_AT_A_SIGNAL))
 
 
 @contextmanager
 def _saving_on_termination() -> Iterator[None]:
-    """A pool ends its workers with SIGTERM, as a job scheduler does. Save first, then end as the default would."""
+    """A pool ends its workers with SIGTERM, and a lost terminal sends SIGHUP. Save, then end as the default would."""
 
     def on_signal(number: int, frame: object) -> None:
         def end() -> None:
@@ -178,13 +189,15 @@ def _saving_on_termination() -> Iterator[None]:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
 
-        save_everything(then=end)
+        save_everything(end, SECONDS_TO_WAIT_AT_A_SIGNAL)
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, on_signal)
+    numbers = _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    for number in numbers:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, on_signal)
     try:
         yield
     finally:
-        if in_main_thread and signal.getsignal(signal.SIGTERM) is on_signal:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in numbers:
+            if signal.getsignal(number) is on_signal:
+                signal.signal(number, signal.SIG_DFL)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from opmatrix.system.errors import INTERRUPTED, OpmatrixError
 
 if TYPE_CHECKING:
-    from opmatrix.tracer.tracing import Session
+    from opmatrix.tracer.tracing import OpenTrace
 
 
 class Program(NamedTuple):
@@ -42,19 +42,19 @@ def run_program(program: Program) -> int:
         return _status_of(lambda: _run(program))
 
 
-def run_traced(program: Program, path: Path, label: str | None, level: str, shapes: bool) -> int:
+def run_traced(program: Program, path: Path, label: str | None, level: str, shapes: bool, forms: bool) -> int:
     _check_exists(program)
-    from opmatrix.tracer.tracing import Session, plan_trace
+    from opmatrix.tracer.tracing import OpenTrace, plan_trace
 
     with ExitStack() as ending:
-        session = Session(plan_trace(path, program.name if label is None else label, program.name, level, shapes))
-        ending.callback(_finish, session)
+        opened = OpenTrace(plan_trace(path, program.name if label is None else label, program.name, level, shapes, forms))
+        ending.callback(_finish, opened)
         ending.enter_context(_set_up(program))
         threads_before = set(threading.enumerate())
         status = _status_of(lambda: _run(program))
         if any(not thread.daemon for thread in set(threading.enumerate()) - threads_before):
             # Python waits for these at exit, where it also tells idle pools to stop.
-            session.leave_thread()
+            opened.leave_thread()
             atexit.register(_close_at_exit, ending.pop_all())
         return status
 
@@ -114,9 +114,9 @@ def _status_of(run: Callable[[], None]) -> int:
     return 0
 
 
-def _finish(session: "Session") -> None:
-    session.close()
-    for note in session.recording.notes:
+def _finish(opened: "OpenTrace") -> None:
+    opened.close()
+    for note in opened.counter.notes:
         # Printed, since the program may have silenced warnings or made errors of them.
         print(f"warning: {note}", file=sys.stderr)
 

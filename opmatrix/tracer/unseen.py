@@ -1,6 +1,7 @@
 """What a trace could not see. It says so when it ends, and its database remembers."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from opmatrix.system.text import first_few
 
@@ -22,6 +23,10 @@ _THREADS_TO_NAME = 3
 
 def inside_higher_order(operator: str) -> str:
     return f"The calls inside {operator} were not seen."
+
+
+def not_saved_yet(path: Path) -> str:
+    return f"{path} is locked by another connection. The last counts are saved once it is free."
 
 
 def earlier_threads(names: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from opmatrix.tracer.database import Batch, Site, append, prepare, read_usage
+from opmatrix.tracer.database import Batch, Callee, Destination, append, read_usage
 from opmatrix.tracer.metadata import is_metadata
 
 ROOT = Path(__file__).parents[2]
@@ -38,14 +38,13 @@ def write_database(path, by_label, level="both", overridable=()):
 
     def key(text):
         name, _, within = text.lstrip("<").partition("@")
-        return Site("aten" if "::" in name else "api", name, "backward" if text[0] == "<" else "forward"), within
+        return Callee("aten" if "::" in name else "api", name, "backward" if text[0] == "<" else "forward"), within
 
-    prepare(path, "2.99.0", overridable)
     batches = [
-        Batch(label, "made_up.py", {key(name): count for name, count in calls.items()}, {}, set())
+        Batch(label, "made_up.py", {key(name): count for name, count in calls.items()}, {}, set(), {})
         for label, calls in by_label.items()
     ]
-    append(path, "2.99.0", level, batches)
+    append(Destination(path, "2.99.0", level, tuple(overridable)), batches, 120)
     return path
 
 

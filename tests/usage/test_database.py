@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import readable
-from opmatrix.tracer.database import Batch, Site, append, read_usage
+from opmatrix.tracer.database import Batch, Callee, Destination, append, read_usage
 from opmatrix.tracer.profiles import ONLY_NONE, Profile
 from tests.usage.helpers import counts, query, start_python, write_database
 
@@ -53,7 +53,7 @@ def test_the_sample_of_format_1_opens_and_can_be_added_to(db):
     shutil.copy(SAMPLE, db)
     usage = read_usage([db], profiles=True)
     assert (usage.labels, len(usage.overridable)) == (["net"], 1426)
-    assert usage.profiles[Site("aten", "aten::relu", "forward"), "self"].describe() == "float32[?, 2] cpu requires_grad"
+    assert usage.profiles[Callee("aten", "aten::relu", "forward"), "self"].describe() == "float32[?, 2] cpu requires_grad"
     write_database(db, {"net": {"torch.nn.functional.linear": 1}})
     assert counts(db)["torch.nn.functional.linear"] == 3
 
@@ -70,12 +70,12 @@ def test_parallel_writers_lose_nothing(db, tmp_path):
 
 def test_a_save_that_is_interrupted_adds_nothing(db):
     def batches():
-        yield Batch("a", "f", {(Site("api", "torch.add", "forward"), ""): 5}, {}, set())
+        yield Batch("a", "f", {(Callee("api", "torch.add", "forward"), ""): 5}, {}, set(), {})
         raise KeyboardInterrupt
 
     write_database(db, {"a": {"torch.add": 1}})
     with pytest.raises(KeyboardInterrupt):
-        append(db, "2.99.0", "api", batches())
+        append(Destination(db, "2.99.0", "api"), batches(), 0)
     assert counts(db) == {"torch.add": 1}
 
 
@@ -95,7 +95,7 @@ def truncate(path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda path: query(path, "PRAGMA user_version = 2"), "has format 2.*Upgrade opmatrix"),
+        (lambda path: query(path, "PRAGMA user_version = 3"), "has format 3.*Upgrade opmatrix"),
         (lambda path: query(path, "PRAGMA application_id = 0"), "not an opmatrix usage database"),
         (lambda path: path.write_bytes(b"name,count\n" * 20), "not a (usage )?database"),
         (lambda path: path.write_bytes(b"x"), "not an? (opmatrix )?(usage )?database"),

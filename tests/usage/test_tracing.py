@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import opmatrix
 from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
 from opmatrix.tracer import database, modes, recording, unseen
-from opmatrix.tracer.database import Site, read_usage
+from opmatrix.tracer.database import Callee, read_usage
 from opmatrix.tracer.metadata import is_metadata
 from tests.usage.helpers import counts, notes, query
 
@@ -216,7 +216,7 @@ def test_shapes_merge_across_calls_and_runs(db):
     profiles = read_usage([db], profiles=True).profiles
 
     def seen(level, name, argument):
-        return profiles[Site(level, name, "forward"), argument].describe()
+        return profiles[Callee(level, name, "forward"), argument].describe()
 
     assert [seen("api", "torch.nn.functional.linear", argument) for argument in "012"] == [
         "float32[?, 3] cpu",
@@ -231,7 +231,7 @@ def test_shapes_without_grad_mode_or_strides(db):
     leaf, sparse = torch.ones(2, requires_grad=True), torch.eye(2).to_sparse()
     with opmatrix.trace(db, shapes=True, level="api"), torch.no_grad():
         leaf.exp(), sparse.neg()
-    described = {site.func: each.describe() for (site, _), each in read_usage([db], profiles=True).profiles.items()}
+    described = {callee.func: each.describe() for (callee, _), each in read_usage([db], profiles=True).profiles.items()}
     assert described == {"torch.Tensor.exp": "float32[2] cpu", "torch.Tensor.neg": "float32[...] cpu"}
 
 

@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 from opmatrix.analysis.usage import Overview
 from opmatrix.system.resources import DATA
 from opmatrix.system.text import json_text
-from opmatrix.tracer.database import Batch, Site, append
+from opmatrix.tracer.database import Batch, Callee, Destination, append
 from opmatrix.tracer.profiles import Profile
 from tests import builders
 from tests.usage.helpers import write_database
@@ -30,8 +30,8 @@ def usage(cli, db, snapshot):
         "rnn": {"torch.Tensor.add": 1500, "torch.lstm": 2, "torch.bincount": 1000, "<aten::mm": 4},
     }
     write_database(db, calls, overridable=["torch.Tensor.add", "torch.Tensor.size", "torch.lstm", "torch.cat"])
-    profiles = {(Site("api", "torch.lstm", "forward"), "0"): Profile(True, True, "float32", "cpu", (None, 8), True)}
-    append(db, "2.99.0", "both", [Batch("rnn", "made_up.py", {}, profiles, {"TorchScript ran."})])
+    profiles = {(Callee("api", "torch.lstm", "forward"), "0"): Profile(True, True, "float32", "cpu", (None, 8), True)}
+    append(Destination(db, "2.99.0", "both"), [Batch("rnn", "made_up.py", {}, profiles, {"TorchScript ran."}, {})], 0)
     return lambda *arguments: cli("usage", db, "--snapshot", snapshot, *arguments)
 
 
