@@ -1,7 +1,7 @@
 """Write the ranking behind `--usage models`: `python -m tools.architectures`.
 
 It traces one forward and backward pass of each architecture, in a tiny configuration with random weights, so nothing
-is downloaded. It needs the `models` extra.
+is downloaded. The calls' forms go into a second file beside the ranking. It needs the `models` extra.
 """
 
 import sys
@@ -13,10 +13,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import msgspec
 import numpy
 import torch
 
 from opmatrix.engine.nested import tensors_in
+from opmatrix.model.forms import ShippedForm
+from opmatrix.project.settings import Settings
+from opmatrix.project.workspace import Workspace
 from opmatrix.rankings import shipped
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import write_atomically
@@ -161,10 +165,21 @@ def measure(recipe: Recipe, database: Path) -> shipped.Architecture:
         first.backward(torch.from_numpy(numpy.ones(first.shape, "float32")))
     usage = read_usage([database], labels=[recipe.model])
     calls: Counter[str] = Counter()
-    for each in usage.calls:
-        if not is_metadata(each.func):
-            calls[each.func] += each.count
+    for counted in usage.calls:
+        if not is_metadata(counted.func):
+            calls[counted.func] += counted.count
     return shipped.Architecture(recipe.field, dict(sorted(calls.items())))
+
+
+def forms_of(database: Path, labels: dict[str, str]) -> list[ShippedForm]:
+    """`labels` gives each architecture's name by its label in the database."""
+    names = Workspace(Settings()).names
+    forms: dict[str, ShippedForm] = {}
+    for counted in sorted(read_usage([database], forms=True).forms, key=lambda form: (form.signature, form.label)):
+        if row := names.resolve(counted.func):
+            form = forms.setdefault(counted.signature, ShippedForm(row, counted.func, counted.example, {}))
+            form.calls[labels[counted.label]] = counted.count
+    return list(forms.values())
 
 
 @click.command(help=__doc__)
@@ -182,6 +197,9 @@ def main(output: Path) -> None:
         for name, recipe in listed.items():
             architectures[name] = measure(recipe, Path(folder, "usage.db"))
             advance()
+        forms = forms_of(Path(folder, "usage.db"), {recipe.model: name for name, recipe in listed.items()})
+    lines = b",\n".join(map(msgspec.json.encode, forms))
+    write_atomically(output.with_stem(f"{output.stem}-forms"), b"[\n" + lines + b"\n]\n")
     write_atomically(output, json_text(shipped.ModelsRanking(shipped.SCHEMA, versions, architectures)).encode())
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from opmatrix.model.names import Names
-from opmatrix.tracer.database import Calls, Callee, Usage
+from opmatrix.tracer.database import Callee, Calls, Usage
 from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.profiles import Profile
 

@@ -47,7 +47,14 @@ class ProgramCommand(click.Command):
 @click.argument("program", type=click.Path(readable=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def command(
-    output: Path, label: str | None, level: str, shapes: bool, forms: bool, is_module: bool, program: str, arguments: tuple[str, ...]
+    output: Path,
+    label: str | None,
+    level: str,
+    shapes: bool,
+    forms: bool,
+    is_module: bool,
+    program: str,
+    arguments: tuple[str, ...],
 ) -> None:
     """Run an unchanged Python program, and record the torch APIs and ATen operators that it calls.
 

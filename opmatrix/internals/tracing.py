@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opmatrix.internals.lookup import find, require
+from opmatrix.model.names import parse_kernel
 from opmatrix.system.errors import OpmatrixError
 
 _APIS = "tracing API calls"
@@ -153,12 +154,13 @@ def is_tensor_method(function: Any) -> bool:
 def unobserved() -> Iterator[None]:
     """Our own calls inside it reach no dispatch mode, transform or profiler."""
     record = require("torch._C._autograd._enable_record_function", _APIS)
-    with require("torch._C._DisableTorchDispatch", _APIS)(), require("torch._C._DisableFuncTorch", _APIS)():
+    with ExitStack() as guards:
+        guards.enter_context(require("torch.utils._mode_utils.no_dispatch", _APIS)())
+        if hasattr(without_transforms := find("torch._C._DisableFuncTorch"), "__enter__"):
+            guards.enter_context(without_transforms())
         record(False)
-        try:
-            yield
-        finally:
-            record(True)  # torch's default; it has no way to ask
+        guards.callback(record, True)  # torch's default; it has no way to ask
+        yield
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -183,13 +185,17 @@ def kernel_calls(found: Callable[[KernelCall], None]) -> Iterator[None]:
         raise OpmatrixError(f"{feature} uses torch's profiler, which is running already. Stop it, or use `both`.")
     settings = require("torch._C._profiler._ExperimentalConfig", feature)(capture_overload_names=True)
     profiler: Any = torch.autograd.profiler.profile(use_kineto=True, experimental_config=settings)
+    # Without users' `record_function` ranges, which may be open when the profiler stops.
+    scopes = require("torch._C._profiler.RecordScope", feature)
+    with _quiet_kineto():
+        profiler._prepare_trace()
+        start = require("torch._C._autograd._enable_profiler", feature)
+        start(profiler.config(), profiler.kineto_activities, {scopes.FUNCTION, scopes.BACKWARD_FUNCTION})
     try:
-        with ExitStack() as running:
-            with _quiet_kineto():
-                running.enter_context(profiler)
-            yield
+        yield
     finally:
-        events = profiler.kineto_results.experimental_event_tree() if profiler.kineto_results else []
+        results = require("torch._C._autograd._disable_profiler", feature)()
+        events = results.experimental_event_tree()
         waiting = [(event, False, "") for event in events]
         while waiting:
             event, backward, within = waiting.pop()
@@ -215,5 +221,5 @@ def _quiet_kineto() -> Iterator[None]:
 
 @cache
 def _is_operator(name: str) -> bool:
-    namespace, _, base = name.partition("::")
-    return namespace.isidentifier() and base.isidentifier() and hasattr(getattr(torch.ops, namespace), base)
+    kernel = parse_kernel(name) if "::" in name else None
+    return kernel is not None and hasattr(getattr(torch.ops, kernel.namespace), kernel.base)

@@ -143,6 +143,7 @@ def _bracket(value: Container, items: list[str]) -> str:
 
 class ShippedForm(Struct, frozen=True, gc=False):
     row: str
+    api: str
     key: str
     calls: dict[str, int]
     """By architecture."""

@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 
 from opmatrix.model.causes import Cause
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import Build, Measurement
+from opmatrix.model.records import Build, Measurement, ProbeSettings
 from opmatrix.model.rule import Cell, CellRule, Evidence
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
@@ -27,6 +27,9 @@ class Basis(Struct, frozen=True):
     measured: str
     """Where the measurements come from, or empty."""
     test_files: tuple[str, ...]
+    settings: ProbeSettings | None = None
+    opmatrix: str = ""
+    """The version that measured."""
 
 
 class MeasuredForm(Struct, frozen=True):
@@ -35,6 +38,7 @@ class MeasuredForm(Struct, frozen=True):
     call: str
     weight: float
     measurements: dict[str, Measurement]
+    polyfilled: dict[str, Measurement] = {}
 
 
 class CallGroup(Struct, frozen=True):
@@ -57,7 +61,9 @@ class Row(Struct, frozen=True):
     groups: dict[str, tuple[CallGroup, ...]] = {}
     """By transform, the calls that their own forms decide."""
     other_cells: dict[str, Cell] = {}
-    """The measured columns that were not selected and hold a wrong result or a known issue."""
+    """The measured columns that were not selected and hold a wrong result, a crash or a known issue."""
+    variants: tuple[str, ...] = ()
+    """Of its OpInfos."""
 
     def calls(self, transform: str) -> list[CallGroup]:
         """All of the row's usage under a transform: the fractions add up to 1."""
@@ -172,6 +178,7 @@ def build_matrix(
             {transform: rule.cell(name, transform_named(transform)) for transform in transforms},
             _call_groups(rule, name, ranking.weight(name), (forms or {}).get(name, ()), transforms),
             _other_cells(rule, name, transforms),
+            tuple(opinfo.variant for opinfo in rule.names.opinfos(name)),
         )
         for name in ranking.most_used_first(names)
     )
@@ -183,14 +190,17 @@ def _call_groups(
 ) -> dict[str, tuple[CallGroup, ...]]:
     """The cell rule decides a form as it decides its row, so the row's exemptions apply."""
     found: dict[str, dict[Hashable, CallGroup]] = {}
+    total = max(weight, sum(form.weight for form in forms))
     for form in sorted(forms, key=lambda form: -form.weight) if weight else ():
-        form_rule = structs.replace(rule, evidence="measured", measurements={row: form.measurements})
+        form_rule = structs.replace(
+            rule, evidence="measured", measurements={row: form.measurements}, polyfilled={row: form.polyfilled}
+        )
         for transform in transforms:
             cell = form_rule.cell(row, transform_named(transform))
-            if cell.verdict.support is not Support.UNKNOWN:
+            if cell.measurement and cell.verdict.support is not Support.UNKNOWN:
                 groups, outcome = found.setdefault(transform, {}), _outcome(cell)
                 group = groups.get(outcome) or CallGroup(0, cell, form.call)
-                groups[outcome] = structs.replace(group, fraction=group.fraction + form.weight / weight)
+                groups[outcome] = structs.replace(group, fraction=group.fraction + form.weight / total)
     return {transform: tuple(groups.values()) for transform, groups in found.items()}
 
 
@@ -200,7 +210,7 @@ def _outcome(cell: Cell) -> Hashable:
     if verdict.support is Support.YES:
         return None
     root = (failure.reason, failure.kernel, failure.origin, failure.root) if failure else None
-    return verdict.cause, verdict.kernels, verdict.by_design, root
+    return verdict.cause, verdict.kernels, verdict.by_design, cell.polyfills, root
 
 
 def _other_cells(rule: CellRule, row: str, transforms: Sequence[str]) -> dict[str, Cell]:
@@ -209,5 +219,8 @@ def _other_cells(rule: CellRule, row: str, transforms: Sequence[str]) -> dict[st
         column: rule.cell(row, transform_named(column))
         for column, measurement in rule.measurements.get(row, {}).items()
         if column not in selected
-        and (measurement.issues or (measurement.failure and measurement.failure.cause is Cause.WRONG_RESULT))
+        and (
+            measurement.issues
+            or (measurement.failure and measurement.failure.cause in (Cause.WRONG_RESULT, Cause.CRASH))
+        )
     }

@@ -142,14 +142,18 @@ def append(destination: Destination, batches: Iterable[Batch], seconds: float) -
             connection.executemany("INSERT OR IGNORE INTO notes VALUES (?, ?)", notes)
 
 
-def read_usage(paths: Sequence[Path], *, labels: Sequence[str] = (), profiles: bool = False, forms: bool = False) -> Usage:
+def read_usage(
+    paths: Sequence[Path], *, labels: Sequence[str] = (), profiles: bool = False, forms: bool = False
+) -> Usage:
     """Read the labels that match any of the names or globs in `labels`, or all of them."""
     usage = Usage([], [], {}, {}, set(), [])
     labels = [readable(label) for label in labels]
     wanted = " WHERE wanted(label)" if labels else ""
     for path in {path.resolve(): path for path in paths}.values():
         with reading(path) as connection:
-            connection.create_function("wanted", 1, cache(lambda known: any(_matches(known, label) for label in labels)))
+            connection.create_function(
+                "wanted", 1, cache(lambda known: any(_matches(known, label) for label in labels))
+            )
 
             def select(columns: str, tables: str) -> list[Any]:
                 return connection.execute(f"SELECT {columns} FROM {tables}{wanted}").fetchall()

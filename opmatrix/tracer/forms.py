@@ -1,7 +1,6 @@
 """Finds the form of each API call, and keeps the smallest call of each form as its example."""
 
 import math
-
 from collections.abc import Hashable
 from decimal import ROUND_CEILING, ROUND_DOWN, ROUND_FLOOR, Context
 from numbers import Integral
@@ -17,8 +16,8 @@ from opmatrix.model.forms import (
     NOTABLE_INTEGERS,
     SHORT_LIST,
     Constant,
-    Form,
     Container,
+    Form,
     TensorForm,
     Value,
 )
@@ -186,7 +185,9 @@ def _value_range(tensor: torch.Tensor) -> tuple[float, float, bool]:
     ascending = low < high and len(first_row) > 1 and first_row == sorted(first_row)
     if isinstance(low, int):
         # Towards zero, so that indices stay in range.
-        low, high = (bound if abs(bound) <= _EXACT_INTEGERS else int(_one_digit(bound, ROUND_DOWN)) for bound in (low, high))
+        low, high = (
+            bound if abs(bound) <= _EXACT_INTEGERS else int(_one_digit(bound, ROUND_DOWN)) for bound in (low, high)
+        )
         return low, high, ascending
     return _one_digit(low, ROUND_FLOOR), _one_digit(high, ROUND_CEILING), ascending
 

@@ -22,6 +22,7 @@ class KernelProfiler:
     def __init__(self, counter: CallCounter) -> None:
         self._counter = counter
         self._running = ExitStack()
+        self._is_draining = False
         self._owner = os.getpid(), threading.get_ident()
         counter.saver.before_exit = self._drain_if_possible
 
@@ -35,8 +36,12 @@ class KernelProfiler:
 
     def drain(self) -> None:
         """Count what has run so far."""
-        self._running.close()
-        self._start()
+        self._is_draining = True
+        try:
+            self._running.close()
+            self._start()
+        finally:
+            self._is_draining = False
 
     def drain_if_due(self) -> None:
         self._calls += 1
@@ -44,8 +49,10 @@ class KernelProfiler:
             self._drain_if_possible()
 
     def _drain_if_possible(self) -> None:
+        if self._is_draining or (os.getpid(), threading.get_ident()) != self._owner:
+            return
         # An operator that is still running would write its end into the stopped profiler's freed events.
-        if (os.getpid(), threading.get_ident()) == self._owner and graph_task() < 0 and not _is_inside_an_operator():
+        if graph_task() < 0 and not _is_inside_an_operator():
             self.drain()
 
     def _start(self) -> None:

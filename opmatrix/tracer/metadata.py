@@ -1,5 +1,7 @@
 """The calls that weigh nothing: they ask about a tensor or steer autograd, so no transform has to support them."""
 
+from opmatrix.model.names import parse_kernel
+
 _QUESTIONS = """
     data data_ptr const_data_ptr dense_dim device dim dim_order dtype element_size get_device has_names itemsize layout
     name names nbytes ndim ndimension nelement numel qscheme shape size sparse_dim storage storage_offset storage_type
@@ -24,10 +26,8 @@ _READS_VALUES = frozenset({"is_nonzero"})
 def is_metadata(spelling: str) -> bool:
     """True for `Tensor.size`, `Tensor.shape` or `is_contiguous`; False for `Tensor.T` and `Tensor.item`."""
     name = spelling.strip().removesuffix("()").removeprefix("torch.")
-    if "::" in name:
-        last = name.partition("::")[2].partition(".")[0]
-    elif name.startswith(("ops.", "aten.")):
-        last = [*name.removeprefix("ops.").split("."), ""][1]
+    if kernel := parse_kernel(spelling.strip().removesuffix("()")):
+        last = kernel.base
     elif name.endswith(("_descriptor.__get__", "property.__get__", ".__set__", ".__delete__")):
         return True
     else:

@@ -14,11 +14,11 @@ from opmatrix.internals import tracing as internals
 from opmatrix.internals.tracing import FUNCTION_MODES, Schema, graph_task
 from opmatrix.tracer import unseen
 from opmatrix.tracer.arguments import api_arguments, aten_arguments
+from opmatrix.tracer.counter import CallCounter
 from opmatrix.tracer.database import Callee, Example, Level
 from opmatrix.tracer.forms import FormBook
 from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.profiles import Profile, merge_into
-from opmatrix.tracer.counter import CallCounter
 
 _MOST_CALLABLES_TO_REMEMBER = 20_000  # a library may pass a new closure with every call
 _STARTS_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -77,7 +77,9 @@ def _describe(function: Any) -> _Api:
 
 def _describe_operator(operator: Any) -> _Operator:
     schema = internals.schema_of(operator)
-    _operators[id(operator)] = _Operator(operator, internals.direct_call(operator), schema, _callees("aten", schema.name))
+    _operators[id(operator)] = _Operator(
+        operator, internals.direct_call(operator), schema, _callees("aten", schema.name)
+    )
     return _operators[id(operator)]
 
 

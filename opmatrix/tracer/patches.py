@@ -16,8 +16,8 @@ import torch
 from opmatrix.internals import tracing as internals
 from opmatrix.internals.tracing import FUNCTION_MODES
 from opmatrix.tracer import unseen
-from opmatrix.tracer.modes import ApiMode, paused, watched_by, watching
 from opmatrix.tracer.counter import CallCounter, TracePlan
+from opmatrix.tracer.modes import ApiMode, paused, watched_by, watching
 from opmatrix.tracer.saving import SECONDS_TO_WAIT_AT_A_SIGNAL, save_everything
 
 Resume = Callable[[Sequence[TracePlan]], AbstractContextManager[Any]]
@@ -176,7 +176,9 @@ def _set_up_loader_worker(set_up: Callable[[], None]) -> None:
     """A persistent worker gets SIGTERM when its parent exits. Torch's handler ends it quietly, and so does ours."""
     set_up()
     if watched_by():
-        signal.signal(signal.SIGTERM, lambda number, frame: save_everything(lambda: os._exit(0), SECONDS_TO_WAIT_AT_A_SIGNAL))
+        signal.signal(
+            signal.SIGTERM, lambda number, frame: save_everything(lambda: os._exit(0), SECONDS_TO_WAIT_AT_A_SIGNAL)
+        )
 
 
 @contextmanager

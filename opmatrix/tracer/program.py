@@ -47,7 +47,9 @@ def run_traced(program: Program, path: Path, label: str | None, level: str, shap
     from opmatrix.tracer.tracing import OpenTrace, plan_trace
 
     with ExitStack() as ending:
-        opened = OpenTrace(plan_trace(path, program.name if label is None else label, program.name, level, shapes, forms))
+        opened = OpenTrace(
+            plan_trace(path, program.name if label is None else label, program.name, level, shapes, forms)
+        )
         ending.callback(_finish, opened)
         ending.enter_context(_set_up(program))
         threads_before = set(threading.enumerate())

@@ -12,18 +12,23 @@ import torch
 
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.tracer import database, unseen
+from opmatrix.tracer.counter import CallCounter, TracePlan
 from opmatrix.tracer.database import Destination
 from opmatrix.tracer.kernels import KernelProfiler
-from opmatrix.tracer.saving import save_everything
 from opmatrix.tracer.levels import LEVELS
 from opmatrix.tracer.modes import calling_between_calls, name_of, watched_by, watching
 from opmatrix.tracer.patches import patched
-from opmatrix.tracer.counter import TracePlan, CallCounter
+from opmatrix.tracer.saving import save_everything
 
 
 @contextmanager
 def trace(
-    path: str | os.PathLike[str], label: str | None = None, *, level: str = "both", shapes: bool = False, forms: bool = True
+    path: str | os.PathLike[str],
+    label: str | None = None,
+    *,
+    level: str = "both",
+    shapes: bool = False,
+    forms: bool = True,
 ) -> Iterator[None]:
     """Add the calls that the block makes to the usage database at `path`, which is created if need be.
 
@@ -77,7 +82,10 @@ class OpenTrace:
             self.counter = CallCounter(plan)
             whole.callback(self.counter.close)
             # Into the same database, the inner label takes over. Into another, both count.
-            counters = [*(other for other in outer if other.plan.destination.path != plan.destination.path), self.counter]
+            counters = [
+                *(other for other in outer if other.plan.destination.path != plan.destination.path),
+                self.counter,
+            ]
             profiled = self.counter if plan.level == "kernels" else None
             in_this_thread.enter_context(watching(counters, profiled=profiled))
             if profiled:

@@ -53,7 +53,9 @@ def test_the_sample_of_format_1_opens_and_can_be_added_to(db):
     shutil.copy(SAMPLE, db)
     usage = read_usage([db], profiles=True)
     assert (usage.labels, len(usage.overridable)) == (["net"], 1426)
-    assert usage.profiles[Callee("aten", "aten::relu", "forward"), "self"].describe() == "float32[?, 2] cpu requires_grad"
+    assert (
+        usage.profiles[Callee("aten", "aten::relu", "forward"), "self"].describe() == "float32[?, 2] cpu requires_grad"
+    )
     write_database(db, {"net": {"torch.nn.functional.linear": 1}})
     assert counts(db)["torch.nn.functional.linear"] == 3
 

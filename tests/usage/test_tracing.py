@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opmatrix
 from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
-from opmatrix.tracer import database, modes, recording, unseen
+from opmatrix.tracer import modes, saving, unseen
 from opmatrix.tracer.database import Callee, read_usage
 from opmatrix.tracer.metadata import is_metadata
 from tests.usage.helpers import counts, notes, query
@@ -273,23 +273,8 @@ def test_nested_traces(db, tmp_path):
     assert (counts(other), counts(other, "aten")) == ({"torch.zeros": 1}, {})
 
 
-def test_counts_are_saved_on_the_way_and_survive_a_failed_save(db, monkeypatch):
-    monkeypatch.setattr(recording, "SECONDS_BETWEEN_SAVES", -1)
-
-    def full_disk(*arguments):
-        raise OpmatrixError("the disk is full")
-
-    with opmatrix.trace(db, level="api"):
-        torch.ones(1)
-        assert counts(db) == {"torch.ones": 1}
-        with monkeypatch.context() as patch:
-            patch.setattr(database, "append", full_disk)
-            torch.ones(1)
-    assert counts(db) == {"torch.ones": 2}
-
-
 def test_memory_does_not_grow_with_calls(db, monkeypatch):
-    monkeypatch.setattr(recording, "SECONDS_BETWEEN_SAVES", 1e9)
+    monkeypatch.setattr(saving, "SECONDS_BETWEEN_SAVES", 60)
     x = torch.ones(2)
 
     def held_after(calls):

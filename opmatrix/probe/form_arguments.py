@@ -1,0 +1,107 @@
+"""Random arguments that have a form's dtypes, shapes and layouts, with values in the domain that its ranges show."""
+
+import math
+from typing import Any
+
+import torch
+
+from opmatrix.model.forms import Constant, Container, Form, TensorForm, Value
+
+_CONSTANTS = {"Ellipsis": ..., "inf": math.inf, "minus_inf": -math.inf, "nan": math.nan}
+_MOST_TO_SHUFFLE = 2**20
+
+
+def draw_arguments(form: Form, device: str, *, exact_masks: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """With `exact_masks`, a mask selects as many entries as the last tensor has rows, as `x[mask] = values` needs."""
+    tensors = form.tensors()
+    selected = tensors[-1].shape[0] if exact_masks and tensors[-1].shape else None
+    takes_matrices = form.api.startswith("torch.linalg.") or "cholesky" in form.api
+
+    def draw(value: Value) -> Any:
+        if isinstance(value, TensorForm):
+            return _laid_out(_values(value, selected, takes_matrices).to(device), value)
+        if isinstance(value, Container):
+            items = [draw(item) for item in value.items]
+            return slice(*items) if value.kind == "slice" else tuple(items) if value.kind == "tuple" else items
+        if isinstance(value, Constant):
+            return _constant(value.name, device)
+        return value
+
+    return tuple(map(draw, form.args)), {name: draw(value) for name, value in form.kwargs.items()}
+
+
+def _constant(name: str, device: str) -> Any:
+    if name == "device":
+        return torch.device(device)
+    constant = _CONSTANTS.get(name, vars(torch).get(name))
+    if name not in _CONSTANTS and not isinstance(constant, torch.dtype | torch.layout | torch.memory_format):
+        raise ValueError(f"torch has no constant {name}")
+    return constant
+
+
+def _values(form: TensorForm, selected: int | None, takes_matrices: bool) -> torch.Tensor:
+    dtype = _constant(form.dtype, "cpu")
+    if dtype is torch.bool:
+        return _mask(form.shape, selected)
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return _integers(form).to(dtype)
+    low, high = _interval(form.low, form.high)
+    values = torch.rand(form.shape, dtype=torch.float32, device="cpu") * (high - low) + low
+    if takes_matrices and len(form.shape) > 1 and form.shape[-1] == form.shape[-2]:
+        # Positive definite and well conditioned, which suits every factorisation.
+        values = values @ values.mT / max(form.shape[-1], 1) + torch.eye(form.shape[-1], device="cpu")
+    elif form.ascending:
+        values = values.sort().values
+    elif dtype.is_complex:
+        values = torch.complex(values, torch.rand_like(values) - 0.5)
+    return values.to(dtype)
+
+
+def _interval(low: float, high: float) -> tuple[float, float]:
+    """The same signs, on the same side of 1, at a scale where finite differences can judge."""
+    if high <= 0 and low < 0:
+        mirrored = _interval(-high, -low)
+        return -mirrored[1], -mirrored[0]
+    top = 0.9 if max(-low, high) <= 1 and low < 1 else 2.0
+    return -top if low < 0 else 1.1 if low >= 1 else 0.1, top
+
+
+def _integers(form: TensorForm) -> torch.Tensor:
+    """Distinct where the range allows it, since writes to a repeated index have no order."""
+    count, low, high = math.prod(form.shape), int(form.low), int(form.high)
+    # A lone negative bound may be a marker, such as `ignore_index`, with no valid value between it and zero.
+    start = 0 if low < 0 <= high else low
+    span, width = high - start + 1, form.shape[-1] if form.shape else 1
+    if count and width <= span <= _MOST_TO_SHUFFLE:
+        rows, length = (1, count) if count <= span else (count // width, width)
+        values = start + torch.cat([torch.randperm(span, device="cpu")[:length] for _ in range(rows)])
+    else:
+        values = torch.randint(start, high + 1, (count,), device="cpu")
+    if low < start and count > 1:
+        values[-1] = low
+    values = values.view(form.shape)
+    if form.ascending and count:
+        values = values.sort().values
+        values[..., -1], values[..., 0] = high, low
+    return values
+
+
+def _mask(shape: tuple[int, ...], selected: int | None) -> torch.Tensor:
+    if selected is not None:
+        return (torch.randperm(math.prod(shape), device="cpu") < selected).view(shape)
+    mask = torch.rand(shape, device="cpu") < 0.5
+    if shape and shape[-1] > 1:
+        mask[..., 0], mask[..., -1] = False, True  # no row of an attention mask hides everything
+    elif mask.numel():
+        mask.view(-1)[0] = True
+    return mask
+
+
+def _laid_out(values: torch.Tensor, form: TensorForm) -> torch.Tensor:
+    if form.layout == "contiguous":
+        return values
+    if form.layout not in ("channels_last", "noncontiguous"):
+        return values.to_sparse(layout=_constant(form.layout, "cpu"))
+    if order := form.dim_order:
+        return values.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+    return torch.stack((values, values), -1)[..., 0]

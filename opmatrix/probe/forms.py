@@ -1,0 +1,116 @@
+"""Replaying the form of a traced call: small arguments that are valid for it, as a subject for the probe."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from opmatrix.engine.compare import is_inexact
+from opmatrix.engine.naming import torch_attribute
+from opmatrix.engine.nested import tensors_in
+from opmatrix.model.forms import Form, parse_form, shipped_forms
+from opmatrix.model.forms import is_form as is_form
+from opmatrix.model.names import short_name
+from opmatrix.model.shrinking import small_versions
+from opmatrix.probe.calls import Call, FunctionCall
+from opmatrix.probe.form_arguments import draw_arguments
+from opmatrix.probe.samples import Draw, Subject
+
+MOST_ELEMENTS = 2**17
+MODELS_VARIANT = "models"
+_OPERATOR_HOMES = re.compile(r"torch\._C\._(nn|fft|linalg|special|sparse)")
+
+
+def form_subject(key: str, device: str) -> Subject | None:
+    """None for a key that names no operator of this torch."""
+    form = parse_form(key)
+    if form is None or _function(form) is None:
+        return None
+    dtypes = [dtype for tensor in form.tensors() if isinstance(dtype := torch_attribute(tensor.dtype), torch.dtype)]
+    inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+    dtype = (*inexact, *dtypes, torch.float32)[0]
+    return Subject(short_name(form.api), "", dtype, partial(_draws, [key], device), 1)
+
+
+def model_subject(row: str, dtype: torch.dtype, device: str) -> Subject | None:
+    """The forms in which the shipped models call a row's operator. They ran in float32."""
+    keys = [form.key for form in shipped_forms() if form.row == row]
+    if not keys or dtype != torch.float32:
+        return None
+    return Subject(row, MODELS_VARIANT, dtype, partial(_draws, keys, device), len(keys))
+
+
+def _function(form: Form) -> Callable[..., Any] | None:
+    """Only operators are called, since a form comes from a file and `torch.load` is an attribute of torch too."""
+    function = torch_attribute(form.api.removeprefix("torch."))
+    if form.api.startswith("torch.Tensor.") and hasattr(function, "__set__"):
+        function = function.__get__
+    if not callable(function) or form.api.endswith(".from_file"):
+        return None
+    if form.api.startswith("torch.ops."):
+        takes_text = any(isinstance(leaf, str) for leaf in form.leaves())  # which may be a file's name
+        is_operator = bool(re.fullmatch(r"torch\.ops(\.[A-Za-z_]\w*){2,3}", form.api)) and not takes_text
+        is_operator = is_operator and type(function).__name__ in ("OpOverload", "OpOverloadPacket")
+    else:
+        is_operator = (
+            function in torch.overrides.get_testing_overrides()
+            or getattr(function, "__qualname__", "").startswith("_VariableFunctionsClass.")
+            or bool(_OPERATOR_HOMES.fullmatch(getattr(function, "__module__", None) or ""))
+            or getattr(function, "__objclass__", None) is torch.Tensor.__base__
+            or form.api.removeprefix("torch.Tensor.") in vars(torch.Tensor)
+        )
+    return function if is_operator else None
+
+
+def _draws(keys: Sequence[str], device: str, requires_grad: bool) -> Iterator[Draw]:
+    for key in keys:
+        if valid := _valid_version(key, device):
+            call = _call(*valid, device, requires_grad)
+            arguments = (call.args, call.kwargs)
+            yield Draw(arguments, tensors_in(arguments), partial(_built, call))
+
+
+def _built(call: Call) -> tuple[Call, tuple[torch.Tensor, ...]]:
+    return call, ()
+
+
+def _call(form: Form, exact_masks: bool, device: str, requires_grad: bool) -> FunctionCall:
+    function = _function(form)
+    assert function is not None
+    args, kwargs = draw_arguments(form, device, exact_masks=exact_masks)
+    if requires_grad:
+        # Without grad mode only parameters are marked, and a user may differentiate by a model's input anyway.
+        pairs = zip(tensors_in((args, kwargs)), form.tensors(), strict=True)
+        inexact = [(tensor, traced) for tensor, traced in pairs if is_inexact(tensor)]
+        for index, (tensor, traced) in enumerate(inexact):
+            tensor.requires_grad_(traced.requires_grad or index == 0)
+    spelling = form.api + ".__get__" * (getattr(function, "__name__", "") == "__get__")
+    return FunctionCall(function, args, kwargs, form.api, spelling)
+
+
+@cache
+def _valid_version(key: str, device: str) -> tuple[Form, bool] | None:
+    """The smallest version of a form that runs without any transform, and whether its masks need an exact count."""
+    form = parse_form(key)
+    if form is None or _function(form) is None:
+        return None
+    has_masks = any(tensor.dtype == "bool" for tensor in form.tensors())
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for version in small_versions(form, MOST_ELEMENTS):
+            for exact_masks in (False, True) if has_masks else (False,):
+                if _runs(version, exact_masks, device):
+                    return version, exact_masks
+    return None
+
+
+def _runs(form: Form, exact_masks: bool, device: str) -> bool:
+    try:
+        call = _call(form, exact_masks, device, requires_grad=False)
+        outputs = tensors_in(call.function(*call.args, **call.kwargs))
+    except Exception:
+        return False
+    return not outputs or 0 < sum(math.prod(output.shape) for output in outputs) <= MOST_ELEMENTS

@@ -1,0 +1,104 @@
+"""Usage by call: which forms the traces behind `--usage` hold, and what is measured of each."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from opmatrix.model.forms import Form, parse_form, shipped_forms
+from opmatrix.model.matrix import MeasuredForm
+from opmatrix.model.names import Names
+from opmatrix.model.records import Measurements
+from opmatrix.project.settings import Settings
+
+MOST_REPLAYS = 2000
+"""The least used forms beyond this many take their operators' cells."""
+
+UsedForms = dict[str, dict[str, float]]
+"""Weights, by row and then by a form's key."""
+Replay = Callable[[Mapping[str, Sequence[str]]], Measurements]
+
+
+class _Count(NamedTuple):
+    label: str
+    api: str
+    key: str
+    """Empty for all calls of the API, with a form or without."""
+    calls: int
+
+
+def used_forms(settings: Settings, names: Names) -> UsedForms | None:
+    """None if no source is a trace. Under `--weight labels`, a model's one say in a row is split by its calls."""
+    if not settings.usage:
+        return None
+    from opmatrix.rankings.sources import GITHUB, MODELS
+    from opmatrix.tracer.connection import is_database
+
+    files = (Path(source) for source in settings.usage if source not in (GITHUB, MODELS))
+    databases = [path for path in files if is_database(path)]
+    if not databases and MODELS not in settings.usage:
+        return None
+    resolve = cache(names.resolve)
+    counts = [*(_traced(databases) if databases else ()), *(_shipped() if MODELS in settings.usage else ())]
+    totals: Counter[tuple[str, str | None]] = Counter()
+    for count in counts:
+        if not count.key:
+            totals[count.label, resolve(count.api)] += count.calls
+    used: UsedForms = {}
+    for count in counts:
+        if count.key and (row := resolve(count.api)) and (total := totals[count.label, row]):
+            weights = used.setdefault(row, {})
+            weights[count.key] = weights.get(count.key, 0) + count.calls / (total if settings.weight == "labels" else 1)
+    return used
+
+
+def _traced(databases: Sequence[Path]) -> Iterator[_Count]:
+    from opmatrix.tracer.database import read_usage
+
+    usage = read_usage(databases, forms=True)
+    yield from (_Count(calls.label, calls.func, "", calls.count) for calls in usage.calls if calls.level == "api")
+    yield from (_Count(calls.label, calls.func, calls.example, calls.count) for calls in usage.forms)
+
+
+def _shipped() -> Iterator[_Count]:
+    from opmatrix.rankings.shipped import load_models_ranking
+
+    for label, architecture in load_models_ranking().architectures.items():
+        yield from (_Count(label, api, "", calls) for api, calls in architecture.calls.items())
+    for form in shipped_forms():
+        yield from (_Count(label, form.api, form.key, calls) for label, calls in form.calls.items())
+
+
+def measured_forms(
+    used: UsedForms,
+    names: Names,
+    columns: Sequence[str],
+    known: Measurements,
+    polyfilled: Measurements,
+    replay: Replay | None,
+) -> dict[str, list[MeasuredForm]]:
+    """`known` and `polyfilled` go by key, and serve every call of the same form. `replay` measures what they lack."""
+    examples: dict[str, tuple[str, Form]] = {}
+    weights: dict[str, float] = {}
+    for row, forms in used.items():
+        for key, weight in forms.items():
+            if (form := parse_form(key)) and names.resolve(form.api) == row:
+                signature = form.signature
+                weights[signature] = weights.get(signature, 0) + weight
+                if signature not in examples or form.elements < examples[signature][1].elements:
+                    examples[signature] = row, form
+    known_keys = {form.signature: key for key in known if (form := parse_form(key))} if examples else {}
+    lacking = {
+        examples[signature][1].key: missing
+        for signature in sorted(weights, key=lambda signature: -weights[signature])[:MOST_REPLAYS]
+        if (missing := [column for column in columns if column not in known.get(known_keys.get(signature, ""), ())])
+    }
+    fresh = replay(lacking) if replay and lacking else {}
+    found: dict[str, list[MeasuredForm]] = {}
+    for signature, (row, form) in examples.items():
+        key, replayed = known_keys.get(signature, ""), fresh.get(form.key, {})
+        with_rules = {**polyfilled.get(key, {}), **{name: cell for name, cell in replayed.items() if cell.rules}}
+        measurements = {**known.get(key, {}), **replayed}
+        found.setdefault(row, []).append(MeasuredForm(form.describe(), weights[signature], measurements, with_rules))
+    return found
