@@ -174,7 +174,7 @@ def build_matrix(
             name,
             ranking.count(name),
             ranking.weight(name),
-            bool(rule.names.opinfos(name)),
+            rule.names.has_opinfo(name),
             {transform: rule.cell(name, transform_named(transform)) for transform in transforms},
             _call_groups(rule, name, ranking.weight(name), (forms or {}).get(name, ()), transforms),
             _other_cells(rule, name, transforms),
