@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
+from opmatrix.model.forms import parse_form
 from opmatrix.model.names import Names
-from opmatrix.tracer.database import Callee, Calls, Usage
+from opmatrix.tracer.database import Callee, Calls, FormCalls, Usage
 from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.profiles import Profile
 
@@ -44,6 +45,15 @@ class Shape(Struct, frozen=True):
     text: str
 
 
+class UsedForm(Struct, frozen=True):
+    name: str
+    signature: str
+    """What its calls have in common."""
+    example: str
+    """The smallest of them."""
+    calls: int
+
+
 class Coverage(Struct, frozen=True, omit_defaults=True):
     used: int
     overridable: int
@@ -66,17 +76,18 @@ class Overview(Struct, frozen=True):
     without_opinfo: list[str]
     coverage: Coverage
     unseen: list[Unseen]
+    forms: list[UsedForm] = []
 
 
 def build_overview(usage: Usage, names: Names, *, missed: bool) -> Overview:
-    apis = [_as_api(used, names) for used in _add_up(each for each in usage.calls if each.level == "api")]
+    apis = [_as_api(used, names) for used in _add_up(calls for calls in usage.calls if calls.level == "api")]
     covered = usage.overridable & {api.name for api in apis}
     return Overview(
         SCHEMA,
         sorted({run.torch for run in usage.runs}),
         usage.labels,
         apis,
-        _add_up(each for each in usage.calls if each.level == "aten"),
+        _add_up(calls for calls in usage.calls if calls.level == "aten"),
         [_shape(*key, usage.profiles[key]) for key in sorted(usage.profiles, key=lambda key: _shape_order(*key))],
         [api.name for api in apis if not api.has_opinfo and not api.metadata],
         Coverage(
@@ -86,26 +97,39 @@ def build_overview(usage: Usage, names: Names, *, missed: bool) -> Overview:
             sorted(usage.overridable - covered) if missed else None,
         ),
         [Unseen(note, sorted(labels)) for note, labels in sorted(usage.notes.items())],
+        _forms(usage.forms),
     )
 
 
-def _add_up(calls: Iterable[Calls]) -> list[Used]:
+def _add_up(counted: Iterable[Calls]) -> list[Used]:
     by_name: dict[str, list[Calls]] = {}
-    for each in calls:
-        by_name.setdefault(each.func, []).append(each)
+    for calls in counted:
+        by_name.setdefault(calls.func, []).append(calls)
     found = []
     for name, group in by_name.items():
-        total = sum(each.count for each in group)
-        backward = sum(each.count for each in group if each.phase == "backward")
-        within = sorted({each.within for each in group} - {""})
-        found.append(Used(name, total, total - backward, backward, len({each.label for each in group}), within))
+        total = sum(calls.count for calls in group)
+        backward = sum(calls.count for calls in group if calls.phase == "backward")
+        within = sorted({calls.within for calls in group} - {""})
+        found.append(Used(name, total, total - backward, backward, len({calls.label for calls in group}), within))
     return sorted(found, key=lambda used: (-used.calls, used.name))
+
+
+def _forms(counted: Iterable[FormCalls]) -> list[UsedForm]:
+    forms: dict[str, UsedForm] = {}
+    for calls in sorted(counted, key=lambda calls: calls.size):
+        if known := forms.get(calls.signature):
+            forms[calls.signature] = structs.replace(known, calls=known.calls + calls.count)
+        elif form := parse_form(calls.example):
+            forms[calls.signature] = UsedForm(form.api, form.signature, form.describe(), calls.count)
+    return sorted(forms.values(), key=lambda form: (-form.calls, form.signature))
 
 
 def _as_api(used: Used, names: Names) -> UsedApi:
     metadata = is_metadata(used.name)
     row = None if metadata else names.resolve(used.name)
-    return UsedApi(**structs.asdict(used), operator=row, has_opinfo=bool(row and names.opinfos(row)), metadata=metadata)
+    return UsedApi(
+        **structs.asdict(used), operator=row, has_opinfo=bool(row and names.has_opinfo(row)), metadata=metadata
+    )
 
 
 def _shape(callee: Callee, argument: str, profile: Profile) -> Shape:

@@ -9,7 +9,7 @@ from opmatrix.cli.output import emit
 from opmatrix.project.settings import Settings
 from opmatrix.views.formats import format_of
 
-_FORMATS = ("text", "json", "csv")
+_FORMATS = ("text", "markdown", "html", "json", "csv")
 
 
 @click.command(
@@ -21,6 +21,7 @@ _FORMATS = ("text", "json", "csv")
 )
 @click.option("--missed", is_flag=True, help="Also list the overridable APIs that were not used.")
 @click.option("--shapes/--no-shapes", default=True, help="List the arguments' profiles, if any (the default).")
+@click.option("--forms", is_flag=True, help="Also list the forms of the API calls.")
 @format_option(*_FORMATS)
 @output_option
 @with_settings(("snapshot", "import", "opinfos"), CACHE)
@@ -29,25 +30,22 @@ def command(
     labels: tuple[str, ...],
     missed: bool,
     shapes: bool,
+    forms: bool,
     output_format: str | None,
     output: Path | None,
     settings: Settings,
 ) -> None:
     """List the APIs, ATen operators and shapes that a trace recorded, and how much of torch's API that covers."""
     from opmatrix.analysis.usage import build_overview
-    from opmatrix.project.workspace import Workspace
-    from opmatrix.system.terminal import Terminal
-    from opmatrix.system.text import json_text
+    from opmatrix.cli.pages import emit_page
+    from opmatrix.operators import OperatorSet
     from opmatrix.tracer.database import read_usage
-    from opmatrix.views.usage import overview_csv, overview_text
+    from opmatrix.views.usage import overview_csv, overview_page
 
-    usage = read_usage(databases, labels=labels, profiles=shapes)
-    overview = build_overview(usage, Workspace(settings).names, missed=missed)
-    match output_format or format_of(output, _FORMATS):
-        case "json":
-            text = json_text(overview)
-        case "csv":
-            text = overview_csv(overview)
-        case _:
-            text = overview_text(overview, Terminal.for_output(output))
-    emit(text, output)
+    usage = read_usage(databases, labels=labels, profiles=shapes, forms=forms)
+    overview = build_overview(usage, OperatorSet.from_settings(settings).workspace.names, missed=missed)
+    output_format = output_format or format_of(output, _FORMATS)
+    if output_format == "csv":
+        emit(overview_csv(overview), output)
+    else:
+        emit_page(overview, overview_page(overview), output_format, 0, output)

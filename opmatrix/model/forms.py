@@ -138,7 +138,7 @@ def _layout(tensor: TensorForm) -> str:
 def _bracket(value: Container, items: list[str]) -> str:
     if value.kind == "slice":
         return ":".join("" if item == "None" else item for item in items).removesuffix(":")
-    return f"[{', '.join(items)}]" if value.kind == "list" else f"({', '.join(items)})"
+    return f"[{', '.join(items)}]" if value.kind == "list" else f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 class ShippedForm(Struct, frozen=True, gc=False):

@@ -1,53 +1,48 @@
-"""An overview of a trace, for the terminal or a spreadsheet."""
+"""An overview of a trace, as a page or for a spreadsheet."""
 
 from collections.abc import Sequence
 
 from opmatrix.analysis.usage import Overview, Used
-from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import csv_text, first_few, percent, plural
+from opmatrix.views.page import Bullets, Code, Column, Page, Paragraph, Section, Table
 
 _LABELS_TO_NAME = 5
+_FIGURES = [Column(name, "number") for name in ("forward", "backward", "labels")]
 
 
-def overview_text(overview: Overview, terminal: Terminal) -> str:
+def overview_page(overview: Overview) -> Page:
     if not overview.labels:
-        return "Nothing was recorded: no traced program called torch."
+        return Page("Usage", [Paragraph("Nothing was recorded: no traced program called torch.")])
     operators = [api for api in overview.apis if not api.metadata]
     metadata = [api for api in overview.apis if api.metadata]
-    coverage = overview.coverage
-    sections = [terminal.wrap(f"torch {', '.join(overview.torch)}; {_labels(overview.labels)}.")]
-
-    def section(title: str, body: str) -> None:
-        sections.append(f"{terminal.paint(terminal.wrap(title), 'bold')}\n{body}")
-
-    def words(names: Sequence[str]) -> str:
-        return terminal.wrap(", ".join(names), indent=2)
-
-    if operators:
-        rows = [(api.name, *_figures(api), api.operator or "-") for api in operators]
-        header = ("API", "forward", "backward", "labels", "operator")
-        section(_title("API", operators), terminal.table(header, rows, "lrrrl"))
-    if metadata:
-        section(_title("metadata API", metadata) + ", without weight", words([api.name for api in metadata]))
-    if overview.aten:
-        table = terminal.table(
-            ("operator", "forward", "backward", "labels"), [(op.name, *_figures(op)) for op in overview.aten], "lrrr"
-        )
-        section(_title("ATen operator", overview.aten), table)
-    if overview.shapes:
-        shapes = [(shape.name, shape.phase, shape.argument, shape.text) for shape in overview.shapes]
-        section("Shapes (? varied; ... varied in rank)", terminal.table(("name", "pass", "argument", "seen"), shapes))
-    if overview.without_opinfo:
-        section(f"{plural(len(overview.without_opinfo), 'used API')} without an OpInfo", words(overview.without_opinfo))
-    if coverage.missed:
-        section(plural(len(coverage.missed), "missed API"), "\n".join(f"  {name}" for name in coverage.missed))
-    if overview.apis:
-        rate = f"Coverage: {coverage.used:,} of {coverage.overridable:,} overridable APIs ({percent(coverage.rate)})."
-        sections.append(terminal.wrap(rate + (" --missed lists the rest." if coverage.missed is None else "")))
-    if overview.unseen:
-        notes = (terminal.wrap(f"{each.note} In {_labels(each.labels)}.", 2, "- ") for each in overview.unseen)
-        section("Not seen", "\n".join(notes))
-    return "\n\n".join(sections)
+    coverage, missed = overview.coverage, overview.coverage.missed or []
+    rate = f"Coverage: {coverage.used:,} of {coverage.overridable:,} overridable APIs ({percent(coverage.rate)})."
+    apis = [(api.name, *_figures(api), api.operator or "-") for api in operators]
+    aten = [(used.name, *_figures(used)) for used in overview.aten]
+    forms = [(f"{form.calls:,}", form.example) for form in overview.forms]
+    shapes = [(shape.name, shape.phase, shape.argument, shape.text) for shape in overview.shapes]
+    blocks = [
+        Paragraph(f"torch {', '.join(overview.torch)}; {_labels(overview.labels)}."),
+        Section(
+            _title("API", operators), [Table([Column("API", "code"), *_FIGURES, Column("operator", "code")], apis)]
+        ),
+        Section(_title("metadata API", metadata) + ", without weight", [_names([api.name for api in metadata])]),
+        Section(_title("ATen operator", overview.aten), [Table([Column("operator", "code"), *_FIGURES], aten)]),
+        Section(
+            plural(len(forms), "form"), [Table([Column("calls", "number"), Column("smallest call", "code")], forms)]
+        ),
+        Section(
+            "Shapes (? varied; ... varied in rank)",
+            [Table([Column("name", "code"), "pass", "argument", "seen"], shapes)],
+        ),
+        Section(
+            f"{plural(len(overview.without_opinfo), 'used API')} without an OpInfo", [_names(overview.without_opinfo)]
+        ),
+        Section(plural(len(missed), "missed API"), [Paragraph(Code(name), 2) for name in missed]),
+        Paragraph(rate + (" --missed lists the rest." if coverage.missed is None else "")) if overview.apis else None,
+        Section("Not seen", [Bullets([f"{unseen.note} In {_labels(unseen.labels)}." for unseen in overview.unseen])]),
+    ]
+    return Page("Usage", blocks)
 
 
 def overview_csv(overview: Overview) -> str:
@@ -57,12 +52,16 @@ def overview_csv(overview: Overview) -> str:
     return csv_text([("name", "count", "forward", "backward", "labels"), *rows])
 
 
+def _names(names: Sequence[str]) -> Paragraph:
+    return Paragraph(tuple(part for name in names for part in (", ", Code(name)))[1:], 2)
+
+
 def _figures(used: Used) -> tuple[str, ...]:
     return tuple(f"{number:,}" for number in (used.forward, used.backward, used.labels))
 
 
-def _title(noun: str, used: Sequence[Used]) -> str:
-    return f"{plural(len(used), noun)} ({plural(sum(each.calls for each in used), 'call')})"
+def _title(noun: str, listed: Sequence[Used]) -> str:
+    return f"{plural(len(listed), noun)} ({plural(sum(used.calls for used in listed), 'call')})"
 
 
 def _labels(labels: Sequence[str]) -> str:

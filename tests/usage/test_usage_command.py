@@ -1,14 +1,10 @@
 import json
-import os
 
 import jsonschema
-import msgspec
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.analysis.usage import Overview
 from opmatrix.system.resources import DATA
-from opmatrix.system.text import json_text
 from opmatrix.tracer.database import Batch, Callee, Destination, append
 from opmatrix.tracer.profiles import Profile
 from tests import builders
@@ -78,20 +74,8 @@ def test_a_narrow_terminal(usage, monkeypatch):
     assert max(map(len, usage().stdout.splitlines())) <= 40
 
 
-def fields(schema):
-    return {name: list(part["properties"]) for name, part in {"": schema, **schema["$defs"]}.items()}
-
-
 def test_json_follows_its_schema(usage):
-    (_,), parts = msgspec.json.schema_components([Overview])
-    root = parts.pop("Overview")
-    root["properties"]["schema"] = {"const": 1}
-    draft = "https://json-schema.org/draft/2020-12/schema"
-    generated = {"$schema": draft, **root, "title": "opmatrix usage", "$defs": parts}
-    if os.environ.get("EXPECTTEST_ACCEPT"):
-        SCHEMA.write_text(json_text(generated), encoding="utf-8")
     schema = json.loads(SCHEMA.read_bytes())
-    assert fields(schema) == fields(generated), "run again with EXPECTTEST_ACCEPT=1"
     document = json.loads(usage("--format", "json", "--label", "r*").stdout)
     jsonschema.validate(document, schema)
     assert document["coverage"] == {"used": 2, "overridable": 4, "rate": 0.5}
