@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.analysis.document import SCHEMA
+from opmatrix.analysis.phrases import describe_basis, remedy_for
 from opmatrix.analysis.question import Question
 from opmatrix.analysis.releases import Release
+from opmatrix.model.advice import Advice, advise_on, advise_on_cell, describe_polyfills
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import ANY_DEVICE, DeclaredRule
-from opmatrix.model.matrix import Matrix
+from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.measured import describe_samples, measured_verdict
 from opmatrix.model.names import Names
 from opmatrix.model.records import Catalog, OpInfo, device_type, with_variant
 from opmatrix.model.rule import Cell, Evidence
 from opmatrix.model.transforms import transform_named
+from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Support, Verdict
-from opmatrix.views.wording import describe_basis, remedy_for
 
 
 class ExemptionNote(Struct, frozen=True):
@@ -25,7 +28,8 @@ class ExemptionNote(Struct, frozen=True):
     place: str
     link: str
     applied: bool
-    """False when a measured wrong result or crash overrules it."""
+    """False when the run decides the cell."""
+    kind: str
 
 
 class DeclarationNote(Struct, frozen=True):
@@ -48,6 +52,26 @@ class CellEvidence(Struct, frozen=True):
     repro: str
     releases: dict[str, Verdict | None]
     """What was measured on the CPU in each shipped release, exemptions aside. None where it was not run."""
+    polyfills: tuple[str, ...]
+    """The rules of `opmatrix.polyfill()` with which a No was measured to work."""
+    advice: tuple[str, ...]
+    advice_code: str
+
+
+class FailureEvidence(Struct, frozen=True):
+    """A measured No or a known issue, with every transform that has it."""
+
+    cause: Cause
+    trigger: str
+    """The edge input of a known issue, and empty for an ordinary call."""
+    call: str
+    message: str
+    expected: str
+    actual: str
+    repro: str
+    advice: tuple[str, ...]
+    transforms: tuple[str, ...] = ()
+    """Wrong results and known issues are listed for columns that were not selected too."""
 
 
 class OpInfoNote(Struct, frozen=True):
@@ -73,6 +97,8 @@ class OperatorEvidence(Struct, frozen=True):
     ranking: str
     opinfos: tuple[OpInfoNote, ...]
     cells: dict[str, CellEvidence]
+    failures: tuple[FailureEvidence, ...]
+    """Wrong results first."""
 
 
 class Explanation(Struct, frozen=True):
@@ -88,6 +114,14 @@ class Explanation(Struct, frozen=True):
     candidates: dict[str, tuple[str, ...]]
     """The operators that a kernel or message may come from, with the transforms under which their runs met it."""
     operator: OperatorEvidence | None
+    where: str | None
+    """The user's `file:line` in a traceback."""
+    source: str
+    advice: tuple[str, ...]
+    """For a message, what to do about it. Otherwise, what to do about each of the operator's failures."""
+    advice_code: str
+    commit: str
+    platform: str
 
 
 def build_explanation(
@@ -107,10 +141,11 @@ def build_explanation(
         cells = {
             transform: _cell_evidence(
                 cell,
+                advise_on_cell(cell, row.name, transform),
                 _declarations(declarations, row.name, transform, notes) if cell.declared else (),
                 remedy_for(cell.verdict.cause, basis) if cell.verdict is cell.unexempted else "",
                 {
-                    version: measured_verdict(runs[transform]) if transform in runs else None
+                    version: measured_verdict(run) if (run := runs.get(transform_named(transform).column)) else None
                     for version, runs in history.items()
                 },
             )
@@ -119,7 +154,7 @@ def build_explanation(
         apis = tuple(api.name for api in catalog.apis if api.operator == row.name)
         namesakes = _namesakes(row.name, names)
         operator = OperatorEvidence(
-            row.name, apis, namesakes, row.usage, matrix.usage_share, basis.ranking, notes, cells
+            row.name, apis, namesakes, row.usage, matrix.usage_share, basis.ranking, notes, cells, _failures(row)
         )
     asked_by_name = question.kernel is None and question.obstacle is None
     return Explanation(
@@ -131,39 +166,86 @@ def build_explanation(
         question.kernel,
         question.other_kernels,
         question.obstacle,
-        question.meaning,
+        question.advice.meaning if question.advice else "",
         {} if asked_by_name else {row: question.seen_in.get(row, ()) for row in question.operators},
         operator,
+        question.where,
+        question.source,
+        _advice(question, operator),
+        question.advice.code if question.advice else "",
+        basis.build.commit,
+        basis.build.platform,
     )
+
+
+def _advice(question: Question, operator: OperatorEvidence | None) -> tuple[str, ...]:
+    if question.advice is None:
+        parts = [*operator.cells.values(), *operator.failures] if operator else []
+        return tuple(dict.fromkeys(sentence for part in parts for sentence in part.advice))
+    if operator is None:
+        return question.advice.sentences
+    # The polyfill is offered only if it helped wherever the operator's runs met this message.
+    met = question.seen_in.get(operator.name, ())
+    rules = [cell.polyfills for name, cell in operator.cells.items() if transform_named(name).column in met]
+    polyfills = (describe_polyfills(rules[0]),) if rules and all(rules) else ()
+    return (*polyfills, *question.advice.sentences)
+
+
+def _failures(row: Row) -> tuple[FailureEvidence, ...]:
+    merged: dict[object, FailureEvidence] = {}
+    for transform, cell in (row.cells | row.other_cells).items():
+        run = cell.measurement
+        for failure in filter(None, (run.failure, *run.issues) if run else ()):
+            if transform in row.other_cells and not failure.trigger and failure.cause is not Cause.WRONG_RESULT:
+                continue
+            trigger = describe_trigger(failure.trigger) if failure.trigger else ""
+            polyfills = cell.polyfills
+            if failure.trigger and (with_rules := cell.polyfilled):
+                gone = with_rules.edges and all(issue.trigger != failure.trigger for issue in with_rules.issues)
+                polyfills = with_rules.rules if gone and measured_verdict(with_rules).support else ()
+            evidence = FailureEvidence(
+                failure.cause,
+                trigger,
+                failure.call,
+                failure.message,
+                failure.expected,
+                failure.actual,
+                failure.repro,
+                advise_on(failure, row.name, transform, polyfills).sentences,
+            )
+            key = (failure.cause, trigger, failure.repro or (failure.call, failure.message))
+            first = merged.get(key, evidence)
+            merged[key] = replace(first, transforms=(*first.transforms, transform))
+    return tuple(sorted(merged.values(), key=lambda failure: failure.cause is not Cause.WRONG_RESULT))
 
 
 def _namesakes(row: str, names: Names) -> tuple[str, ...]:
     last = row.rpartition(".")[2].lower()
-    return tuple(sorted(each for each in names.rows if each != row and each.rpartition(".")[2].lower() == last))
+    return tuple(sorted(other for other in names.rows if other != row and other.rpartition(".")[2].lower() == last))
 
 
 def _declarations(
     rule: DeclaredRule, row: str, transform: str, opinfos: Sequence[OpInfoNote]
 ) -> tuple[DeclarationNote, ...]:
     # What holds in every test of a variant that is left out anyway would only repeat under each transform.
-    left_out = {with_variant(each.name, each.variant) for each in opinfos if each.left_out}
+    left_out = {with_variant(opinfo.name, opinfo.variant) for opinfo in opinfos if opinfo.left_out}
     notes = (
-        DeclarationNote(each.declaration.kind, each.active, each.declaration.place, each.describe())
-        for each in rule.findings(row, transform_named(transform))
-        if each.active or each.declaration.test or each.subject not in left_out
+        DeclarationNote(found.declaration.kind, found.active, found.declaration.place, found.describe())
+        for found in rule.findings(row, transform_named(transform))
+        if found.active or found.declaration.test or found.subject not in left_out
     )
     return tuple(dict.fromkeys(notes))
 
 
 def _cell_evidence(
-    cell: Cell, declarations: tuple[DeclarationNote, ...], remedy: str, releases: dict[str, Verdict | None]
+    cell: Cell, advice: Advice | None, declarations: tuple[DeclarationNote, ...], remedy: str, releases: dict[str, Verdict | None]
 ) -> CellEvidence:
     entry = cell.exemption
     applied = cell.verdict != cell.unexempted
     return CellEvidence(
         cell.verdict,
         cell.disagrees,
-        ExemptionNote(entry.support, entry.reason, entry.place, entry.link, applied) if entry else None,
+        ExemptionNote(entry.support, entry.reason, entry.place, entry.link, applied, entry.kind) if entry else None,
         cell.measured,
         describe_samples(cell.measurement) if cell.measurement else "",
         cell.declared,
@@ -171,13 +253,16 @@ def _cell_evidence(
         remedy if cell.verdict.support is Support.UNKNOWN else "",
         cell.repro,
         releases,
+        cell.polyfills,
+        advice.sentences if advice else (),
+        advice.code if advice else "",
     )
 
 
 def _left_out(opinfo: OpInfo, device: str) -> str:
     if device == ANY_DEVICE or opinfo.runs_on(device):
         return ""
-    limits = (each.reason for each in opinfo.decorators if each.kind == "only" and each.applies_on(device))
+    limits = (limit.reason for limit in opinfo.decorators if limit.kind == "only" and limit.applies_on(device))
     return next(limits, "it has no dtype there") or "it is for other devices"
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from opmatrix.model.names import Names, aten_base_name, without_overload
+from opmatrix.model.names import Names, aten_base_name, parse_kernel, without_overload
 
 _PASS = re.compile(r"_(?:double_backward|backward|forward|jvp)(?:_.*)?$")
 _BACKEND = re.compile(
@@ -46,10 +46,8 @@ _FAMILIES = {
 
 def as_kernel(spelling: str) -> str | None:
     """`aten::add.Tensor` for `torch.ops.aten.add.Tensor`, or `aten::cdist_backward` for the node `CdistBackward0`."""
-    if aten_base_name(spelling) is not None:
-        return "aten::" + re.split(r"aten(?:::|\.)", spelling, maxsplit=1)[1].removesuffix(".default")
-    if re.fullmatch(r"\w+::\w+(?:\.\w+)?", spelling):
-        return spelling
+    if kernel := parse_kernel(spelling):
+        return str(kernel)
     if node := re.fullmatch(r"([A-Z]\w*Backward)\d*", spelling):
         return "aten::" + re.sub(r"(?<!^)(?<!\d(?=D))(?=[A-Z])", "_", node[1]).lower()
     return None

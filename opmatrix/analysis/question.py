@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from opmatrix.analysis.kernels import as_kernel, operators_named_after, same_kernel
 from opmatrix.analysis.releases import Release
+from opmatrix.analysis.tracebacks import FailingCode, failing_code
+from opmatrix.model.advice import GENERAL, Advice, advise
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import ANY_KERNEL, classify
 from opmatrix.model.names import Names, aten_base_name
@@ -19,16 +20,15 @@ from opmatrix.system.errors import OpmatrixError, did_you_mean
 _LONGEST_NAME = 200
 _SHORTEST_TELLING_MESSAGE = 30
 _TELLING_START = 70
-_MEANINGS = {
-    Cause.FALLBACK: "The kernel has no batching rule, so vmap runs it once a sample: slow, but not an error.",
-    Cause.NO_BATCHING_RULE: "The kernel has no batching rule, and the per-sample fallback cannot stand in for one.",
-    Cause.NO_FORWARD_AD: "The kernel has no forward-mode formula. Reverse mode (jacrev, vjp) does not need one.",
-    Cause.NO_DERIVATIVE: "A derivative is missing. For a backward kernel, that is the operator's second derivative.",
-    Cause.RANDOMNESS: 'vmap met a random operator. Pass it randomness="different" or randomness="same".',
-    Cause.MUTATION: "An in-place operation writes to a tensor that the transform does not own. Work out of place.",
-    Cause.DATA_DEPENDENT: "A shape or a branch depends on a tensor's values, which differ within a batch.",
-    Cause.AUTOGRAD_FUNCTION: "A custom autograd.Function lacks setup_context, or the transform's own static method.",
-}
+# Here the kernel is at fault, whoever called it. Other errors are about the caller's code.
+_KERNEL_CAUSES = (
+    Cause.FALLBACK,
+    Cause.NO_BATCHING_RULE,
+    Cause.NO_FORWARD_AD,
+    Cause.NO_DERIVATIVE,
+    Cause.MISSING_KERNEL,
+)
+_TRANSFORM_AT_WORK = r"_functorch|torch[/\\.](?:func|export)\b|\b(?:vmap|jvp|vjp|jacrev|jacfwd|hessian)\("
 
 
 class Question(Struct, frozen=True):
@@ -41,17 +41,15 @@ class Question(Struct, frozen=True):
     """The operators whose runs met this kernel or message, with the transforms under which they did."""
     other_kernels: tuple[str, ...] = ()
     """Those that a pasted log names besides."""
-    ambiguous: bool = False
-    """Set for a message that several operators share, and that names none of them."""
+    advice: Advice | None = None
+    """Set for a pasted message."""
+    where: str | None = None
+    source: str = ""
 
     @property
     def subject(self) -> str | None:
         """The operator to explain."""
-        return self.operators[0] if self.operators and not self.ambiguous else None
-
-    @property
-    def meaning(self) -> str:
-        return _MEANINGS.get(self.obstacle, "") if self.obstacle else ""
+        return self.operators[0] if self.operators else None
 
 
 class Reader:
@@ -67,10 +65,10 @@ class Reader:
         self._releases = sorted(releases, key=lambda release: release.version == torch)[::-1]
 
     def read(self, text: str) -> Question:
-        text = " ".join(text.split())
+        text = text.strip()
         if not text:
             raise OpmatrixError("there is nothing to explain. Give an operator, an ATen kernel or an error message.")
-        if " " in text or len(text) > _LONGEST_NAME:
+        if len(text) > _LONGEST_NAME or len(text.split()) > 1:
             return self._read_message(text)
         return self._read_name(text.strip("`'\",:;."))
 
@@ -92,31 +90,47 @@ class Reader:
 
     def _read_message(self, text: str) -> Question:
         # In a log, the error that ended the program matters more than the warnings before it.
-        obstacle, kernel = classify(text.rpartition("Error: ")[2])
-        if obstacle is Cause.OTHER and kernel is None:
-            obstacle, kernel = classify(text)
-        mentioned = dict.fromkeys(re.findall(ANY_KERNEL, text))
-        others = tuple(each for each in mentioned if each != kernel)
-        question = self._about_kernel(kernel, obstacle) if kernel else self._about_wording(text, obstacle)
-        return replace(question, other_kernels=others)
+        code = failing_code(text)
+        obstacle, kernel = classify(code.message)
+        advice = advise(code.message, source=code.source)
+        called = self._called(code.calls)
+        quoting = {} if kernel else self._quoting(code.message)
+        if advice.topic == GENERAL and not (kernel or quoting or (code.calls and re.search(_TRANSFORM_AT_WORK, text))):
+            # It may be an error that wraps torch's, or one that has nothing to do with the warnings before it.
+            (obstacle, kernel), advice, code, called = classify(text), advise(text), FailingCode(text), set()
+            if advice.topic == GENERAL and not kernel:
+                raise OpmatrixError(
+                    "this is neither one operator's name nor a message that opmatrix knows. Give one name, or paste "
+                    "the whole error; `opmatrix diagnose SCRIPT` finds what fails in your own program."
+                )
+        if kernel and (obstacle in _KERNEL_CAUSES or advice.topic == GENERAL):
+            question = self._about_kernel(kernel, obstacle)
+            operators = tuple(row for row in question.operators if row in called) or question.operators
+            seen_in = question.seen_in
+        elif kernel and obstacle is Cause.DATA_DEPENDENT:
+            operators, seen_in = tuple(operators_named_after(kernel, self._names)[:1]), {}
+        else:
+            # Operators that share an error's text have nothing else in common, so the code or the text must name one.
+            named = {row for row in quoting if re.search(rf"\.{re.escape(row.rpartition('.')[2])}\b", code.message)}
+            alone = quoting if len(quoting) == 1 and not code.calls else ()
+            rows = called.intersection(quoting) or (alone or named if not code.calls else ())
+            operators, seen_in = tuple(self._ranking.most_used_first(rows)), quoting
+        if operators and not kernel:
+            advice = advise(code.message, operator=operators[0], source=code.source)
+        others = tuple(name for name in dict.fromkeys(re.findall(ANY_KERNEL, text)) if name != kernel)
+        return Question(operators, kernel, obstacle, seen_in, others, advice, code.where, code.line)
 
-    def _about_wording(self, text: str, obstacle: Cause) -> Question:
-        pasted = _gist(text)
-        seen_in = self._search('"failure"', lambda each: bool(each.failure and _quotes(pasted, each.failure.message)))
-        if not seen_in and obstacle is Cause.OTHER:
-            raise OpmatrixError(
-                "this is neither one operator's name nor a message that opmatrix knows. Give one name, or paste the "
-                "whole error; `opmatrix check` runs the transforms on your own code."
-            )
-        # A traceback shows the call, which tells apart the operators that share a message.
-        calls = set(re.findall(r"(?<![\w.])[\w.]+(?=\()", text))
-        called = {self._names.resolve(call) or self._names.resolve(call.rpartition(".")[2]) for call in calls}
-        operators = sorted(self._ranking.most_used_first(seen_in), key=lambda row: row not in called)
-        ambiguous = len(called.intersection(seen_in) or seen_in) > 1
-        return Question(tuple(operators), None, obstacle, seen_in, ambiguous=ambiguous)
+    def _called(self, code: str) -> set[str]:
+        calls = set(re.findall(r"(?<!\w)\w[\w.]{0,200}(?=\()", code))
+        return {row for call in calls if (row := self._names.resolve(call) or self._names.resolve(call.split(".")[-1]))}
+
+    def _quoting(self, message: str) -> dict[str, tuple[str, ...]]:
+        """The operators whose runs failed with these words."""
+        pasted = _gist(message)
+        return self._search('"failure"', lambda run: bool(run.failure and _quotes(pasted, run.failure.message)))
 
     def _about_kernel(self, kernel: str, obstacle: Cause | None = None) -> Question:
-        seen_in = self._search(kernel, lambda each: any(same_kernel(kernel, met) for met in each.kernels))
+        seen_in = self._search(kernel, lambda run: any(same_kernel(kernel, met) for met in run.kernels))
         named = operators_named_after(kernel, self._names)
         seen = self._ranking.most_used_first(seen_in)
         # A message says that something failed, so for one the runs that failed likewise count before a name.
@@ -135,7 +149,7 @@ class Reader:
         self, measurements: Measurements, matches: Callable[[Measurement], bool]
     ) -> dict[str, tuple[str, ...]]:
         found = {
-            row: tuple(transform for transform, each in cells.items() if matches(each))
+            row: tuple(transform for transform, run in cells.items() if matches(run))
             for row, cells in measurements.items()
             if row in self._names.rows
         }
@@ -147,7 +161,7 @@ def _in_column_order(transforms: Iterable[str]) -> tuple[str, ...]:
 
 
 def _looks_like_a_kernel(spelling: str) -> bool:
-    """A bare word that is merely close to a name is a slip of the pen, and gets suggestions."""
+    """A bare word that is merely close to a name is a typo, and gets suggestions."""
     return bool(re.search(r"^_|^native_|_backward|_forward|[123]d$|_with_indices", spelling))
 
 
@@ -157,5 +171,5 @@ def _gist(message: str) -> str:
 
 
 def _quotes(pasted: str, message: str) -> bool:
-    gist = _gist(re.sub(r"^\w+: ", "", message).removesuffix("..."))[:_TELLING_START]
+    gist = _gist(re.sub(r"^(?:with [^:]*, )?\w+: ", "", message).removesuffix("..."))[:_TELLING_START]
     return len(gist) >= _SHORTEST_TELLING_MESSAGE and gist in pasted

@@ -5,20 +5,18 @@ from pathlib import Path
 
 import click
 
-from opmatrix.analysis.explanation import build_explanation
-from opmatrix.analysis.question import Reader
-from opmatrix.analysis.releases import load_releases
 from opmatrix.cli.options import EVIDENCE, WEIGHING, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit
+from opmatrix.cli.pages import emit_page
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE, decode, readable
-from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import json_text
-from opmatrix.views.explanation import explanation_text, repro_scripts
+from opmatrix.views.explanation import explanation_page
 from opmatrix.views.formats import format_of
+from opmatrix.views.repro import bug_report, repro_scripts
 
+_FORMATS = ("text", "markdown", "json")
 PASTE_LIMIT = MEGABYTE
 
 
@@ -29,39 +27,34 @@ PASTE_LIMIT = MEGABYTE
         "opmatrix explain 'Batching rule not implemented for aten::item'",
         "python train.py 2>&1 | opmatrix explain -",
         "opmatrix explain index_fill --transforms vmap --repro > repro.py",
+        "opmatrix explain triangular_solve --transforms jvp --repro --format markdown",
     )
 )
 @click.argument("words", metavar="NAME", nargs=-1, required=True)
 @with_settings(("transforms",), WEIGHING, EVIDENCE)
-@click.option("--repro", is_flag=True, help="Print, for each measured No, a script that needs only torch.")
-@format_option("text", "json")
+@click.option("--repro", is_flag=True, help="Print a script that needs only torch for each failure; with --format markdown, as a bug report.")
+@format_option(*_FORMATS)
 @output_option
 def command(
     words: tuple[str, ...], settings: Settings, repro: bool, output_format: str | None, output: Path | None
 ) -> None:
-    """Show each transform's verdict, all its evidence, and the verdict in each shipped torch release.
+    """Show each transform's verdict and evidence, known issues, advice, and each shipped release's verdict.
 
-    NAME is an operator in any spelling, an ATen kernel, a pasted error or warning, or `-` to read one from stdin.
+    NAME is an operator in any spelling, an ATen kernel, a pasted error, warning or traceback, or `-` to read one from stdin.
     """
-    workspace = Workspace(settings)
-    if repro and workspace.evidence == "declared":
+    operators = OperatorSet.from_settings(settings)
+    if repro and operators.workspace.evidence == "declared":
         raise OpmatrixError("--repro needs measurements, and the evidence here is declared. Add --evidence both.")
-    releases = list(load_releases())
-    at_hand = workspace.snapshot.measurements if workspace.snapshot else {}
-    reader = Reader(workspace.names, workspace.ranking, at_hand, releases, workspace.catalog.build.release)
-    question = reader.read(_read_stdin() if words == ("-",) else readable(" ".join(words)))
-    matrix = workspace.matrix([question.subject] if question.subject else [])
-    explanation = build_explanation(
-        question, matrix, workspace.catalog, workspace.names, workspace.declarations, releases
-    )
-    if (output_format or format_of(output, ["json"])) == "json":
-        emit(json_text(explanation), output)
-    elif not repro:
-        emit(explanation_text(explanation, Terminal.for_output(output)), output)
-    elif explanation.operator:
-        emit(repro_scripts(explanation, explanation.operator), output)
-    else:
+    explanation = operators.explanation(_read_stdin() if words == ("-",) else readable(" ".join(words)))
+    output_format = output_format or format_of(output, _FORMATS) or "text"
+    if not repro or output_format == "json":
+        emit_page(explanation, explanation_page(explanation), output_format, 0, output)
+    elif explanation.operator is None:
         raise OpmatrixError("--repro needs one operator, and this message names none. Run it without --repro first.")
+    elif output_format == "markdown":
+        emit_page(explanation, bug_report(explanation, explanation.operator), output_format, 0, output)
+    else:
+        emit(repro_scripts(explanation, explanation.operator), output)
 
 
 def _read_stdin() -> str:

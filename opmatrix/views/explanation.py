@@ -1,51 +1,103 @@
-"""An explanation for the terminal, and its reproductions as scripts."""
+"""An explanation as a page."""
 
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from opmatrix.analysis.explanation import CellEvidence, DeclarationNote, Explanation, OperatorEvidence, OpInfoNote
+from opmatrix.analysis.explanation import CellEvidence, DeclarationNote, ExemptionNote, Explanation, OperatorEvidence, OpInfoNote
+from opmatrix.analysis.phrases import describe_verdict
+from opmatrix.model.advice import UNTRIED
 from opmatrix.model.causes import Cause
 from opmatrix.model.records import OP_DB, with_variant
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support, Verdict
 from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import first_few, one_line
-from opmatrix.views.wording import CAUSE_MEANINGS, describe_count, describe_share, describe_verdict
+from opmatrix.system.text import first_few
+from opmatrix.views.advice import with_code
+from opmatrix.views.layout import page_text
+from opmatrix.views.page import Block, Bullets, Code, Column, Facts, Item, Listing, Page, Paragraph, Section, Style, Styled, Table, Text, lines
+from opmatrix.views.repro import repro_scripts as repro_scripts
+from opmatrix.views.wording import CAUSE_MEANINGS, describe_count, describe_share
 
-_STYLES = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
+_STYLES: dict[Support, Style] = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
 _CANDIDATES_SHOWN = 12
-_LABEL_WIDTH = 11
 
 
 def explanation_text(explanation: Explanation, terminal: Terminal) -> str:
-    blocks = list(_question_blocks(explanation, terminal))
-    if operator := explanation.operator:
-        common = _common(operator)
-        blocks.append(_heading(explanation, operator, common, terminal))
-        blocks += [_cell_block(name, cell, common, terminal) for name, cell in operator.cells.items()]
-        blocks += _release_blocks(operator, terminal)
-        if any(cell.repro for cell in operator.cells.values()):
-            blocks.append(terminal.wrap("Add --repro for a script that shows each measured No."))
-    return "\n\n".join(blocks) + "\n"
+    return page_text(explanation_page(explanation), terminal)
 
 
-def _question_blocks(explanation: Explanation, terminal: Terminal) -> Iterator[str]:
-    if explanation.kernel or explanation.meaning:
-        about = f"The kernel is {explanation.kernel}. " if explanation.kernel else ""
-        yield terminal.wrap(about + explanation.meaning)
+def explanation_page(explanation: Explanation) -> Page:
+    blocks = list(_question_blocks(explanation))
+    operator = explanation.operator
+    if operator is None:
+        return Page("Explanation", blocks)
+    common = _common(operator)
+    blocks += [_heading(explanation, operator, common), _known_issues(operator)]
+    blocks += [_cell_block(name, cell, common) for name, cell in operator.cells.items()]
+    blocks += [_cell_advice(operator, explanation.advice if explanation.obstacle else ()), *_release_blocks(operator)]
+    if any(failure.repro for failure in operator.failures):
+        blocks.append(Paragraph("Add --repro for a script that shows each failure, and --format markdown for a bug report."))
+    return Page(("Explanation of ", Code(operator.name)), blocks)
+
+
+def _question_blocks(explanation: Explanation) -> Iterator[Block]:
+    yield Facts([("your line", Code(explanation.where or "")), ("code", Code(explanation.source))])
+    about = f"The kernel is `{explanation.kernel}`. " if explanation.kernel else ""
+    unknown = "opmatrix has no particular advice for this message." if explanation.obstacle else ""
+    yield Paragraph(with_code(about + (explanation.meaning or unknown)))
+    if explanation.obstacle:
+        yield Section(UNTRIED, [Bullets(list(map(with_code, explanation.advice))), Listing(explanation.advice_code)])
     if others := explanation.other_kernels:
-        yield terminal.wrap(f"The text also names {first_few(others, _CANDIDATES_SHOWN)}. Ask about each by its name.")
-    if candidates := list(explanation.candidates.items()):
-        rows = [
-            [row, f"its runs met it under {', '.join(transforms)}" if transforms else "by its name"]
-            for row, transforms in candidates[:_CANDIDATES_SHOWN]
-        ]
-        table = terminal.table(["may come from", "why"], rows)
-        hidden = len(candidates) - len(rows)
-        yield f"{table}\n{terminal.wrap(f'and {hidden} more, which --format json lists')}" if hidden else table
+        yield Paragraph(f"The text also names {first_few(others, _CANDIDATES_SHOWN)}. Ask about each by its name.")
+    rows = [
+        [row, f"it failed so under {', '.join(transforms)}" if transforms else "by its name"]
+        for row, transforms in explanation.candidates.items()
+    ]
+    hidden = len(rows) - _CANDIDATES_SHOWN
+    rest = Paragraph(f"and {hidden} more, which --format json lists") if hidden > 0 else None
+    yield Section("", [Table([Column("may come from", "code"), "why"], rows[:_CANDIDATES_SHOWN]), rest])
     if explanation.operator is None:
-        yield terminal.wrap("opmatrix check runs the transforms on your own code, and finds the line that is to blame.")
+        yield Paragraph(
+            "opmatrix diagnose SCRIPT runs your program, and opmatrix check your model, "
+            "to find every line that is to blame and to try fixes."
+        )
+
+
+def _known_issues(operator: OperatorEvidence) -> Block:
+    """What the cells below do not show: failures at edge inputs, and wrong results in other columns."""
+    groups: dict[tuple[Cause, str], tuple[str, list[str]]] = {}
+    for failure in operator.failures:
+        transforms = [name for name in failure.transforms if failure.trigger or name not in operator.cells]
+        if transforms:
+            example = f"{failure.call}: {failure.message}" if failure.call else failure.message
+            groups.setdefault((failure.cause, failure.trigger), (example, []))[1].extend(transforms)
+    items = [
+        Item(
+            (
+                Styled(CAUSE_MEANINGS[cause].capitalize(), "red" if cause is Cause.WRONG_RESULT else ""),
+                f" under {', '.join(dict.fromkeys(transforms))}, with {trigger or 'an ordinary call'}",
+            ),
+            [example],
+        )
+        for (cause, trigger), (example, transforms) in groups.items()
+    ]
+    return Section("Known issues", [Bullets(items)])
+
+
+def _cell_advice(operator: OperatorEvidence, given: tuple[str, ...]) -> Block:
+    """Each sentence once, with the transforms that it is for."""
+    owners: dict[str, list[str]] = {}
+    advised = [((name,), cell.advice) for name, cell in operator.cells.items()]
+    for transforms, sentences in advised + [(failure.transforms, failure.advice) for failure in operator.failures]:
+        for sentence in sentences:
+            owners.setdefault(sentence, []).extend(transforms)
+    groups: dict[str, list[Text]] = {}
+    for sentence, names in owners.items():
+        if sentence not in given:
+            groups.setdefault(", ".join(dict.fromkeys(names)), []).append(with_code(sentence))
+    skeletons = dict.fromkeys(cell.advice_code for cell in operator.cells.values() if not given)
+    return Section("Advice", [Bullets([Item(*group) for group in groups.items()]), *map(Listing, skeletons)])
 
 
 class _Common(NamedTuple):
@@ -59,8 +111,8 @@ class _Common(NamedTuple):
 def _common(operator: OperatorEvidence) -> _Common:
     cells = list(operator.cells.values())
     declared = [cell.declared for cell in cells if cell.measured]
-    unknowns = [each for each in declared if each and each.support is Support.UNKNOWN]
-    everywhere = [each for each in cells[0].declarations if all(each in cell.declarations for cell in cells)]
+    unknowns = [verdict for verdict in declared if verdict and verdict.support is Support.UNKNOWN]
+    everywhere = [note for note in cells[0].declarations if all(note in cell.declarations for cell in cells)]
     return _Common(
         unknowns[0] if len(unknowns) > 1 and len(set(unknowns)) == 1 else None, everywhere if cells[1:] else []
     )
@@ -71,20 +123,20 @@ def _declaration_fact(note: DeclarationNote) -> tuple[str, str]:
     return "no skip" if harmless else "active" if note.active else "inactive", note.description
 
 
-def _heading(explanation: Explanation, operator: OperatorEvidence, common: _Common, terminal: Terminal) -> str:
+def _heading(explanation: Explanation, operator: OperatorEvidence, common: _Common) -> Block:
     usage = f"{describe_count(operator.usage)} by {operator.ranking}, {describe_share(operator.usage_share)} of all"
     silence = common.silence
     facts = [
         ("APIs", ", ".join(operator.apis)),
         ("usage", usage if operator.usage else f"not in {operator.ranking}"),
-        *(("OpInfo", _describe_opinfo(each, operator.name, explanation.device)) for each in operator.opinfos),
+        *(("OpInfo", _describe_opinfo(opinfo, operator.name, explanation.device)) for opinfo in operator.opinfos),
         ("OpInfo", "" if operator.opinfos else "none"),
         ("see also", ", ".join(operator.namesakes)),
         ("rests on", explanation.rests_on),
         ("declared", f"Unknown, unless a transform below says otherwise: {silence.detail}" if silence else ""),
         *map(_declaration_fact, common.declarations),
     ]
-    return "\n".join([terminal.paint(one_line(operator.name), "bold"), *_facts(facts, terminal)])
+    return Section(Code(operator.name), [Facts(facts)])
 
 
 def _describe_opinfo(opinfo: OpInfoNote, row: str, device: str) -> str:
@@ -97,57 +149,61 @@ def _describe_opinfo(opinfo: OpInfoNote, row: str, device: str) -> str:
     return f"{label}; claims {claims}" if opinfo.origin == OP_DB else label
 
 
-def _facts(facts: list[tuple[str, str]], terminal: Terminal) -> list[str]:
-    return [terminal.wrap(text, indent=2, label=label.ljust(_LABEL_WIDTH)) for label, text in facts if text]
-
-
-def _cell_block(transform: str, cell: CellEvidence, common: _Common, terminal: Terminal) -> str:
+def _cell_block(transform: str, cell: CellEvidence, common: _Common) -> Block:
     verdict = cell.verdict
     facts = []
     if entry := cell.exemption:
-        overruled = "" if entry.applied else " Not applied: an exemption never hides a wrong result or a crash."
-        facts.append(("exemption", f"{entry.support.label}: {entry.reason} ({entry.place}){overruled} {entry.link}"))
+        facts.append(("exemption", _describe_exemption(entry, cell)))
     if measured := cell.measured:
         facts += [
             ("measured", _with_detail(measured)),
             ("samples", "" if cell.samples in measured.detail else cell.samples),
             ("kernels", ", ".join(measured.kernels)),
             ("needs", ", ".join(measured.conditions)),
+            ("polyfill", "works with opmatrix.polyfill()" if cell.polyfills else ""),
         ]
     if declared := cell.declared:
         facts.append(("declared", "" if declared == common.silence else _with_detail(declared)))
         facts += [
-            _declaration_fact(each)
-            for each in cell.declarations
-            if each.description not in declared.detail and each not in common.declarations
+            _declaration_fact(note)
+            for note in cell.declarations
+            if note.description not in declared.detail and note not in common.declarations
         ]
     if verdict.support is Support.UNKNOWN and not entry and verdict not in (measured, declared):
         facts.append(("why", verdict.detail))
     facts.append(("note", "The declarations and the run disagree; the run decides." if cell.disagrees else ""))
     facts.append(("to decide", cell.remedy))
-    label = describe_verdict(verdict)
-    head = terminal.wrap(f"{transform} ({transform_named(transform).meaning}): {label}")
-    return "\n".join([head.replace(label, terminal.paint(label, _STYLES[verdict.support])), *_facts(facts, terminal)])
+    label = Styled(describe_verdict(verdict), _STYLES[verdict.support])
+    return Section((f"{transform} ({transform_named(transform).meaning}): ", label), [Facts(facts)])
+
+
+def _describe_exemption(entry: ExemptionNote, cell: CellEvidence) -> str:
+    label = {"test": "about PyTorch's test", "by_design": "by design"}.get(entry.kind, entry.support.label)
+    if entry.applied:
+        effect = ""
+    elif entry.kind == "override":
+        effect = " Not applied: an exemption never hides a wrong result or a crash."
+    else:
+        effect = " The run decides." if cell.measured else ""
+    return f"{label}: {entry.reason} ({entry.place}){effect} {entry.link}"
 
 
 def _with_detail(verdict: Verdict) -> str:
     return f"{describe_verdict(verdict)}: {verdict.detail}"
 
 
-def _release_blocks(operator: OperatorEvidence, terminal: Terminal) -> Iterator[str]:
+def _release_blocks(operator: OperatorEvidence) -> Iterator[Block]:
     history = {name: cell.releases for name, cell in operator.cells.items()}
     if not any(verdict for releases in history.values() for verdict in releases.values()):
         return
     rows = [[name, *map(_in_a_word, releases.values())] for name, releases in history.items()]
     versions = list(next(iter(history.values())))
-    title = terminal.wrap("In each shipped torch release, measured on the CPU, exemptions aside:")
-    yield f"{title}\n{terminal.table(['transform', *versions], rows)}"
+    yield Table(["transform", *versions], rows, "In each shipped torch release, measured on the CPU, exemptions aside:")
     changes: dict[str, list[str]] = {}
     for name, releases in history.items():
         for change in _changes(releases):
             changes.setdefault(change, []).append(name)
-    if changes:
-        yield "\n".join(terminal.wrap(f"{change}: {', '.join(names)}.") for change, names in changes.items())
+    yield lines(*(f"{change}: {', '.join(names)}." for change, names in changes.items()))
 
 
 def _in_a_word(verdict: Verdict | None) -> str:
@@ -165,19 +221,3 @@ def _changes(releases: dict[str, Verdict | None]) -> Iterator[str]:
     for (_, before), (version, after) in pairwise(decided):
         if before is not after:
             yield f"{'Fixed' if after else 'Regressed'} in {version}"
-
-
-def repro_scripts(explanation: Explanation, operator: OperatorEvidence) -> str:
-    """A script for each measured No, under a comment. Transforms that share a script share its comment."""
-    groups: dict[tuple[Cause, str], list[str]] = {}
-    for transform, cell in operator.cells.items():
-        if cell.measured and cell.measured.support is Support.NO:
-            groups.setdefault((cell.measured.cause, cell.repro), []).append(transform)
-    where = one_line(f"torch {explanation.torch} on {explanation.device}")
-    name = one_line(operator.name)
-    parts = [
-        f"# --- {name} under {', '.join(transforms)}: {CAUSE_MEANINGS[cause]} ({where})\n"
-        + (script.strip("\n") or "# The probe could not write a script that shows this failure with torch alone.")
-        for (cause, script), transforms in groups.items()
-    ]
-    return "\n\n\n".join(parts or [f"# {name} has no measured No under {', '.join(operator.cells)} ({where})."]) + "\n"

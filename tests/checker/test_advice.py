@@ -374,10 +374,10 @@ def test_chunks_take_less_memory():
 
 def test_a_write_inside_torch_is_not_laid_on_the_user():
     def loss(logits, target, weight):
-        return F.cross_entropy(logits, target, weight, label_smoothing=0.1)
+        return F.cross_entropy(logits, target, weight, reduction="sum", label_smoothing=0.1, ignore_index=1)
 
-    arguments = (X[:2], COUNTS[:2], X.abs())
-    error = observe(lambda: vmap(loss, (None, None, 0))(*arguments)).error
+    arguments = (X[:2], COUNTS[:2].expand(4, 2), x.abs())
+    error = observe(lambda: vmap(loss, (None, 0, None))(*arguments)).error
     assert advise(error, operator="nn.functional.cross_entropy").topic == "inside_operator"
     assert advise(error, operator="mul_").topic != "inside_operator"
-    assert vmap(loss)(X[:2].expand(4, 2, 3), COUNTS[:2].expand(4, 2), X.abs()).shape == (4,)
+    assert vmap(loss)(X[:2].expand(4, 2, 3), COUNTS[:2].expand(4, 2), x.abs().expand(4, 3)).shape == (4,)
