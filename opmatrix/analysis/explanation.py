@@ -238,7 +238,11 @@ def _declarations(
 
 
 def _cell_evidence(
-    cell: Cell, advice: Advice | None, declarations: tuple[DeclarationNote, ...], remedy: str, releases: dict[str, Verdict | None]
+    cell: Cell,
+    advice: Advice | None,
+    declarations: tuple[DeclarationNote, ...],
+    remedy: str,
+    releases: dict[str, Verdict | None],
 ) -> CellEvidence:
     entry = cell.exemption
     applied = cell.verdict != cell.unexempted

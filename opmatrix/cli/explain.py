@@ -32,7 +32,11 @@ PASTE_LIMIT = MEGABYTE
 )
 @click.argument("words", metavar="NAME", nargs=-1, required=True)
 @with_settings(("transforms",), WEIGHING, EVIDENCE)
-@click.option("--repro", is_flag=True, help="Print a script that needs only torch for each failure; with --format markdown, as a bug report.")
+@click.option(
+    "--repro",
+    is_flag=True,
+    help="Print a script that needs only torch for each failure; with --format markdown, as a bug report.",
+)
 @format_option(*_FORMATS)
 @output_option
 def command(
@@ -40,7 +44,7 @@ def command(
 ) -> None:
     """Show each transform's verdict and evidence, known issues, advice, and each shipped release's verdict.
 
-    NAME is an operator in any spelling, an ATen kernel, a pasted error, warning or traceback, or `-` to read one from stdin.
+    NAME is an operator in any spelling, an ATen kernel, a pasted error, warning or traceback, or `-` for stdin.
     """
     operators = OperatorSet.from_settings(settings)
     if repro and operators.workspace.evidence == "declared":

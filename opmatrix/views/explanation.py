@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from opmatrix.analysis.explanation import CellEvidence, DeclarationNote, ExemptionNote, Explanation, OperatorEvidence, OpInfoNote
+from opmatrix.analysis.explanation import (
+    CellEvidence,
+    DeclarationNote,
+    ExemptionNote,
+    Explanation,
+    OperatorEvidence,
+    OpInfoNote,
+)
 from opmatrix.analysis.phrases import describe_verdict
 from opmatrix.model.advice import UNTRIED
 from opmatrix.model.causes import Cause
@@ -15,7 +22,23 @@ from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import first_few
 from opmatrix.views.advice import with_code
 from opmatrix.views.layout import page_text
-from opmatrix.views.page import Block, Bullets, Code, Column, Facts, Item, Listing, Page, Paragraph, Section, Style, Styled, Table, Text, lines
+from opmatrix.views.page import (
+    Block,
+    Bullets,
+    Code,
+    Column,
+    Facts,
+    Item,
+    Listing,
+    Page,
+    Paragraph,
+    Section,
+    Style,
+    Styled,
+    Table,
+    Text,
+    lines,
+)
 from opmatrix.views.repro import repro_scripts as repro_scripts
 from opmatrix.views.wording import CAUSE_MEANINGS, describe_count, describe_share
 
@@ -37,7 +60,9 @@ def explanation_page(explanation: Explanation) -> Page:
     blocks += [_cell_block(name, cell, common) for name, cell in operator.cells.items()]
     blocks += [_cell_advice(operator, explanation.advice if explanation.obstacle else ()), *_release_blocks(operator)]
     if any(failure.repro for failure in operator.failures):
-        blocks.append(Paragraph("Add --repro for a script that shows each failure, and --format markdown for a bug report."))
+        blocks.append(
+            Paragraph("Add --repro for a script that shows each failure, and --format markdown for a bug report.")
+        )
     return Page(("Explanation of ", Code(operator.name)), blocks)
 
 
@@ -51,7 +76,7 @@ def _question_blocks(explanation: Explanation) -> Iterator[Block]:
     if others := explanation.other_kernels:
         yield Paragraph(f"The text also names {first_few(others, _CANDIDATES_SHOWN)}. Ask about each by its name.")
     rows = [
-        [row, f"it failed so under {', '.join(transforms)}" if transforms else "by its name"]
+        [row, f"seen under {', '.join(transforms)}" if transforms else "by its name"]
         for row, transforms in explanation.candidates.items()
     ]
     hidden = len(rows) - _CANDIDATES_SHOWN

@@ -1,6 +1,6 @@
 """An operator's measured failures as scripts, and as a bug report."""
 
-from opmatrix.analysis.explanation import Explanation, FailureEvidence, OperatorEvidence
+from opmatrix.analysis.explanation import CellEvidence, Explanation, FailureEvidence, OperatorEvidence
 from opmatrix.model.causes import Cause
 from opmatrix.system.text import one_line
 from opmatrix.views.page import Code, Facts, Listing, Page, Paragraph, Section
@@ -25,20 +25,13 @@ def bug_report(explanation: Explanation, operator: OperatorEvidence) -> Page:
     """A section for each failure, whole enough to be filed by itself."""
     sections = []
     for failure, transforms in _selected(operator):
-        releases = operator.cells[transforms[0]].releases
-        outcomes = [
-            f"{version} {'fails' if (verdict.issues if failure.trigger else not verdict.support) else 'passes'}"
-            for version, verdict in releases.items()
-            if verdict and (failure.trigger or verdict.cause in (failure.cause, Cause.PASSED))
-            if not failure.trigger or any(issue.trigger == failure.trigger for issue in verdict.issues)
-        ]
         expected, actual = _expected_and_actual(failure)
         versions = [
             ("torch", Code(explanation.torch)),
             ("commit", Code(explanation.commit)),
             ("platform", explanation.platform),
             ("device", explanation.device),
-            ("releases", outcomes and f"{', '.join(outcomes)} (on the CPU)" or ""),
+            ("releases", _releases(failure, operator.cells[transforms[0]])),
         ]
         blocks = [
             Listing(failure.repro or _NO_SCRIPT),
@@ -50,13 +43,26 @@ def bug_report(explanation: Explanation, operator: OperatorEvidence) -> Page:
 
 
 def _selected(operator: OperatorEvidence) -> list[tuple[FailureEvidence, list[str]]]:
-    pairs = [(failure, [name for name in failure.transforms if name in operator.cells]) for failure in operator.failures]
+    pairs = [
+        (failure, [name for name in failure.transforms if name in operator.cells]) for failure in operator.failures
+    ]
     return [(failure, transforms) for failure, transforms in pairs if transforms]
 
 
 def _headline(failure: FailureEvidence, transforms: list[str]) -> str:
     trigger = f", with {failure.trigger}" if failure.trigger else ""
     return f"under {', '.join(transforms)}{trigger}: {CAUSE_MEANINGS[failure.cause]}"
+
+
+def _releases(failure: FailureEvidence, cell: CellEvidence) -> str:
+    outcomes = []
+    for version, verdict in cell.releases.items():
+        issues = [(issue.cause, issue.trigger) for issue in verdict.issues] if verdict else []
+        if verdict and (failure.cause, failure.trigger) in [(verdict.cause, ""), *issues]:
+            outcomes.append(f"{version} fails")
+        elif verdict and verdict.support and not failure.trigger:
+            outcomes.append(f"{version} passes")
+    return f"{', '.join(outcomes)} (on the CPU)" if outcomes else ""
 
 
 def _expected_and_actual(failure: FailureEvidence) -> tuple[str | Code, str | tuple[str | Code, ...]]:

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.model.records import Declaration
-from tests.builders import opinfo, write_snapshot
+import opmatrix
+from opmatrix.model.causes import Cause
+from opmatrix.model.records import Declaration, Failure, Measurement
+from tests.builders import failed, opinfo, write_snapshot
 
 pytestmark = pytest.mark.usefixtures("releases")
 
@@ -33,11 +35,11 @@ def test_every_piece_of_evidence_and_each_release(view):
         view("explain", "torch.cdist", "--transforms", "vmap,jvp"),
         """\
 cdist
-  APIs       torch.cdist
-  usage      80 by PyTorch's GitHub count, 8.0% of all
-  OpInfo     cdist from op_db; claims supports_autograd
-  rests on   torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the
-             OpInfos and test_ops.py.
+  APIs      torch.cdist
+  usage     80 by PyTorch's GitHub count, 8.0% of all
+  OpInfo    cdist from op_db; claims supports_autograd
+  rests on  torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the
+            OpInfos and test_ops.py.
 
 vmap (batching, by any means): Yes
   measured   Yes: 3 samples in float32: 3 passed.
@@ -50,6 +52,11 @@ jvp (forward mode): No (raises)
   kernels    aten::_cdist_forward
   declared   No (no_forward_ad): The OpInfo of cdist has supports_autograd without supports_forward_ad.
 
+Advice
+  - jvp
+    - Use reverse mode: jacrev for jacfwd, and jacrev(jacrev(f)) for hessian(f). Or write the operator out with simpler
+      ones.
+
 In each shipped torch release, measured on the CPU, exemptions aside:
 transform  2.9.0        2.10.0  2.11.0
 vmap       Yes          Yes     No (crash)
@@ -58,7 +65,7 @@ jvp        No (raises)  Yes     Yes
 Regressed in 2.11.0: vmap.
 Fixed in 2.10.0: jvp.
 
-Add --repro for a script that shows each measured No.
+Add --repro for a script that shows each failure, and --format markdown for a bug report.
 """,
     )
 
@@ -69,15 +76,19 @@ def test_a_pasted_warning(view):
         """\
 The kernel is aten::histc. The kernel has no batching rule, so vmap runs it once a sample: slow, but not an error.
 
+Advice (not tried on your code)
+  - Where this call takes much of the time, compute the same values with other operators, or call it on the whole batch
+    outside vmap.
+
 may come from  why
-histc          its runs met it under fast_vmap
+histc          seen under fast_vmap
 
 histc
-  APIs       torch.histc
-  usage      40 by PyTorch's GitHub count, 4.0% of all
-  OpInfo     histc from op_db; claims no autograd
-  rests on   torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the
-             OpInfos and test_ops.py.
+  APIs      torch.histc
+  usage     40 by PyTorch's GitHub count, 4.0% of all
+  OpInfo    histc from op_db; claims no autograd
+  rests on  torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the
+            OpInfos and test_ops.py.
 
 fast_vmap (batching without the per-sample fallback): No (fallback)
   measured   No (fallback): torch.histc(float32[3]): fell back for aten::histc
@@ -89,7 +100,7 @@ In each shipped torch release, measured on the CPU, exemptions aside:
 transform  2.9.0          2.10.0         2.11.0
 fast_vmap  No (fallback)  No (fallback)  No (fallback)
 
-Add --repro for a script that shows each measured No.
+Add --repro for a script that shows each failure, and --format markdown for a bug report.
 """,
     )
 
@@ -100,7 +111,7 @@ def test_inactive_declarations_are_shown_as_such(view):
 
 def test_an_exemption_shows_its_place_and_what_it_hides(view):
     text = view("explain", "nonzero", "--transforms", "vmap")
-    assert "vmap (batching, by any means): Yes (exempt)" in text
+    assert "exemption  by design: " in text
     assert "(exemptions.toml:" in text
     assert "measured   No (raises): torch.nonzero" in text
 
@@ -229,4 +240,167 @@ def test_what_holds_for_every_transform_is_said_once(cli, tmp_path):
     opinfos = [opinfo("cat", decorators=(Declaration("other", "cat", "", reason="skipCPUIfNoLapack"),))]
     text = cli("explain", "cat", "--snapshot", write_snapshot(tmp_path / "s.json", {"cat": {}}, opinfos=opinfos)).stdout
     assert text.count("No test files were read") == text.count("skipCPUIfNoLapack") == 1
-    assert "  no skip    other for cat" in text
+    assert "  no skip   other for cat" in text
+
+
+ITEM = "RuntimeError: vmap: It looks like you're calling .item() on a Tensor. We don't support vmap over calling .item() on a Tensor"
+PYTHON_STYLE = f"""Traceback (most recent call last):
+  File "/home/a b/train.py", line 30, in <module>
+    vmap(step)(x.narrow(0, 0, 2))
+  File "/env/lib/python3.11/site-packages/torch/_functorch/apis.py", line 208, in wrapped
+    return vmap_impl(
+  File "/home/a b/train.py", line 12, in step
+    return model(x)
+           ^^^^^^^^
+  File "/env/lib/python3.11/site-packages/nets/layers.py", line 7, in forward
+    return x / float(x.max())
+{ITEM}
+"""
+IPYTHON_STYLE = f"""\x1b[0;31mRuntimeError\x1b[0m                              Traceback (most recent call last)
+Cell In[3], line 5
+----> 5 vmap(step)(x)
+
+File /env/site-packages/torch/_functorch/apis.py:208, in vmap.<locals>.wrapped(*args, **kwargs)
+--> 208     return vmap_impl(
+
+Cell In[2], line 12, in step(x)
+     11 def step(x):
+---> 12     return model(x)
+
+{ITEM}
+"""
+PYTEST_STYLE = f"""tests/test_net.py:12: in step
+    return model(x)
+/env/site-packages/torch/nn/modules/module.py:1775: in _call_impl
+    return forward_call(*args, **kwargs)
+E   {ITEM}
+"""
+
+
+@pytest.fixture
+def ask_about(cli, tmp_path):
+    def ask(cells, *arguments, **snapshot):
+        return cli("explain", *arguments, "--snapshot", write_snapshot(tmp_path / "s.json", cells, **snapshot)).stdout
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("log", "where"),
+    [
+        (PYTHON_STYLE, "/home/a b/train.py:12"),
+        ("".join(f"[rank0]: {line}\n" for line in PYTHON_STYLE.splitlines()), "/home/a b/train.py:12"),
+        (IPYTHON_STYLE, "In[2]:12"),
+        (PYTEST_STYLE, "tests/test_net.py:12"),
+    ],
+)
+def test_a_traceback_names_the_users_line_and_no_operator_that_shares_its_text(ask_about, log, where):
+    answer = json.loads(ask_about({"narrow": {"vmap": failed(message=ITEM)}}, log, "--format", "json"))
+    assert (answer["where"], answer["source"]) == (where, "return model(x)")
+    assert (answer["operator"], answer["candidates"]) == (None, {})
+    assert "Keep the value a tensor" in answer["advice"][0]
+
+
+def test_a_shared_message_needs_the_call_to_name_an_operator(ask_about):
+    cells = {name: {"vmap": failed(message=ITEM)} for name in ("narrow", "index_reduce")}
+    assert json.loads(ask_about(cells, ITEM, "--format", "json"))["candidates"] == {}
+    log = PYTHON_STYLE.replace("x / float(x.max())", "x.exp().narrow(0, start, 2)")
+    assert json.loads(ask_about(cells, log, "--format", "json"))["candidates"] == {"narrow": ["vmap"]}
+
+
+def test_a_captured_write_does_not_point_to_others_that_use_the_kernel(ask_about):
+    message = (
+        "RuntimeError: attempted to call in-place operation (aten::add_.Tensor) that would mutate a captured Tensor."
+    )
+    text = ask_about({"nn.BatchNorm1d": {"vjp": failed(message=message, kernels=["aten::add_.Tensor"])}}, message)
+    assert "BatchNorm" not in text
+    assert "an argument of the function" in text
+
+
+def test_an_unknown_error_under_a_transform_still_gets_its_line(view):
+    text = view("explain", PYTHON_STYLE.replace(ITEM, "KeyError: 'bias'"))
+    assert "train.py:12" in text
+    assert "no particular advice" in text
+
+
+def test_the_api_takes_an_exception(small):
+    def step():
+        raise RuntimeError(ITEM)
+
+    with pytest.raises(RuntimeError) as caught:
+        step()
+    explanation = opmatrix.explain(caught.value, snapshot=small)
+    assert "raise RuntimeError(ITEM)" in explanation
+    assert "Keep the value a tensor" in explanation.advice[0]
+
+
+def with_issues():
+    wrong = Failure(
+        Cause.WRONG_RESULT, "misses", "cat(a)", repro="print(1)", trigger="zero", expected="1.0", actual="nan"
+    )
+    raises = Failure(Cause.RAISES, "RuntimeError: no", "cat(b)", repro="print(2)", trigger="zero_dim")
+    return {
+        "cat": {
+            "vmap": Measurement(passed=1, edges=True, issues=(raises,)),
+            "jvp": Measurement(passed=1, edges=True, issues=(wrong,)),
+            "jvpjvp": failed("wrong_result", "is off", call="cat(c)"),
+        }
+    }
+
+
+def test_known_issues_lead_with_wrong_results_from_any_column(ask_about):
+    text = ask_about(with_issues(), "cat", "--transforms", "vmap")
+    assert_expected_inline(text.split("\n\n")[1], """\
+Known issues
+  - Runs, and silently gives a wrong result under jvp, with an exact zero in the input
+    - cat(a): misses
+  - Runs, and silently gives a wrong result under jvpjvp, with an ordinary call
+    - cat(c): is off
+  - Raises an error under vmap, with a 0-d tensor
+    - cat(b): RuntimeError: no""")
+
+
+def test_a_bug_report(ask_about):
+    assert_expected_inline(
+        ask_about(with_issues(), "cat", "--transforms", "jvp", "--repro", "--format", "markdown"), """\
+# `cat` under jvp, with an exact zero in the input: runs, and silently gives a wrong result
+
+```python
+print(1)
+```
+
+- Call: `cat(a)`
+- Expected: `1.0`
+- Actual: `nan` (misses)
+
+## Versions
+
+- Torch: `2.99.0+cpu`
+- Commit: `c0ffeec0ffeec0ffeec0ffeec0ffeec0ffeec0de`
+- Platform: Linux x86_64
+- Device: cpu
+"""
+    )
+    assert "# Expected: 1.0\n# Actual: nan\nprint(1)" in ask_about(with_issues(), "cat", "--repro")
+    assert "give --transforms jvp,jvpjvp,vmap" in ask_about(with_issues(), "cat", "--transforms", "grad", "--repro")
+
+
+def test_a_polyfill_is_offered_only_where_it_was_measured_to_work(ask_about):
+    no_formula = failed(
+        message="Trying to use forward AD with _cdist_forward that does not support it",
+        kernels=["aten::_cdist_forward"],
+    )
+    cells = {"cdist": {"jvp": no_formula, "vmap": failed()}}
+    polyfilled = {"cdist": {"jvp": Measurement(passed=1, rules=("cdist",)), "vmap": failed()}}
+    answer = json.loads(ask_about(cells, TRACEBACK, "--format", "json", polyfilled=polyfilled))
+    assert "`opmatrix.polyfill()`" in answer["advice"][0]
+    assert [name for name, cell in answer["operator"]["cells"].items() if cell["polyfills"]] == ["jvp"]
+    assert ask_about(cells, "cdist", polyfilled=polyfilled).count("works with opmatrix.polyfill()") >= 1
+    assert "polyfill" not in ask_about(cells, "cdist")
+
+
+def test_a_dropped_derivative_warns(ask_about):
+    cells = {"special.bessel_j0": {"vjp": Measurement(not_differentiable=1, drops_derivative=True)}}
+    text = " ".join(ask_about(cells, "special.bessel_j0", "--transforms", "grad").split())
+    assert "silently gives 0" in text
+    assert "supply it with an" in text
