@@ -3,13 +3,36 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from opmatrix.internals.functorch import enable_fallback_warnings
 from opmatrix.model.causes import Cause
-from opmatrix.model.messages import classify
+from opmatrix.model.messages import brief, classify
+from opmatrix.system.errors import OpmatrixError
+
+T = TypeVar("T")
+
+
+class OutOfMemory(OpmatrixError):
+    """Says nothing about a transform, so it passes through everything that takes an error for a result."""
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    if isinstance(error, OutOfMemory):
+        raise error
+    if isinstance(error, MemoryError) or classify(str(error)).cause is Cause.OUT_OF_MEMORY:
+        raise OutOfMemory(f"memory ran out: {brief(error)}") from error
+
+
+def attempt(function: Callable[..., T], *args: Any) -> T | None:
+    """None where a reference cannot be had, such as a second derivative that autograd lacks."""
+    try:
+        return function(*args)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return None
 
 
 @dataclass(frozen=True)
@@ -48,6 +71,8 @@ def observe(call: Callable[[], Any]) -> Observation:
         run = _Hosted(call)
     if run.error is not None and not isinstance(run.error, Exception):
         raise run.error
-    diagnoses = map(classify, dict.fromkeys(str(warning.message) for warning in caught))
-    kernels = (each.kernel for each in diagnoses if each.cause is Cause.FALLBACK and each.kernel)
+    if run.error is not None:
+        raise_if_out_of_memory(run.error)
+    classified = map(classify, dict.fromkeys(str(warning.message) for warning in caught))
+    kernels = (kernel for cause, kernel in classified if cause is Cause.FALLBACK and kernel)
     return Observation(run.value, run.error, tuple(dict.fromkeys(kernels)))

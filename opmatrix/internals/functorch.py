@@ -1,5 +1,7 @@
-"""The switches of vmap's fallback."""
+"""The switches of vmap's fallback, and the state that transforms keep."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -21,3 +23,33 @@ def enable_fallback_warnings() -> None:
 
 def enable_fallback() -> None:
     require(FALLBACK_SWITCH, feature="reproducing a fallback")(True)
+
+
+@contextlib.contextmanager
+def clean_compiler_state(enabled: bool = True) -> Iterator[None]:
+    """Compile afresh, and afterwards close the transforms that a failed compile left open."""
+    if not enabled:
+        yield
+        return
+    import torch
+
+    feature = "compile as a transform"
+    depth = require("torch._C._functorch.get_dynamic_layer_stack_depth", feature)()
+    forward_ad, eager = torch.autograd.forward_ad, require("torch._functorch.eager_transforms", feature)
+    dual_level, jvp_nesting = forward_ad._current_level, eager.JVP_NESTING
+    hooks_disabled = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    forward_enabled, grad_enabled = torch._C._is_fwd_grad_enabled(), torch.is_grad_enabled()
+    inplace_allowed = torch._C._functorch.get_inplace_requires_grad_allowed()
+    require("torch._dynamo.reset", feature)()
+    try:
+        yield
+    finally:
+        torch._C._functorch.set_inplace_requires_grad_allowed(inplace_allowed)
+        require("torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", feature)(depth)
+        while forward_ad._current_level > dual_level:
+            forward_ad.exit_dual_level()
+        eager.JVP_NESTING = jvp_nesting
+        if hooks_disabled is None:
+            torch._C._autograd._saved_tensors_hooks_enable()
+        torch._C._set_fwd_grad_enabled(forward_enabled)
+        torch.set_grad_enabled(grad_enabled)

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from opmatrix.model.causes import Cause
+from opmatrix.model.reasons import Reason
 
 ACCELERATOR = "<accelerator>"
 """Among a declaration's devices: every device but the CPU."""
@@ -151,6 +152,8 @@ class Catalog(Record, frozen=True):
     """The test suite's switches on this build, such as TEST_WITH_ROCM."""
     github_torch: tuple[tuple[str, int], ...]
     github_functional: tuple[tuple[str, int], ...]
+    composite_kernels: tuple[str, ...] = ()
+    """Those that are written in terms of others, and so often need only a decomposition."""
 
 
 class FoundTest(Record, frozen=True):
@@ -230,6 +233,10 @@ class Measurement(Record, frozen=True):
     """Autograd takes the output for a constant, although finite differences show that it is not."""
     rules: tuple[str, ...] = ()
     """The polyfill rules that ran."""
+    reason: Reason | None = None
+    """The code behind `note`."""
+    suite: tuple[str, ...] | None = None
+    """What PyTorch's own test checks beyond the probe and would fail on. None when that was not looked at."""
 
 
 class ProbeSettings(Record, frozen=True):

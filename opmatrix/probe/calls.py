@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from opmatrix.engine.naming import api_name
 from opmatrix.engine.nested import named_tensors, tensors_in, with_tensors
-from opmatrix.probe.spelling import SpellTensor, spell, spell_arguments, spell_tensor, tensor_type
+from opmatrix.engine.spelling import SpellTensor, spell, spell_arguments, spell_tensor, tensor_type
 
 
 class Source(NamedTuple):

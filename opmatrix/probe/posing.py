@@ -17,7 +17,7 @@ from opmatrix.internals.tensors import write_count
 from opmatrix.probe.calls import Call, tensor_paths
 from opmatrix.probe.problem import Problem, Tensors
 from opmatrix.probe.samples import Sample
-from opmatrix.probe.spelling import spell_tuple
+from opmatrix.engine.spelling import spell_tuple
 
 _ALLOCATOR = re.compile(
     r"torch\.(?:Tensor\.|ops\.aten\.)?(?:(?:new_)?empty(?:_like|_strided|_permuted)?|(?P<resizes>resize(?:_as)?_))(?:\.\w+)?"

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch.func import jvp, vjp, vmap
 
-from opmatrix.probe.spelling import spell_tuple
+from opmatrix.engine.spelling import spell_tuple
 
 Tensors = tuple[torch.Tensor, ...]
 Randomness = Literal["error", "different"]

@@ -13,7 +13,7 @@ from opmatrix.internals.functorch import FALLBACK_SWITCH, enable_fallback
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import classify
 from opmatrix.probe.problem import Problem
-from opmatrix.probe.spelling import Fidelity, spell_tensor, spell_tuple
+from opmatrix.engine.spelling import Fidelity, spell_tensor, spell_tuple
 
 Mode = Literal["forward", "reverse"]
 Script = Callable[[Fidelity], str]

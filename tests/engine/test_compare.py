@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opmatrix.engine.compare import central_difference, compare
+from opmatrix.engine.compare import compare
 
 NAN = float("nan")
 
@@ -17,7 +17,8 @@ def double(*values):
         (double(1.0002), double(1), "UNCLEAR"),
         (double(1.05), double(1), "DIFFERENT"),
         (double(1.05).float(), double(1).float(), "UNCLEAR"),
-        (double(9).half(), double(1).half(), "UNCLEAR"),
+        (double(1.3).half(), double(1).half(), "UNCLEAR"),
+        (double(9).half(), double(1).half(), "DIFFERENT"),
         (double(NAN), double(1), "DIFFERENT"),
         (double(1), double(NAN), "UNCLEAR"),
         (double(NAN), double(NAN), "UNCLEAR"),
@@ -30,8 +31,3 @@ def double(*values):
 )
 def test_agreement(actual, expected, agreement):
     assert compare([actual], [expected]).agreement.name == agreement
-
-
-def test_central_difference():
-    (slope,) = central_difference(lambda x: [x**3], [double(2)], [double(0.5)], 1e-6)
-    assert slope.item() == pytest.approx(6)

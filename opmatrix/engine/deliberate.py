@@ -1,0 +1,209 @@
+"""Whether a function asks for a gradient that is not its derivative, so that finite differences do not apply."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opmatrix.engine.compare import identical
+from opmatrix.engine.derivative_steps import inexact
+from opmatrix.engine.directions import directions, tangents_at
+from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in
+from opmatrix.engine.observe import attempt
+from opmatrix.engine.precision import is_inexact
+from opmatrix.engine.problem import Problem, merged
+
+_CUTS = frozenset({"detach", "detach_", "data", "tensor", "new_tensor", "requires_grad_", "__deepcopy__"})
+_LEAVES_TORCH = frozenset({"item", "tolist", "numpy", "__float__", "__complex__", "__array__", "register_hook"})
+_RESCALING_OPTIONS = ("padding_idx", "scale_grad_by_freq", "max_norm")
+CustomForward = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+
+
+def call_name(function: Any) -> str:
+    """The name of what a mode was handed; for a property's getter, the property's."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
+def redefines_gradient(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether a call of torch's own leaves autograd, or has a gradient that is documented not to be its derivative."""
+    rescales = any(kwargs.get(option) is not None and kwargs[option] is not False for option in _RESCALING_OPTIONS)
+    return rescales or name in _LEAVES_TORCH or "fake_quant" in name
+
+
+@contextlib.contextmanager
+def seeing_custom_functions(on_forward: CustomForward) -> Iterator[None]:
+    """Hands each `autograd.Function` that runs to `on_forward(cls, args, kwargs, run)`.
+
+    No mode sees `Function.apply`, and callers keep bound copies of it. But `forward` is looked up anew.
+    """
+
+    def seen(cls: Any, forward: Callable[..., Any]) -> Any:
+        @functools.wraps(forward)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            given = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
+            return on_forward(cls, given, kwargs, lambda: forward(*args, **kwargs))
+
+        return staticmethod(noting)
+
+    classes = list(dict.fromkeys(_subclasses(torch.autograd.Function)))
+    own = [vars(cls).get("forward") for cls in classes]
+    replacements = [seen(cls, cls.forward) for cls in classes]
+    try:
+        for cls, replacement in zip(classes, replacements, strict=True):
+            cls.forward = replacement
+        yield
+    finally:
+        for cls, original in zip(classes, own, strict=True):
+            if original is not None:
+                cls.forward = original
+            elif "forward" in vars(cls):
+                del cls.forward
+
+
+def _subclasses(base: Any) -> Iterator[Any]:
+    for cls in base.__subclasses__():
+        yield cls
+        yield from _subclasses(cls)
+
+
+def has_surrogate_gradient(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether a custom function is of a kind whose gradient is not meant to be its derivative.
+
+    Those return their input (gradient reversal), are steps (quantisers), or pass the gradient straight through.
+    """
+    tensors = distinct_tensors((args, kwargs))
+
+    def outputs_at(values: list[Tensor]) -> Sequence[Tensor]:
+        positional, keywords = substituted((args, kwargs), tensors, values)
+        return inexact(tensors_in(function(*positional, **keywords)))
+
+    def test() -> bool:
+        leaves = [tensor.detach().requires_grad_(is_inexact(tensor)) for tensor in tensors]
+        outputs = outputs_at([leaf.clone() for leaf in leaves])
+        nudged = outputs_at([leaf * (1 + _nudge(leaf)) if is_inexact(leaf) else leaf for leaf in leaves])
+        steady = torch.cat([(one == other)[one != 0] for one, other in zip(outputs, nudged, strict=True)])
+        returns_input = all(any(identical(output, leaf) for leaf in leaves) for output in outputs)
+        if returns_input or not steady.float().mean() < 0.9 or not all(output.requires_grad for output in outputs):
+            return True
+        weights = directions(outputs[:1])
+        tracked = [leaf for leaf in leaves if leaf.requires_grad]
+        gradients = torch.autograd.grad(outputs[:1], tracked, weights, allow_unused=True)
+        return any(gradient is not None and identical(gradient, weights[0]) for gradient in gradients)
+
+    with torch.enable_grad():
+        return attempt(test) is True
+
+
+def _nudge(tensor: Tensor) -> float:
+    return max(1e-4, 2 * torch.finfo(tensor.dtype).eps)
+
+
+class _Cut(NamedTuple):
+    """A value that depends on the inputs, and that autograd takes for a constant."""
+
+    name: str
+    tensor: Tensor
+    value: Tensor
+
+
+class _Scan(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.redefined = ""
+        self.cuts: list[_Cut] = []
+        self.used: set[int] = set()
+        self.customs: list[tuple[str, Any, Any, Any]] = []
+        self.calls = 0
+        self._in_custom = False
+
+    def custom(self, cls: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        nested, self._in_custom = self._in_custom, True
+        try:
+            if not nested and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+                self.customs.append((f"{cls.__name__}.apply", cls.apply, args, kwargs))
+            return run()
+        finally:
+            self._in_custom = nested
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._in_custom:
+            return func(*args, **kwargs)
+        name, tensors = call_name(func), tensors_in((args, kwargs))
+        is_followed = any(tensor.requires_grad for tensor in tensors)
+        if is_followed and redefines_gradient(name, kwargs):
+            self.redefined = self.redefined or name
+        elif inspect.isfunction(func) and func.__module__ == "torch.nn.functional" and _REDISPATCH:
+            with self:  # some of these clamp under no_grad
+                return _REDISPATCH(func, types, args, kwargs)
+        is_custom = getattr(func, "namespace", "aten") != "aten"
+        result = self.custom_operator(func, args, kwargs) if is_custom else func(*args, **kwargs)
+        outputs = inexact(tensors_in(result))
+        if outputs:
+            self.used.update(id(cut.tensor) for cut in self.cuts if any(cut.tensor is tensor for tensor in tensors))
+        if is_followed and outputs:
+            self.calls += 1
+            constants = [output for output in outputs if not output.requires_grad]
+            if not torch.is_grad_enabled() and name.endswith("_") and not name.endswith("__"):
+                self.redefined = self.redefined or "no_grad"
+            elif not torch.is_grad_enabled() or name in _CUTS or len(constants) < len(outputs):  # or statistics
+                label = name if torch.is_grad_enabled() else "no_grad"
+                self.cuts += [_Cut(label, output, output.clone()) for output in constants]
+        return result
+
+    def custom_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        self.customs.append((str(operator), operator, args, kwargs))
+        nested, self._in_custom = self._in_custom, True
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            self._in_custom = nested
+
+
+_REDISPATCH = getattr(torch.overrides, "redispatch_function", None)
+
+
+def _scan(problem: Problem, wrt: Sequence[int], primals: Sequence[Tensor]) -> _Scan:
+    scan = _Scan()
+    with torch.enable_grad():
+        tracked = [primal.detach().requires_grad_().clone() for primal in primals]
+
+        def scanned(*inputs: Tensor) -> Any:
+            with seeing_custom_functions(scan.custom), scan:
+                return problem.function(*inputs)
+
+        scan.used.update(map(id, problem.evaluate(scanned, merged(problem.inputs, wrt, tracked))))
+    return scan
+
+
+class Intent(NamedTuple):
+    overridden_by: str = ""
+    """The first call that cuts or redefines the gradient, such as `detach`; empty if none does."""
+    is_composite: bool = False
+    """Whether the function chains several calls."""
+
+
+def gradient_intent(plain: Problem, wrt: Sequence[int]) -> Intent:
+    def look() -> Intent:
+        primals = [plain.inputs[index] for index in wrt]
+        here = _scan(plain, wrt, primals)
+        composite = here.calls + len(here.customs) > 1
+        surrogates = (name for name, *call in here.customs if has_surrogate_gradient(*call))
+        if name := here.redefined or next(surrogates, ""):
+            return Intent(name, composite)
+        # A cut matters only if its value is used, and moves with the inputs: the sign of `slogdet` does not.
+        used = [index for index, cut in enumerate(here.cuts) if id(cut.tensor) in here.used]
+        moved = [x + _nudge(x) * v for x, v in zip(primals, tangents_at(primals), strict=True)]
+        there = attempt(_scan, plain, wrt, moved) if used else None
+        for index in used:
+            if not there or index >= len(there.cuts) or not identical(here.cuts[index].value, there.cuts[index].value):
+                return Intent(here.cuts[index].name, composite)
+        return Intent("", composite)
+
+    return attempt(look) or Intent()

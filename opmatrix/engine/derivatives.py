@@ -1,0 +1,245 @@
+"""Judging a derivative. Finite differences decide, since they share no rule with it at any order."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from opmatrix.engine import doubts
+from opmatrix.engine.compare import DOUBLE, all_finite, compare_types, compare_values, tolerance_for
+from opmatrix.engine.deliberate import Intent, gradient_intent
+from opmatrix.engine.derivative_steps import Derivative, Jacobian, inexact
+from opmatrix.engine.direct import PRIMAL, Check, Pair, Runner, accuse, is_plainly_equal, judge_directly
+from opmatrix.engine.directions import directions, keeping_structure
+from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
+from opmatrix.engine.observe import attempt
+from opmatrix.engine.precision import widen
+from opmatrix.engine.problem import Problem, Result, Tensors, merged
+from opmatrix.engine.references import STEPS, Differences, by_autograd
+from opmatrix.engine.spelling import spell_tuple
+from opmatrix.engine.steps import spell_call
+from opmatrix.engine.trial import Trial, parts_of
+from opmatrix.model.reasons import Reason, Reference
+
+_COARSE_STEP = 2e-2
+
+
+def judge_derivative(problem: Problem, result: Result, runner: Runner) -> Judgement:
+    step, inner = parts_of(problem)
+    primal = judge_directly(problem, result, PRIMAL, runner)
+    if primal.status is Status.WRONG:
+        return primal
+    if not (types := compare_types(result.outputs, problem.templates)).same:
+        expected = spell_tuple([f"torch.empty({tuple(t.shape)}, dtype={t.dtype})" for t in problem.templates])
+        mismatch = Mismatch(problem, Reference.PLAIN_RUN, types, "derivative")
+        return accuse(
+            mismatch, lambda: [*_expected_types(problem, expected), f"actual = {spell_call(problem)}"], DOUBLE
+        )
+    if not all(any(tensor.numel() for tensor in side) for side in (step.primals(inner), inexact(inner.outputs))):
+        return inconclusive(Reason.EMPTY)
+    if not problem.has_values:
+        return passed(reason=Reason.TYPES_ONLY)
+    if primal.reason in (Reason.RANDOM, Reason.NOT_REPEATABLE):
+        return primal
+    return _judge_values(Trial(problem, result.outputs, step.tangents(problem)), result, runner)
+
+
+def _expected_types(problem: Problem, literal: str) -> list[str]:
+    step, inner = parts_of(problem)
+    if isinstance(step, Jacobian):
+        return [f"expected = {literal}"]
+    return [f"expected = {spell_call(inner) if step.is_forward else spell_tuple(step.spell_primals(inner))}"]
+
+
+def _autograd_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
+    step, inner = parts_of(problem)
+    cotangents = step.cotangents(problem)
+    pulled = step.pulled(result.outputs, step.primals(inner), cotangents)
+    assert pulled is not None
+    yield Pair(pulled, by_autograd(inner, step.indices(inner), cotangents), problem)
+
+
+_AUTOGRAD = Check(Reference.AUTOGRAD, "gradient", _autograd_pairs, lambda problem: [])
+
+
+def _judge_values(narrow: Trial, result: Result, runner: Runner) -> Judgement:
+    problem = narrow.problem
+    agreed: tuple[Reference, ...] = ()
+    if not runner.search and narrow.autograd is not None:
+        if narrow.against_autograd().same:
+            agreed = (Reference.AUTOGRAD,)
+        elif not narrow.step.is_forward:
+            # Both run the same formulas, so here not even a deliberate gradient may differ.
+            unscripted = problem.at(problem.inputs, replace(problem.plain, source=None))
+            if (direct := judge_directly(unscripted, result, _AUTOGRAD, runner)).status is Status.WRONG:
+                return direct
+        vars(narrow).pop("autograd")  # as large as the model
+    inner = narrow.inner.in_double() or narrow.inner
+    step = STEPS[tolerance_for(*inner.inputs, *inner.plain.outputs)][0]
+    if is_plainly_equal(narrow.against(Differences(inner, narrow.wrt, narrow.tangents, step).central), runner):
+        purpose = "" if agreed or runner.search or narrow.autograd is None else _overridden_by(narrow)
+        return passed(*agreed, Reference.DIFFERENCES, reason=Reason.MODES_DIFFER if purpose else None, detail=purpose)
+    wide = _in_double(narrow, runner)
+    judgement = _settle(wide, runner)
+    if judgement.status is Status.WRONG:
+        return judgement
+    judgement = replace(judgement, references=tuple(dict.fromkeys((*agreed, *judgement.references))))
+    if wide is narrow or judgement.status is not Status.PASSED or judgement.reason is Reason.UNSTEADY:
+        return judgement
+    return _against_double(narrow, wide) or judgement
+
+
+def _in_double(narrow: Trial, runner: Runner) -> Trial:
+    wide = narrow.problem.in_double()
+    result = runner.result_of(wide) if wide is not narrow.problem else None
+    if wide is None or result is None:
+        return narrow
+    own = narrow.step.tangents(wide) if narrow.step.along(wide, ()) is not wide else tuple(map(widen, narrow.tangents))
+    return Trial(wide, result.outputs, own)
+
+
+def _against_double(narrow: Trial, wide: Trial) -> Judgement | None:
+    """The dtype picks the kernel, so a pass in double precision does not excuse a gross miss at the dtype in use."""
+    problem = narrow.problem
+    miss = compare_values(narrow.outputs, wide.outputs, narrow.tolerance)
+    if not miss.different or problem.is_random:
+        return None
+    levels = (problem.plain, narrow.inner)
+    if any(doubts.loses_precision(level, miss) for level in levels) or doubts.is_sensitive(problem, miss):
+        return passed(Reference.DIFFERENCES, reason=Reason.ROUNDING)
+    if doubt := doubts.arbitrary_result(narrow.inner):
+        return inconclusive(doubt)
+    inputs = spell_tuple(list(problem.names))
+    ending = [f"actual = {spell_call(problem)}", f"expected = {problem.entry}(*map(double, {inputs}))"]
+    return accuse(Mismatch(problem, Reference.DOUBLE, miss, "derivative"), lambda: ending, narrow.tolerance)
+
+
+def _retried(trial: Trial, problem: Problem, tangents: Tensors, runner: Runner) -> Trial | None:
+    along = trial.step.along(problem, tangents)
+    if along is trial.problem:
+        return Trial(along, trial.outputs, tangents)
+    result = runner.result_of(along)
+    return Trial(along, result.outputs, tangents) if result else None
+
+
+def _in_domain(trial: Trial, runner: Runner) -> Iterator[Trial | None]:
+    """The same derivative along directions that cannot have left the function's domain."""
+    problem = trial.problem
+    for tangents in keeping_structure(trial.step.primals(trial.inner), trial.tangents):
+        yield _retried(trial, problem, tangents, runner)
+    if wrapped := problem.plain.in_domain and attempt(problem.plain.in_domain):
+        is_wide = problem.plain.function is problem.plain.double_function
+        plain = replace(wrapped, function=wrapped.double_function or wrapped.function) if is_wide else wrapped
+        yield _retried(trial, problem.at(problem.inputs, plain), trial.tangents, runner)
+
+
+def _steadiest(trial: Trial) -> Trial:
+    if trial.miss.same or not doubts.explains(trial.uncertainty, trial.miss):
+        return trial
+    wider = replace(trial, widened=True)
+    # A wide step also steps over kinks, so it is believed only where it is steadier.
+    return (
+        wider
+        if wider.miss.same or (math.isfinite(trial.uncertainty) and wider.uncertainty * 10 < trial.uncertainty)
+        else trial
+    )
+
+
+def _is_gross(trial: Trial) -> bool:
+    return trial.miss.different and not doubts.explains(trial.uncertainty, trial.miss)
+
+
+def _settle(first: Trial, runner: Runner) -> Judgement:
+    trial = _steadiest(first)
+    if trial.miss.same:
+        return passed(Reference.DIFFERENCES)
+    # Where the other mode matches finite differences, the direction lies in the domain.
+    if not (_is_gross(trial) and trial.other_mode_is_right()):
+        is_unsteady = False
+        for candidate in filter(None, _in_domain(first, runner)):
+            trial = _steadiest(candidate)
+            if trial.miss.same:
+                return passed(Reference.DIFFERENCES)
+            is_unsteady = is_unsteady or doubts.explains(trial.uncertainty, trial.miss)
+        if is_unsteady and _is_gross(trial):
+            return _without_differences(trial)
+    if doubts.explains(trial.uncertainty, trial.miss):
+        return _without_differences(trial)
+    if not trial.miss.different:
+        worse = next((other for other in _nearby(trial, runner) if other and _is_gross(other)), None)
+        if worse is None:
+            return inconclusive(Reason.SLIGHT)
+        trial = worse
+    return _excuse(trial) or accuse(
+        Mismatch(trial.problem, Reference.DIFFERENCES, trial.miss, "derivative", projected=trial.pushed is None),
+        trial.ending,
+        trial.tolerance,
+        trial.vectors,
+    )
+
+
+def _nearby(trial: Trial, runner: Runner) -> Iterator[Trial | None]:
+    """A wrong formula can be nearly right along one direction, or at a tame point such as a near-identity matrix."""
+    problem, primals = trial.problem, trial.step.primals(trial.inner)
+    for seed in (11, 12):
+        tangents = trial.step.tangents(problem, seed)
+        yield _retried(trial, problem, next(keeping_structure(primals, tangents), tangents), runner)
+    if runner.search:
+        shifts = directions(primals, seed=1)
+        shifts = next(keeping_structure(primals, shifts), shifts)
+        moved = merged(problem.inputs, trial.wrt, [x + shift / 4 for x, shift in zip(primals, shifts, strict=True)])
+        other = _retried(trial, problem.at(moved), trial.tangents, runner)
+        yield other if other and attempt(lambda: _is_gross(other) and other.other_mode_is_right()) else None
+
+
+def _order(problem: Problem) -> int:
+    return sum(isinstance(level.step, Derivative) for level in problem.chain)
+
+
+def _without_differences(trial: Trial) -> Judgement:
+    """Only at first order can the other mode confirm a result. Beyond it, both modes differentiate the same rule."""
+    if not all_finite(trial.inner.outputs) or not all_finite(trial.outputs):
+        return inconclusive(Reason.NOT_FINITE)
+    if _order(trial.problem) == 1 and trial.against_other_mode().same:
+        return passed(Reference.AUTOGRAD if trial.step.is_forward else Reference.FORWARD_MODE, reason=Reason.UNSTEADY)
+    return inconclusive(Reason.UNSTEADY)
+
+
+def _overridden_by(trial: Trial) -> str:
+    return _intent(trial).overridden_by
+
+
+def _intent(trial: Trial) -> Intent:
+    plain, levels = (
+        trial.problem.plain,
+        [parts_of(level) for level in trial.problem.chain if isinstance(level.step, Derivative)],
+    )
+    wrt = {index for step, inner in levels for index in step.indices(inner) if index < len(plain.inputs)}
+    return gradient_intent(plain, sorted(wrt))
+
+
+def _excuse(trial: Trial) -> Judgement | None:
+    """Why a gross miss against steady finite differences is no fault, if it is none."""
+    inner, is_forward = trial.inner, trial.step.is_forward
+    if doubt := doubts.arbitrary_result(inner):
+        return inconclusive(doubt)
+    coarse = trial.against(attempt(trial.differences.with_step, _COARSE_STEP))
+    if coarse.reference_is_finite and coarse.error * 6 < min(trial.miss.error, 1.0):
+        return _without_differences(trial)  # it computes in fewer bits than its dtype has
+    intent = _intent(trial)
+    if not all_finite(trial.outputs):
+        # The chain rule turns an infinite slope inside the function into NaN, as for where(x > 0, x.sqrt(), 0).
+        inherited = intent.is_composite and _order(trial.problem) == 1
+        if inherited and trial.autograd is not None and not all_finite(trial.autograd):
+            return inconclusive(Reason.NOT_FINITE)
+    elif intent.overridden_by and not (is_forward and trial.other_mode_is_right()):
+        differ = trial.against_other_mode().different
+        reason = Reason.MODES_DIFFER if differ else Reason.DELIBERATE
+        if trial.against_autograd().same:
+            return passed(Reference.AUTOGRAD, reason=reason, detail=intent.overridden_by)
+        return inconclusive(reason, intent.overridden_by)
+    if doubts.has_repeated_indices(inner.inputs):
+        # Forward mode repeats the call's own writes, which on the CPU land in the same order.
+        unordered = inner.inputs[0].device.type != "cpu"
+        if unordered or (trial.pulled and not is_forward and doubts.overwrites(inner, trial.wrt, trial.pulled)):
+            return inconclusive(Reason.REPEATED_INDICES)
+    return None

@@ -1,0 +1,97 @@
+"""Tangents and cotangents: fixed random directions, and those that keep a point in a function's domain."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+_CACHED_ELEMENTS = 4096
+
+
+def _draw(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    size = (*shape, 2) if dtype.is_complex else shape
+    steps = (
+        torch.empty(size, dtype=torch.float32, device="cpu").random_(-32, 32, generator=generator).add_(0.5).div_(16)
+    )
+    return (torch.view_as_complex(steps) if dtype.is_complex else steps).to(dtype)
+
+
+_draw_small = lru_cache(maxsize=4096)(_draw)
+
+
+def directions(like: Sequence[Tensor], seed: int = 0) -> tuple[Tensor, ...]:
+    """Random tensors in 32nds: short to write down, and the same at every precision and on every device."""
+
+    def direction(index: int, tensor: Tensor) -> Tensor:
+        arguments = (tuple(tensor.shape), tensor.dtype, seed * 1009 + index)
+        drawn = _draw_small(*arguments).clone() if tensor.numel() <= _CACHED_ELEMENTS else _draw(*arguments)
+        drawn = drawn.to(tensor.device)
+        if tensor.layout == torch.strided:
+            return drawn
+        return (drawn * (tensor.to_dense() != 0)).to_sparse(layout=tensor.layout)
+
+    return tuple(direction(index, tensor) for index, tensor in enumerate(like))
+
+
+def tangents_at(points: Sequence[Tensor], seed: int = 0) -> tuple[Tensor, ...]:
+    """Directions that are scaled by a power of two where a point is far from unit size."""
+
+    def scaled(direction: Tensor, point: Tensor) -> Tensor:
+        if not point.numel() or point.layout != torch.strided or point.element_size() == 1:
+            return direction
+        size = float(point.detach().abs().mean())
+        return direction.mul_(2.0 ** round(math.log2(size))) if 0 < size < 0.125 or 16 < size < math.inf else direction
+
+    return tuple(map(scaled, directions(points, seed), points))
+
+
+def _is_square(point: Tensor) -> bool:
+    return point.dim() >= 2 and point.shape[-1] == point.shape[-2] > 1
+
+
+def _hermitian(point: Tensor, direction: Tensor) -> Tensor | None:
+    holds = _is_square(point) and torch.allclose(point, point.mH, atol=1e-5)
+    return (direction + direction.mH) / 2 if holds else None
+
+
+def _lower(point: Tensor, direction: Tensor) -> Tensor | None:
+    return direction.tril() if _is_square(point) and not point.triu(1).any() else None
+
+
+def _upper(point: Tensor, direction: Tensor) -> Tensor | None:
+    return direction.triu() if _is_square(point) and not point.tril(-1).any() else None
+
+
+def _log_probabilities(point: Tensor, direction: Tensor) -> Tensor | None:
+    holds = point.dim() and point.shape[-1] > 1 and not point.is_complex() and point.logsumexp(-1).abs().max() < 1e-4
+    return direction - (direction * point.exp()).sum(-1, keepdim=True) if holds else None
+
+
+_STRUCTURES: tuple[Callable[[Tensor, Tensor], Tensor | None], ...] = (_hermitian, _lower, _upper, _log_probabilities)
+
+
+def _has_structure(point: Tensor) -> bool:
+    return point.layout == torch.strided and point.numel() > 1 and point.element_size() > 1
+
+
+def structures_of(point: Tensor) -> set[int]:
+    """Which of the structures that operators expect this tensor has."""
+    kinds = enumerate(_STRUCTURES) if _has_structure(point) else ()
+    return {index for index, keep in kinds if keep(point, point) is not None}
+
+
+def keeping_structure(points: Sequence[Tensor], tangents: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+    """Tangents along which symmetric and triangular matrices stay so, and log-probabilities still sum to one.
+
+    Operators that expect such an input define no derivative across. A diagonal matrix has three structures.
+    """
+    kept = [
+        [_STRUCTURES[index](point, tangent) for index in sorted(structures_of(point))]
+        for point, tangent in zip(points, tangents, strict=True)
+    ]
+    for choice in range(max(map(len, kept), default=0)):
+        picked = (options[min(choice, len(options) - 1)] if options else None for options in kept)
+        yield tuple(tangent if own is None else own for own, tangent in zip(picked, tangents, strict=True))

@@ -1,0 +1,121 @@
+"""Reasons not to trust a reference. They are looked for after a miss, before anything is called wrong."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opmatrix.engine.compare import DOUBLE, SINGLE, Comparison, compare, compare_values, identical, tolerance_for
+from opmatrix.engine.directions import directions
+from opmatrix.engine.observe import attempt
+from opmatrix.engine.precision import is_inexact
+from opmatrix.engine.problem import Problem, Tensors
+from opmatrix.internals.tensors import set_deterministic
+from opmatrix.model.reasons import Reason
+
+_MOST_ELEMENTS_TRIED = 2000
+
+
+def explains(noise: float, miss: Comparison) -> bool:
+    """Whether a reference that is uncertain by `noise` could account for the miss."""
+    return noise * 6 > min(miss.error, 1.0)
+
+
+def arbitrary_result(problem: Problem) -> Reason | None:
+    """Why the result is no fixed function of the inputs' values, if it is not."""
+    trials = {
+        Reason.NOT_REPEATABLE: lambda: _with_filled_memory(problem),
+        Reason.LAYOUT: lambda: problem.call([_spread_out(tensor) for tensor in problem.inputs]),
+    }
+    for reason, trial in trials.items():
+        again = attempt(trial)  # refusing such inputs is no sign of an arbitrary result
+        if again is not None and not _agree(again, problem.outputs):
+            return reason
+    return None
+
+
+def _agree(one: Tensors, other: Tensors) -> bool:
+    return compare(one, other).same or (len(one) == len(other) and all(map(identical, one, other)))
+
+
+def is_sensitive(problem: Problem, miss: Comparison) -> bool:
+    """Whether moving the inputs by a rounding error, either way, moves the result about as far as the miss."""
+    tolerance = tolerance_for(*problem.inputs, *problem.outputs)
+    for seed in (1, 2):
+        for sign in (1, -1):
+            nudged = [_nudged(tensor, seed + 2 * index, sign) for index, tensor in enumerate(problem.inputs)]
+            again = attempt(problem.call, nudged)
+            if again is None or all(map(identical, again, problem.outputs)):
+                continue
+            moved = compare(again, problem.outputs, tolerance)
+            if not moved.same and explains(moved.error, miss):
+                return True
+    return False
+
+
+def loses_precision(problem: Problem, miss: Comparison) -> bool:
+    """Whether the plain result itself is about as far from its double-precision value as the miss."""
+    wide = problem.in_double()
+    outputs = attempt(lambda: wide and wide.outputs)
+    if not outputs:
+        return False
+    lost = compare_values(problem.outputs, outputs, tolerance_for(*problem.inputs, *problem.outputs))
+    return not lost.same and explains(lost.error, miss)
+
+
+def has_repeated_indices(inputs: Sequence[Tensor]) -> bool:
+    """Where two writes meet, which one wins is left open, and derivative formulas assume that they do not meet."""
+    dense = (tensor for tensor in inputs if tensor.layout == torch.strided)
+    indices = [tensor.cpu() for tensor in dense if tensor.dtype in (torch.int32, torch.int64)]
+    return any(tensor.unique().numel() < tensor.numel() for tensor in indices)
+
+
+def overwrites(problem: Problem, wrt: Sequence[int], gradients: Tensors) -> bool:
+    """Whether reverse mode credits an input element that has no effect, as it does where a later write wins."""
+    pairs = zip(wrt, gradients, strict=True)
+    credited = [(index, tuple(where)) for index, gradient in pairs for where in gradient.to_dense().nonzero().tolist()]
+    if len(credited) > _MOST_ELEMENTS_TRIED:
+        return True
+    for index, where in credited:
+        inputs = list(problem.inputs)
+        inputs[index] = inputs[index].clone()
+        inputs[index][where] += 1
+        again = attempt(problem.call, inputs)
+        if again is not None and all(map(identical, again, problem.outputs)):
+            return True
+    return False
+
+
+def looks_half_precision(values: Sequence[Tensor]) -> bool:
+    """Whether 16 bits hold every value, as when an operator computes in them whatever dtype it is given."""
+    floats = [tensor for tensor in values if tensor.is_floating_point()]
+    return bool(floats) and any(
+        all(identical(tensor.to(half).to(tensor.dtype), tensor) for tensor in floats)
+        for half in (torch.bfloat16, torch.float16)
+    )
+
+
+def _with_filled_memory(problem: Problem) -> Tensors:
+    enabled, warn_only = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    set_deterministic(True, warn_only=True)  # new memory is then filled with NaN
+    try:
+        return problem.call(problem.inputs)
+    finally:
+        set_deterministic(enabled, warn_only=warn_only)
+
+
+def _spread_out(tensor: Tensor) -> Tensor:
+    """The same values, at an offset and with gaps between them."""
+    if tensor.layout != torch.strided:
+        return tensor
+    return torch.stack([torch.ones_like(tensor), tensor], dim=-1).contiguous()[..., 1]
+
+
+def _nudged(tensor: Tensor, seed: int, sign: int) -> Tensor:
+    if not is_inexact(tensor) or tensor.layout != torch.strided or tensor.element_size() == 1:
+        return tensor
+    size = {DOUBLE: 1e-11, SINGLE: 1e-6}.get(tolerance_for(tensor)) or torch.finfo(tensor.dtype).eps
+    return tensor + directions([tensor], seed)[0] * (sign * size) * (tensor.abs() + 1e-3)

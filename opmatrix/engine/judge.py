@@ -1,0 +1,130 @@
+"""The one judge: it checks the outermost step against its reference, and recurses into what that step transforms."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from opmatrix.engine import scripts
+from opmatrix.engine.compare import compare, compare_types, identical, tolerance_for
+from opmatrix.engine.derivative_steps import Derivative
+from opmatrix.engine.derivatives import judge_derivative
+from opmatrix.engine.direct import EAGER, LOOP, accuse, is_plainly_equal, judge_directly, members_of, spell_loop
+from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
+from opmatrix.engine.observe import Observation, attempt, observe
+from opmatrix.engine.problem import Problem, Result
+from opmatrix.engine.steps import Loss, Vmap, spell_call
+from opmatrix.model.messages import brief
+from opmatrix.model.reasons import Reason, Reference
+
+Guard = Callable[[Callable[[], Any], Callable[[], str]], Any]
+_SMALL = 2000
+"""Up to this many input elements, the inner steps are judged at every member of a batch, and else at the first."""
+_TAINTS_DERIVATIVES = (Reason.UNSTEADY, Reason.NOT_FINITE, Reason.REPEATED_INDICES, Reason.LAYOUT)
+
+
+class Judge:
+    """With `search`, the inputs are mere samples: the judge is stricter about small errors, and may move the point.
+
+    Without it they are a user's own, and ordinary autograd is consulted too. `guard(run, script)` wraps each run of
+    a transform that is under judgement. Running out of memory raises OutOfMemory.
+    """
+
+    def __init__(self, search: bool = False, guard: Guard | None = None) -> None:
+        self.search = search
+        self._guard = guard
+        self._judged: WeakKeyDictionary[Problem, Judgement] = WeakKeyDictionary()
+
+    def __call__(self, problem: Problem, result: Result | None = None) -> Judgement:
+        """`result` is that of `problem.run()`, if the caller has run it."""
+        if result is not None:
+            return self._judge(problem, Observation(result, None, ()))
+        if problem not in self._judged:
+            self._judged[problem] = self._judge(problem, self._run(problem))
+        return self._judged[problem]
+
+    def result_of(self, problem: Problem | None) -> Result | None:
+        result: Result | None = problem and self._run(problem).value
+        return result
+
+    def _run(self, problem: Problem) -> Observation:
+        if self._guard is None:
+            return observe(problem.run)
+        run: Observation = self._guard(
+            lambda: observe(problem.run), lambda: scripts.write_script(problem, scripts.plain_ending(problem))
+        )
+        return run
+
+    def _judge(self, problem: Problem, run: Observation) -> Judgement:
+        seen = observe(lambda: self._refusal(problem, run.error) if run.error else self._compare(problem, run.value))
+        judgement: Judgement = seen.value or inconclusive(Reason.NO_REFERENCE, brief(seen.error or "", 100))
+        return replace(judgement, fallbacks=run.fallbacks) if run.fallbacks else judgement
+
+    def _refusal(self, problem: Problem, error: Exception) -> Judgement:
+        assert problem.inner
+        before = [f"{spell_call(problem.inner)}  # works"]
+        if isinstance(problem.step, Vmap):
+            if attempt(lambda: [member.outputs for _, member in members_of(problem)]) is None:
+                return inconclusive(Reason.LOOP_FAILS)
+            before = spell_loop(problem)
+        elif problem.inner.step:
+            before = []
+        script = scripts.showing_error(problem, error, before) if problem.plain.source else str
+        return Judgement(Status.RAISED, error=error, script=script)
+
+    def _compare(self, problem: Problem, result: Result) -> Judgement:
+        inner = self._inner(problem)
+        if inner and inner.status is Status.WRONG:
+            return inner
+        if isinstance(problem.step, Derivative):
+            judgement = judge_derivative(problem, result, self)
+            if inner and inner.reason in _TAINTS_DERIVATIVES and judgement.mismatch:
+                # Where the inner derivative does not exist, neither does this one.
+                return judgement if judgement.mismatch.comparison.of_types else inconclusive(inner.reason)
+        elif isinstance(problem.step, Vmap):
+            judgement = self._against_loop(problem, problem.step, result)
+        else:
+            judgement = judge_directly(problem, result, EAGER, self)
+        if inner and judgement.status is Status.PASSED:
+            if inner.reason is Reason.NOT_REPRODUCED:
+                return inner
+            if judgement.reason is None and inner.reason in (Reason.DELIBERATE, Reason.MODES_DIFFER):
+                return replace(judgement, reason=inner.reason, detail=inner.detail)
+        return judgement
+
+    def _inner(self, problem: Problem) -> Judgement | None:
+        inner = problem.inner
+        while inner and isinstance(inner.step, Loss):
+            inner = inner.inner
+        if inner is None or inner.step is None:
+            return None
+        judgement = self(inner)
+        is_small = sum(tensor.numel() for tensor in inner.inputs) <= _SMALL
+        if isinstance(problem.step, Vmap) and is_small and not self.search and judgement.status is not Status.WRONG:
+            others = (self(member) for position, member in members_of(problem) if position)
+            return next((other for other in others if other.status is Status.WRONG), judgement)
+        return judgement
+
+    def _against_loop(self, problem: Problem, step: Vmap, result: Result) -> Judgement:
+        assert problem.inner
+        if not (sizes := [output.shape[0] for output in result.outputs]) or set(sizes) != {step.size}:
+            types = compare_types(result.outputs, problem.templates)
+            return accuse(Mismatch(problem, Reference.LOOP, types), lambda: LOOP.ending(problem), tolerance_for())
+        judgement = self._against_members(problem, step, result) or judge_directly(problem, result, LOOP, self)
+        if judgement.status is not Status.PASSED:
+            return judgement
+        if not any(output.numel() for output in result.outputs):
+            return inconclusive(Reason.EMPTY)
+        first, *others = step.members or (None,)
+        if first and others and problem.has_values and all(all(map(identical, first.inputs, o.inputs)) for o in others):
+            return inconclusive(Reason.ALIKE)
+        return judgement
+
+    def _against_members(self, problem: Problem, step: Vmap, result: Result) -> Judgement | None:
+        """A quick pass from outputs that were computed before. Anything else is looked at on the batch's own slices."""
+        if not step.members or not problem.has_values:
+            return None
+        expected = [torch.stack(outputs) for outputs in zip(*(member.outputs for member in step.members), strict=True)]
+        return passed(Reference.LOOP) if is_plainly_equal(compare(result.outputs, expected), self) else None

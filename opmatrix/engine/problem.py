@@ -1,0 +1,189 @@
+"""A function of flat tensors at given inputs. A step turns one problem into another, so transforms compose."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opmatrix.engine.observe import attempt
+from opmatrix.engine.precision import doubling, widen
+from opmatrix.internals.functorch import clean_compiler_state
+
+Tensors = tuple[Tensor, ...]
+Function = Callable[..., Tensors]
+
+
+class Result(NamedTuple):
+    outputs: Tensors
+    primals: Tensors | None = None
+    """The function's own value, where the outermost step returns it too."""
+
+
+class BoundStep(ABC):
+    """A step of a transform with its arguments, such as `vmap` with a batch."""
+
+    @abstractmethod
+    def apply(self, inner: Problem) -> Problem:
+        """The transformed problem. Nothing runs but the plain function, for the shapes of its outputs."""
+
+    @abstractmethod
+    def wrap(self, inner: Problem) -> Callable[..., tuple[Tensors, Tensors | None]]:
+        """The transformed function, which returns the fields of a Result."""
+
+    @abstractmethod
+    def source(self, problem: Problem) -> list[str]:
+        """The body of the transformed function in a script."""
+
+    def inner_inputs(self, inner: Problem, inputs: Tensors) -> Tensors:
+        return inputs[: len(inner.inputs)]
+
+    @property
+    def compiles(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    function: Function
+    inputs: Tensors
+    wrt: tuple[int, ...] = ()
+    """The inputs that derivatives are by, unless a step names others."""
+    written: frozenset[int] = frozenset()
+    """The inputs that the function may change in place. Each evaluation gets copies of them."""
+    has_values: bool = True
+    """False when the outputs are random or uninitialised, which leaves shapes and dtypes to judge."""
+    is_random: bool = False
+    """Whether it draws numbers. `reset` lets a reference draw the same ones, but perhaps in another order."""
+    reset: Callable[[], None] | None = None
+    """Brings back the state that every evaluation starts from."""
+    source: Callable[[], list[str]] | None = None
+    """Lines that define the plain function as `f(x0, x1, ...)`. A miss must then show in a script too."""
+    double_function: Function | None = None
+    """The function for inputs in double precision. By default a mode widens every tensor that `function` meets."""
+    in_domain: Callable[[], Problem] | None = None
+    """The same call behind a wrapper that keeps its inputs in the function's domain."""
+
+    # Set by the step that made this problem.
+    step: BoundStep | None = None
+    inner: Problem | None = None
+    added: tuple[str, ...] = ()
+    """The names of the tangents (`t3`) and cotangents (`u4`) that follow the plain function's inputs."""
+    tangent_of: dict[int, int] = field(default_factory=dict)
+    """For each tangent among the inputs, the input that it moves."""
+    output_types: Tensors | None = None
+
+    @property
+    def chain(self) -> list[Problem]:
+        """The plain problem first, and this one last."""
+        return [*self.inner.chain, self] if self.inner else [self]
+
+    @property
+    def plain(self) -> Problem:
+        return self.inner.plain if self.inner else self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*(f"x{index}" for index in range(len(self.inputs) - len(self.added))), *self.added)
+
+    @property
+    def entry(self) -> str:
+        """What a script calls this problem's function."""
+        depth = len(self.chain) - 1
+        return "fgh"[depth] if depth < 3 else f"f{depth}"
+
+    @cached_property
+    def outputs(self) -> Tensors:
+        return self.call(self.inputs)
+
+    @cached_property
+    def templates(self) -> Tensors:
+        """Tensors with the shapes and dtypes that the outputs should have. Known without running a transform."""
+        return self.outputs if self.output_types is None else self.output_types
+
+    def evaluate(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        """Call a function of this problem's inputs from the state that every evaluation starts in."""
+        if self.reset:
+            self.reset()
+        if self.written:
+            inputs = [tensor.clone() if index in self.written else tensor for index, tensor in enumerate(inputs)]
+        if not self._compiles:
+            return function(*inputs)
+        with clean_compiler_state():
+            return function(*inputs)
+
+    def call(self, inputs: Sequence[Tensor]) -> Tensors:
+        outputs = [
+            tensor.detach() if tensor.requires_grad else tensor for tensor in self.evaluate(self.function, inputs)
+        ]
+        # A stateful function may return its state, which the next reset overwrites.
+        return tuple(tensor.clone() for tensor in outputs) if self.reset and not self.step else tuple(outputs)
+
+    def run(self) -> Result:
+        """The real run of the outermost step, with no mode or hook."""
+        assert self.step and self.inner
+        return Result(*self.evaluate(self.step.wrap(self.inner), self.inputs))
+
+    @cached_property
+    def _compiles(self) -> bool:
+        return bool(self.step and self.inner and (self.step.compiles or self.inner._compiles))
+
+    def transformed(self, step: BoundStep, output_types: Sequence[Tensor], **changes: Any) -> Problem:
+        function = _outputs_only(step.wrap(self))
+        return replace(self, function=function, step=step, inner=self, output_types=tuple(output_types), **changes)
+
+    def at(self, inputs: Sequence[Tensor], plain: Problem | None = None) -> Problem:
+        """The same steps at other inputs, and around another plain function if one is given."""
+        inputs = tuple(inputs)
+        if not (self.step and self.inner):
+            return replace(plain or self, inputs=inputs)
+        inner = self.inner.at(self.step.inner_inputs(self.inner, inputs), plain)
+        function = _outputs_only(self.step.wrap(inner)) if plain else self.function
+        return replace(self, function=function, inputs=inputs, inner=inner)
+
+    def in_double(self) -> Problem | None:
+        """The same problem in double precision; None where the device or the function has none."""
+        plain = self.plain._in_double
+        if plain is None or plain is self.plain:
+            return plain and self
+        widened = {id(narrow): wide for narrow, wide in zip(self.plain.inputs, plain.inputs, strict=True)}
+        inputs = [widened[id(tensor)] if id(tensor) in widened else widen(tensor) for tensor in self.inputs]
+        return self.at(inputs, plain) if self.step else plain
+
+    @cached_property
+    def _in_double(self) -> Problem | None:
+        def convert() -> Problem | None:
+            inputs = tuple(widen(tensor.detach()) for tensor in self.inputs)
+            function = self.double_function or doubling(self.function)
+            wide = replace(self, function=function, double_function=function, inputs=inputs)
+            if [tensor.shape for tensor in wide.outputs] != [tensor.shape for tensor in self.outputs]:
+                return None
+            pairs = zip((*inputs, *wide.outputs), (*self.inputs, *self.outputs), strict=True)
+            return self if all(one.dtype == other.dtype for one, other in pairs) else wide
+
+        return attempt(convert)
+
+
+def _outputs_only(both: Callable[..., tuple[Tensors, Tensors | None]]) -> Function:
+    def outputs(*inputs: Tensor) -> Tensors:
+        return both(*inputs)[0]
+
+    return outputs
+
+
+def merged(inputs: Sequence[Tensor], indices: Sequence[int], values: Sequence[Tensor]) -> Tensors:
+    """`inputs` with `values` at `indices`."""
+    result = list(inputs)
+    for position in range(len(indices)):
+        result[indices[position]] = values[position]
+    return tuple(result)
+
+
+def template(shape: Sequence[int], like: Tensor) -> Tensor:
+    """A tensor that stands for a shape and a dtype, and takes no memory."""
+    return torch.empty((), dtype=like.dtype, device=like.device).expand(tuple(shape))
