@@ -31,6 +31,7 @@ _COMMON_CALLS = "common calls"
 class Subjects:
     def __init__(self, settings: ProbeSettings) -> None:
         self._settings = settings
+        self.device = settings.device
         self._device_type = device_type(settings.device)
         self._opinfos: dict[str, list[tuple[str, Any]]] = {}
         for origin, opinfo in live_opinfos(settings.imports, settings.opinfos):
@@ -46,7 +47,8 @@ class Subjects:
         if subjects and subjects[0].dtype in FLOATING_DTYPES:
             yield from self._of_model_calls(row, subjects[0])
 
-    def _of_opinfos(self, row: str) -> Iterator[Subject]:
+    def variants(self, row: str) -> list[tuple[str, Any, torch.dtype]]:
+        """The row's OpInfos that run on the device, each with its origin and the dtype to run it at."""
         runnable = [
             (origin, opinfo, dtype)
             for origin, opinfo in self._opinfos.get(row, ())
@@ -55,7 +57,10 @@ class Subjects:
         ]
         # Another dtype stands in only where no variant has the one that was asked for.
         as_asked = [variant for variant in runnable if dtype_name(variant[2]) == self._settings.dtype]
-        for origin, opinfo, dtype in as_asked or runnable:
+        return as_asked or runnable
+
+    def _of_opinfos(self, row: str) -> Iterator[Subject]:
+        for origin, opinfo, dtype in self.variants(row):
             draw = partial(self._draw_opinfo, row, origin, opinfo, dtype)
             yield Subject(row, opinfo.variant_test_name, dtype, draw, _SAMPLES_OF_AN_OPINFO, _in_domain(opinfo))
 
