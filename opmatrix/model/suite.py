@@ -25,7 +25,7 @@ DEMANDS = {
     "inplace": Demand(_VMAP, "the test runs the in-place variant, which raises or fails to raise"),
     "all_tangents": Demand(_VMAPJVP, "the test gives every floating input a tangent, and that raises"),
 }
-"""By the code that a `Measurement` stores."""
+"""`Measurement.suite` holds a key, a space and the variant for each OpInfo that does not meet one."""
 INPLACE_COLUMNS = (*_VMAP, "vjp", "jvp")
 ALIAS_COLUMNS = (*_VMAP, "vjp", "fast_vmapvjp")
 """The columns whose tests also run an OpInfo's in-place variant, and its aliases."""

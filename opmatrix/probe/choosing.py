@@ -21,6 +21,10 @@ class _Features(NamedTuple):
     pairs: set[Hashable]
     """Two arguments together, since a fused kernel may need both rank 4 and no dropout."""
 
+    def add(self, other: "_Features") -> None:
+        for seen, new in zip(self, other, strict=True):
+            seen |= new
+
     def gain_over(self, covered: "_Features") -> float:
         kinds, details, pairs = (len(own - seen) for own, seen in zip(self, covered, strict=True))
         return 4 * kinds + details + 2 * pairs / max(len(self.pairs), 1)
@@ -42,8 +46,7 @@ def choose(samples: Sequence[tuple[Any, Sequence[torch.Tensor]]], limit: int) ->
     while remaining and len(chosen) < 2 * limit:
         best = max(remaining, key=lambda index: remaining[index].gain_over(covered) * worth[index])
         chosen.append(best)
-        for seen, own in zip(covered, remaining[best], strict=True):
-            seen |= own
+        covered.add(remaining[best])
         remaining = {
             index: features
             for index, features in remaining.items()
@@ -51,6 +54,22 @@ def choose(samples: Sequence[tuple[Any, Sequence[torch.Tensor]]], limit: int) ->
         }
     fillers = [index for index in best_first if index not in chosen][: max(_AT_LEAST - len(chosen), 0)]
     return sorted(chosen + fillers)
+
+
+def novel(samples: Sequence[tuple[Any, Sequence[torch.Tensor]]], known: Sequence[Any], limit: int) -> list[int]:
+    """The indices of at most `limit` samples with a kind, rank or option that the `known` samples lack."""
+    covered = _Features(set(), set(), set())
+    for sample in known:
+        covered.add(_features(_signature(*sample)))
+    candidates = {index: _features(_signature(*sample))._replace(pairs=set()) for index, sample in enumerate(samples)}
+    chosen: list[int] = []
+    while candidates and len(chosen) < limit:
+        best = max(candidates, key=lambda index: candidates[index].gain_over(covered) * _worth(samples[index][1]))
+        if not candidates[best].gain_over(covered):
+            break
+        chosen.append(best)
+        covered.add(candidates.pop(best))
+    return sorted(chosen)
 
 
 def _size(tensors: Sequence[torch.Tensor]) -> int:
@@ -84,14 +103,14 @@ def _leaves(value: Any, path: tuple[Hashable, ...]) -> Iterator[_Leaf]:
         details = (min(value.dim(), 5), "full" if value.numel() else "empty", "plain" if plain else "strided")
         yield path, (value.dtype, value.layout, value.dim() == 0), details
     elif isinstance(value, dict):
-        for key, each in value.items():
-            yield from _leaves(each, (*path, key))
+        for key, element in value.items():
+            yield from _leaves(element, (*path, key))
     elif isinstance(value, list | tuple):
-        if len(path) > 1 and all(type(each) is int for each in value):
+        if len(path) > 1 and all(type(element) is int for element in value):
             yield path, "ints" if value else "no ints", (min(len(value), 3), f"negative {min(value, default=0) < 0}")
         else:
-            for index, each in enumerate(value):
-                yield from _leaves(each, (*path, index if len(path) < 2 else "item"))
+            for index, element in enumerate(value):
+                yield from _leaves(element, (*path, index if len(path) < 2 else "item"))
     elif isinstance(value, bool | str | torch.dtype | torch.memory_format) or value is None:
         yield path, value if not isinstance(value, str) or value.replace("-", "_").isidentifier() else "text", (value,)
     elif isinstance(value, int | float):

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,17 +14,21 @@ from opmatrix.catalog.own_samples import model_calls
 from opmatrix.catalog.own_samples.inputs import Make
 from opmatrix.catalog.own_samples.opinfos import FLOATING_DTYPES, opinfo_for
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, library_opinfos, live_opinfos
+from opmatrix.engine.compare import is_inexact
 from opmatrix.engine.naming import dtype_name, torch_attribute
 from opmatrix.engine.nested import tensors_in
 from opmatrix.internals import opinfos
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
 from opmatrix.model.records import OP_DB, OWN_SAMPLES, ProbeSettings, device_type
 from opmatrix.probe.calls import Call, FunctionCall, ModuleCall
+from opmatrix.probe.choosing import novel
+from opmatrix.probe.forms import form_subject, is_form, model_subject
 from opmatrix.probe.samples import Draw, Subject
 from opmatrix.probe.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
+_FORMS = 3
 _COMMON_CALLS = "common calls"
 
 
@@ -42,10 +46,17 @@ class Subjects:
         torch.nn.Module.__new__ = staticmethod(_remember_constructor)  # type: ignore[method-assign,assignment]
 
     def of(self, row: str) -> Iterator[Subject]:
+        if is_form(row):
+            if subject := form_subject(row, self.device):
+                tested = next(self._of_opinfos(subject.row), None)
+                yield replace(subject, in_domain=tested and tested.in_domain)
+            return
         subjects = [*self._of_opinfos(row), *self._of_module(row)]
-        yield from subjects
         if subjects and subjects[0].dtype in FLOATING_DTYPES:
-            yield from self._of_model_calls(row, subjects[0])
+            subjects += self._of_model_calls(row, subjects[0])
+        yield from subjects
+        if subjects and (traced := model_subject(row, subjects[0].dtype, self.device)):
+            yield _only_novel(traced, subjects, traced.limit if self._settings.thorough else _FORMS)
 
     def variants(self, row: str) -> list[tuple[str, Any, torch.dtype]]:
         """The row's OpInfos that run on the device, each with its origin and the dtype to run it at."""
@@ -135,6 +146,30 @@ class Subjects:
         inputs = (tuple(called.args), dict(called.kwargs))
         build = partial(_module_call, kind, made, inputs, mode, self._settings.device, dtype)
         return Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_in(inputs), build)
+
+
+def _only_novel(traced: Subject, others: Sequence[Subject], limit: int) -> Subject:
+    """Of the forms in which the shipped models call a row, the few that its other samples do not cover."""
+
+    def ordinary(requires_grad: bool) -> list[Draw]:
+        # A lone integer tensor stands for a size, and nobody batches a size.
+        return [
+            draw
+            for draw in traced.draw(requires_grad)
+            if any(map(is_inexact, draw.tensors)) and all(tensor.dim() or is_inexact(tensor) for tensor in draw.tensors)
+        ]
+
+    @cache
+    def chosen() -> list[int]:
+        with torch.random.fork_rng(devices=[]):  # the samples' values must not depend on whether this ran
+            known = [(draw.arguments, draw.tensors) for subject in others for draw in subject.draw(False)]
+            return novel([(draw.arguments, draw.tensors) for draw in ordinary(False)], known, limit)
+
+    def draw(requires_grad: bool) -> Iterator[Draw]:
+        draws = ordinary(requires_grad) if chosen() else []
+        return (draws[index] for index in chosen())
+
+    return replace(traced, draw=draw, in_domain=others[0].in_domain)
 
 
 def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:

@@ -1,9 +1,8 @@
 """Trying on an OpInfo what PyTorch's tests demand beyond the probe. The outcome decides no cell; `audit` reads it."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from torch.func import jvp, vmap
 from opmatrix.engine.compare import compare, identical, is_inexact
 from opmatrix.engine.nested import tensors_in, with_tensors
 from opmatrix.engine.observe import Observation, observe
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import classify
 from opmatrix.model.records import OP_DB
 from opmatrix.model.suite import DEMANDS
 from opmatrix.probe.choosing import choose
@@ -23,14 +24,14 @@ _REFERENCE_INPUTS = 8
 _LARGE = 2000
 
 
-def unmet_demands(subjects: Subjects, row: str, columns: Iterable[str]) -> dict[str, dict[str, str]]:
-    """For each column, the variants that would fail its test for a reason of the test's own, with a key of `DEMANDS`."""
-    found: dict[str, dict[str, str]] = {column: {} for column in columns}
+def unmet_demands(subjects: Subjects, row: str, columns: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """`Measurement.suite` for each column."""
+    found: dict[str, tuple[str, ...]] = dict.fromkeys(columns, ())
     for origin, opinfo, dtype in subjects.variants(row):
         if origin == OP_DB and opinfo.name == row:
             with contextlib.suppress(Exception):  # samples that cannot be drawn, which the probe itself reports
                 for column, code in _unmet(opinfo, subjects.device, dtype, set(found)).items():
-                    found[column][opinfo.variant_test_name] = code
+                    found[column] += (f"{code} {opinfo.variant_test_name}".strip(),)
     return found
 
 
@@ -72,23 +73,23 @@ def _call(function: Callable[..., Any], sample: Any, *tensors: torch.Tensor) -> 
 def _plain_calls(opinfo: Any, sample: Any) -> Iterator[str]:
     tensors = _tensors(sample)
     copies = [tensor.clone() for tensor in tensors]
-    reseed()
-    states = _generator_states(tensors)
-    plain = observe(partial(_call, opinfo.op, sample, *copies))
+    outputs: list[Any] = []
+
+    def unbatched(unused: torch.Tensor) -> torch.Tensor:
+        outputs.append(_call(opinfo.op, sample, *copies))
+        return unused
+
+    # Inside a vmap that batches none of its inputs, a random operator raises and any other runs as usual.
+    plain = observe(lambda: vmap(unbatched)(torch.zeros(1)))
     if plain.error is not None:
+        if classify(plain.error).cause is Cause.RANDOMNESS:
+            yield "no_randomness"
         return
-    if not all(map(torch.equal, states, _generator_states(tensors))):
-        yield "no_randomness"
     if not all(map(identical, copies, tensors)):
         yield "no_writes"
-    reseed()
     strided = observe(lambda: _call(opinfo.op, sample, *(_last_in_a_batch(tensor)[..., 0] for tensor in tensors)))
-    if strided.error is not None or compare(tensors_in(strided.value), tensors_in(plain.value)).different:
+    if strided.error is not None or compare(tensors_in(strided.value), tensors_in(outputs)).different:
         yield "any_strides"
-
-
-def _generator_states(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return []
 
 
 def _refuses_a_tangent(opinfo: Any, sample: Any) -> bool:
