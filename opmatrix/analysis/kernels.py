@@ -12,8 +12,10 @@ _IMPLEMENTATION = re.compile(
     r"(?:_(?:with_indices|with_update|no_update|no_training|legit|functional|interface|impl_index|impl|kernel|helper|"
     r"dense|sparse|per_sample_weights|for_cpu|cpu|copy|ex|out|[123]d)|(?<=[a-z])2|_)$"
 )
+AFFIXES = (_PASS, _BACKEND, _IMPLEMENTATION)
+"""The web page searches with these and with FAMILIES, so both must be valid in JavaScript too."""
 # Kernels whose public function goes by another name.
-_FAMILIES = {
+FAMILIES = {
     r"convolution_transpose": ("F.conv_transpose2d", "F.conv_transpose1d", "F.conv_transpose3d"),
     r"conv(?:olution|_depthwise|_dilated)": ("F.conv2d", "F.conv1d", "F.conv3d", "F.conv_transpose2d"),
     r"grid_sampler": ("grid_sample",),
@@ -65,7 +67,7 @@ def operators_named_after(kernel: str, names: Names) -> list[str]:
         return [row] if (row := names.resolve(kernel)) else []
     found: list[str] = []
     while base:
-        family = [name for pattern, members in _FAMILIES.items() if re.match(pattern, base) for name in members]
+        family = [name for pattern, members in FAMILIES.items() if re.match(pattern, base) for name in members]
         rows = [row for row in map(names.resolve, [f"aten::{base}", *family]) if row]
         found += rows
         # `index_copy` is an operator of its own, and no implementation of `index`.

@@ -4,7 +4,7 @@ import re
 import traceback
 from typing import NamedTuple
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_DECORATION = re.compile(r"\x1b\[[\d;]*m|^\[rank\d+\]: ?", re.MULTILINE)  # colours, and torchrun's prefix
 # Python's frames, IPython's, and pytest's in its short style.
 _FRAME = re.compile(
     r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)(?:, in (?P<name>\S+))?'
@@ -43,7 +43,7 @@ class FailingCode(NamedTuple):
 
 def failing_code(log: BaseException | str) -> FailingCode:
     text = log if isinstance(log, str) else "".join(traceback.format_exception(log))
-    text = _COLOUR.sub("", text.replace("\r\n", "\n"))
+    text = _DECORATION.sub("", text.replace("\r\n", "\n"))
     # torch.compile quotes the user's stack after its message, and that one is the more telling.
     text, _, compiled = text.partition("from user code:")
     last = text.rpartition("Traceback (most recent call last)")[2]

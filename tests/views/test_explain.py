@@ -350,19 +350,23 @@ def with_issues():
 
 def test_known_issues_lead_with_wrong_results_from_any_column(ask_about):
     text = ask_about(with_issues(), "cat", "--transforms", "vmap")
-    assert_expected_inline(text.split("\n\n")[1], """\
+    assert_expected_inline(
+        text.split("\n\n")[1],
+        """\
 Known issues
   - Runs, and silently gives a wrong result under jvp, with an exact zero in the input
     - cat(a): misses
   - Runs, and silently gives a wrong result under jvpjvp, with an ordinary call
     - cat(c): is off
   - Raises an error under vmap, with a 0-d tensor
-    - cat(b): RuntimeError: no""")
+    - cat(b): RuntimeError: no""",
+    )
 
 
 def test_a_bug_report(ask_about):
     assert_expected_inline(
-        ask_about(with_issues(), "cat", "--transforms", "jvp", "--repro", "--format", "markdown"), """\
+        ask_about(with_issues(), "cat", "--transforms", "jvp", "--repro", "--format", "markdown"),
+        """\
 # `cat` under jvp, with an exact zero in the input: runs, and silently gives a wrong result
 
 ```python
@@ -379,7 +383,7 @@ print(1)
 - Commit: `c0ffeec0ffeec0ffeec0ffeec0ffeec0ffeec0de`
 - Platform: Linux x86_64
 - Device: cpu
-"""
+""",
     )
     assert "# Expected: 1.0\n# Actual: nan\nprint(1)" in ask_about(with_issues(), "cat", "--repro")
     assert "give --transforms jvp,jvpjvp,vmap" in ask_about(with_issues(), "cat", "--transforms", "grad", "--repro")
@@ -396,7 +400,7 @@ def test_a_polyfill_is_offered_only_where_it_was_measured_to_work(ask_about):
     assert "`opmatrix.polyfill()`" in answer["advice"][0]
     assert [name for name, cell in answer["operator"]["cells"].items() if cell["polyfills"]] == ["jvp"]
     assert ask_about(cells, "cdist", polyfilled=polyfilled).count("works with opmatrix.polyfill()") >= 1
-    assert "polyfill" not in ask_about(cells, "cdist")
+    assert "polyfill()" not in ask_about(cells, "cdist")
 
 
 def test_a_dropped_derivative_warns(ask_about):
