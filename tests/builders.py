@@ -1,6 +1,7 @@
 """Small made-up catalogs and snapshots, for tests that need no torch."""
 
 from opmatrix.model.causes import Cause
+from opmatrix.model.messages import classify
 from opmatrix.model.records import Api, Build, Catalog, Failure, Measurement, OpInfo, ProbeSettings
 from opmatrix.model.snapshot import new_snapshot, save_snapshot
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS
@@ -28,8 +29,8 @@ def catalog(opinfos, usage=None, version="2.99.0+cpu", flags=None):
     )
 
 
-def passed(samples=3):
-    return Measurement(passed=samples, dtype="float32")
+def passed(samples=3, **fields):
+    return Measurement(passed=samples, dtype="float32", **fields)
 
 
 def failed(
@@ -39,9 +40,20 @@ def failed(
     passed=0,
     call="torch.op(float32[3])",
     repro="import torch\n",
+    **fields,
 ):
-    failure = Failure(Cause(cause), message, call, repro=repro)
+    """`fields` are the Failure's. As the probe does, it takes an error's reason and kernel from the message."""
+    if cause == "raises":
+        reason, kernel = classify(message)
+        fields = {"reason": reason, "kernel": kernel or "", **fields}
+    failure = Failure(Cause(cause), message, call, repro=repro, **fields)
     return Measurement(passed=passed, failed=1, dtype="float32", kernels=tuple(kernels), failure=failure)
+
+
+def issue(cause="wrong_result", trigger="zero", message="differs by 1", **fields):
+    """A known issue, for `passed(edges=True, issues=(issue(),))`."""
+    defaults = {"call": "torch.op(float32[3])", "repro": "import torch\n"}
+    return Failure(Cause(cause), message, trigger=trigger, **{**defaults, **fields})
 
 
 def snapshot(cells, usage=None, version="2.99.0+cpu", device="cpu", opinfos=None, **rest):

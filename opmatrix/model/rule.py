@@ -81,7 +81,7 @@ class CellRule(Struct, frozen=True):
         exemption = exemption_of(self.exemptions, row, transform)
         if exemption is None:
             verdict = unexempted
-        elif exemption.kind == "override":
+        elif exemption.kind == "override" and (exemption.declared or self.evidence != "declared"):
             verdict = _overridden(exemption, unexempted)
         elif measurement is None and (without_run := self._without_run(exemption, row)):
             verdict = without_run

@@ -1,6 +1,6 @@
 """The snapshot file: a catalog, and what was measured on that build."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
 from opmatrix.model.records import Catalog, Measurement, Measurements, ProbeSettings, Record, SkipLists, device_type
-from opmatrix.model.transforms import TRANSFORMS
+from opmatrix.model.transforms import TRANSFORMS, transform_named
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.json_files import read_json, refuse_newer, write_json
 from opmatrix.system.resources import DATA
@@ -39,6 +39,11 @@ class Snapshot(Record, frozen=True):
     @property
     def columns(self) -> list[str]:
         return columns_of(self.measurements)
+
+
+def columns_for(transforms: Iterable[str]) -> list[str]:
+    """The keys under which these transforms are measured."""
+    return list(dict.fromkeys(transform_named(name).column for name in transforms))
 
 
 def columns_of(measurements: Measurements) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,11 +13,9 @@ from opmatrix.model.rule import Evidence
 from opmatrix.model.snapshot import Snapshot, laid_over, load_shipped, shipped_releases, without_device_index
 from opmatrix.model.transforms import Step, transform_named
 from opmatrix.project.settings import Settings
+from opmatrix.system.cache import Cache
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.version import __version__
-
-if TYPE_CHECKING:
-    from opmatrix.project.workspace import Workspace
 
 
 class Measured(NamedTuple):
@@ -27,6 +25,7 @@ class Measured(NamedTuple):
     origin: str
     opmatrix: str = __version__
     """The version that measured."""
+    forms: Measurements = {}  # noqa: RUF012 (never changed)
 
 
 def probe_settings(settings: Settings, snapshot: Snapshot | None, evidence: Evidence) -> ProbeSettings:
@@ -85,26 +84,46 @@ def shipped_for(build: Build, settings: ProbeSettings) -> Snapshot | None:
 
 def from_snapshot(snapshot: Snapshot, origin: str, polyfill: bool) -> Measured:
     polyfilled = snapshot.polyfilled or {}
-    measurements = laid_over(snapshot.measurements, polyfilled) if polyfill else snapshot.measurements
-    return Measured(measurements, polyfilled, origin, snapshot.opmatrix)
+    measurements, forms = (
+        {key: cells | polyfilled.get(key, {}) for key, cells in plain.items()} if polyfill else plain
+        for plain in (snapshot.measurements, snapshot.forms)
+    )
+    return Measured(measurements, polyfilled, origin, snapshot.opmatrix, forms)
 
 
-def measure(workspace: "Workspace", known: Measured | None, rows: Sequence[str], columns: Sequence[str]) -> Measured:
-    """Add to what is `known` the cells that it lacks, by probing the installed torch."""
-    settings = workspace.probe_settings
-    measurements, polyfilled = (known.measurements, known.polyfilled) if known else ({}, {})
+class Prober(NamedTuple):
+    """Measures on the installed torch, going on from what the cache holds."""
 
-    def lacks(row: str, column: str) -> bool:
-        measurement = measurements.get(row, {}).get(column)
-        return measurement is None or (workspace.settings.edges and not measurement.edges)
+    settings: Settings
+    probe_settings: ProbeSettings
+    cache: Cache
+    installation: str
 
-    wanted = {row: [column for column in columns if lacks(row, column)] for row in rows if workspace.names.opinfos(row)}
-    lacking = {row: missing for row, missing in wanted.items() if missing}
-    if known and not lacking:
-        return known
-    fresh = probe_here(workspace, lacking, settings, edges=workspace.settings.edges) if lacking else {}
-    origin = f"{known.origin} and this machine" if known else "this machine"
-    return Measured(laid_over(measurements, fresh), laid_over(polyfilled, with_rules(fresh)), origin)
+    def run(self, cells: Mapping[str, Sequence[str]], *, edges: bool = False) -> Measurements:
+        """`cells` holds the columns to measure for each row or form."""
+        from opmatrix.probe.run import probe
+
+        jobs, timeout = self.settings.jobs, self.settings.timeout
+        more = {"edges": True} if edges else {}
+        return probe(cells, self.probe_settings, self.cache, self.installation, jobs, timeout, **more)
+
+    def complete(self, known: Measured | None, rows: Sequence[str], columns: Sequence[str]) -> Measured:
+        """Add to what is `known` the cells that it lacks."""
+        base, edges = known or Measured({}, {}, ""), self.settings.edges
+
+        def lacks(row: str, column: str) -> bool:
+            measurement = base.measurements.get(row, {}).get(column)
+            return measurement is None or (edges and not measurement.edges)
+
+        lacking = {row: missing for row in rows if (missing := [column for column in columns if lacks(row, column)])}
+        if known and not lacking:
+            return known
+        fresh = self.run(lacking, edges=edges) if lacking else {}
+        return base._replace(
+            measurements=laid_over(base.measurements, fresh),
+            polyfilled=laid_over(base.polyfilled, with_rules(fresh)),
+            origin=f"{known.origin} and this machine" if known else "this machine",
+        )
 
 
 def with_rules(measurements: Measurements) -> Measurements:
@@ -125,14 +144,3 @@ def without_scripts(measured: Measured, rows: Sequence[str]) -> Measured:
         for found in (measured.measurements, measured.polyfilled)
     )
     return measured._replace(measurements=measurements, polyfilled=polyfilled)
-
-
-def probe_here(
-    workspace: "Workspace", cells: Mapping[str, Sequence[str]], settings: ProbeSettings, *, edges: bool = False
-) -> Measurements:
-    """Measure the columns of each row on the installed torch, going on from what the cache holds."""
-    from opmatrix.probe.run import probe
-
-    jobs, timeout = workspace.settings.jobs, workspace.settings.timeout
-    more = {"edges": True} if edges else {}
-    return probe(cells, settings, workspace.cache, workspace.installation.key, jobs, timeout, **more)

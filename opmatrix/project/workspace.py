@@ -18,11 +18,11 @@ from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking, github_ranking
 from opmatrix.model.records import Catalog, ProbeSettings, SkipLists
 from opmatrix.model.rule import CellRule, Evidence
-from opmatrix.model.snapshot import Snapshot, columns_of, load_snapshot, merge_snapshots, missing_shards
-from opmatrix.model.transforms import transform_named, transform_names
+from opmatrix.model.snapshot import Snapshot, columns_for, columns_of, load_snapshot, merge_snapshots, missing_shards
+from opmatrix.model.transforms import transform_names
 from opmatrix.model.verdict import Verdict
 from opmatrix.project.checkout import Checkout, checkout_files
-from opmatrix.project.measuring import Measured, from_snapshot, measure, probe_settings, shipped_for, without_scripts
+from opmatrix.project.measuring import Measured, Prober, from_snapshot, probe_settings, shipped_for, without_scripts
 from opmatrix.project.settings import Settings
 from opmatrix.system.cache import Cache, default_directory, own_files
 from opmatrix.system.errors import OpmatrixError, warn
@@ -143,6 +143,14 @@ class Workspace:
         build = shipped.catalog.build
         return from_snapshot(shipped, f"shipped with opmatrix (torch {build.version}, {build.platform})", polyfill)
 
+    @property
+    def may_probe(self) -> bool:
+        return not self.settings.snapshot and self.evidence != "declared"
+
+    @cached_property
+    def prober(self) -> Prober:
+        return Prober(self.settings, self.probe_settings, self.cache, self.installation.key)
+
     def select(self, selectors: Settings) -> Selection:
         """The rows that the `top`, `all` or `ops` of `selectors` stands for, or else the default ones."""
         if selectors.ops:
@@ -172,11 +180,9 @@ class Workspace:
         return self.select(self.settings).rows
 
     def measured(self, rows: Sequence[str], transforms: Sequence[str]) -> Measured:
-        if self.at_hand and (self.snapshot or self.evidence == "declared"):
+        if self.at_hand and not self.may_probe:
             return self.at_hand
-        return measure(
-            self, self.at_hand, rows, list(dict.fromkeys(transform_named(name).column for name in transforms))
-        )
+        return self.prober.complete(self.at_hand, list(filter(self.names.opinfos, rows)), columns_for(transforms))
 
     def matrix(self, rows: Sequence[str] | None = None, transforms: Sequence[str] | None = None) -> Matrix:
         """The matrix of the given rows, or else of the selection. It probes what it lacks."""
@@ -203,7 +209,7 @@ class Workspace:
             measured = self.measured(names, matrix.transforms)
             others = self.names.tested_rows if self.evidence == "declared" else measured.measurements
             rows = [row for row in dict.fromkeys([*names, *others]) if row in self.names.rows]
-            shown = {transform_named(name).column for name in matrix.transforms}
+            shown = columns_for(matrix.transforms)
             columns = [*matrix.transforms, *(name for name in columns_of(measured.measurements) if name not in shown)]
             return self._decide(Selection(rows, "every operator"), columns, measured)
 

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,16 @@ def test_flags_beat_variables_which_beat_the_file(project, monkeypatch):
     monkeypatch.setenv("OPMATRIX_TOP", "1")
     assert rows(project(BASE + "top = 2")) == ["cat"]
     assert rows(project(BASE + "top = 2", "--top", "3")) == ["cat", "abs", "neg"]
+
+
+@pytest.mark.parametrize(
+    ("sources", "top"), [("my counts.csv", "neg"), (f"my counts.csv{os.pathsep}b.csv", "abs"), ("a.csv b.csv", "abs")]
+)
+def test_a_variable_names_files_with_spaces(project, monkeypatch, sources, top):
+    for name, line in (("my counts.csv", "neg,5"), ("a.csv", "neg,5"), ("b.csv", "abs,9")):
+        Path(name).write_text(f"name,count\n{line}\n", encoding="utf-8")
+    monkeypatch.setenv("OPMATRIX_USAGE", sources)
+    assert rows(project(BASE + "top = 1")) == [top]
 
 
 def test_one_way_of_selecting_replaces_another(project):

@@ -66,7 +66,7 @@ def test_the_format_sample_is_laid_over_the_shipped_file():
     assert found["nn.functional.gelu", "fast_vmap"].reason == "Our café backend handles it."
     replaced, kept = found["nonzero", "vmap"], found["nonzero", "fast_vmap"]
     assert (replaced.support, replaced.link, replaced.place) == (Support.NO, "https://example.org/1", f"{FIXTURE}:8")
-    assert (kept.support, kept.shipped) == (Support.YES, True)
+    assert (replaced.kind, kept.kind, kept.shipped) == ("override", "by_design", True)
     assert found["kaiser_window", "jvp"].cause is Cause.FACTORY
     assert {"mode", "load"} <= exemptions.ignored_in_ranking
     assert {"torch.special.*", "*quant*"} <= exemptions.ignored_in_funnel
@@ -152,6 +152,11 @@ def test_opposite_entries_may_hold_for_different_releases(own):
         (ENTRY.replace("[[exempt]]", "[exempt]"), "Write [[exempt]], with two brackets"),
         ('exempt = ["cat"]', "own.toml, entry 1: Expected `object`"),
         (ENTRY + 'support = "maybe"', 'Write "yes", "no" or "unknown"'),
+        (ENTRY + 'kind = "design"', 'own.toml:1: `kind` is \'design\'. Write "override", "test" or "by_design"'),
+        (ENTRY + 'kind = "test"\nsupport = "no"', "the run decides the support"),
+        (ENTRY + 'cause = "fallback"', 'Add kind = "by_design"'),
+        (ENTRY + 'kind = "by_design"\ncause = "wrong_result"', "`cause` is 'wrong_result'"),
+        (ENTRY + ENTRY + 'kind = "test"', "says test for cat under vmap, which contradicts own.toml:1 (yes)"),
         (ENTRY + 'torch = "2.4"', "Write a range such as"),
         (ENTRY + 'link = "javascript:x"', "starts with https://"),
         ("version = 2\nnew_key = 1", "Upgrade opmatrix"),

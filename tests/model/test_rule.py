@@ -1,4 +1,4 @@
-"""Lines 1 to 4 of the cell rule, and how they give way to the declared lines."""
+"""Overrides and measurements in the cell rule, and how they give way to the declared lines."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from opmatrix.model.records import Declaration, FoundTest, Measurement, SkipList
 from opmatrix.model.rule import CellRule
 from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.model.verdict import Support
-from tests.builders import catalog, failed, opinfo, passed
+from tests.builders import catalog, failed, issue, opinfo, passed
 
 NAMES = Names(catalog([opinfo("op")], {"bare": 1}))
 TESTED = SkipLists(("t.py",), (FoundTest("test_jvp", "t.py", 1),), ())
@@ -56,6 +56,41 @@ def test_a_no_is_partial_when_some_samples_passed():
 
 def test_conditions_reach_the_verdict():
     assert cell(Measurement(passed=1, conditions=("c",))).verdict.conditions == ("c",)
+
+
+def test_a_note_on_method_is_no_condition():
+    verdict = cell(passed(types_only=True)).verdict
+    assert (verdict.conditions, verdict.detail) == (
+        (),
+        "3 samples in float32: 3 passed. Judged by shape and dtype alone.",
+    )
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_nothing_to_differentiate_warns_where_the_true_derivative_is_not_zero(drops):
+    verdict = cell(Measurement(not_differentiable=2, drops_derivative=drops)).verdict
+    assert (verdict.support, verdict.drops_derivative, "silently gives 0" in verdict.detail) == ("yes", drops, drops)
+
+
+@pytest.mark.parametrize("exempt", [None, "yes"])
+def test_known_issues_leave_the_support_alone_and_put_wrong_results_first(exempt):
+    decided = cell(passed(edges=True, issues=(issue("raises", "sparse", "boom"), issue())), exempt=exempt)
+    assert decided.verdict.support is Support.YES
+    assert [(found.cause, found.trigger, found.detail) for found in decided.verdict.issues] == [
+        ("wrong_result", "an exact zero in the input", "torch.op(float32[3]): differs by 1"),
+        ("raises", "a sparse input", "torch.op(float32[3]): boom"),
+    ]
+
+
+def test_a_cell_knows_that_it_was_measured_without_edges():
+    assert [cell(passed(edges=edges)).without_edges for edges in (False, True)] == [True, False]
+
+
+def test_an_override_says_so_when_the_run_fails():
+    hiding, needless = cell(failed(message="boom"), exempt="yes"), cell(passed(), exempt="yes")
+    assert (hiding.overrides_failure, needless.overrides_failure) == (True, False)
+    assert hiding.verdict.detail == "Why. This overrides a run that fails (raises): torch.op(float32[3]): boom"
+    assert needless.verdict.detail == "Why."
 
 
 @pytest.mark.parametrize("support", ["yes", "no", "unknown"])

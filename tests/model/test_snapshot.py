@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from opmatrix.model import snapshot as snapshots
-from opmatrix.model.causes import FAILURES_WORST_FIRST
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.records import Declaration, Failure, Measurement, ProbeSettings, SkipLists
 from opmatrix.model.snapshot import encode_snapshot, load_snapshot, merge_snapshots, missing_shards, save_snapshot
 from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.resources import DATA
-from tests.builders import failed, snapshot
+from tests.builders import failed, passed, snapshot
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "snapshot-1.json.gz"
 GOOD = snapshot({"cat": {}, "abs": {"jvp": failed(message="café")}})
@@ -66,12 +66,23 @@ def test_shards_merge_to_the_whole_in_any_order(measurements, total, random):
     assert len(missing_shards(merge_snapshots(parts[1:]))) == 1
 
 
+def test_shards_from_two_gpus_merge_with_their_forms_and_polyfills():
+    def part(number, row):
+        extras = {"forms": {f"form:{row}": {"jvp": failed()}}, "polyfilled": {row: {"jvp": passed(rules=("r",))}}}
+        return row, snapshot({row: {}}, device=f"cuda:{number}", shards=((number + 1, 2),), **extras)
+
+    merged = merge_snapshots([part(0, "cat"), part(1, "abs")])
+    assert (merged.settings.device, list(merged.measurements)) == ("cuda", ["cat", "abs"])
+    assert (list(merged.forms), list(merged.polyfilled)) == (["form:cat", "form:abs"], ["cat", "abs"])
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [
         (snapshot({"neg": {}}, version="2.98.0"), "version is '2.99.0.cpu' in one and '2.98.0' in the other"),
         (replace(GOOD, settings=ProbeSettings("cuda", "float32")), "device is"),
         (replace(GOOD, settings=ProbeSettings("cpu", "float32", thorough=True)), "thorough is"),
+        (replace(GOOD, polyfilled={}), "only one was made with --polyfill"),
         (replace(GOOD, opmatrix="0.0.0"), "written by opmatrix"),
         (replace(GOOD, skip_lists=SkipLists((), (), ())), "different test files"),
         (replace(GOOD, measurements={"cat": {"jvp": failed()}}), "disagree about cat under jvp"),
@@ -131,6 +142,20 @@ def test_releases_sort_as_numbers_and_take_their_usual_spellings(tmp_path, monke
     assert load_snapshot("v2.9.1") == load_snapshot("2.10.0+cpu") == GOOD
     with pytest.raises(OpmatrixError, match=r"neither a file nor a shipped torch release \(2.9.1, 2.10.0\)"):
         load_snapshot("2.9.0")
+
+
+def test_schema_1_gets_its_codes_on_loading(tmp_path):
+    error = "RuntimeError: Batching rule not implemented for aten::foo.Tensor. We could not generate a fallback."
+    cells = {
+        "vmap": Measurement(failed=1, failure=Failure(Cause.RAISES, error)),
+        "jvp": passed(conditions=("judged by shape and dtype alone", 'randomness="different"')),
+    }
+    save_snapshot(replace(snapshot({"cat": cells}), schema=1), tmp_path / "old.json")
+    loaded = load_snapshot(str(tmp_path / "old.json")).measurements["cat"]
+    assert loaded["vmap"].failure == Failure(
+        Cause.RAISES, error, reason=Cause.NO_BATCHING_RULE, kernel="aten::foo.Tensor"
+    )
+    assert loaded["jvp"] == passed(conditions=('randomness="different"',), types_only=True)
 
 
 def test_the_format_sample_still_opens(cli):

@@ -4,8 +4,21 @@ from pathlib import Path
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix import Operator, OperatorSet, OpmatrixError, Support
+from opmatrix import Operator, OperatorSet, OpmatrixError, Support, explain
 from opmatrix.project.workspace import Workspace
+from tests.builders import failed, issue, passed, write_snapshot
+
+TEST_FILE = """\
+from common_utils import skipOps, xfail
+from torch.testing._internal.common_device_type import ops
+from torch.testing._internal.common_methods_invocations import op_db
+
+class TestOperators(TestCase):
+    @ops(op_db)
+    @skipOps([%s])
+    def test_jvp(self, device, dtype, op):
+        pass
+"""
 
 
 @pytest.fixture
@@ -56,6 +69,52 @@ def test_an_edited_file_is_read_again(small):
         entry = f'[[exempt]]\noperators = ["cat"]\ntransforms = ["jvp"]\nreason = "r"\nsupport = "{word}"\n'
         Path("own.toml").write_text(entry, encoding="utf-8")
         assert Operator("cat", snapshot=small, exemptions="own.toml").supports("jvp") == word
+
+
+def test_an_edited_checkout_is_read_again(small):
+    (folder := Path("pytorch/test/functorch")).mkdir(parents=True)
+    for entries, support in (("", "yes"), ("xfail('cat')", "no")):
+        (folder / "test_ops.py").write_text(TEST_FILE % entries, encoding="utf-8")
+        assert Operator("cat", snapshot=small, pytorch_root="pytorch").supports("jvp") == support
+
+
+def test_both_sets_of_names_work(small):
+    cdist = Operator("cdist", snapshot=small)
+    assert [cdist.supports(name) for name in ("grad", "vmap(grad)", "jvp", "vmap(hessian)")] == [
+        "yes",
+        "yes",
+        "no",
+        "unknown",
+    ]
+    assert list(OperatorSet([cdist]).summary("grad, jacfwd( jacfwd )")) == ["grad", "jacfwd(jacfwd)"]
+
+
+@pytest.mark.parametrize("output_format", ["markdown", "html", "csv", "json"])
+def test_a_report_is_the_commands(small, view, output_format):
+    report = OperatorSet.top(5, snapshot=small).report(output_format, ["vmap", "jvp"])
+    assert report == view("report", "--top", "5", "--transforms", "vmap,jvp", "--format", output_format)
+
+
+def test_explanations_and_scripts_are_the_commands(small, view, releases):
+    operator = Operator("index_fill", snapshot=small)
+    assert operator.explain() == explain("torch.index_fill", snapshot=small) == view("explain", "index_fill")
+    assert operator.explain("vmap").to_json() == view("explain", "index_fill", "--transforms=vmap", "--format=json")
+    assert operator.repro() == view("explain", "index_fill", "--repro")
+    assert "print('wrong')" in operator.repro("vmap")
+
+
+def test_a_caught_error_is_explained(small, releases):
+    error = NotImplementedError("Trying to use forward AD with _cdist_forward that does not support it")
+    assert json.loads(explain(error, snapshot=small).to_json())["operator"]["name"] == "cdist"
+
+
+def test_issues_come_from_every_measured_column(tmp_path):
+    cells = {"jvp": passed(edges=True, issues=(issue("raises"),)), "jvpjvp": failed("wrong_result"), "vmap": failed()}
+    found = Operator("cat", snapshot=write_snapshot(tmp_path / "s.json", {"cat": cells})).issues
+    assert {column: [(one.cause, one.trigger) for one in issues] for column, issues in found.items()} == {
+        "jvp": [("raises", "an exact zero in the input")],
+        "jvpjvp": [("wrong_result", "an ordinary call")],
+    }
 
 
 def test_operators_share_their_work(small, matrices):
@@ -132,6 +191,8 @@ def test_different_options_do_not_mix(small, named):
         (lambda small: Operator("cat", snapshot=small, jobs=0), OpmatrixError, "above 0"),
         (lambda small: Operator(len, snapshot=small), TypeError, "is a string"),
         (lambda small: OperatorSet(["cat"]), TypeError, "from_names"),
+        (lambda small: OperatorSet.top(1, snapshot=small).report("pdf"), OpmatrixError, "Choose from markdown"),
+        (lambda small: Operator("cat", snapshot=small, evidence="declared").repro(), OpmatrixError, "measurements"),
         (lambda small: OperatorSet.top(0, snapshot=small), OpmatrixError, "positive"),
         (lambda small: OperatorSet.top(1, snapshot=small).query("jvp", "maybe"), OpmatrixError, "not a support"),
     ],
