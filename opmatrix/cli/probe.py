@@ -49,10 +49,9 @@ def command(settings: Settings, shard: str | None, output: Path | None) -> None:
     workspace = operators.workspace
     if workspace.device == ANY_DEVICE:
         raise OpmatrixError("--device any goes with declared evidence only. Name a device to probe.")
-    rows = [operator.name for operator in operators if operator.opinfos]
-    if not rows:
+    if not any(operator.opinfos for operator in operators):
         raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
-    snapshot = take_snapshot(workspace, rows, part)
+    snapshot = take_snapshot(workspace, operators.names, part)
     if str(output) == "-":
         emit(encode_snapshot(snapshot).decode())
         return

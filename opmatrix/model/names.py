@@ -101,9 +101,9 @@ class Names:
         return frozenset([*self._opinfos, *self._by_api.values(), *self._also])
 
     @property
-    def tested_rows(self) -> list[str]:
-        """The rows that have samples."""
-        return list(self._opinfos)
+    def spellings(self) -> list[str]:
+        """The names besides the rows' own that resolve, less `torch.`."""
+        return [*self._by_api, *self._by_aten_name, *_ABBREVIATIONS]
 
     @cached_property
     def _by_api(self) -> dict[str, str]:

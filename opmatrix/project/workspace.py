@@ -13,7 +13,7 @@ from opmatrix.catalog.load import Installation, load_installation
 from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.exemptions import Exemption, Exemptions, load_exemptions
 from opmatrix.model.funnel import Funnel, build_funnel
-from opmatrix.model.matrix import Basis, Matrix, build_matrix
+from opmatrix.model.matrix import Basis, Matrix, MeasuredForm, build_matrix
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking, github_ranking
 from opmatrix.model.records import Catalog, ProbeSettings, SkipLists
@@ -22,6 +22,7 @@ from opmatrix.model.snapshot import Snapshot, columns_for, columns_of, load_snap
 from opmatrix.model.transforms import transform_names
 from opmatrix.model.verdict import Verdict
 from opmatrix.project.checkout import Checkout, checkout_files
+from opmatrix.project.forms import Replay, UsedForms, measured_forms, used_forms
 from opmatrix.project.measuring import Measured, Prober, from_snapshot, probe_settings, shipped_for, without_scripts
 from opmatrix.project.settings import Settings
 from opmatrix.system.cache import Cache, default_directory, own_files
@@ -99,6 +100,10 @@ class Workspace:
     @cached_property
     def ranking(self) -> Ranking:
         return chosen_ranking(self.settings, self.names, self.github_ranking)
+
+    @cached_property
+    def forms(self) -> UsedForms | None:
+        return used_forms(self.settings, self.names)
 
     @cached_property
     def checkout(self) -> Checkout:
@@ -184,6 +189,15 @@ class Workspace:
             return self.at_hand
         return self.prober.complete(self.at_hand, list(filter(self.names.opinfos, rows)), columns_for(transforms))
 
+    def measured_forms(
+        self, rows: Sequence[str], transforms: Sequence[str], known: Measured, replay: Replay | None
+    ) -> dict[str, list[MeasuredForm]] | None:
+        """None unless `--usage` names a trace."""
+        if self.forms is None:
+            return None
+        used = {row: self.forms[row] for row in rows if row in self.forms}
+        return measured_forms(used, self.names, columns_for(transforms), known.forms, known.polyfilled, replay)
+
     def matrix(self, rows: Sequence[str] | None = None, transforms: Sequence[str] | None = None) -> Matrix:
         """The matrix of the given rows, or else of the selection. It probes what it lacks."""
         if rows is None:
@@ -207,8 +221,7 @@ class Workspace:
 
         def decide() -> Matrix:
             measured = self.measured(names, matrix.transforms)
-            others = self.names.tested_rows if self.evidence == "declared" else measured.measurements
-            rows = [row for row in dict.fromkeys([*names, *others]) if row in self.names.rows]
+            rows = sorted(self.names.rows)
             shown = columns_for(matrix.transforms)
             columns = [*matrix.transforms, *(name for name in columns_of(measured.measurements) if name not in shown)]
             return self._decide(Selection(rows, "every operator"), columns, measured)
@@ -241,13 +254,17 @@ class Workspace:
             inputs += [self.skip_lists, None if settings.narrowed_to else sorted(self.checkout.documented or ())]
         if settings.usage:
             inputs += [self.ranking.title, self.ranking.counts, sorted(self.ranking.weightless)]
+        if any(map(os.path.exists, settings.usage)):
+            inputs.append(self.forms)
         return inputs
 
     def _decide(
         self, selection: Selection, transforms: Sequence[str], measured: Measured | None = None, *, scripts: bool = True
     ) -> Matrix:
         exempt_cells, declarations = self.exempt_cells, self.declarations  # bad input shows before a long probe
+        replay = self.prober.run if self.may_probe and measured is None else None
         measured = measured or self.measured(selection.rows, transforms)
+        forms = self.measured_forms(selection.rows, transforms, measured, replay)
         if not scripts:
             measured = without_scripts(measured, selection.rows)
         skip_lists = self.skip_lists_in_evidence
@@ -260,11 +277,13 @@ class Workspace:
             self.ranking.title,
             measured.origin,
             skip_lists.files if skip_lists else (),
+            self.probe_settings,
+            measured.opmatrix,
         )
         rule = CellRule(
             self.names, self.evidence, declarations, measured.measurements, exempt_cells, measured.polyfilled
         )
-        return build_matrix(basis, rule, self.ranking, selection.rows, transforms)
+        return build_matrix(basis, rule, self.ranking, selection.rows, transforms, forms)
 
 
 def chosen_ranking(settings: Settings, names: Names, default: Ranking) -> Ranking:

@@ -129,7 +129,7 @@ def test_a_warm_summary_of_a_release_decodes_no_snapshot(cli, monkeypatch):
         (
             "--exemptions",
             '[factories]\nexempt = ["gone"]\n',
-            '[factories]\nexempt = ["gone"]\n[ignore]\nranking = ["cat"]',
+            '[factories]\nexempt = ["gone"]\n[ignore]\nranking = ["t"]',
         ),
     ],
 )
