@@ -38,7 +38,7 @@ def overview_page(overview: Overview) -> Page:
         Section(
             f"{plural(len(overview.without_opinfo), 'used API')} without an OpInfo", [_names(overview.without_opinfo)]
         ),
-        Section(plural(len(missed), "missed API"), [Paragraph(Code(name), 2) for name in missed]),
+        Section(plural(len(missed), "missed API"), [Paragraph(Code(name)) for name in missed]),
         Paragraph(rate + (" --missed lists the rest." if coverage.missed is None else "")) if overview.apis else None,
         Section("Not seen", [Bullets([f"{unseen.note} In {_labels(unseen.labels)}." for unseen in overview.unseen])]),
     ]
@@ -53,7 +53,7 @@ def overview_csv(overview: Overview) -> str:
 
 
 def _names(names: Sequence[str]) -> Paragraph:
-    return Paragraph(tuple(part for name in names for part in (", ", Code(name)))[1:], 2)
+    return Paragraph(tuple(part for name in names for part in (", ", Code(name)))[1:])
 
 
 def _figures(used: Used) -> tuple[str, ...]:
