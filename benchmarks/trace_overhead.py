@@ -1,10 +1,11 @@
 """What tracing costs on a BERT-sized training step (hidden 256, sequence 128), and whether its memory grows.
 
-The goals are 1.15x for APIs and 1.35x for both levels. Traced and plain steps take turns, and each ratio is the median
-of its rounds, in CPU time. Needs transformers.
+Traced and plain steps take turns, and each ratio is the median of its rounds, in CPU time. Each round is a new trace,
+so it pays for meeting every form for the first time. Needs transformers.
 """
 
 import argparse
+import resource
 import statistics
 import tempfile
 import time
@@ -19,6 +20,7 @@ import opmatrix
 
 SETTINGS = {
     "api": {"level": "api"},
+    "both, without forms": {"level": "both", "forms": False},
     "both": {"level": "both"},
     "both, with shapes": {"level": "both", "shapes": True},
 }
@@ -56,6 +58,15 @@ def kilobytes_held(database: Path, calls: int) -> float:
     return held / 1024
 
 
+def peak_growth_at_the_level_kernels(database: Path, calls: int) -> float:
+    """In MB, of the process: the profiler's events are not Python's."""
+    tensor, before = torch.ones(2), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with opmatrix.trace(database, level="kernels"):
+        for _ in range(calls):
+            tensor.add(1)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
@@ -64,6 +75,10 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         database = Path(folder, "usage.db")
+        for calls in (5_000, 50_000):  # first, while the peak is the present size
+            print(
+                f"--level kernels, {calls:,} calls: peak grew by {peak_growth_at_the_level_kernels(database, calls):.0f} MB"
+            )
         for batch in options.batch:
             step, repeats = bert_step(batch), max(4 // batch, 1)
             with opmatrix.trace(database):

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from opmatrix.model.forms import Constant, Container, Form, TensorForm, Value
 
@@ -11,21 +12,30 @@ _CONSTANTS = {"Ellipsis": ..., "inf": math.inf, "minus_inf": -math.inf, "nan": m
 _MOST_TO_SHUFFLE = 2**20
 
 
-def draw_arguments(form: Form, device: str, *, exact_masks: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """With `exact_masks`, a mask selects as many entries as the last tensor has rows, as `x[mask] = values` needs."""
-    tensors = form.tensors()
-    selected = tensors[-1].shape[0] if exact_masks and tensors[-1].shape else None
-    takes_matrices = form.api.startswith("torch.linalg.") or "cholesky" in form.api
+def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Each tensor has the `requires_grad` of the traced one.
 
-    def draw(value: Value) -> Any:
+    `strict` keeps closer to the traced call, for those that need it: a constant integer tensor stays constant, and a
+    mask selects as many entries as the last tensor has rows, as in `x[mask] = values`.
+    """
+    tensors = form.tensors()
+    selected = tensors[-1].shape[0] if strict and tensors and tensors[-1].shape else None
+    takes_matrices = form.api.startswith("torch.linalg.") or "cholesky" in form.api
+    is_indexing = form.api.endswith(("__getitem__", "__setitem__"))
+
+    def draw(value: Value, may_be_size: bool = False) -> Any:
         if isinstance(value, TensorForm):
-            return _laid_out(_values(value, selected, takes_matrices).to(device), value)
+            is_integer = "int" in value.dtype
+            if is_integer and may_be_size and not value.shape and not strict:
+                return int(value.high)  # a size that was computed with tensors, which nobody batches
+            if is_integer and value.low == value.high and not strict:
+                value = replace(value, high=value.high + 1)  # or the members of a batch could not differ
+            tensor = _laid_out(_values(value, selected, takes_matrices).to(device), value)
+            return tensor.detach().requires_grad_(value.requires_grad)
         if isinstance(value, Container):
-            items = [draw(item) for item in value.items]
+            items = [draw(item, value.kind == "slice" or not is_indexing) for item in value.items]
             return slice(*items) if value.kind == "slice" else tuple(items) if value.kind == "tuple" else items
-        if isinstance(value, Constant):
-            return _constant(value.name, device)
-        return value
+        return _constant(value.name, device) if isinstance(value, Constant) else value
 
     return tuple(map(draw, form.args)), {name: draw(value) for name, value in form.kwargs.items()}
 
@@ -77,6 +87,8 @@ def _integers(form: TensorForm) -> torch.Tensor:
         values = start + torch.cat([torch.randperm(span, device="cpu")[:length] for _ in range(rows)])
     else:
         values = torch.randint(start, high + 1, (count,), device="cpu")
+    if count and (count > 1 or not form.shape) and high not in values:
+        values[0] = high  # so that a range that is too wide fails in every draw
     if low < start and count > 1:
         values[-1] = low
     values = values.view(form.shape)

@@ -77,39 +77,35 @@ def _built(call: Call) -> tuple[Call, tuple[torch.Tensor, ...]]:
     return call, ()
 
 
-def _call(form: Form, exact_masks: bool, device: str, requires_grad: bool) -> FunctionCall:
+def _call(form: Form, strict: bool, device: str, requires_grad: bool) -> FunctionCall:
     function = _function(form)
     assert function is not None
-    args, kwargs = draw_arguments(form, device, exact_masks=exact_masks)
-    if requires_grad:
+    args, kwargs = draw_arguments(form, device, strict=strict)
+    for index, tensor in enumerate(filter(is_inexact, tensors_in((args, kwargs)))):
         # Without grad mode only parameters are marked, and a user may differentiate by a model's input anyway.
-        pairs = zip(tensors_in((args, kwargs)), form.tensors(), strict=True)
-        inexact = [(tensor, traced) for tensor, traced in pairs if is_inexact(tensor)]
-        for index, (tensor, traced) in enumerate(inexact):
-            tensor.requires_grad_(traced.requires_grad or index == 0)
+        tensor.requires_grad_(requires_grad and (tensor.requires_grad or index == 0))
     spelling = form.api + ".__get__" * (getattr(function, "__name__", "") == "__get__")
     return FunctionCall(function, args, kwargs, form.api, spelling)
 
 
 @cache
 def _valid_version(key: str, device: str) -> tuple[Form, bool] | None:
-    """The smallest version of a form that runs without any transform, and whether its masks need an exact count."""
+    """The smallest version of a form that runs without any transform, and whether its arguments have to be strict."""
     form = parse_form(key)
     if form is None or _function(form) is None:
         return None
-    has_masks = any(tensor.dtype == "bool" for tensor in form.tensors())
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for version in small_versions(form, MOST_ELEMENTS):
-            for exact_masks in (False, True) if has_masks else (False,):
-                if _runs(version, exact_masks, device):
-                    return version, exact_masks
+            for strict in (False, True):
+                if _runs(version, strict, device):
+                    return version, strict
     return None
 
 
-def _runs(form: Form, exact_masks: bool, device: str) -> bool:
+def _runs(form: Form, strict: bool, device: str) -> bool:
     try:
-        call = _call(form, exact_masks, device, requires_grad=False)
+        call = _call(form, strict, device, requires_grad=False)
         outputs = tensors_in(call.function(*call.args, **call.kwargs))
     except Exception:
         return False

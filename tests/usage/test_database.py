@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from opmatrix.model.forms import parse_form
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import readable
-from opmatrix.tracer.database import Batch, Callee, Destination, append, read_usage
+from opmatrix.tracer.database import Batch, Callee, Destination, append, prepare, read_usage
 from opmatrix.tracer.profiles import ONLY_NONE, Profile
 from tests.usage.helpers import counts, query, start_python, write_database
 
@@ -56,8 +57,25 @@ def test_the_sample_of_format_1_opens_and_can_be_added_to(db):
     assert (
         usage.profiles[Callee("aten", "aten::relu", "forward"), "self"].describe() == "float32[?, 2] cpu requires_grad"
     )
+    assert read_usage([db], forms=True).forms == []
+    assert db.read_bytes() == SAMPLE.read_bytes()
+    tables = ("labels", "funcs", "runs", "calls", "profiles", "notes", "overridable")
+    before = [query(db, f"SELECT * FROM {table}") for table in tables]
+    prepare(db)
+    assert [query(db, f"SELECT * FROM {table}") for table in tables] == before
+    assert (query(db, "PRAGMA user_version"), query(db, "SELECT * FROM forms_view")) == ([(2,)], [])
     write_database(db, {"net": {"torch.nn.functional.linear": 1}})
     assert counts(db)["torch.nn.functional.linear"] == 3
+
+
+def test_the_sample_of_format_2_opens():
+    forms = read_usage([SAMPLE.with_name("usage-2.db")], forms=True).forms
+    assert {parse_form(calls.example).describe(): calls.count for calls in forms} == {
+        "torch.randn(4, 3)": 1,
+        "torch.Tensor.__getitem__(float32[4, 3], 1)": 4,
+        "torch.Tensor.gt(float32[4, 3], 0)": 1,
+        "torch.Tensor.__getitem__(float32[4, 3], bool[4, 3])": 1,
+    }
 
 
 def test_parallel_writers_lose_nothing(db, tmp_path):

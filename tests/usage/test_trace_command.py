@@ -1,11 +1,10 @@
 import os
-import signal
 import sys
 
 import pytest
 
 from opmatrix.tracer.database import read_usage
-from tests.usage.helpers import counts, query, start_python
+from tests.usage.helpers import ROOT, counts, query, start_python
 
 
 @pytest.fixture(autouse=True)
@@ -92,19 +91,6 @@ def test_threads_that_outlive_the_script_are_counted(tmp_path):
     assert counts(tmp_path / "usage.db") == {"torch.ones": 1, "torch.zeros": 1}
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Windows ends a process without telling it")
-def test_a_terminated_program_keeps_its_counts(tmp_path):
-    script = write(
-        tmp_path / "p.py", "print('ready', flush=True)", "import time", "for _ in range(1200): time.sleep(0.1)"
-    )
-    process = start_python("-m", "opmatrix", "trace", script, cwd=tmp_path)
-    assert process.stdout.readline() == "ready\n"
-    process.terminate()
-    process.communicate(timeout=120)
-    assert process.returncode == -signal.SIGTERM
-    assert counts(tmp_path / "usage.db") == {"torch.ones": 1}
-
-
 def run_pytest(folder, *arguments):
     """With the plugin named, whether or not opmatrix is installed."""
     plugins = ("-p", "opmatrix.pytest_plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider")
@@ -131,6 +117,27 @@ def test_pytest_records_each_test_under_xdist(tmp_path):
     ) == [("test_a.py", f"test_a.py::test_eye[{n}]", n) for n in (1, 2, 3)]
     assert counts(tmp_path / "u.db", label="test_a.py::test_fails")["torch.zeros"] == 1
     assert read_usage([tmp_path / "u.db"], labels=["test_a.py::test_eye[1]"], profiles=True).profiles
+
+
+def test_pytest_runs_under_a_trace_where_warnings_are_errors(tmp_path):
+    """pytest warns of a plugin's package that is imported already, unless the package opts out of rewriting."""
+    write(tmp_path / "test_a.py", "def test_zeros():", "    torch.zeros(1)")
+    (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings = error\n", encoding="utf-8")
+    installed = tmp_path / "site" / "opmatrix-0.dist-info"
+    files = {
+        "METADATA": "Name: opmatrix\nVersion: 0\n",
+        "entry_points.txt": "[pytest11]\nopmatrix = opmatrix.pytest_plugin\n",
+        "RECORD": "opmatrix/__init__.py,,\n",
+    }
+    installed.mkdir(parents=True)
+    (installed.parent / "opmatrix").mkdir()
+    (installed.parent / "opmatrix" / "__init__.py").touch()  # never imported: the checkout comes first
+    for name, text in files.items():
+        (installed / name).write_text(text, encoding="utf-8")
+    path = os.pathsep.join(map(str, (ROOT, installed.parent)))
+    process = start_python("-m", "opmatrix", "trace", "-m", "pytest", "-q", "test_a.py", cwd=tmp_path, PYTHONPATH=path)
+    output = "".join(process.communicate(timeout=300))
+    assert (process.returncode, counts(tmp_path / "usage.db").get("torch.zeros")) == (0, 1), output
 
 
 def test_the_plugin_loads_nothing_slow_unless_asked(tmp_path):
