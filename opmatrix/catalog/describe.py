@@ -29,6 +29,7 @@ def describe_torch(imports: Sequence[str], libraries: Sequence[str]) -> Catalog:
         opinfos.suite_flags(),
         tuple(github_torch),
         tuple(github_functional),
+        opinfos.composite_kernels(),
     )
 
 

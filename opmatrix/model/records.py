@@ -172,6 +172,7 @@ class FoundTest(Record, frozen=True):
     runs_without_forward_ad: tuple[str, ...] = ()
     decorators: tuple[Declaration, ...] = ()
     """Those on the test or its class, which touch every operator."""
+    test_class: str = ""
 
 
 class SkipLists(Record, frozen=True):

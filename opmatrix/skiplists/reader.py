@@ -69,6 +69,7 @@ class _FileReader:
             method.node.lineno,
             dtypes=("float32",) if transform.differentiates else None,
             one_dtype=not transform.differentiates,
+            test_class=method.class_name,
         )
         found = [unresolved(source, method.doubt)] if method.doubt else []
         for value, node in method.decorators:
