@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ CHECKPOINT_GENERATORS = (
     "torch.utils.checkpoint._checkpoint_without_reentrant_generator_impl",
 )
 CAUSAL_MASK_DETECTION = "torch.nn.modules.transformer._detect_is_causal_mask"
+CHUNKED_CROSS_ENTROPY = "torch.nn.modules.linear_cross_entropy._linear_cross_entropy_batch_chunked"
 BATCH_NORM_FORWARD = "torch.nn.modules.batchnorm._BatchNorm.forward"
 
 
@@ -53,9 +54,14 @@ def current_kernel(operator: Any) -> Any:
 
 
 def override(operator: Any, kernel: Callable[..., Any]) -> Callable[[], None]:
-    """Run `kernel(keyset, *args, **kwargs)` for the operator under transforms, until the returned function is called."""
+    """Run `kernel(keyset, *args, **kwargs)` for the operator under transforms. Returns what undoes that."""
     library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, kernel, _KEY, with_keyset=True)
+    # torch has kernels of its own there for a few operators, and warns when one is covered. It comes back afterwards.
+    covers = operator.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, _KEY))
+    with warnings.catch_warnings() if covers else nullcontext():
+        if covers:
+            warnings.simplefilter("ignore")
+        library.impl(operator, kernel, _KEY, with_keyset=True)
     return library._destroy
 
 
@@ -128,6 +134,10 @@ def outside_transforms(hidden: bool = False) -> Iterator[None]:
                 yield
         else:
             yield
+
+
+def check_batch_norm_input(module: Any, x: torch.Tensor) -> None:
+    module._check_input_dim(x)
 
 
 def any_autocast() -> bool:

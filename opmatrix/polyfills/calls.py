@@ -1,6 +1,9 @@
 """Questions about a call under transforms, by which a rule decides whether it is needed."""
 
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -30,14 +33,24 @@ def batched(*args: Any, **kwargs: Any) -> bool:
     return any(dispatch.unwrap(tensor)[1] for tensor in tensors_in((*args, *kwargs.values())))
 
 
+def batched_innermost(*args: Any, **kwargs: Any) -> bool:
+    """Whether the innermost transform is a vmap over one of the arguments. A call gets to each level in turn."""
+    vmap = dispatch.innermost_vmap()
+    tensors = tensors_in((*args, *kwargs.values()))
+    return vmap is not None and any(vmap.level() in dispatch.unwrap(tensor)[1] for tensor in tensors)
+
+
 def forward_mode(*args: Any, **kwargs: Any) -> bool:
     return dispatch.forward_levels() > 0
 
 
+def reverse_order(*args: Any) -> int:
+    """How many backward passes can go through the call. Ordinary autograd around the transforms counts once."""
+    return dispatch.reverse_levels() + any(dispatch.unwrap(tensor)[0].requires_grad for tensor in tensors_in(args))
+
+
 def order(*args: Any) -> int:
-    """How many times the call can be differentiated. Ordinary autograd around the transforms counts once."""
-    outer = any(dispatch.unwrap(tensor)[0].requires_grad for tensor in tensors_in(args))
-    return dispatch.forward_levels() + dispatch.reverse_levels() + outer
+    return dispatch.forward_levels() + reverse_order(*args)
 
 
 def differentiated(*args: Any, **kwargs: Any) -> bool:
@@ -50,6 +63,12 @@ def second_order(*args: Any, **kwargs: Any) -> bool:
 
 def forward_or_second_order(*args: Any, **kwargs: Any) -> bool:
     return forward_mode() or second_order(*args)
+
+
+def called_from(function: Callable[..., Any]) -> bool:
+    """For a fault in one of torch's Python functions, which programs may have imported by name."""
+    frames = islice(traceback.walk_stack(inspect.currentframe()), 16)
+    return any(frame.f_code is function.__code__ for frame, _ in frames)
 
 
 def in_any_sample(condition: Tensor) -> bool:

@@ -1,9 +1,10 @@
-"""Holding a rule to its operator: the same errors, dtypes and strides, with no checks written in the rule.
+"""Holding a rule to its operator: the same errors, shapes, dtypes and strides, with no checks in the rule.
 
 The first time a rule meets a combination of shapes, dtypes and options, the operator itself runs on one sample,
 outside the transforms. If it raises, that is the call's error. Otherwise the rule's results are laid out like its own.
 """
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,16 +15,26 @@ from opmatrix.internals import dispatch
 from opmatrix.polyfills.calls import map_tensors, tensors_in
 
 _MAX_REMEMBERED = 4096
+_WRITTEN_TO = ("running_mean", "running_var")
 _HALF = (torch.float16, torch.bfloat16)
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
+    shape: torch.Size
     dtype: torch.dtype
     dim_order: tuple[int, ...] | None
     """By falling stride, or None for a contiguous tensor."""
 
 
-_layouts: dict[Any, list[_Layout]] = {}
+class _Replacing(threading.local):
+    """The operators whose rules are running. A rule that calls its own operator gets the original."""
+
+    def __init__(self) -> None:
+        self.operators: list[dispatch.Overload] = []
+
+
+replacing = _Replacing()
+_layouts: dict[Any, list[Layout]] = {}
 
 
 def run_like_operator(
@@ -38,16 +49,22 @@ def run_like_operator(
         return NotImplemented
     plain_args = tuple(quiet.get(name, arg) for name, arg in zip(overload.names, args, strict=True))
     layouts = iter(plain_layouts(overload.operator, plain_args, kwargs))
-    with dispatch.without_autocast():
-        result = function(*map_tensors(_widened, args), **{name: _widened(arg) for name, arg in kwargs.items()})
-        return map_tensors(lambda tensor: _laid_out(tensor, next(layouts)), result)
+    replacing.operators.append(overload)
+    try:
+        with dispatch.without_autocast():
+            named = zip(overload.names, args, strict=True)
+            wide = [arg if name in _WRITTEN_TO else map_tensors(_widened, arg) for name, arg in named]
+            result = function(*wide, **{name: _widened(arg) for name, arg in kwargs.items()})
+            return map_tensors(lambda tensor: _laid_out(tensor, next(layouts)), result)
+    finally:
+        replacing.operators.pop()
 
 
 def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in _HALF else value
 
 
-def plain_layouts(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_Layout]:
+def plain_layouts(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Layout]:
     tensors = list(tensors_in((*args, *kwargs.values())))
     # A subclass, such as compile's fake tensors, needs its dispatch mode and may have symbolic sizes.
     ordinary = all(type(dispatch.unwrap(tensor)[0]) in (Tensor, torch.nn.Parameter) for tensor in tensors)
@@ -80,14 +97,15 @@ def _first_sample(tensor: Tensor) -> Tensor:
     return whole.detach().clone()
 
 
-def _layout(tensor: Tensor) -> _Layout:
+def _layout(tensor: Tensor) -> Layout:
     if tensor.is_contiguous():
-        return _Layout(tensor.dtype, None)
-    return _Layout(tensor.dtype, tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))))
+        return Layout(tensor.shape, tensor.dtype, None)
+    return Layout(tensor.shape, tensor.dtype, tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))))
 
 
-def _laid_out(tensor: Tensor, layout: _Layout) -> Tensor:
+def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
     """Code that calls `view` on a result depends on its strides."""
+    tensor = tensor if tensor.shape == layout.shape else tensor.reshape(layout.shape)
     tensor = tensor if tensor.dtype == layout.dtype else tensor.to(layout.dtype)
     if layout.dim_order is None:
         return tensor.contiguous()

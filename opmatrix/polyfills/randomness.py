@@ -1,13 +1,48 @@
 """Random operators that fill a tensor in place, which vmap refuses when only the noise has a batch."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from opmatrix.internals import dispatch
+from opmatrix.polyfills.calls import called_from
+from opmatrix.polyfills.cases import Values
+from opmatrix.polyfills.rule import Rule
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
     if 0 < p < 1 and dispatch.draws_differ():
         return x * (torch.rand(x.shape, device=x.device) >= p) / (1 - p)
     return F.dropout(x, p) if p else x
+
+
+def _gumbel_case(values: Values) -> None:
+    torch.vmap(lambda scale: F.gumbel_softmax(values(0)) * scale, randomness="different")(values(2))
+
+
+shared_input = Rule("noise_for_shared_input", _gumbel_case)
+
+
+@shared_input.redirects("empty_like", when=lambda x, **_: dispatch.draws_differ() and called_from(F.gumbel_softmax))
+def noise_buffer(x: Tensor, **options: Any) -> Any:
+    """Give the buffer the batch of every level whose samples draw their own numbers."""
+    return torch.rand(x.shape, dtype=x.dtype, device=x.device)
+
+
+def _rrelu_case(values: Values) -> None:
+    torch.vmap(F.rrelu)(values(2, 3))
+
+
+rrelu = Rule("rrelu", _rrelu_case)
+
+
+@rrelu.replaces("rrelu", when=lambda *args: bool(dispatch.vmap_sizes()), quiet={"training": False})
+def random_leaky_relu(x: Tensor, lower: float, upper: float, training: bool, generator: Any) -> Any:
+    if not training:
+        return F.leaky_relu(x, (lower + upper) / 2)
+    if not dispatch.draws_differ():
+        return NotImplemented  # torch draws only for negative elements, so samples cannot share its numbers
+    slopes = torch.rand(x.shape, dtype=x.dtype, device=x.device, generator=generator) * (upper - lower) + lower
+    return torch.where(x > 0, x, x * slopes)

@@ -16,7 +16,7 @@ from opmatrix.polyfills.rule import Rule
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
-"""Takes the linear maps of the input and of the hidden state, and the state. The hidden state comes first in a state."""
+"""Takes the linear maps of the input and of the hidden state, and the state, whose first part is the hidden one."""
 
 
 def _case(values: Values) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from opmatrix.internals import dispatch
 from opmatrix.model.polyfills import RULES
-from opmatrix.polyfills.calls import batched, map_tensors, tensors_in
+from opmatrix.polyfills.calls import batched, batched_innermost, map_tensors, tensors_in
 from opmatrix.polyfills.cases import Case
-from opmatrix.polyfills.plain import plain_layouts, run_like_operator
+from opmatrix.polyfills.plain import Layout, plain_layouts, run_like_operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Condition = Callable[..., object]
@@ -62,7 +62,7 @@ class Rule:
 
     def batches(self, *operators: str) -> Callable[[Function], Function]:
         """A batching rule: the function gets the operator, then its arguments with the batch first in every tensor."""
-        return self._decorator(operators, _batched_here, _run_batched)
+        return self._decorator(operators, batched_innermost, _run_batched)
 
     def decomposes(self, *operators: str, when: Condition = batched) -> None:
         """For composite operators that work once vmap sees the calls inside them."""
@@ -80,11 +80,6 @@ class Rule:
         return register
 
 
-def _batched_here(*args: Any, **kwargs: Any) -> bool:
-    vmap = dispatch.innermost_vmap()
-    return vmap is not None and any(vmap.level() in dispatch.unwrap(tensor)[1] for tensor in tensors_in(args))
-
-
 def _run_batched(
     function: Callable[..., Any], overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -92,13 +87,22 @@ def _run_batched(
     level, size = vmap.level(), vmap.batch_size()
     if size == 0:
         return NotImplemented
-    plain_layouts(overload.operator, args, kwargs)  # for its errors
+    layouts = iter(plain_layouts(overload.operator, args, kwargs))
 
     def batch_first(tensor: Tensor) -> Tensor:
         inner, dim = dispatch.remove_batch(tensor, level)
         return inner.expand(size, *inner.shape) if dim is None else inner.movedim(dim, 0)
 
+    def as_sample(tensor: Tensor, layout: Layout) -> Tensor:
+        return dispatch.add_batch(tensor.reshape(size, *layout.shape), level).to(layout.dtype)
+
     with vmap.lower():
         keywords = {name: map_tensors(batch_first, arg) for name, arg in kwargs.items()}
         result = function(overload.operator, *map_tensors(batch_first, args), **keywords)
-    return map_tensors(lambda tensor: dispatch.add_batch(tensor, level), result)
+    return map_tensors(lambda tensor: as_sample(tensor, next(layouts)), result)
+
+
+def fold(operator: Any, *args: Any) -> Any:
+    """The batching rule of an operator whose tensors all have a batch of their own in front."""
+    sizes = next(tensors_in(args)).shape[:2]
+    return map_tensors(lambda y: y.unflatten(0, sizes), operator(*map_tensors(lambda x: x.flatten(0, 1), args)))

@@ -5,8 +5,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from functools import cache, wraps
+from functools import cache, update_wrapper
 from importlib import import_module
+from types import FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from opmatrix.internals.lookup import find, require
 from opmatrix.model.polyfills import RULES, select_rules
 from opmatrix.polyfills.calls import tensors_in
 from opmatrix.polyfills.cases import case_fails
+from opmatrix.polyfills.plain import replacing
 from opmatrix.polyfills.rule import Replacement, Rule
 
 _GRACE_SECONDS = 30
@@ -132,7 +134,7 @@ def _override(name: str) -> Callable[[], None]:
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         all_args, all_kwargs = overload.with_defaults(args, kwargs)
         for rule, _, when, run in _targets(_names).operators.get(name, ()):
-            if _is_off(rule) or not when(*all_args, **all_kwargs):
+            if not when(*all_args, **all_kwargs) or _is_off(rule) or overload in replacing.operators:
                 continue
             tensors = list(tensors_in(args))
             dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in tensors)
@@ -154,6 +156,17 @@ def _override(name: str) -> Callable[[], None]:
     return undo
 
 
+class _Method(NamedTuple):
+    """A method of Tensor. Outside transforms it stays the same object, by which `__torch_function__` knows it."""
+
+    original: Any
+    patched: Any
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        method = self.patched if tensor is not None and dispatch.in_transform() else self.original
+        return method.__get__(tensor, owner)
+
+
 def _patch(name: str, rule: Rule) -> Callable[[], None]:
     path, _, attribute = name.rpartition(".")
     owner, original = find(path), find(name)
@@ -161,14 +174,22 @@ def _patch(name: str, rule: Rule) -> Callable[[], None]:
         return lambda: None
     inherited = attribute not in vars(owner)
 
-    @wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        if dispatch.in_transform() and not _is_off(rule) and torch_needs(rule, "cpu"):
+    def serve(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo cannot trace a rule, so compiled code keeps torch's function.
+        eager = not torch.compiler.is_dynamo_compiling()
+        if eager and dispatch.in_transform() and not _is_off(rule) and torch_needs(rule, "cpu"):
             result = rule.python_patches[name](original, *args, **kwargs)
             if result is not NotImplemented:
                 _note_use(rule)
                 return result
         return original(*args, **kwargs)
+
+    # TorchScript compiles the original's source, and looks up its names among the function's globals.
+    entry: Any = lambda *args, **kwargs: serve(*args, **kwargs)  # noqa: E731
+    patched: Any = FunctionType(entry.__code__, getattr(original, "__globals__", globals()), closure=entry.__closure__)
+    update_wrapper(patched, original, updated=())
+    if isinstance(original, MethodDescriptorType):
+        patched = _Method(original, patched)
 
     def undo() -> None:
         if vars(owner).get(attribute) is not patched:
@@ -178,6 +199,5 @@ def _patch(name: str, rule: Rule) -> Callable[[], None]:
         else:
             setattr(owner, attribute, original)
 
-    vars(patched)["__prepare_scriptable__"] = lambda: original  # what TorchScript compiles
     setattr(owner, attribute, patched)
     return undo

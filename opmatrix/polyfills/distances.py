@@ -1,0 +1,76 @@
+"""`cdist` and `pdist`. Where a distance is zero, so is its derivative."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.func import jacrev
+
+from opmatrix.polyfills.calls import forward_or_second_order, map_tensors
+from opmatrix.polyfills.cases import Values, expect_equal, try_jvp
+from opmatrix.polyfills.rule import Rule
+
+_MATMUL_FROM = 26
+"""The number of points from which torch computes Euclidean distances with a matrix product."""
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    zero = x <= 0
+    return torch.where(zero, 0.0, torch.where(zero, 1.0, x) ** exponent)
+
+
+def _length(difference: Tensor, p: float) -> Tensor:
+    if p == 2:
+        return _power((difference * difference).sum(-1), 0.5)
+    size = difference.abs()
+    if p == 0:
+        return size.ceil().clamp_max(1).sum(-1)
+    if p == 1:
+        return size.sum(-1)
+    if p == math.inf:
+        # Each of several largest coordinates takes the whole gradient.
+        largest = size.detach().amax(-1)
+        return largest + torch.where(size == largest[..., None], (size - size.detach()).nan_to_num(), 0.0).sum(-1)
+    return _power(_power(size, p).sum(-1), 1 / p)
+
+
+cdist = Rule("cdist", lambda values: try_jvp(lambda x: torch.cdist(x, values(2, 3)), values(4, 3)))
+
+
+@cdist.replaces("cdist", when=forward_or_second_order)
+def between(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Any:
+    if 0 in (a.numel(), b.numel()):
+        return NotImplemented
+    if p == 2 and (compute_mode == 1 or (not compute_mode and max(a.size(-2), b.size(-2)) >= _MATMUL_FROM)):
+        return _power((a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * a @ b.mT, 0.5)
+    return _length(a[..., None, :] - b[..., None, :, :], p)
+
+
+def _backward_case(values: Values) -> None:
+    def distances(x: Tensor) -> Tensor:
+        return torch.cdist(x, values(2, 3) + 1)
+
+    expect_equal(jacrev(distances)(values(4, 3)), torch.autograd.functional.jacobian(distances, values(4, 3)))
+
+
+cdist_backward = Rule("cdist_backward", _backward_case)
+
+
+@cdist_backward.batches("_cdist_backward")
+def between_backward(operator: Any, upstream: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Any:
+    if not upstream.shape[:-2] == a.shape[:-2] == b.shape[:-2]:
+        return NotImplemented
+    return operator(*map_tensors(Tensor.contiguous, (upstream, a, b, p, distances)))
+
+
+pdist = Rule("pdist", lambda values: try_jvp(F.pdist, values(4, 3)))
+
+
+@pdist.replaces("pdist")
+def within(x: Tensor, p: float) -> Any:
+    if x.numel() == 0:
+        return NotImplemented
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return _length(x.index_select(0, first) - x.index_select(0, second), p)
