@@ -75,14 +75,14 @@ def stated_rule(workspace, row, transform, theirs):
         if any(each.declaration.kind in ("tolerance", "other") for each in named):
             return "a decorator that neither skips nor fails is not a skip"
         if TRANSFORMS[transform].needs_forward_ad and not all(each.supports_autograd for each in opinfos):
-            return "line 6 asks each OpInfo by itself, and one that is not differentiable needs no forward AD"
+            return "each OpInfo is asked by itself, and one that is not differentiable needs no forward AD"
     if theirs == "yes" and verdict.cause is Cause.UNTESTED:
-        if "does not run" in verdict.detail:
+        if any(each.active and each.declaration.kind in ("xfail", "skip", "only") for each in findings):
             return "a skip of all tests says nothing about a transform"
-        if "no dtype" in verdict.detail or "runs on" in verdict.detail:
-            return "line 8: the test must run for one of the operator's dtypes"
-        if "no tensor" in verdict.detail or "in place" in verdict.detail:
-            return "line 8: the test's body must not leave the operator out"
+        if any(each.is_inplace or not each.takes_tensors for each in opinfos):
+            return "the test's body must not leave the operator out"
+        if not any("float32" in each.dtypes_on("cpu") for each in opinfos):
+            return "the test must run for one of the operator's dtypes"
     return None
 
 

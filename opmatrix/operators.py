@@ -24,45 +24,19 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from opmatrix.analysis.explanation import Explanation
+    from opmatrix.views.explained import Explained
 
 Transforms = str | Iterable[str]
 REPORT_FORMATS = ("markdown", "html", "csv", "json")
 
 
-class ExplanationText(str):
-    """What `opmatrix explain` prints."""
-
-    _document: Explanation
-
-    @classmethod
-    def _of(cls, document: Explanation) -> ExplanationText:
-        from opmatrix.views.explanation import explanation_text
-
-        text = cls(explanation_text(document, Terminal()))
-        text._document = document
-        return text
-
-    @property
-    def advice(self) -> list[str]:
-        """What to do about it, in sentences."""
-        return list(getattr(self._document, "advice", ()))
-
-    def to_json(self) -> str:
-        return json_text(self._document)
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def explain(subject: str | BaseException, transforms: Transforms = (), **options: Any) -> ExplanationText:
+def explain(subject: str | BaseException, transforms: Transforms = (), **options: Any) -> Explained:
     """Explain an operator, an ATen kernel, a pasted message or a caught exception, as `opmatrix explain` does."""
     if isinstance(subject, BaseException):
         import traceback
 
         subject = "".join(traceback.format_exception(subject))
-    return ExplanationText._of(
-        OperatorSet._of_rows((), shared_workspace(options)).explanation(_checked(subject), transforms)
-    )
+    return OperatorSet._of_rows((), shared_workspace(options))._explained(_checked(subject), transforms)
 
 
 class Operator:
@@ -128,19 +102,13 @@ class Operator:
                 found[column] = issues
         return found
 
-    def explain(self, transforms: Transforms = ()) -> ExplanationText:
+    def explain(self, transforms: Transforms = ()) -> Explained:
         """Each transform's verdict with all its evidence, as `opmatrix explain` prints it."""
-        return ExplanationText._of(self._alone().explanation(self._name, transforms))
+        return self._alone()._explained(self._name, transforms)
 
     def repro(self, transforms: Transforms = ()) -> str:
         """A script for each measured failure, which needs only torch, as `opmatrix explain --repro` prints it."""
-        from opmatrix.views.explanation import repro_scripts
-
-        if self._workspace.evidence == "declared":
-            raise OpmatrixError('a script needs measurements, and the evidence here is declared. Give evidence="both".')
-        explanation = self._alone().explanation(self._name, transforms)
-        assert explanation.operator
-        return repro_scripts(explanation, explanation.operator)
+        return self.explain(transforms).repro()
 
     def _alone(self) -> OperatorSet:
         return OperatorSet._of_rows([self._name], self._workspace)
@@ -285,6 +253,11 @@ class OperatorSet:
     def with_rows(self, rows: Iterable[str]) -> OperatorSet:
         """Another set with the same options."""
         return self._of_rows(rows, self.workspace)
+
+    def _explained(self, text: str, transforms: Transforms) -> Explained:
+        from opmatrix.views.explained import Explained
+
+        return Explained.of(self.explanation(text, transforms))
 
     def _combine(
         self, other: OperatorSet, how: Callable[[frozenset[str], frozenset[str]], Iterable[str]]

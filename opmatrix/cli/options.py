@@ -38,7 +38,7 @@ class _FileOrWord(click.types.StringParamType):
         return [source for source in rv.split(os.pathsep) if source]
 
 
-def _click_type(field: Field) -> click.ParamType:
+def _click_type(field: Field) -> "click.ParamType[Any]":
     option = field.option
     if option.choices:
         return click.Choice(option.choices, case_sensitive=False)

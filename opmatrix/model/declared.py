@@ -28,7 +28,7 @@ _TESTS = frozenset(transform.test for transform in TRANSFORMS.values())
 _TESTED_DEVICES = ("cpu", "cuda")
 
 
-class Finding(NamedTuple):
+class DeclarationMatch(NamedTuple):
     """A declaration that concerns a cell, and whether it holds on the device."""
 
     declaration: Declaration
@@ -41,17 +41,17 @@ class Finding(NamedTuple):
         return self.active and self.declaration.kind in ("xfail", "skip") and self.declaration.test is not None
 
     def describe(self, *, place: bool = True) -> str:
-        each = self.declaration
+        entry = self.declaration
         limits = [
-            f"on {'/'.join(each.devices)}" if each.devices else "",
-            f"for {'/'.join(each.dtypes)}" if each.dtypes else "",
-            f"if {each.condition}" if each.condition else "",
-            "for some samples" if each.per_sample else "",
-            "in every test" if each.test is None and each.operator else "",
+            f"on {'/'.join(entry.devices)}" if entry.devices else "",
+            f"for {'/'.join(entry.dtypes)}" if entry.dtypes else "",
+            f"if {entry.condition}" if entry.condition else "",
+            "for some samples" if entry.per_sample else "",
+            "in every test" if entry.test is None and entry.operator else "",
         ]
-        what = "cannot evaluate an entry" if each.kind == "unresolved" else each.kind
+        what = "cannot evaluate an entry" if entry.kind == "unresolved" else entry.kind
         head = " ".join(filter(None, [f"{what} for {self.subject}", *limits]))
-        return head + (f" ({each.place})" if place else "") + (f": {each.reason}" if each.reason else "")
+        return head + (f" ({entry.place})" if place else "") + (f": {entry.reason}" if entry.reason else "")
 
 
 def _declared(support: Support, cause: Cause, detail: str, *, partial: bool = False) -> Verdict:
@@ -81,7 +81,7 @@ def _concerns(declaration: Declaration, transform: Transform) -> bool:
     )
 
 
-class _Digest(NamedTuple):
+class _Decorated(NamedTuple):
     """What all of an OpInfo's cells need to know of its many decorators."""
 
     runs: bool
@@ -90,13 +90,13 @@ class _Digest(NamedTuple):
 
 
 class DeclaredRule:
-    """Lines 5 to 9 of the cell rule."""
+    """The declared lines of the cell rule."""
 
     def __init__(self, names: Names, skip_lists: SkipLists | None, device: str) -> None:
         self._names = names
         self._skip_lists = skip_lists
         self._device = device_type(device)
-        self._digests: dict[tuple[str, str, str], _Digest] = {}
+        self._decorated: dict[tuple[str, str, str], _Decorated] = {}
         self._tests: dict[str, list[FoundTest]] = {}
         for test in skip_lists.tests if skip_lists else ():
             self._tests.setdefault(test.name, []).append(test)
@@ -104,14 +104,14 @@ class DeclaredRule:
         for entry in skip_lists.entries if skip_lists else ():
             self._entries.setdefault((entry.test, entry.operator), []).append(entry)
 
-    def findings(self, row: str, transform: Transform) -> list[Finding]:
+    def findings(self, row: str, transform: Transform) -> list[DeclarationMatch]:
         """Every declaration that concerns the cell, inactive ones included."""
         opinfos = self._opinfos(row)
         merged: dict[tuple[Declaration, str], bool] = {}
         for device in self._devices(opinfos, transform) if transform.test else ():
             for declaration, subject, active in self._findings_on(opinfos, transform, device):
                 merged[declaration, subject] = active or merged.get((declaration, subject), False)
-        return [Finding(*key, active) for key, active in merged.items()]
+        return [DeclarationMatch(*key, active) for key, active in merged.items()]
 
     def verdict(self, row: str, transform: Transform) -> Verdict:
         opinfos = self._opinfos(row)
@@ -125,9 +125,13 @@ class DeclaredRule:
         # A No anywhere wins, then a doubt, then a Yes where PyTorch runs these tests.
         worst = min(
             (verdict for device, verdict in on.items() if device in _TESTED_DEVICES or not verdict.support),
-            key=lambda each: (each.support is not Support.NO, each.cause is not Cause.UNRESOLVED, not each.support),
+            key=lambda verdict: (
+                verdict.support is not Support.NO,
+                verdict.cause is not Cause.UNRESOLVED,
+                not verdict.support,
+            ),
         )
-        if worst.support is Support.NO and any(each.support for each in on.values()):
+        if worst.support is Support.NO and any(verdict.support for verdict in on.values()):
             return _declared(worst.support, worst.cause, worst.detail, partial=True)
         return worst
 
@@ -145,19 +149,21 @@ class DeclaredRule:
     def _opinfos(self, row: str) -> list[OpInfo]:
         return [opinfo for opinfo in self._names.opinfos(row) if opinfo.origin == OP_DB]
 
-    def _digest(self, opinfo: OpInfo, device: str) -> _Digest:
+    def _decorators(self, opinfo: OpInfo, device: str) -> _Decorated:
         key = (opinfo.name, opinfo.variant, device)
-        if key not in self._digests:
-            decorators = [each for each in opinfo.decorators if each.test is None or each.test in _TESTS]
-            self._digests[key] = _Digest(opinfo.runs_on(device), decorators)
-        return self._digests[key]
+        if key not in self._decorated:
+            decorators = [entry for entry in opinfo.decorators if entry.test is None or entry.test in _TESTS]
+            self._decorated[key] = _Decorated(opinfo.runs_on(device), decorators)
+        return self._decorated[key]
 
     def _devices(self, opinfos: Sequence[OpInfo], transform: Transform) -> list[str]:
         """For `any`, the usual two and each other that a declaration for the cell names."""
         if self._device != ANY_DEVICE:
             return [self._device]
         declarations = [finding.declaration for finding in self._findings_on(opinfos, transform, "cpu")]
-        named = {device for each in declarations if each.test and each.kind != "only" for device in each.devices or ()}
+        named = {
+            device for entry in declarations if entry.test and entry.kind != "only" for device in entry.devices or ()
+        }
         return [*_TESTED_DEVICES, *sorted(named - {*_TESTED_DEVICES, ACCELERATOR})]
 
     def _test_on(self, transform: Transform, device: str) -> FoundTest | None:
@@ -166,37 +172,37 @@ class DeclaredRule:
         if not defined or len(defined) == 1:
             return defined[0] if defined else None
         running = [
-            test for test in defined if not any(each.active and each.applies_on(device) for each in test.decorators)
+            test for test in defined if not any(entry.active and entry.applies_on(device) for entry in test.decorators)
         ]
         return (running or defined)[-1]
 
-    def _findings_on(self, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Iterator[Finding]:
+    def _findings_on(self, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Iterator[DeclarationMatch]:
         test = self._test_on(transform, device)
         for opinfo in opinfos:
-            runs, own = self._digest(opinfo, device)
+            runs, own = self._decorators(opinfo, device)
             listed = self._entries.get((transform.test, opinfo.name), ())
             declarations = [
-                each
-                for each in (
+                entry
+                for entry in (
                     *own,
                     *(test.decorators if test else ()),
                     *self._entries.get((transform.test, None), ()),
                     *(entry for entry in listed if self._counts_for(entry, opinfo, opinfos)),
                 )
-                if _concerns(each, transform)
+                if _concerns(entry, transform)
             ]
             if not declarations:
                 continue
             dtypes = _dtypes_tested(opinfo, transform, test, device)
-            for each in declarations:
-                variant = opinfo.variant if each.variant is None else each.variant
-                subject = with_variant(opinfo.name, variant) if each.operator else transform.test
-                yield Finding(each, subject, runs and _holds(each, device, dtypes))
+            for entry in declarations:
+                variant = opinfo.variant if entry.variant is None else entry.variant
+                subject = with_variant(opinfo.name, variant) if entry.operator else transform.test
+                yield DeclarationMatch(entry, subject, runs and _holds(entry, device, dtypes))
 
     def _counts_for(self, entry: Declaration, opinfo: OpInfo, siblings: Sequence[OpInfo]) -> bool:
         if entry.variant in (None, opinfo.variant):
             return True
-        if any((each.name, each.variant) == (entry.operator, entry.variant) for each in siblings):
+        if any((sibling.name, sibling.variant) == (entry.operator, entry.variant) for sibling in siblings):
             return False
         # A variant that this torch lacks is taken to be the checkout's own, unless the checkout says otherwise.
         assert self._skip_lists
@@ -204,12 +210,20 @@ class DeclaredRule:
         return bool(entry.variant) if extras is None else (entry.operator, entry.variant) in extras
 
     def _verdict_on(self, row: str, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Verdict:
-        findings = [each for each in dict.fromkeys(self._findings_on(opinfos, transform, device)) if each.active]
-        kept_off = {each.subject for each in findings if each.declaration.kind == "only" and each.declaration.operator}
-        runnable = [opinfo for opinfo in opinfos if self._digest(opinfo, device).runs and opinfo.label not in kept_off]
+        findings = [
+            finding for finding in dict.fromkeys(self._findings_on(opinfos, transform, device)) if finding.active
+        ]
+        kept_off = {
+            finding.subject
+            for finding in findings
+            if finding.declaration.kind == "only" and finding.declaration.operator
+        }
+        runnable = [
+            opinfo for opinfo in opinfos if self._decorators(opinfo, device).runs and opinfo.label not in kept_off
+        ]
         if not runnable:
             return unknown(Cause.UNTESTED, f"None of its OpInfos runs on {device}.")
-        findings = [each for each in findings if each.subject not in kept_off]
+        findings = [finding for finding in findings if finding.subject not in kept_off]
         test = self._test_on(transform, device)
         verdict = (
             _skipped(findings, runnable)
@@ -223,7 +237,7 @@ class DeclaredRule:
         return verdict
 
     def _tested(
-        self, findings: Sequence[Finding], opinfos: Sequence[OpInfo], transform: Transform, device: str
+        self, findings: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo], transform: Transform, device: str
     ) -> Verdict:
         test = self._test_on(transform, device)
         if test is None:
@@ -237,7 +251,7 @@ class DeclaredRule:
         ]
         if not in_test:
             return unknown(Cause.UNTESTED, f"{test.name} has no dtype that it supports.")
-        if test.operators is not None and all((each.name, each.variant) not in test.operators for each in in_test):
+        if test.operators is not None and all((op.name, op.variant) not in test.operators for op in in_test):
             return unknown(Cause.UNTESTED, f"{test.name} runs for a list of OpInfos that lacks it.")
         subjects = {test.name, *(opinfo.label for opinfo in in_test)}
         for finding in findings:
@@ -250,7 +264,7 @@ class DeclaredRule:
         return _declared(Support.YES, Cause.TESTED, f"{test.name} runs it, with no skip ({test.file}:{test.line}).")
 
 
-def _skipped(findings: Sequence[Finding], opinfos: Sequence[OpInfo]) -> Verdict | None:
+def _skipped(findings: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo]) -> Verdict | None:
     skips = [finding for finding in findings if finding.is_skip]
     if not skips:
         return None
@@ -275,7 +289,7 @@ def _without_forward_ad(opinfos: Sequence[OpInfo], transform: Transform, test: F
     return _declared(Support.NO, Cause.NO_FORWARD_AD, detail, partial=len(lacking) < len(opinfos))
 
 
-def _unresolved(findings: Sequence[Finding]) -> Verdict | None:
+def _unresolved(findings: Sequence[DeclarationMatch]) -> Verdict | None:
     doubts = [finding.describe() for finding in findings if finding.declaration.kind == "unresolved"]
     return unknown(Cause.UNRESOLVED, "; ".join(doubts)) if doubts else None
 

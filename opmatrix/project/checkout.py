@@ -117,7 +117,8 @@ class Checkout:
 
 def checkout_files(settings: Settings) -> list[Path]:
     """The local files that a `Checkout` reads, so that an edit to one can be noticed."""
-    files, pages = list(settings.skip_list), []
+    files = list(settings.skip_list)
+    pages: list[Path] = []
     with contextlib.suppress(OpmatrixError):  # reading a wrong root reports it
         if root := _local_root(settings):
             files += locate.test_files(root)

@@ -43,7 +43,7 @@ def probes(monkeypatch):
         return {row: dict.fromkeys(columns, replace(results[row], edges=edges)) for row, columns in cells.items()}
 
     monkeypatch.setattr("opmatrix.probe.run.probe", probe)
-    monkeypatch.setattr("opmatrix.project.workspace.load_installation", lambda *_: Installation(catalog, "key"))
+    monkeypatch.setattr("opmatrix.project.inputs.load_installation", lambda *_: Installation(catalog, "key"))
     monkeypatch.setenv("OPMATRIX_CACHE_DIR", "cache")
     return calls
 

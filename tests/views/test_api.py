@@ -100,12 +100,16 @@ def test_explanations_and_scripts_are_the_commands(small, view, releases):
     assert operator.explain() == explain("torch.index_fill", snapshot=small) == view("explain", "index_fill")
     assert operator.explain("vmap").to_json() == view("explain", "index_fill", "--transforms=vmap", "--format=json")
     assert operator.repro() == view("explain", "index_fill", "--repro")
+    assert operator.explain().bug_report() == view("explain", "index_fill", "--repro", "--format", "markdown")
     assert "print('wrong')" in operator.repro("vmap")
 
 
 def test_a_caught_error_is_explained(small, releases):
     error = NotImplementedError("Trying to use forward AD with _cdist_forward that does not support it")
-    assert json.loads(explain(error, snapshot=small).to_json())["operator"]["name"] == "cdist"
+    explained = explain(error, snapshot=small)
+    document = json.loads(explained.to_json())
+    assert document["operator"]["name"] == "cdist"
+    assert explained.advice == document["advice"] != []
 
 
 def test_issues_come_from_every_measured_column(tmp_path):
