@@ -135,6 +135,11 @@ class DeclaredRule:
             return _declared(worst.support, worst.cause, worst.detail, partial=True)
         return worst
 
+    def test_of(self, opinfo: OpInfo, transform: Transform) -> tuple[FoundTest | None, list[str]]:
+        """The test that runs an OpInfo on the device, and its dtypes."""
+        test = self._test_on(transform, self._device)
+        return test, _dtypes_tested(opinfo, transform, test, self._device)
+
     def names_an_opinfo(self, entry: Declaration) -> bool:
         """Whether an entry matches an OpInfo of this torch, or one that the checkout is known to define."""
         extras = self._skip_lists.extra_variants if self._skip_lists else None

@@ -82,7 +82,7 @@ def csv_text(rows: Iterable[Sequence[object]]) -> str:
 def _csv_cell(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
-    text = unix_lines(cell)  # the writer leaves a lone CR unquoted, and readers would start a row there
+    text = printable(unix_lines(cell))  # the writer leaves a lone CR unquoted, and readers would start a row there
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
 
 
