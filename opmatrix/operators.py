@@ -11,7 +11,7 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix, Tally
 from opmatrix.model.measured import known_issue
 from opmatrix.model.records import OpInfo
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
+from opmatrix.model.transforms import transform_named, transform_names
 from opmatrix.model.verdict import KnownIssue, Support, Verdict
 from opmatrix.project.settings import Settings
 from opmatrix.project.shared import shared_workspace
@@ -82,13 +82,7 @@ class Operator:
 
     def verdict(self, transform: str) -> Verdict:
         """The support, with its source, cause and detail."""
-        name, verdicts = transform_named(transform).name, self._workspace.verdicts
-        if (self._name, name) not in verdicts:
-            # A probe is slow to start, so fetch what is likely to be asked next: the column of a set, or this row.
-            columns = DEFAULT_TRANSFORMS if name in DEFAULT_TRANSFORMS and not self._neighbours else [name]
-            for row in self._workspace.matrix(self._neighbours or [self._name], columns).rows:
-                verdicts.update(((row.name, column), cell.verdict) for column, cell in row.cells.items())
-        return verdicts[self._name, name]
+        return self._workspace.verdict(self._name, transform_named(transform).name, self._neighbours)
 
     @property
     def issues(self) -> dict[str, tuple[KnownIssue, ...]]:

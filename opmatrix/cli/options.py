@@ -32,9 +32,10 @@ EVIDENCE = ("evidence", "snapshot", *TEST_FILES, *EXEMPTIONS, *PROBING, *CACHE)
 class _FileOrWord(click.types.StringParamType):
     def split_envvar_value(self, rv: str) -> list[str]:
         """Split as PATH is, since file names hold spaces. Spaces separate only what is all files and words."""
-        words = rv.split()
-        if not os.path.exists(rv) and all(os.path.exists(word) or word in ("models", "github") for word in words):
-            return words
+        if os.path.exists(rv):
+            return [rv]
+        if all(os.path.exists(word) or word in ("models", "github") for word in rv.split()):
+            return rv.split()
         return [source for source in rv.split(os.pathsep) if source]
 
 

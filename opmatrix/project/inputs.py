@@ -26,6 +26,7 @@ class Inputs:
         self.settings = settings
         self.transforms = transform_names(settings.transforms)
         self.evidence = _evidence(settings)
+        self.out_of_memory: set[str] = set()
 
     @cached_property
     def cache(self) -> Cache:
@@ -136,7 +137,7 @@ class Inputs:
 
     @cached_property
     def prober(self) -> Prober:
-        return Prober(self.settings, self.probe_settings, self.cache, self.installation.key)
+        return Prober(self.settings, self.probe_settings, self.cache, self.installation.key, self.out_of_memory)
 
 
 def chosen_ranking(settings: Settings, names: Names, default: Ranking) -> Ranking:

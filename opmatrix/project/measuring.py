@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
 from opmatrix.model.devices import warn_about_device_typo
+from opmatrix.model.reasons import Reason
 from opmatrix.model.records import Build, Measurement, Measurements, ProbeSettings, canonical_dtype, device_type
 from opmatrix.model.rule import Evidence
 from opmatrix.model.snapshot import Snapshot, laid_over, load_shipped, shipped_releases, without_device_index
@@ -98,6 +99,8 @@ class Prober(NamedTuple):
     probe_settings: ProbeSettings
     cache: Cache
     installation: str
+    out_of_memory: set[str]
+    """The rows and forms whose last run ran out of memory. Nothing that rests on such a run may be kept."""
 
     def run(self, cells: Mapping[str, Sequence[str]], *, edges: bool = False) -> Measurements:
         """`cells` holds the columns to measure for each row or form."""
@@ -105,7 +108,12 @@ class Prober(NamedTuple):
 
         jobs, timeout = self.settings.jobs, self.settings.timeout
         more = {"edges": True} if edges else {}
-        return probe(cells, self.probe_settings, self.cache, self.installation, jobs, timeout, **more)
+        found = probe(cells, self.probe_settings, self.cache, self.installation, jobs, timeout, **more)
+        self.out_of_memory.difference_update(found)
+        self.out_of_memory.update(
+            row for row, measured in found.items() for cell in measured.values() if cell.reason is Reason.OUT_OF_MEMORY
+        )
+        return found
 
     def complete(self, known: Measured | None, rows: Sequence[str], columns: Sequence[str]) -> Measured:
         """Add to what is `known` the cells that it lacks."""

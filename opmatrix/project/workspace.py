@@ -11,6 +11,7 @@ from opmatrix.catalog.fingerprint import torch_fingerprint
 from opmatrix.model.matrix import Basis, Matrix, MeasuredForm, build_matrix
 from opmatrix.model.rule import CellRule
 from opmatrix.model.snapshot import columns_for, columns_of, missing_shards
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS
 from opmatrix.model.verdict import Verdict
 from opmatrix.project.forms import Replay, measured_forms
 from opmatrix.project.inputs import Inputs
@@ -32,11 +33,15 @@ class Selection(NamedTuple):
     title: str
 
 
+class _Entry(NamedTuple):
+    matrix: Matrix
+    lasts: bool
+
+
 class Workspace(Inputs):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.verdicts: dict[tuple[str, str], Verdict] = {}
-        """By row and transform, what the API has asked for so far."""
+        self._verdicts: dict[tuple[str, str], Verdict] = {}
 
     def select(self, selectors: Settings) -> Selection:
         """The rows that the `top`, `all` or `ops` of `selectors` stands for, or else the default ones."""
@@ -86,6 +91,14 @@ class Workspace(Inputs):
             return self.selected_matrix(self.settings, transforms)
         return self._decide(Selection(list(rows), "chosen operators"), transforms or self.transforms)
 
+    def verdict(self, row: str, transform: str, neighbours: Sequence[str] = ()) -> Verdict:
+        """A probe is slow to start, so it also decides what is likely to be asked next: the column, or the row."""
+        if (row, transform) not in self._verdicts or row in self.out_of_memory:
+            columns = DEFAULT_TRANSFORMS if transform in DEFAULT_TRANSFORMS and not neighbours else [transform]
+            for decided in self.matrix(neighbours or [row], columns).rows:
+                self._verdicts.update(((decided.name, name), cell.verdict) for name, cell in decided.cells.items())
+        return self._verdicts[row, transform]
+
     def selected_matrix(
         self, selectors: Settings, transforms: Sequence[str] | None = None, *, scripts: bool = True
     ) -> Matrix:
@@ -114,7 +127,10 @@ class Workspace(Inputs):
     def _cached(self, question: object, decide: Callable[[], Matrix]) -> Matrix:
         options = replace(self.settings, top=None, all=False, ops=(), transforms=(), jobs=None, cache_dir=None)
         key = (question, ascii(options), None if options.snapshot else ascii(sys.prefix))
-        return self.cache.get("matrix", key, Matrix, decide, self._cache_inputs() if self.cache.directory else None)
+        inputs = self._cache_inputs() if self.cache.directory else None
+        return self.cache.get(
+            "matrix", key, _Entry, lambda: _Entry(decide(), not self.out_of_memory), inputs, lambda entry: entry.lasts
+        ).matrix
 
     def _cache_inputs(self) -> list[object]:
         """All that decides a matrix, besides the options.

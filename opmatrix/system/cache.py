@@ -26,7 +26,7 @@ def own_files(*folders: str) -> list[tuple[str, int, int]]:
     """Stamps for a key, so that an edited or upgraded opmatrix does not trust what its earlier code wrote."""
     stamps = []
     for folder in folders:
-        with contextlib.suppress(FileNotFoundError), os.scandir(PACKAGE / folder) as entries:
+        with os.scandir(PACKAGE / folder) as entries:
             for entry in entries:
                 if entry.is_file():
                     stamps.append((f"{folder}/{entry.name}", entry.stat().st_size, entry.stat().st_mtime_ns))

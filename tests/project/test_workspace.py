@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from opmatrix import Operator, OperatorSet
 from opmatrix.catalog.load import Installation
-from opmatrix.model.records import ProbeSettings
+from opmatrix.model.reasons import Reason
+from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.snapshot import load_snapshot, save_snapshot
 from opmatrix.project.workspace import Workspace
 from opmatrix.system import cache
@@ -97,6 +98,21 @@ def test_an_expression_is_probed_on_request_under_its_column(report, probes):
 
 def test_the_polyfill_is_probed_where_nothing_ships(probes):
     assert [Operator("cat", polyfill=polyfill).supports("hessian") for polyfill in (False, True)] == ["no", "yes"]
+
+
+def test_running_out_of_memory_is_not_kept(report, probes, monkeypatch):
+    def exhausted(cells, *_, **__):
+        return {row: dict.fromkeys(columns, Measurement(reason=Reason.OUT_OF_MEMORY)) for row, columns in cells.items()}
+
+    operator = Operator("abs")
+
+    def supports():
+        return report("--ops", "abs")["abs"]["jvp"]["support"], operator.supports("jvp")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("opmatrix.probe.run.probe", exhausted)
+        assert supports() == ("unknown", "unknown")
+    assert supports() == ("yes", "yes")
 
 
 def test_probe_writes_the_plain_and_the_polyfilled_run(cli, probes):
