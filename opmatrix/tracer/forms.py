@@ -26,7 +26,8 @@ from opmatrix.tracer.database import Example
 _MOST_FORMS = 20_000
 _EMPTY = 2**40
 """The size that an empty tensor counts for: a call that has one shows little, so it is the last choice."""
-_MOST_VALUES_TO_READ = 2**18
+_MOST_VALUES_TO_READ = 2**14
+_VALUES_THAT_SHOW_AN_ORDER = 32
 _EXACT_INTEGERS = 1000
 _READABLE_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -132,7 +133,8 @@ def _example(api: str, args: Any, kwargs: dict[str, Any], size: int) -> Example:
     if kwargs.get("device") is not None:
         kwargs = {**kwargs, "device": Constant("device")}
     try:
-        form = Form(api, tuple(map(_value, args)), {name: _value(value) for name, value in kwargs.items()})
+        with unobserved():
+            form = Form(api, tuple(map(_value, args)), {name: _value(value) for name, value in kwargs.items()})
     except TypeError:
         return Example(api, "", "", size)
     return Example(api, form.signature, form.key, size)
@@ -164,8 +166,7 @@ def _tensor_form(tensor: torch.Tensor) -> TensorForm:
     if layout in ("channels_last", "noncontiguous"):
         order = tuple(sorted(dims, key=lambda dim: -(tensor.stride(dim) or math.inf)))
     try:
-        with unobserved():
-            low, high, ascending = _value_range(unwrapped(tensor))
+        low, high, ascending = _value_range(unwrapped(tensor))
     except (RuntimeError, TypeError):  # a dtype or a layout without these reductions
         low, high, ascending = 0, 0, False
     dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
@@ -176,12 +177,12 @@ def _value_range(tensor: torch.Tensor) -> tuple[float, float, bool]:
     if tensor.dtype is torch.bool or not tensor.numel() or not _can_be_read(tensor):
         return 0, 0, False
     values = tensor.detach()
-    while values.numel() > _MOST_VALUES_TO_READ:
-        dim = values.shape.index(max(values.shape))
-        values = values.narrow(dim, 0, max(values.size(dim) // 4, 1))
+    while (excess := values.numel() // _MOST_VALUES_TO_READ) > 1:  # a corner stands for a large tensor
+        longest = max(values.shape)
+        values = values.narrow(values.shape.index(longest), 0, max(longest // excess, 1))
     values = values.real if values.is_complex() else values
     low, high = (bound.item() for bound in values.aminmax())
-    first_row = values[(0,) * (values.dim() - 1)].reshape(-1)[:LONGEST_LIST].tolist()
+    first_row = values[(0,) * (values.dim() - 1)].reshape(-1)[:_VALUES_THAT_SHOW_AN_ORDER].tolist()
     ascending = low < high and len(first_row) > 1 and first_row == sorted(first_row)
     if isinstance(low, int):
         # Towards zero, so that indices stay in range.
