@@ -1,5 +1,6 @@
 """The mode stacks, and the other private parts of torch that the tracer needs."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,6 +20,8 @@ graph_task: Callable[[], int] = require("torch._C._current_graph_task_id", "tell
 """Which backward pass this thread is in, or -1."""
 is_jit_tracing: Callable[[], bool] = find("torch.jit.is_tracing") or bool
 without_torch_function: Callable[[], AbstractContextManager[None]] = require("torch._C.DisableTorchFunction", _APIS)
+_enable_record_function = require("torch._C._autograd._enable_record_function", _APIS)
+_functorch = require("torch._C._functorch", _APIS)
 
 
 class ModeStack(NamedTuple):
@@ -150,24 +153,28 @@ def is_tensor_method(function: Any) -> bool:
     return any(member is function for member in vars(torch.Tensor).values())
 
 
+@cache
+def _guards() -> list[Callable[[], AbstractContextManager[Any]]]:
+    """Those that are context managers in this torch."""
+    found = find("torch.utils._mode_utils.no_dispatch"), find("torch._C._DisableFuncTorch")
+    return [guard for guard in found if inspect.isfunction(guard) or hasattr(guard, "__enter__")]
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Our own calls inside it reach no dispatch mode, transform or profiler."""
-    record = require("torch._C._autograd._enable_record_function", _APIS)
     with ExitStack() as guards:
-        guards.enter_context(require("torch.utils._mode_utils.no_dispatch", _APIS)())
-        if hasattr(without_transforms := find("torch._C._DisableFuncTorch"), "__enter__"):
-            guards.enter_context(without_transforms())
-        record(False)
-        guards.callback(record, True)  # torch's default; it has no way to ask
+        for guard in _guards():
+            guards.enter_context(guard())
+        _enable_record_function(False)
+        guards.callback(_enable_record_function, True)  # torch's default; it has no way to ask
         yield
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor inside the wrappers of function transforms."""
-    functorch = require("torch._C._functorch", _APIS)
-    while functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = functorch.get_unwrapped(tensor)
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
 

@@ -32,10 +32,12 @@ def trace_indexing(path, label, plain, masked, rows=4):
 @pytest.fixture
 def weigh(db, tmp_path):
     """80 plain calls and 20 with a mask, and a snapshot that has measured smaller calls of some of those forms."""
-    keys = [calls.example for calls in read_usage([trace_indexing(tmp_path / "small.db", "a", 1, 1, 2)], forms=True).forms]
+    keys = [
+        calls.example for calls in read_usage([trace_indexing(tmp_path / "small.db", "a", 1, 1, 2)], forms=True).forms
+    ]
     plain_key, masked_key = sorted(keys, key=lambda key: len(parse_form(key).tensors()))
     trace_indexing(db, "net", 80, 20)
-    refusal = builders.failed(message=NEEDS_VALUES)
+    refusal = builders.failed()
 
     def weigh(*, plain=None, masked=refusal, usage=(db,), exemption="", polyfilled=None, **options):
         measured = {plain_key: plain or builders.passed(), masked_key: masked}
@@ -46,8 +48,8 @@ def weigh(db, tmp_path):
             forms=forms,
             polyfilled=polyfilled and {masked_key: {"vmap": polyfilled}},
         )
-        entry = f'[[exemption]]\noperators = ["__getitem__"]\ntransforms = ["vmap"]\nreason = "Why."\n{exemption}\n'
-        (tmp_path / "exemptions.toml").write_text("schema = 1\n" + entry * bool(exemption), encoding="utf-8")
+        entry = f'[[exempt]]\noperators = ["__getitem__"]\ntransforms = ["vmap"]\nreason = "Why."\n{exemption}\n'
+        (tmp_path / "exemptions.toml").write_text("version = 1\n" + entry * bool(exemption), encoding="utf-8")
         settings = Settings(
             ops=("__getitem__",),
             transforms=("vmap",),
@@ -106,6 +108,10 @@ def test_by_labels_each_model_splits_its_one_say(weigh, db):
 )
 def test_an_operators_exemption_applies_to_its_forms(weigh, exemption, expected):
     assert shares(weigh(exemption=exemption))[:2] == expected
+
+
+def test_a_mask_is_by_design_and_another_failure_of_that_operator_is_not(weigh):
+    assert shares(weigh(plain=builders.failed(), masked=builders.failed(message=NEEDS_VALUES))) == (0, 0.2, 0)
 
 
 def test_polyfills_apply_to_forms(weigh):
