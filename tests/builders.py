@@ -56,6 +56,11 @@ def issue(cause="wrong_result", trigger="zero", message="differs by 1", **fields
     return Failure(Cause(cause), message, trigger=trigger, **{**defaults, **fields})
 
 
+def at_edges(*issues):
+    """A Yes with these known issues."""
+    return passed(edges=True, issues=issues)
+
+
 def snapshot(cells, usage=None, version="2.99.0+cpu", device="cpu", opinfos=None, **rest):
     """`cells` maps each operator to the transforms that did not simply pass: `{"cat": {}, "bincount": {"fast_vmap": failed()}}`."""
     measurements = {name: {**dict.fromkeys(DEFAULT_TRANSFORMS, passed()), **row} for name, row in cells.items()}

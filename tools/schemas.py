@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from opmatrix.model.snapshot import FORMAT
+from opmatrix.model.snapshot import FORMAT, SCHEMA
 from opmatrix.system.resources import DATA
 
 RECORDS = {
@@ -29,6 +29,7 @@ def schema_of(name: str) -> dict[str, Any]:
     root = parts.pop(record.__name__)
     root["properties"]["schema"] = {"const": 1}
     if name == "snapshot":
+        root["properties"]["schema"] = {"enum": list(range(1, SCHEMA + 1))}
         root["properties"]["format"] = {"const": FORMAT}
     if name == "report":
         root["required"].append("operators")

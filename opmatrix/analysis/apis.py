@@ -78,7 +78,9 @@ def list_by_count(rows: Iterable[str], ranking: Ranking) -> tuple[Listed, ...]:
 def needing_opinfo(rows: Iterable[str], names: Names, need_none: Collection[str]) -> list[str]:
     """opmatrix's own samples do not count: PyTorch's tests still lack one."""
     spared = {names.resolve(name) for name in need_none}
-    return [row for row in rows if row not in spared and all(each.origin == OWN_SAMPLES for each in names.opinfos(row))]
+    return [
+        row for row in rows if row not in spared and all(opinfo.origin == OWN_SAMPLES for opinfo in names.opinfos(row))
+    ]
 
 
 def per_test_counts(tested: Sequence[Api], matrix: Matrix) -> dict[str, PerTest]:
@@ -112,5 +114,5 @@ def forward_ad_figures(tested: Sequence[Api], names: Names, under_jvp: Matrix) -
 
 
 def _first_opinfo(api: Api, names: Names) -> OpInfo | None:
-    opinfos = (each for name in api.opinfos for each in names.opinfos(name))
-    return next((each for each in opinfos if each.origin == OP_DB), None)
+    opinfos = (opinfo for name in api.opinfos for opinfo in names.opinfos(name))
+    return next((opinfo for opinfo in opinfos if opinfo.origin == OP_DB), None)

@@ -1,16 +1,18 @@
 """What changed between two matrices."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from opmatrix.analysis.regressions import CellChange, CellRun, ChangeKind, Method, cell_change
 from opmatrix.model.causes import Cause
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.model.triggers import describe_trigger
+from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict
 
 SCHEMA = 1
-Cells = Mapping[str, Mapping[str, Verdict]]
-"""By operator, then by transform."""
 
 
 class Side(Struct, frozen=True):
@@ -19,10 +21,23 @@ class Side(Struct, frozen=True):
     device: str
     dtype: str
     evidence: str
+    polyfill: bool
+    method: Method
 
-    def describe(self) -> str:
-        dtype = f" in {self.dtype}" if self.dtype and self.evidence != "declared" else ""
-        return f"{self.source} (torch {self.torch} on {self.device}{dtype}, evidence: {self.evidence})"
+
+class ComparedCell(NamedTuple):
+    verdict: Verdict
+    """With no exemption over it."""
+    run: CellRun
+    root: str = ""
+
+
+class Compared(NamedTuple):
+    side: Side
+    cells: Mapping[str, Mapping[str, ComparedCell]]
+    """By operator, then by transform."""
+    variants: Mapping[str, Collection[str]]
+    """Of the operators for which they are known."""
 
 
 class Change(Struct, frozen=True):
@@ -33,6 +48,12 @@ class Change(Struct, frozen=True):
     after: Verdict
     new_variant: bool
     """Whether the failure that `after` shows is in a variant that the earlier torch has no OpInfo for."""
+    newly_found: bool = False
+    """Worse than it was, but where the earlier side did not look."""
+    new_issues: tuple[KnownIssue, ...] = ()
+    fixed_issues: tuple[KnownIssue, ...] = ()
+    root: str = ""
+    """Equal for changes that share a root cause."""
 
 
 class OneSided(Struct, frozen=True):
@@ -62,74 +83,85 @@ class Diff(Struct, frozen=True):
     regressed: tuple[Change, ...]
     fixed: tuple[Change, ...]
     changed: tuple[Change, ...]
-    """To or from Unknown, and Noes with another cause."""
+    """Failures that are newly found or milder than they were, and other moves to or from Unknown."""
     added: tuple[OneSided, ...]
     removed: tuple[OneSided, ...]
+    accepted: tuple[Change, ...] = ()
+    """Regressions that the baseline holds. They are not in `regressed`."""
 
 
-def kind_of_change(before: Verdict, after: Verdict) -> str | None:
-    supports = (before.support, after.support)
-    if supports == (Support.NO, Support.YES):
-        return "fixed"
-    if supports == (Support.YES, Support.NO):
-        return "regressed"
-    if supports != (Support.NO, Support.NO):
-        return None if before.support is after.support else "changed"
-    if before.cause is after.cause:
-        return None
-    # An error or a slow path that turns into a silent wrong result is worse than it was.
-    return "regressed" if after.cause is Cause.WRONG_RESULT and before.source is Source.MEASURED else "changed"
-
-
-def compare(
-    before: tuple[Side, Cells],
-    after: tuple[Side, Cells],
-    transforms: Sequence[str],
-    ranking: Ranking,
-    in_new_variants: Collection[tuple[str, str]],
-) -> Diff:
-    old, new = before[1], after[1]
+def compare(before: Compared, after: Compared, transforms: Sequence[str], ranking: Ranking) -> Diff:
+    old, new = before.cells, after.cells
     common = ranking.most_used_first(old.keys() & new.keys())
-    changes: dict[str, list[Change]] = {"regressed": [], "fixed": [], "changed": []}
-    summary = {}
+    changes: dict[ChangeKind, list[Change]] = {kind: [] for kind in ChangeKind}
+    compared: dict[str, list[str]] = {transform: [] for transform in transforms}
     for row in common:
+        variants = set(after.variants.get(row, ())) - set(before.variants[row]) if row in before.variants else set()
         for transform in transforms:
             one, other = old[row].get(transform), new[row].get(transform)
-            if one and other and (kind := kind_of_change(one, other)):
-                changes[kind].append(
-                    Change(row, transform, ranking.count(row), one, other, (row, transform) in in_new_variants)
-                )
-    for transform in transforms:
-        rows = [row for row in common if transform in old[row] and transform in new[row]]
-        summary[transform] = Shift(
-            sum(change.transform == transform for change in changes["fixed"]),
-            sum(change.transform == transform for change in changes["regressed"]),
-            _yes_share(old, rows, transform, ranking),
-            _yes_share(new, rows, transform, ranking),
-        )
+            if one is None or other is None or not _comparable(one.run, other.run):
+                continue
+            compared[transform].append(row)
+            if change := cell_change(one.run, other.run, (before.side.method, after.side.method), variants):
+                changes[change.kind].append(_change(row, transform, ranking.count(row), one, other, change))
+    fixed, regressed = changes[ChangeKind.FIXED], changes[ChangeKind.REGRESSED]
+    counts = [Counter(change.transform for change in group) for group in (fixed, regressed)]
     return Diff(
         SCHEMA,
-        before[0],
-        after[0],
+        before.side,
+        after.side,
         len(common),
-        summary,
-        regressed=tuple(changes["regressed"]),
-        fixed=tuple(changes["fixed"]),
-        changed=tuple(changes["changed"]),
-        added=_only_in(new, old, transforms, ranking),
-        removed=_only_in(old, new, transforms, ranking),
+        {
+            name: Shift(
+                counts[0][name], counts[1][name], *(_yes_share(side, rows, name, ranking) for side in (before, after))
+            )
+            for name, rows in compared.items()
+        },
+        regressed=tuple(regressed),
+        fixed=tuple(fixed),
+        changed=(*changes[ChangeKind.FOUND], *changes[ChangeKind.CHANGED]),
+        added=_only_in(after, before, transforms, ranking),
+        removed=_only_in(before, after, transforms, ranking),
     )
 
 
-def _yes_share(cells: Cells, rows: Sequence[str], transform: str, ranking: Ranking) -> float:
+def _comparable(one: CellRun, other: CellRun) -> bool:
+    """A report of 0.1 kept no run under an exemption. It never exempted a wrong result or a crash."""
+    exempted = [run.source is Source.EXEMPTION for run in (one, other)]
+    return exempted[0] == exempted[1] or bool({one.cause, other.cause} & {Cause.WRONG_RESULT, Cause.CRASH})
+
+
+def _change(
+    row: str, transform: str, usage: float, one: ComparedCell, other: ComparedCell, change: CellChange
+) -> Change:
+    def issues(cell: ComparedCell, triggers: Collection[str]) -> tuple[KnownIssue, ...]:
+        described = set(map(describe_trigger, triggers))
+        return tuple(issue for issue in cell.verdict.issues if issue.trigger in described)
+
+    return Change(
+        row,
+        transform,
+        usage,
+        one.verdict,
+        other.verdict,
+        change.new_variant,
+        change.kind is ChangeKind.FOUND,
+        issues(other, change.new_triggers),
+        issues(one, change.fixed_triggers),
+        one.root if change.kind is ChangeKind.FIXED else other.root,
+    )
+
+
+def _yes_share(side: Compared, rows: Sequence[str], transform: str, ranking: Ranking) -> float:
     weights = [ranking.weight(row) for row in rows]
     weights = weights if any(weights) else [1] * len(rows)
-    yes = sum(weight for row, weight in zip(rows, weights, strict=True) if cells[row][transform].support)
+    yes = sum(weight for row, weight in zip(rows, weights, strict=True) if side.cells[row][transform].run.support)
     return yes / (sum(weights) or 1)
 
 
-def _only_in(cells: Cells, other: Cells, transforms: Sequence[str], ranking: Ranking) -> tuple[OneSided, ...]:
-    return tuple(
-        OneSided(row, ranking.count(row), {name: cells[row][name].support for name in transforms if name in cells[row]})
-        for row in ranking.most_used_first(cells.keys() - other.keys())
-    )
+def _only_in(side: Compared, other: Compared, transforms: Sequence[str], ranking: Ranking) -> tuple[OneSided, ...]:
+    def supports(cells: Mapping[str, ComparedCell]) -> dict[str, Support]:
+        return {name: cells[name].run.support for name in transforms if name in cells}
+
+    rows = ranking.most_used_first(side.cells.keys() - other.cells.keys())
+    return tuple(OneSided(row, ranking.count(row), supports(side.cells[row])) for row in rows)

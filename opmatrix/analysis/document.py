@@ -5,10 +5,14 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from opmatrix.analysis.phrases import uses_polyfill
+from opmatrix.analysis.regressions import CellRun, Method, method_of, run_of, run_verdict
+from opmatrix.analysis.roots import RootCause, known_issues, wrong_results
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix, Row, Tally
 from opmatrix.model.rule import Cell, Evidence
-from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.model.triggers import describe_trigger
+from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.json_files import refuse_newer
 
@@ -25,10 +29,20 @@ class CellDocument(Struct, frozen=True, gc=False):
     conditions: tuple[str, ...] = ()
     disagrees: bool = False
     """Whether the declarations say Yes and the run No, or the other way round."""
+    by_design: bool = False
+    issues: tuple[KnownIssue, ...] = ()
+    drops_derivative: bool = False
+    """Autograd takes the result for a constant, although the true derivative is not zero."""
+    edges: bool = False
+    """Whether edge inputs were tried. Without them, no known issue could be found."""
+    run: CellRun | UnsetType = UNSET
+    """What `diff` compares. Left out where it is the declared verdict itself."""
+    run_detail: str | UnsetType = UNSET
+    """What the run showed, where an exemption or a declaration decides the cell."""
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict(self.support, self.source, self.cause, self.detail, self.partial, self.kernels, self.conditions)
+        return Verdict(**{field: getattr(self, field) for field in Verdict.__struct_fields__})
 
 
 class OperatorDocument(Struct, frozen=True, kw_only=True):
@@ -38,6 +52,8 @@ class OperatorDocument(Struct, frozen=True, kw_only=True):
     weight: float | None = None
     """What the shares count. None in a document that gives only `usage`."""
     has_opinfo: bool = True
+    variants: tuple[str, ...] | None = None
+    """Those of its OpInfos. None in a document of opmatrix 0.1."""
     cells: dict[str, CellDocument]
 
 
@@ -57,6 +73,19 @@ class ForwardAd(Struct, frozen=True):
     jvp_unknown: int
 
 
+class RootDocument(Struct, frozen=True):
+    """Failures that have one root cause, in any column."""
+
+    cause: Cause
+    root: str
+    operators: tuple[str, ...]
+    transforms: tuple[str, ...]
+    triggers: tuple[str, ...]
+    """Empty when an ordinary call shows it."""
+    call: str
+    message: str
+
+
 class Document(Struct, frozen=True, kw_only=True):
     """A report. A summary is the same without `operators`."""
 
@@ -69,8 +98,15 @@ class Document(Struct, frozen=True, kw_only=True):
     test_files: tuple[str, ...] = ()
     selection: str = ""
     ranking: str = ""
+    polyfill: bool = False
+    by_call: bool = False
+    """Whether calls weigh by their own forms."""
+    method: Method | None = None
+    """None in a document of opmatrix 0.1."""
     usage_share: float
     summary: dict[str, Tally]
+    known_issues: tuple[RootDocument, ...] = ()
+    """Every wrong result, then the other failures at edge inputs."""
     forward_ad: ForwardAd | UnsetType = UNSET
     operators: tuple[OperatorDocument, ...] | UnsetType = UNSET
 
@@ -92,10 +128,19 @@ def summary_document(matrix: Matrix, forward_ad: ForwardAd | None = None) -> Doc
         test_files=basis.test_files,
         selection=basis.selection,
         ranking=basis.ranking,
+        polyfill=uses_polyfill(basis),
+        by_call=matrix.by_call,
+        method=method_of(basis),
         usage_share=matrix.usage_share,
         summary=matrix.summary(),
+        known_issues=tuple(map(root_document, wrong_results(matrix) + known_issues(matrix))),
         forward_ad=forward_ad or UNSET,
     )
+
+
+def root_document(root: RootCause) -> RootDocument:
+    example, triggers = root.example.failure, tuple(map(describe_trigger, root.triggers))
+    return RootDocument(root.cause, root.name, root.operators, root.transforms, triggers, example.call, example.message)
 
 
 def report_document(matrix: Matrix) -> Document:
@@ -104,13 +149,20 @@ def report_document(matrix: Matrix) -> Document:
 
 def _operator_document(row: Row) -> OperatorDocument:
     cells = {transform: cell_document(cell) for transform, cell in row.cells.items()}
-    return OperatorDocument(name=row.name, usage=row.usage, weight=row.weight, has_opinfo=row.has_opinfo, cells=cells)
+    return OperatorDocument(
+        name=row.name, usage=row.usage, weight=row.weight, has_opinfo=row.has_opinfo, variants=row.variants, cells=cells
+    )
 
 
 def cell_document(cell: Cell) -> CellDocument:
-    each = cell.verdict
+    run, below = run_of(cell), run_verdict(cell)
+    covered = below.source is not cell.verdict.source
     return CellDocument(
-        each.support, each.source, each.cause, each.partial, each.kernels, each.detail, each.conditions, cell.disagrees
+        **msgspec.structs.asdict(cell.verdict),
+        disagrees=cell.disagrees,
+        edges=run.edges,
+        run=run if cell.measurement or covered else UNSET,
+        run_detail=below.detail if covered else UNSET,
     )
 
 

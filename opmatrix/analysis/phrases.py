@@ -3,7 +3,11 @@
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import ANY_DEVICE
 from opmatrix.model.matrix import Basis
-from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.model.verdict import Source, Verdict
+
+
+def uses_polyfill(basis: Basis) -> bool:
+    return bool(basis.settings and basis.settings.polyfill)
 
 
 def describe_basis(basis: Basis) -> str:
@@ -14,18 +18,29 @@ def describe_basis(basis: Basis) -> str:
     measured = f"{basis.dtype} measurements {origin if basis.measured else ''}".strip()
     declared = f"declarations {files}"
     evidence = {"declared": declared, "measured": measured, "both": f"{measured}, then {declared}"}[basis.evidence]
-    return f"torch {basis.build.version} on {device}, by {evidence}."
+    polyfill = " with opmatrix.polyfill()" if uses_polyfill(basis) else ""
+    return f"torch {basis.build.version} on {device}{polyfill}, by {evidence}."
+
+
+def verdict_notes(verdict: Verdict) -> list[str]:
+    """What a verdict's label has in brackets."""
+    trivial = verdict.cause is Cause.NOT_DIFFERENTIABLE
+    notes = {
+        str(verdict.cause): not verdict.support and verdict.source is not Source.EXEMPTION,
+        "exempt": verdict.source is Source.EXEMPTION,
+        "nothing to differentiate": trivial and not verdict.drops_derivative,
+        "derivative silently 0": verdict.drops_derivative,
+        "partial": verdict.partial,
+        "by design": verdict.by_design,
+        "conditional": verdict.support and verdict.conditions,
+        "known issue": verdict.support and verdict.issues,
+    }
+    return [note for note, holds in notes.items() if holds]
 
 
 def describe_verdict(verdict: Verdict) -> str:
     """Such as `Yes`, `Yes (exempt)` or `No (fallback, partial)`."""
-    plain_yes = verdict.support is Support.YES and verdict.source is not Source.EXEMPTION
-    notes = [
-        "exempt" if verdict.exempt else "" if plain_yes else str(verdict.cause),
-        "partial" if verdict.partial else "",
-        "conditional" if verdict.conditions and verdict.support is Support.YES else "",
-    ]
-    listed = ", ".join(filter(None, notes))
+    listed = ", ".join(verdict_notes(verdict))
     return f"{verdict.support.label} ({listed})" if listed else verdict.support.label
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from opmatrix.model.causes import Cause, Word
+from opmatrix.model.matrix import Basis
 from opmatrix.model.records import Build, Measurement, ProbeSettings, minor_version
 from opmatrix.model.rule import Cell
 from opmatrix.model.verdict import Source, Support, Verdict
@@ -34,7 +35,7 @@ class Method(Struct, frozen=True):
     @classmethod
     def of(cls, build: Build, settings: ProbeSettings, opmatrix: str) -> "Method":
         own_code = settings.imports or settings.opinfos
-        ran = f"{build.version} {build.commit} {settings.device} {settings.dtype} {settings.polyfill}"
+        ran = f"{build.version} {settings.device} {settings.dtype} {settings.polyfill}"
         return cls("" if own_code else ran, opmatrix, settings.thorough)
 
     def stricter_than(self, other: "Method") -> bool:
@@ -66,6 +67,10 @@ class CellChange(NamedTuple):
     fixed_triggers: tuple[str, ...] = ()
 
 
+def method_of(basis: Basis) -> Method:
+    return Method.of(basis.build, basis.settings or ProbeSettings(basis.device, basis.dtype), basis.opmatrix)
+
+
 def run_verdict(cell: Cell) -> Verdict:
     """The verdict with no exemption, and with no declared Yes to cover for a run that does not decide."""
     return cell.measured if cell.measured and cell.unexempted.support else cell.unexempted
@@ -94,10 +99,11 @@ def cell_change(
     # A cell keeps one failure, so it is the count of passes that vouches for the older variants.
     old_passes = old.passed or int(old.support is Support.YES)
     in_new_variant = new.support is Support.NO and new.variant in new_variants and new.passed >= old_passes
+    old_ran = old.source is Source.MEASURED and old.cause is not Cause.NOT_DIFFERENTIABLE
     kind = _direction(old, new)
     if kind is ChangeKind.REGRESSED:
         # Whatever the probe, a cell in which nothing passes any more is broken, unless the code is the same.
-        broken = new.support is Support.NO and not new.partial and not same_code and old.source is Source.MEASURED
+        broken = new.support is Support.NO and not new.partial and not same_code and old_ran
         if in_new_variant or old.source is Source.EXEMPTION or (stricter and not broken):
             kind = ChangeKind.FOUND
     appeared = _worse_issues(old, new)

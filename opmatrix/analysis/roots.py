@@ -62,10 +62,24 @@ def occurrences_of(operator: str, cells: Mapping[str, Measurement | None]) -> It
 
 
 def occurrences_in(matrix: Matrix) -> Iterator[Occurrence]:
-    """Most used operator first. What is by design is left out."""
+    """Most used operator first, with the columns that were not selected. What is by design is left out."""
     for row in matrix.rows:
-        cells = {name: cell.measurement for name, cell in row.cells.items() if not cell.verdict.by_design}
-        yield from occurrences_of(row.name, cells)
+        replayed = [(name, group.cell) for name, groups in row.groups.items() for group in groups]
+        for name, cell in (*row.cells.items(), *row.other_cells.items(), *replayed):
+            for found in occurrences_of(row.name, {name: cell.measurement}):
+                if found.failure.cause is Cause.WRONG_RESULT or not cell.verdict.by_design:
+                    yield found
+
+
+def wrong_results(matrix: Matrix) -> list[RootCause]:
+    """At ordinary calls and at edge inputs alike."""
+    return group_by_root(found for found in occurrences_in(matrix) if found.failure.cause is Cause.WRONG_RESULT)
+
+
+def known_issues(matrix: Matrix) -> list[RootCause]:
+    """The failures at edge inputs that are not silent."""
+    at_edges = (found for found in occurrences_in(matrix) if found.failure.trigger)
+    return group_by_root(found for found in at_edges if found.failure.cause is not Cause.WRONG_RESULT)
 
 
 def group_by_root(occurrences: Iterable[Occurrence]) -> list[RootCause]:

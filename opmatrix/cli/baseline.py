@@ -59,16 +59,23 @@ class Baseline:
             )
         return _Line(line, (key[0], key[1]) if gate == self._gate else None)
 
-    def accept(self, findings: Iterable[FindingKey], operators: Collection[str] | None = None) -> set[FindingKey]:
+    def accept(
+        self,
+        findings: Iterable[FindingKey],
+        operators: Collection[str] | None = None,
+        transforms: Collection[str] | None = None,
+    ) -> set[FindingKey]:
         """The findings that the baseline holds, after it was updated if that was asked for.
 
-        `operators` are those that this run looked at. Lines about others are left alone.
+        `operators` are those that this run looked at, and `transforms` too if findings begin as `jvp: ...` does.
+        Lines about others are left alone.
         """
         if not self._path:
             return set()
         written = {finding: (_field(finding[0]), _field(finding[1])) for finding in findings}
         found, listed = set(written.values()), {line.key for line in self._lines if line.key}
         gone = {key for key in listed - found if operators is None or key[0] in operators}
+        gone = {key for key in gone if transforms is None or key[1].partition(":")[0] in transforms}
         if self._update:
             lines = [line.text for line in self._lines if line.key not in gone]
             lines += [" | ".join([self._gate, *key]) for key in sorted(found - listed)]

@@ -7,8 +7,8 @@ import click
 from opmatrix.analysis.gaps import find_gaps
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.pages import emit_page, page_options
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace
 from opmatrix.views.gaps import gaps_page
 
 
@@ -24,10 +24,15 @@ from opmatrix.views.gaps import gaps_page
 def command(settings: Settings, limit: int | None, output_format: str | None, output: Path | None) -> None:
     """Say what to implement next.
 
-    Groups the Noes by the missing kernel or formula, and ranks each by the usage that fixing it would unlock. Silent
-    wrong results come first, and operators with no OpInfo get their own list.
+    Groups the No cells by the missing kernel or formula, and ranks each by the usage that fixing it would unlock.
+    Wrong results come first. What is by design is left out, and what a later release has fixed is marked.
     """
-    workspace = Workspace(settings)
-    matrix = workspace.matrix()
-    gaps = find_gaps(matrix, workspace.names, workspace.exemptions.need_no_opinfo)
+    operators = OperatorSet.from_settings(settings)
+    workspace, matrix = operators.workspace, operators.matrix()
+    gaps = find_gaps(
+        matrix,
+        workspace.names,
+        workspace.exemptions.need_no_opinfo,
+        workspace.catalog.composite_kernels,
+    )
     emit_page(gaps, gaps_page(gaps, matrix), output_format, limit, output)

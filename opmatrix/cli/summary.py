@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from opmatrix.analysis.document import ForwardAd, summary_document
+from opmatrix.cli.baseline import Baseline, baseline_options
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit, fail_gate
 from opmatrix.model.matrix import Matrix
@@ -14,7 +15,10 @@ from opmatrix.project.settings import Settings
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
 from opmatrix.views.formats import format_of
-from opmatrix.views.summary import summary_context, summary_csv, summary_text
+from opmatrix.views.layout import lay_out
+from opmatrix.views.summary import summary_csv, summary_page
+
+_FORMATS = ("text", "markdown", "html", "csv", "json")
 
 
 def _percentage(text: str) -> float:
@@ -42,7 +46,7 @@ def _percentage(text: str) -> float:
     default=10,
     show_default=True,
     metavar="N",
-    help="How many No or Unknown operators to list; 0 lists all.",
+    help="Rows in each list of operators; 0 is all.",
 )
 @click.option(
     "--fail-under",
@@ -50,46 +54,57 @@ def _percentage(text: str) -> float:
     metavar="PCT",
     help="Exit with status 1 if any transform's Yes share of usage, leaving out what is by design, is below this.",
 )
-@format_option("text", "markdown", "csv", "json")
+@baseline_options
+@format_option(*_FORMATS)
 @output_option
 def command(
     settings: Settings,
     forward_ad: bool,
     limit: int,
     fail_under: float | None,
+    baseline: Path | None,
+    update_baseline: bool,
     output_format: str | None,
     output: Path | None,
 ) -> None:
     """Count Yes, No and Unknown for each transform, plainly and weighted by usage."""
+    accepted = Baseline("summary", baseline, update_baseline)
     operators = OperatorSet.from_settings(settings)
     matrix = operators.matrix(scripts=False)
     figures = _forward_ad(operators, matrix) if forward_ad else None
-    match output_format or format_of(output, ("markdown", "csv", "json")):
+    match output_format or format_of(output, _FORMATS):
         case "json":
             text = json_text(summary_document(matrix, figures))
         case "csv":
             text = summary_csv(matrix, figures)
-        case "markdown":
-            from opmatrix.views.templating import render
-
-            text = render("summary.md.j2", summary_context(matrix, limit, figures))
-        case _:
-            text = summary_text(matrix, Terminal.for_output(output), limit, figures)
+        case layout:
+            page = summary_page(matrix, figures, meanings=layout in ("markdown", "html"))
+            text = lay_out(page, layout, Terminal.for_output(output), limit, level=2)
     emit(text, output)
-    if fail_under is not None and (missed := _below_threshold(matrix, fail_under)):
+    shares = _yes_percentages(matrix, accepted) if baseline or fail_under else {}
+    # 57 of 100 is 56.99999999999999% in binary.
+    if fail_under and (missed := {name: share for name, share in shares.items() if round(share, 9) < fail_under}):
         # Rounded down, so that a share that misses never reads as the threshold itself.
         listed = ", ".join(f"{name} {math.floor(round(share * 100, 9)) / 100:g}%" for name, share in missed.items())
         fail_gate(f"The Yes share of usage is under {fail_under:g}%: {listed}.")
 
 
-def _below_threshold(matrix: Matrix, threshold: float) -> dict[str, float]:
-    """Each transform's Yes percentage of the usage that can be supported, where it is under `threshold`."""
-    shares = {}
-    for name, tally in matrix.summary().items():
-        if (supportable := round(1 - tally.usage_by_design, 12)) > 0:
-            shares[name] = 100 * tally.usage.yes / supportable
-    # 57 of 100 is 56.99999999999999% in binary.
-    return {name: share for name, share in shares.items() if round(share, 9) < threshold}
+def _yes_percentages(matrix: Matrix, baseline: Baseline) -> dict[str, float]:
+    """Each transform's Yes share of the usage that is neither by design nor accepted."""
+    shares = matrix.shares()
+    calls = [
+        (name, (row.name, f"{name}: {verdict.cause}"), verdict.support, shares[row.name] * group.fraction)
+        for row in matrix.rows
+        for name in row.cells
+        for group in row.calls(name)
+        if not (verdict := group.cell.verdict).by_design
+    ]
+    accepted = baseline.accept([key for _, key, support, _ in calls if not support], shares, matrix.transforms)
+    yes, counted = dict.fromkeys(matrix.transforms, 0.0), dict.fromkeys(matrix.transforms, 0.0)
+    for name, key, support, share in calls:
+        yes[name] += share if support else 0
+        counted[name] += 0 if key in accepted else share
+    return {name: 100 * yes[name] / total for name, total in counted.items() if total}
 
 
 def _forward_ad(operators: OperatorSet, matrix: Matrix) -> ForwardAd:

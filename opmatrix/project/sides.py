@@ -1,22 +1,27 @@
 """The two sides of a diff: snapshots, shipped releases or saved reports. The installed torch plays no part."""
 
+from collections.abc import Collection, Mapping
+
+from msgspec import UnsetType
 from msgspec.structs import replace
 
-from opmatrix.analysis.diff import Cells, Diff, Side, compare
-from opmatrix.analysis.document import decode_report, is_report
-from opmatrix.model.matrix import Row
+from opmatrix.analysis.diff import Compared, ComparedCell, Diff, Side, compare
+from opmatrix.analysis.document import CellDocument, decode_report, is_report
+from opmatrix.analysis.regressions import CellRun, Method, run_of, run_verdict
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import Build, Catalog
-from opmatrix.model.rule import Cell, Evidence
+from opmatrix.model.records import Build, Catalog, ProbeSettings
+from opmatrix.model.rule import CellRule, Evidence
 from opmatrix.model.snapshot import Snapshot, decode_snapshot, locate_snapshot, missing_shards
-from opmatrix.model.transforms import TRANSFORMS, transform_names
-from opmatrix.model.verdict import Source
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
+from opmatrix.model.verdict import Source, Verdict
+from opmatrix.project.inputs import chosen_ranking
 from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace, chosen_ranking
+from opmatrix.project.workspace import Workspace
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import readable
 from opmatrix.system.json_files import read_json
+from opmatrix.system.text import plural
 
 
 class _SavedReport:
@@ -24,73 +29,115 @@ class _SavedReport:
 
     def __init__(self, source: str, data: bytes) -> None:
         document, operators = decode_report(data, source)
+        build, settings = Build(document.torch, "", ""), ProbeSettings(document.device, document.dtype)
+        method = document.method or Method.of(build, settings, "0.1.0")
         self.evidence: Evidence = document.evidence
-        self.side = Side(readable(source), document.torch, document.device, document.dtype, document.evidence)
-        self._cells = {each.name: {name: cell.verdict for name, cell in each.cells.items()} for each in operators}
+        self.side = Side(
+            readable(source), document.torch, document.device, document.dtype, self.evidence, document.polyfill, method
+        )
+        self._cells = {
+            row.name: {transform_named(name).column: cell for name, cell in row.cells.items()} for row in operators
+        }
+        self._variants = {row.name: row.variants for row in operators if row.variants is not None}
         self.rows = set(self._cells)
-        self.without_opinfo = {each.name for each in operators if not each.has_opinfo}
-        self.transforms = {name for cells in self._cells.values() for name in cells}
-        self.catalog = Catalog(Build(document.torch, "", ""), (), (), {}, (), ())
-        by_count = Ranking.by_count(document.ranking, {each.name: each.usage for each in operators})
-        self.ranking = replace(by_count, weightless=frozenset(each.name for each in operators if each.weight == 0))
+        self.without_opinfo = {row.name for row in operators if not row.has_opinfo}
+        self.columns = list(dict.fromkeys(name for cells in self._cells.values() for name in cells))
+        self.catalog = Catalog(build, (), (), {}, (), ())
+        by_count = Ranking.by_count(document.ranking, {row.name: row.usage for row in operators})
+        self.ranking = replace(by_count, weightless=frozenset(row.name for row in operators if row.weight == 0))
 
-    def cells(self, rows: set[str], transforms: list[str]) -> Cells:
-        return {row: self._cells[row] for row in rows & self.rows}
+    def left_out(self, rows: set[str]) -> set[str]:
+        """A report does not say what else its torch has, so only a far smaller one is taken for a selection."""
+        return rows - self.rows if 2 * len(self.rows) < len(rows) else set()
+
+    def compared(self, rows: set[str], transforms: Mapping[str, str]) -> Compared:
+        cells = {
+            row: {name: _saved(cell) for name, column in transforms.items() if (cell := self._cells[row].get(column))}
+            for row in rows & self.rows
+        }
+        if exempt := sum(cell.run.source is Source.EXEMPTION for row in cells.values() for cell in row.values()):
+            warn(
+                f"{self.side.source} holds no run for {plural(exempt, 'exempt cell')}. Write it again to compare them."
+            )
+        return Compared(self.side, cells, self._variants)
+
+
+def _saved(cell: CellDocument) -> ComparedCell:
+    run = cell.run
+    if isinstance(run, UnsetType):
+        run = CellRun(cell.support, cell.cause, cell.source, cell.partial)
+    if isinstance(cell.run_detail, UnsetType):
+        return ComparedCell(cell.verdict, run)
+    verdict = Verdict(run.support, run.source, run.cause, cell.run_detail, run.partial, issues=cell.issues)
+    return ComparedCell(verdict, run)
 
 
 class _Measured:
-    """Its cells are decided now, by the same rule and exemptions as the other side's."""
+    """Its cells are decided now, by the same rule as the other side's."""
 
     def __init__(self, source: str, snapshot: Snapshot, settings: Settings) -> None:
         if missing := missing_shards(snapshot):
             warn(f"{source} lacks shard {', '.join(missing)}, so those operators are not compared.")
-        self._snapshot = snapshot
-        self._workspace = workspace = self._open(replace(settings, snapshot=(source,)))
+        self._workspace = workspace = Workspace(replace(settings, snapshot=(source,)))
+        workspace.snapshot = snapshot
         self.catalog = snapshot.catalog
         self.ranking = workspace.github_ranking
-        probed = snapshot.settings
-        self.side = Side(readable(source), self.catalog.build.version, probed.device, probed.dtype, workspace.evidence)
+        build, probed = self.catalog.build, workspace.probe_settings
+        method = Method.of(build, probed, snapshot.opmatrix)
+        self.side = Side(
+            readable(source), build.version, probed.device, probed.dtype, workspace.evidence, probed.polyfill, method
+        )
         self.rows = set(snapshot.measurements)
-        self.transforms = {name for cells in snapshot.measurements.values() for name in cells}
+        self.columns = list(snapshot.columns)
 
     def add_unmeasurable(self, rows: set[str]) -> None:
         """A report lists operators without an OpInfo too. This torch may have them, though no run can."""
         names = self._workspace.names
         self.rows |= {row for row in rows if row in names.rows and not names.opinfos(row)}
 
-    def cells(self, rows: set[str], transforms: list[str]) -> Cells:
-        workspace, open_rows = self._workspace, sorted(rows & self.rows)
-        decided: list[Row] = []
-        if workspace.evidence == "both":
-            # Declarations cost most of the time, and decide only where a run does not.
-            by_runs = self._open(replace(workspace.settings, evidence="measured")).matrix(open_rows, transforms).rows
-            decided = [row for row in by_runs if all(map(_is_measured, row.cells.values()))]
-            open_rows = sorted(set(open_rows) - {row.name for row in decided})
-        decided += workspace.matrix(open_rows, transforms).rows
-        return {row.name: {name: cell.verdict for name, cell in row.cells.items()} for row in decided}
+    def left_out(self, rows: set[str]) -> set[str]:
+        """Those that were not probed, as opposed to those that this torch lacks."""
+        lacking = rows - self.rows
+        not_probed = {row for row in lacking if self._workspace.names.opinfos(row)}
+        return lacking if not_probed and 2 * len(self.rows) <= len(rows) else not_probed
 
-    def _open(self, settings: Settings) -> Workspace:
-        workspace = Workspace(settings)
-        workspace.snapshot = self._snapshot
-        return workspace
+    def compared(self, rows: set[str], transforms: Mapping[str, str]) -> Compared:
+        workspace, names = self._workspace, self._workspace.names
+        measurements = workspace.measured((), ()).measurements
+        rule = CellRule(names, workspace.evidence, workspace.declarations, measurements, workspace.exempt_cells)
+        # Declarations cost most of the time, and decide only where a run does not.
+        by_runs = replace(rule, evidence="measured") if rule.evidence == "both" else rule
+
+        def decide(row: str, column: str) -> ComparedCell:
+            cell = by_runs.cell(row, transform_named(column))
+            if cell.unexempted.source is Source.NONE:
+                cell = rule.cell(row, transform_named(column))
+            failure = cell.measurement.failure if cell.measurement else None
+            verdict = cell.verdict if cell.verdict.by_design else run_verdict(cell)
+            return ComparedCell(verdict, run_of(cell), failure.root if failure else "")
+
+        cells = {
+            row: {
+                name: decide(row, column)
+                for name, column in transforms.items()
+                if row not in measurements or column in measurements[row]
+            }
+            for row in rows & self.rows
+        }
+        return Compared(self.side, cells, {row: [opinfo.variant for opinfo in names.opinfos(row)] for row in cells})
 
 
-def _is_measured(cell: Cell) -> bool:
-    return cell.unexempted.source is Source.MEASURED
-
-
-def diff_of(before: str, after: str, settings: Settings) -> Diff:
+def diff_of(before: str, after: str, settings: Settings) -> tuple[Diff, Collection[str]]:
+    """The diff, and the operators that it compares."""
     loaded = [_load(before), _load(after)]
-    reports = [each for each in loaded if isinstance(each, _SavedReport)]
-    if reports and (settings.exemptions or settings.no_exemptions):
-        warn("a saved report keeps the exemptions that it was written with.")
+    reports = [side for side in loaded if isinstance(side, _SavedReport)]
     # A snapshot is judged as the report beside it was.
     for_snapshots = replace(
         settings, evidence=settings.evidence or (reports[0].evidence if reports else None), usage=(), weight="calls"
     )
     old, new = (
-        each if isinstance(each, _SavedReport) else _Measured(source, each, for_snapshots)
-        for source, each in zip((before, after), loaded, strict=True)
+        side if isinstance(side, _SavedReport) else _Measured(source, side, for_snapshots)
+        for source, side in zip((before, after), loaded, strict=True)
     )
     for side in (old, new):
         if reports and isinstance(side, _Measured):
@@ -98,28 +145,18 @@ def diff_of(before: str, after: str, settings: Settings) -> Diff:
     if old.side.evidence != new.side.evidence:
         warn(f"the sides' evidence differs ({old.side.evidence}, {new.side.evidence}), which alone can change cells.")
     transforms = _transforms(settings, old, new)
-    names = Names(new.catalog if new.catalog.apis else old.catalog, also=old.rows | new.rows)
+    held = old.rows | new.rows
+    names = Names(new.catalog if new.catalog.apis else old.catalog, also=held)
     ranking = _ranking(settings, names, old, new)
-    rows = _selection(settings, names, ranking, old.rows | new.rows)
-    if not rows & (old.rows | new.rows):
+    rows = _selection(settings, names, ranking, held - old.left_out(held) - new.left_out(held) or held)
+    if not rows & held:
         raise OpmatrixError(f"neither {before} nor {after} holds any of the selected operators. Select others.")
-    if not rows & old.rows & new.rows:
+    if not (common := rows & old.rows & new.rows):
         warn(f"{before} and {after} have no operator in common, so no cell was compared.")
-    sides = [(each.side, each.cells(rows, transforms)) for each in (old, new)]
-    return compare(sides[0], sides[1], transforms, ranking, _failing_in_new_variants(*loaded))
-
-
-def _failing_in_new_variants(old: _SavedReport | Snapshot, new: _SavedReport | Snapshot) -> set[tuple[str, str]]:
-    if not (isinstance(old, Snapshot) and isinstance(new, Snapshot)):
-        return set()
-    known = {(row, opinfo.variant) for opinfo in old.catalog.opinfos for row in opinfo.rows}
-    added = {(row, opinfo.variant) for opinfo in new.catalog.opinfos for row in opinfo.rows} - known
-    return {
-        (row, transform)
-        for row, cells in new.measurements.items()
-        for transform, measurement in cells.items()
-        if measurement.failure and (row, measurement.failure.variant) in added
-    }
+    diff = compare(old.compared(rows, transforms), new.compared(rows, transforms), list(transforms), ranking)
+    if new.side.method.stricter_than(old.side.method) and any(change.newly_found for change in diff.changed):
+        warn(f"{after} comes from a stricter probe, which can hide a regression. Measure {before} again in that way.")
+    return diff, common
 
 
 def _load(source: str) -> _SavedReport | Snapshot:
@@ -127,17 +164,19 @@ def _load(source: str) -> _SavedReport | Snapshot:
     return _SavedReport(source, data) if is_report(data) else decode_snapshot(data, source)
 
 
-def _transforms(settings: Settings, old: _SavedReport | _Measured, new: _SavedReport | _Measured) -> list[str]:
-    wanted = transform_names(settings.transforms) if settings.transforms else tuple(TRANSFORMS)
-    common = [name for name in wanted if name in old.transforms and name in new.transforms]
+def _transforms(settings: Settings, old: _SavedReport | _Measured, new: _SavedReport | _Measured) -> dict[str, str]:
+    """The column of each name to compare."""
+    held = list(dict.fromkeys([*new.columns, *old.columns]))
+    wanted = {name: transform_named(name).column for name in transform_names(settings.transforms or held)}
+    common = {name: column for name, column in wanted.items() if column in old.columns and column in new.columns}
     if not common:
         raise OpmatrixError(
             f"{old.side.source} and {new.side.source} share none of the transforms to compare. "
             "Write both with the same --transforms."
         )
-    held = old.transforms | new.transforms
-    expected = wanted if settings.transforms else [name for name in transform_names(()) if name in held]
-    if missing := [name for name in expected if name not in common]:
+    if missing := [
+        name for name in wanted if name not in common and (settings.transforms or name in DEFAULT_TRANSFORMS)
+    ]:
         warn(f"{', '.join(missing)}: not in both sides, so not compared.")
     return common
 

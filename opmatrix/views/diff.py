@@ -1,62 +1,167 @@
-"""A diff as tables."""
+"""A diff as release notes: corrected results first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from opmatrix.analysis.diff import Change, Diff, OneSided
-from opmatrix.model.verdict import Support
+from msgspec.structs import replace
+
+from opmatrix.analysis.diff import Change, Diff, OneSided, Side
+from opmatrix.analysis.phrases import describe_verdict
+from opmatrix.analysis.roots import complexity
+from opmatrix.model.causes import Cause
+from opmatrix.model.transforms import transform_named
+from opmatrix.model.verdict import KnownIssue, Support
 from opmatrix.system.text import percent, plural
-from opmatrix.views.sections import Column, Page, Section
-from opmatrix.views.wording import describe_count, describe_verdict
+from opmatrix.views.page import Bullets, Code, Column, Item, Page, Section, Table, Text, lines
+from opmatrix.views.wording import code_list, without_implied
+
+_OPERATORS_IN_A_NOTE = 12
+_CORRECTED, _REGRESSED, _WORKS, _FASTER, _FOUND, _OTHER, _ACCEPTED = _TITLES = (
+    "Corrected results",
+    "Regressions",
+    "Now supported",
+    "No longer through the slow fallback",
+    "Newly found, and no regression",
+    "Other changes",
+    "Regressions that the baseline accepts",
+)
+_FAILS = {
+    Cause.WRONG_RESULT: "a silently wrong result",
+    Cause.CRASH: "a crash",
+    Cause.MISSING_KERNEL: "a missing kernel",
+    Cause.RAISES: "an error",
+    Cause.FALLBACK: "the slow fallback",
+}
+_LEADS = {
+    _CORRECTED: "These gave a wrong answer and no error.",
+    _FOUND: "The earlier side did not look here: the variant is new, or its probe was less strict or did not decide.",
+}
+
+
+class _Note(NamedTuple):
+    """Changes with equal notes and one root cause share a bullet."""
+
+    title: str
+    what: str
+    subject: object
+    """A root cause, kernels or an operator."""
 
 
 def diff_page(diff: Diff) -> Page:
-    outcome = (
-        f"Of {plural(diff.compared, 'operator')} in both: {plural(len(diff.fixed), 'cell')} fixed, "
-        f"{len(diff.regressed)} regressed, {len(diff.changed)} otherwise changed. "
-        f"{plural(len(diff.added), 'operator')} added, {len(diff.removed)} removed."
-    )
-    differs = any((diff.regressed, diff.fixed, diff.changed, diff.added, diff.removed))
-    shifts = [
-        [name, str(each.fixed), str(each.regressed), percent(each.yes_usage_before), percent(each.yes_usage_after)]
-        for name, each in diff.summary.items()
+    groups: dict[_Note, list[tuple[Change, str]]] = {}
+    kinds = {_WORKS: diff.fixed, _REGRESSED: diff.regressed, _OTHER: diff.changed, _ACCEPTED: diff.accepted}
+    for title, changes in kinds.items():
+        for change in _without_echoes(changes):
+            for note, example in _notes(change, _FOUND if change.newly_found else title):
+                groups.setdefault(note, []).append((change, example))
+    sections = [
+        Section(title, [lines(_LEADS.get(title, "")), Bullets(items, cut=True)])
+        for title in _TITLES
+        if (items := [_item(note, group) for note, group in groups.items() if note.title == title])
     ]
-    numbers = [Column(name, "number") for name in ("fixed", "regressed", "Yes usage before", "Yes usage after")]
+    differs = bool(groups or diff.added or diff.removed)
     return Page(
-        "What changed",
-        [f"Before: {diff.before.describe()}", f"After: {diff.after.describe()}", outcome],
+        f"What changed from {_name(diff.before, diff.after)} to {_name(diff.after, diff.before)}",
         [
-            Section("By transform", [Column("transform"), *numbers], shifts if differs else []),
-            _changes("Regressed", diff.regressed),
-            _changes("Fixed", diff.fixed),
-            _changes("Otherwise changed", diff.changed),
-            _one_sided("Added", diff.added),
-            _one_sided("Removed", diff.removed),
+            lines(f"Before: {_describe(diff.before)}", f"After: {_describe(diff.after)}", _outcome(diff)),
+            *sections,
+            Section("Added", [Bullets([_one_sided(operator) for operator in diff.added], cut=True)]),
+            Section("Removed", [Bullets([Code(operator.operator) for operator in diff.removed], cut=True)]),
+            Section("By transform", [_shifts(diff)]) if differs else lines("No differences."),
         ],
-        [] if differs else ["No differences."],
     )
 
 
-def _changes(title: str, changes: Sequence[Change]) -> Section:
-    groups: dict[tuple[str, str, str, bool], list[Change]] = {}
-    for each in changes:
-        key = (each.operator, describe_verdict(each.before), describe_verdict(each.after), each.new_variant)
-        groups.setdefault(key, []).append(each)
-    rows = []
-    for (operator, before, after, new_variant), group in groups.items():
-        first = group[0]
-        why = f"Was: {first.before.detail}" if first.after.support else f"Now: {first.after.detail}"
-        transforms = ", ".join(each.transform for each in group)
-        new = " The variant that fails is new." if new_variant else ""
-        rows.append([operator, describe_count(first.usage), f"{before} -> {after}", f"Under {transforms}.{new} {why}"])
-    columns = [Column("operator", "code"), Column("uses", "number"), Column("change"), Column("detail")]
-    return Section(title, columns, rows)
+def _name(side: Side, other: Side) -> str:
+    if side.torch != other.torch:
+        return f"torch {side.torch.partition('+')[0]}"
+    return side.device if side.device != other.device else side.source
 
 
-def _one_sided(title: str, operators: Sequence[OneSided]) -> Section:
-    rows = [[each.operator, describe_count(each.usage), _verdicts(each.cells)] for each in operators]
-    return Section(title, [Column("operator", "code"), Column("uses", "number"), Column("detail")], rows)
+def _describe(side: Side) -> str:
+    dtype = f" in {side.dtype}" if side.dtype and side.evidence != "declared" else ""
+    polyfill = " with opmatrix.polyfill()" if side.polyfill else ""
+    return f"{side.source} (torch {side.torch} on {side.device}{dtype}{polyfill}, evidence: {side.evidence})"
+
+
+def _outcome(diff: Diff) -> str:
+    found = sum(change.newly_found for change in diff.changed)
+    counts = {
+        "fixed": len(diff.fixed),
+        "regressed": len(diff.regressed),
+        "accepted": len(diff.accepted),
+        "newly found": found,
+        "otherwise changed": len(diff.changed) - found,
+    }
+    listed = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+    return f"Compared {plural(diff.compared, 'operator')}." + (f" Cells: {listed}." if listed else "")
+
+
+def _without_echoes(changes: Sequence[Change]) -> list[Change]:
+    """Leave out a `fast_` cell that ends up where its plain one does."""
+    causes = {(change.operator, change.transform): change.after.cause for change in changes}
+    return [
+        change
+        for change in changes
+        if not (transform := transform_named(change.transform)).forbids_fallback
+        or causes.get((change.operator, transform.runner)) is not change.after.cause
+    ]
+
+
+def _notes(change: Change, title: str) -> Iterator[tuple[_Note, str]]:
+    """A note on the cell itself if it moved, and one on each known issue. Each comes with its example."""
+    before, after = change.before, change.after
+    if (before.support, before.cause, before.partial) != (after.support, after.cause, after.partial):
+        failing = before if title == _WORKS else after
+        subject = change.root or failing.kernels or change.operator
+        example = f"{'Was' if title == _WORKS else 'Now'}: {failing.detail}"
+        if title == _WORKS:
+            yield _Note(_title_of_fix(before.cause), "", subject), example
+        else:
+            labels = (describe_verdict(replace(verdict, conditions=(), issues=())) for verdict in (before, after))
+            yield (
+                _Note(title, "from " + " to ".join(labels) + ", in a new variant" * change.new_variant, subject),
+                example,
+            )
+    for issue in change.new_issues:
+        new = _Note(_FOUND if title == _WORKS else title, f"{_fails(issue)} with {issue.trigger}", change.operator)
+        yield new, f"Now: {issue.detail}"
+    for issue in change.fixed_issues:
+        yield _Note(_title_of_fix(issue.cause), f"with {issue.trigger}", change.operator), f"Was: {issue.detail}"
+
+
+def _title_of_fix(cause: Cause) -> str:
+    return {Cause.WRONG_RESULT: _CORRECTED, Cause.FALLBACK: _FASTER}.get(cause, _WORKS)
+
+
+def _fails(issue: KnownIssue) -> str:
+    return _FAILS.get(issue.cause, str(issue.cause))
+
+
+def _item(note: _Note, group: Sequence[tuple[Change, str]]) -> Item:
+    operators = list(dict.fromkeys(change.operator for change, _ in group))
+    transforms = sorted(dict.fromkeys(change.transform for change, _ in group), key=complexity)
+    under = f" under {', '.join(without_implied(transforms))}"
+    text = (*code_list(operators, _OPERATORS_IN_A_NOTE), under, f": {note.what}." if note.what else ".")
+    return Item(text, [group[0][1]])
+
+
+def _one_sided(operator: OneSided) -> Text:
+    return Code(operator.operator), f": {_verdicts(operator.cells)}."
 
 
 def _verdicts(cells: Mapping[str, Support]) -> str:
     lacking = {support: [name for name in cells if cells[name] is support] for support in (Support.NO, Support.UNKNOWN)}
-    return "; ".join(f"{support.label}: {', '.join(names)}" for support, names in lacking.items() if names) or "all Yes"
+    listed = (
+        f"{support.label} under {', '.join(without_implied(names))}" for support, names in lacking.items() if names
+    )
+    return "; ".join(listed) or "Yes throughout"
+
+
+def _shifts(diff: Diff) -> Table:
+    numbers = [Column(name, "number") for name in ("fixed", "regressed", "Yes usage before", "Yes usage after")]
+    rows: list[list[Text | int]] = [
+        [name, shift.fixed, shift.regressed, percent(shift.yes_usage_before), percent(shift.yes_usage_after)]
+        for name, shift in diff.summary.items()
+    ]
+    return Table([Column("transform", "code"), *numbers], rows, whole=True)

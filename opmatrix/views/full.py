@@ -1,21 +1,42 @@
-"""The whole matrix as Markdown or CSV, with a reason for every cell that is not a plain Yes."""
+"""The whole matrix as Markdown, which leads with what fails, or as CSV."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from opmatrix.analysis.document import CellDocument, cell_document
+from opmatrix.analysis.phrases import describe_verdict, uses_polyfill, verdict_notes
+from opmatrix.analysis.roots import known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.rule import Cell
-from opmatrix.model.verdict import Source, Support
-from opmatrix.system.text import csv_text
-from opmatrix.views.summary import name_transforms, summary_context
+from opmatrix.model.transforms import transform_named
+from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.system.text import csv_text, plural
+from opmatrix.views.issues import full_table
+from opmatrix.views.page import Bullets, Code, Column, Section, Styled, Table, Text
+from opmatrix.views.summary import summary_context
 from opmatrix.views.templating import render
-from opmatrix.views.wording import CAUSE_MEANINGS, describe_disagreement, describe_verdict
+from opmatrix.views.wording import (
+    CAUSE_MEANINGS,
+    describe_count,
+    describe_disagreement,
+    name_transforms,
+)
 
 _CSV_HEADER = (
     *("operator", "usage", "transform", "support", "source", "cause"),
-    *("partial", "disagrees", "kernels", "conditions", "detail"),
+    *("partial", "disagrees", "kernels", "conditions", "detail", "by_design", "edges", "issues", "polyfill"),
 )
+_FIRST_COLUMNS = (Column("Operator", "code"), Column("Uses", "number"))
+_NOTE_MEANINGS = {
+    "partial": "fails for some arguments only",
+    "by design": "cannot or will not be supported",
+    "conditional": "works on the condition that its reason gives",
+    "known issue": "works for ordinary calls, and fails at some edge inputs",
+    "derivative silently 0": "autograd takes the result for a constant, which it is not",
+}
 
 
 class Reason(NamedTuple):
@@ -26,6 +47,8 @@ class Reason(NamedTuple):
     conditions: tuple[str, ...]
     disagreement: str
     link: str
+    polyfills: tuple[str, ...]
+    support: Support
 
 
 class OperatorView(NamedTuple):
@@ -42,12 +65,63 @@ class OperatorView(NamedTuple):
 
 def report_markdown(matrix: Matrix, template: Path | None = None) -> str:
     shares = matrix.shares()
+    operators = [_view(row, shares[row.name]) for row in matrix.rows]
     causes = {cell.verdict.cause for row in matrix.rows for cell in row.cells.values() if not cell.verdict.support}
+    failing = [row for row in matrix.rows if not all(cell.verdict.support for cell in row.cells.values())]
+    failing_names = {row.name for row in failing}
+    passing = [row for row in matrix.rows if row.name not in failing_names]
+    edge_note = "Ordinary calls decide a cell. These failures show only at edge inputs."
     context = summary_context(matrix) | {
-        "operators": [_view(row, shares[row.name]) for row in matrix.rows],
+        "operators": operators,
         "causes": {str(cause): meaning for cause, meaning in CAUSE_MEANINGS.items() if cause in causes},
+        "failing": [operator for operator in operators if operator.name in failing_names],
+        "wrong_results": [Section("Silently wrong results", [full_table(wrong_results(matrix))])],
+        "failures": [Section("Operators that are No or Unknown", [_failures(failing, matrix), _legend(failing)])],
+        "known_issues": [Section("Other known issues", [full_table(known_issues(matrix), edge_note)])],
+        "passing": [Section(f"Yes throughout: {plural(len(passing), 'operator')}", [_passing(passing)], folded=True)],
     }
     return render("report.md.j2", context, override=template)
+
+
+def _uses(row: Row) -> str:
+    return describe_count(row.usage) if row.usage else "-"
+
+
+def _failures(rows: Sequence[Row], matrix: Matrix) -> Table:
+    def label(verdict: Verdict) -> Text:
+        return Styled(describe_verdict(verdict), "" if verdict.support else "bold")
+
+    cells = [[row.name, _uses(row), *(label(cell.verdict) for cell in row.cells.values())] for row in rows]
+    return Table([*_FIRST_COLUMNS, *matrix.transforms], cells, "Most used first.")
+
+
+def _legend(rows: Sequence[Row]) -> Bullets:
+    used = {note for row in rows for cell in row.cells.values() for note in verdict_notes(cell.verdict)}
+    meanings = {str(cause): meaning for cause, meaning in CAUSE_MEANINGS.items()} | _NOTE_MEANINGS
+    return Bullets([(Code(note), f": {meaning}") for note, meaning in meanings.items() if note in used])
+
+
+def _passing(rows: Sequence[Row]) -> Table:
+    return Table([*_FIRST_COLUMNS, "Remarks"], [[row.name, _uses(row), _remarks(row)] for row in rows])
+
+
+def _remarks(row: Row) -> str:
+    groups: dict[str, list[str]] = {}
+    for transform, cell in row.cells.items():
+        verdict = cell.verdict
+        needs = [f"needs: {condition}" for condition in verdict.conditions]
+        notes = (
+            [f"exempt: {verdict.detail.rstrip('.')}"]
+            if verdict.exempt
+            else verdict_notes(replace(verdict, conditions=()))
+        )
+        for note in notes + needs:
+            groups.setdefault(note, []).append(transform)
+    derivatives = [name for name in row.cells if transform_named(name).differentiates]
+    return "; ".join(
+        note if group in (list(row.cells), derivatives) else f"{note} ({name_transforms(group, row.cells)})"
+        for note, group in groups.items()
+    )
 
 
 def _view(row: Row, share: float) -> OperatorView:
@@ -60,30 +134,47 @@ def _view(row: Row, share: float) -> OperatorView:
     for transform, cell in row.cells.items():
         if reason := _reason(cell):
             groups.setdefault(reason, []).append(transform)
-    reasons = [reason._replace(transforms=name_transforms(group, len(cells))) for reason, group in groups.items()]
+    reasons = [reason._replace(transforms=name_transforms(group, cells)) for reason, group in groups.items()]
     return OperatorView(row.name, row.usage, share, row.has_opinfo, cells, labels, reasons)
 
 
 def _reason(cell: Cell) -> Reason | None:
     verdict = cell.verdict
-    exempted = verdict.source is Source.EXEMPTION
-    if verdict.support is Support.YES and not (exempted or verdict.conditions or cell.disagrees):
+    exempted = verdict.source is Source.EXEMPTION or verdict.by_design
+    if verdict.support and not (exempted or verdict.conditions or verdict.drops_derivative or cell.disagrees):
         return None
     link = cell.exemption.link if exempted and cell.exemption else ""
     disagreement = describe_disagreement(cell)
     return Reason(
-        "", describe_verdict(verdict), verdict.detail, verdict.kernels, verdict.conditions, disagreement, link
+        "",
+        describe_verdict(verdict),
+        verdict.detail,
+        verdict.kernels,
+        verdict.conditions,
+        disagreement,
+        link,
+        cell.polyfills,
+        verdict.support,
     )
 
 
 def report_csv(matrix: Matrix) -> str:
     """A line for each cell, which is the shape that filters and pivot tables want."""
-    lines = [[row.name, row.usage, name, *_columns(cell)] for row in matrix.rows for name, cell in row.cells.items()]
-    return csv_text([_CSV_HEADER, *lines])
+    polyfill = str(uses_polyfill(matrix.basis)).lower()
+    cells = [(row, name, cell) for row in matrix.rows for name, cell in row.cells.items()]
+    return csv_text(
+        [_CSV_HEADER, *([row.name, row.usage, name, *_fields(cell), polyfill] for row, name, cell in cells)]
+    )
 
 
-def _columns(cell: Cell) -> list[str]:
+def _fields(cell: Cell) -> list[str]:
+    def words(*values: object) -> list[str]:
+        return [str(value).lower() for value in values]
+
     verdict = cell.verdict
-    words = [verdict.support, verdict.source, verdict.cause, verdict.partial, cell.disagrees]
-    lists = ["; ".join(verdict.kernels), "; ".join(verdict.conditions)]
-    return [*(str(word).lower() for word in words), *lists, verdict.detail]
+    return [
+        *words(verdict.support, verdict.source, verdict.cause, verdict.partial, cell.disagrees),
+        *("; ".join(verdict.kernels), "; ".join(verdict.conditions), verdict.detail),
+        *words(verdict.by_design, bool(cell.measurement and cell.measurement.edges)),
+        "; ".join(f"{issue.cause}: {issue.trigger}" for issue in verdict.issues),
+    ]

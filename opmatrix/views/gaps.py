@@ -1,59 +1,106 @@
-"""The gaps as tables."""
+"""The gaps as a page."""
 
-from opmatrix.analysis.fixes import NEEDS
-from opmatrix.analysis.gaps import Gap, Gaps
+from collections.abc import Sequence
+
+from opmatrix.analysis.gaps import Gap, Gaps, IssueGap
+from opmatrix.analysis.history import Later
+from opmatrix.analysis.needs import NEEDS
+from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
+from opmatrix.model.polyfills import RULES
 from opmatrix.system.text import first_few, plural
-from opmatrix.views.sections import Column, Page, Section
-from opmatrix.views.wording import advice_on_unknowns, describe_basis, describe_count, describe_selection
+from opmatrix.views.page import Column, Page, Section, Table, lines
+from opmatrix.views.summary import heading
+from opmatrix.views.wording import advice_on_unknowns, describe_count, describe_later, without_implied
 
 _NAMES_IN_A_CELL = 5
+_SHARES = (Column("unlocks", "number"), Column("total", "number"))
+_COLUMNS = (Column("needs"), Column("in", "code"), Column("detail", "detail"))
 
 
 def gaps_page(gaps: Gaps, matrix: Matrix) -> Page:
-    columns = [
-        Column("unlocks", "number"),
-        Column("total", "number"),
-        Column("needs"),
-        Column("in", "code"),
-        Column("detail"),
+    wrong = [gap for gap in gaps.gaps if any(missing.cause is Cause.WRONG_RESULT for missing in gap.missing)]
+    wrong_rows = list(map(_gap_row, wrong))
+    other_rows = []
+    for gap in gaps.known_issues:
+        if gap.issue.cause is Cause.WRONG_RESULT:
+            wrong_rows.append(["-", "-", *_issue_row(gap)])
+        else:
+            other_rows.append(_issue_row(gap))
+    lacking = [
+        [row.operator, describe_count(row.usage) if row.usage else "-", "opmatrix's own" if row.own_samples else "none"]
+        for row in gaps.no_opinfo
     ]
-    wrong = [gap for gap in gaps.gaps if any(each.need == "wrong_result" for each in gap.missing)]
-    over = matrix.transforms[0] if len(matrix.transforms) == 1 else f"a mean over {len(matrix.transforms)} transforms"
-    cells = plural(sum(len(gap.cells) for gap in gaps.gaps), "No cell")
-    outcome = f"{cells} in {plural(len(gaps.gaps), 'gap')}. A gap unlocks a share of this usage ({over})."
+    ranked = Table(_SHARES + _COLUMNS, list(map(_gap_row, gaps.gaps[len(wrong) :])))
     return Page(
         "What to implement next",
-        [describe_basis(matrix.basis), describe_selection(matrix), outcome if gaps.gaps else "No cell is No."],
         [
-            Section("Silent wrong results", columns, list(map(_row, wrong))),
-            Section("Gaps, by the usage that closing them unlocks", columns, list(map(_row, gaps.gaps[len(wrong) :]))),
+            Section("", [heading(matrix), lines(_outcome(gaps))]),
+            Section("Silently wrong results", [Table(_SHARES + _COLUMNS, wrong_rows)]),
+            Section("Gaps, by the usage that closing them unlocks", [ranked]),
+            Section("Other known issues, at edge inputs", [Table(_COLUMNS, other_rows)]),
             Section(
                 "Operators with no OpInfo",
-                [Column("operator", "code"), Column("uses", "number"), Column("samples")],
-                [
-                    [each.operator, describe_count(each.usage), "opmatrix's own" if each.own_samples else "none"]
-                    for each in gaps.no_opinfo
-                ],
+                [Table([Column("operator", "code"), Column("uses", "number"), "samples"], lacking)],
             ),
+            lines(*advice_on_unknowns(matrix)),
         ],
-        advice_on_unknowns(matrix),
     )
 
 
-def _row(gap: Gap) -> list[str]:
-    first, *others = dict.fromkeys(each.kernel or each.operator or "" for each in gap.missing)
-    needs = dict.fromkeys(NEEDS[each.need] for each in gap.missing)
-    detail = [f"Together with {', '.join(others)}."] if others else []
-    detail.append(f"Unlocks {first_few(gap.operators, _NAMES_IN_A_CELL)} under {', '.join(gap.transforms)}.")
-    detail += [] if all(each.kernel for each in gap.missing) else [gap.cells[0].detail]
+def _outcome(gaps: Gaps) -> str:
+    cells = {(cell.operator, cell.transform) for gap in gaps.gaps for cell in gap.cells}
+    left_out = f" Left out as by design: {plural(gaps.by_design, 'No cell')}." if gaps.by_design else ""
+    if not cells:
+        return f"No gaps.{left_out}" if left_out else "No cell is No."
+    over = gaps.transforms[0] if len(gaps.transforms) == 1 else f"a mean over {len(gaps.transforms)} transforms"
+    found = f"{plural(len(cells), 'No cell')} in {plural(len(gaps.gaps), 'gap')}"
+    return f"{found}. A gap unlocks a share of this usage ({over}).{left_out}"
+
+
+def _gap_row(gap: Gap) -> list[str]:
+    first, *others = dict.fromkeys(missing.kernel or missing.operator or "" for missing in gap.missing)
+    needs = dict.fromkeys("decomposition" if found.composite else NEEDS[found.cause][1] for found in gap.missing)
+    composite = [missing.kernel for missing in gap.missing if missing.composite]
+    detail = [
+        f"Together with {', '.join(others)}." if others else "",
+        f"Unlocks {_names(gap.operators)} under {', '.join(gap.transforms)}.",
+        f"The same fault shows in {_names(gap.also)}." if gap.also else "",
+        "A composite kernel, which often needs only its decomposition registered." if composite else "",
+        _leads(gap.later, gap.operators, gap.polyfills),
+        "" if all(missing.kernel for missing in gap.missing) else gap.cells[0].detail,
+    ]
     return [
-        _fine_percent(gap.unlocks),
+        _fine_percent(gap.unlocks) if gap.unlocks else "-",
         _fine_percent(gap.running_total),
         ", ".join(needs),
         first + (f" +{len(others)}" if others else ""),
-        " ".join(detail),
+        " ".join(filter(None, detail)),
     ]
+
+
+def _issue_row(gap: IssueGap) -> list[str]:
+    issue = gap.issue
+    inputs = f", with {first_few(issue.triggers, 2)}" if issue.triggers else ""
+    detail = [
+        f"In {_names(issue.operators)} under {_names(without_implied(issue.transforms))}{inputs}.",
+        _leads(gap.later, issue.operators, gap.polyfills),
+        f"{issue.call}: {issue.message}" if issue.call else issue.message,
+    ]
+    more = f" +{len(issue.operators) - 1}" if issue.operators[1:] else ""
+    need = NEEDS.get(issue.cause, NEEDS[Cause.NO_BATCHING_RULE])[1]
+    return [need, issue.operators[0] + more, " ".join(filter(None, detail))]
+
+
+def _names(names: Sequence[str]) -> str:
+    return first_few(names, _NAMES_IN_A_CELL)
+
+
+def _leads(later: Sequence[Later], operators: Sequence[str], polyfills: Sequence[str]) -> str:
+    """What spares the work, or starts it."""
+    rules = [f"{name} ({RULES[name].source})" if name in RULES else name for name in polyfills]
+    start = f"Start from the polyfill rule {', '.join(rules)}." if rules else ""
+    return " ".join(filter(None, [describe_later(later, operators), start]))
 
 
 def _fine_percent(share: float) -> str:

@@ -4,6 +4,7 @@ import html
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import code_span, markdown_table, markdown_text, one_line, printable
@@ -26,6 +27,7 @@ from opmatrix.views.page import (
     shown,
 )
 
+_Row = TypeVar("_Row")
 _LABEL_WIDTH = 9
 # What would open a heading, a list or a rule at the start of a line of Markdown.
 _BLOCK_MARKER = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[#+=-]))")
@@ -35,11 +37,16 @@ def _columns(table: Table) -> list[Column]:
     return [Column(column) if isinstance(column, str) else column for column in table.columns]
 
 
-def _cut(table: Table, limit: int) -> tuple[Sequence[Sequence[Text | int]], str]:
+def _cut(rows: Sequence[_Row], limit: int) -> tuple[Sequence[_Row], str]:
     """The rows to show, and a line on those left out."""
-    if table.whole or not 0 < limit < len(table.rows):
-        return table.rows, ""
-    return table.rows[:limit], f"({limit} of {len(table.rows)} rows; --limit 0 lists all)"
+    if not 0 < limit < len(rows):
+        return rows, ""
+    return rows[:limit], f"({limit} of {len(rows)} rows; --limit 0 lists all)"
+
+
+def _bullets(block: Bullets, limit: int) -> Iterator[tuple[int, Text]]:
+    items, rest = _cut(block.items, limit if block.cut else 0)
+    return _outline([*items, rest] if rest else items)
 
 
 def _outline(items: Sequence[Text | Item], depth: int = 0) -> Iterator[tuple[int, Text]]:
@@ -76,7 +83,7 @@ def _text(block: Block, terminal: Terminal, limit: int, depth: int) -> str:
         case Paragraph():
             return _wrap(block.text, terminal, indent + block.indent)
         case Bullets():
-            return "\n".join(_wrap(text, terminal, indent + 2 * level, "- ") for level, text in _outline(block.items))
+            return "\n".join(_wrap(text, terminal, indent + 2 * level, "- ") for level, text in _bullets(block, limit))
         case Facts():
             pairs = [(label, value) for label, value in block.pairs if plain(value)]
             width = max(_LABEL_WIDTH, *(len(label) + 2 for label, _ in block.pairs))
@@ -84,20 +91,24 @@ def _text(block: Block, terminal: Terminal, limit: int, depth: int) -> str:
         case Listing():
             return f"\n{printable(block.code).strip(chr(10))}\n"
         case Table():
-            rows, rest = _cut(block, limit)
-            body = _text_table(_columns(block), [list(map(plain, row)) for row in rows], terminal)
+            rows, rest = _cut(block.rows, 0 if block.whole else limit)
+            body = _text_table(_columns(block), [list(map(plain, row)) for row in rows], terminal, block.split)
             return "\n".join(filter(None, [terminal.wrap(block.note), body, terminal.wrap(rest)]))
     title = tuple(part if isinstance(part, Styled) else Styled(plain(part), "bold") for part in parts(block.title))
     body_lines = [_text(inner, terminal, limit, depth + bool(plain(title))) for inner in shown(block.blocks)]
     return "\n".join(filter(None, [_wrap(title, terminal, indent), *body_lines]))
 
 
-def _text_table(columns: list[Column], rows: list[list[str]], terminal: Terminal) -> str:
+def _text_table(columns: list[Column], rows: list[list[str]], terminal: Terminal, split: int = 0) -> str:
     header = [column.name for column in columns]
     align = "".join("r" if column.kind == "number" else "l" for column in columns)
+    unbounded = terminal._replace(width=sys.maxsize, colour=False)
+    if split and max(map(len, unbounded.table(header, rows, align).split("\n"))) > terminal.width:
+        left = _text_table(columns[:split], [row[:split] for row in rows], terminal)
+        right = _text_table([columns[0], *columns[split:]], [[row[0], *row[split:]] for row in rows], terminal)
+        return f"{left}\n\n{right}"
     if columns[-1].kind != "detail":
         return terminal.table(header, rows, align)
-    unbounded = terminal._replace(width=sys.maxsize, colour=False)
     head, *lines = unbounded.table(header[:-1], [row[:-1] for row in rows], align[:-1]).split("\n")
     if max(map(len, [head, *lines])) > terminal.width:
         head, lines = "", [terminal.paragraph(header[:-1], row[:-1]) for row in rows]
@@ -119,7 +130,7 @@ def blocks_markdown(blocks: Sequence[Block | None], limit: int = 0, level: int =
 def _inline(text: Text | int, *, in_table: bool = False) -> str:
     written = ""
     for part in parts(text):
-        words = plain(part)
+        words = part if isinstance(part, str) else part.text
         marked = (code_span if isinstance(part, Code) else markdown_text)(words, in_table=in_table)
         if marked and isinstance(part, Styled) and part.style == "bold":
             marked = f"**{marked}**"
@@ -136,7 +147,7 @@ def _markdown(block: Block, limit: int, level: int) -> str:
         case Paragraph():
             return _line(block.text)
         case Bullets():
-            return "\n".join(f"{'  ' * depth}- {_line(text)}" for depth, text in _outline(block.items))
+            return "\n".join(f"{'  ' * depth}- {_line(text)}" for depth, text in _bullets(block, limit))
         case Facts():
             pairs = [(label[:1].upper() + label[1:], value) for label, value in block.pairs if plain(value)]
             return "\n".join(f"- {_line(label)}: {_inline(value)}" for label, value in pairs)
@@ -144,7 +155,7 @@ def _markdown(block: Block, limit: int, level: int) -> str:
             fence = "`" * max(3, max(map(len, re.findall("`+", block.code)), default=0) + 1)
             return f"{fence}{block.language}\n{printable(block.code).strip(chr(10))}\n{fence}"
         case Table():
-            rows, rest = _cut(block, limit)
+            rows, rest = _cut(block.rows, 0 if block.whole else limit)
             table = _markdown_table(_columns(block), rows)
             return "\n\n".join(filter(None, [_line(block.note), table, _line(rest)]))
     body = blocks_markdown(block.blocks, limit, level + bool(plain(block.title)))
@@ -170,9 +181,9 @@ def page_html(page: Page, limit: int = 0) -> str:
     return str(MarkdownIt("commonmark").enable("table").render(page_markdown(page, limit, level=3)))
 
 
-def lay_out(page: Page, output_format: str | None, terminal: Terminal, limit: int = 0) -> str:
+def lay_out(page: Page, output_format: str | None, terminal: Terminal, limit: int = 0, level: int = 1) -> str:
     """`markdown`, a whole `html` document, or else text."""
     if output_format == "html":
         title = html.escape(one_line(plain(page.title)))
         return f'<!doctype html>\n<meta charset="utf-8">\n<title>{title}</title>\n{page_html(page, limit)}'
-    return page_markdown(page, limit) if output_format == "markdown" else page_text(page, terminal, limit)
+    return page_markdown(page, limit, level) if output_format == "markdown" else page_text(page, terminal, limit)

@@ -19,6 +19,8 @@ class Code(NamedTuple):
     """A name, a path or an expression within a line."""
 
     text: str
+    quoted: bool = False
+    """Whether a terminal shows it in backticks, as code in the middle of a sentence needs."""
 
 
 class Styled(NamedTuple):
@@ -47,6 +49,8 @@ class Item(NamedTuple):
 
 class Bullets(NamedTuple):
     items: Sequence[Text | Item]
+    cut: bool = False
+    """Whether the limit on a table's rows applies."""
 
 
 class Facts(NamedTuple):
@@ -68,6 +72,8 @@ class Table(NamedTuple):
     """Said above the rows."""
     whole: bool = False
     """Shown in full whatever the limit."""
+    split: int = 0
+    """The column from which a terminal that is too narrow starts a second table."""
 
 
 class Listing(NamedTuple):
@@ -107,7 +113,11 @@ def parts(text: Text | int) -> tuple[str | Code | Styled, ...]:
 
 
 def plain(text: Text | int) -> str:
-    return "".join(part if isinstance(part, str) else part.text for part in parts(text))
+    """As a terminal shows it."""
+    return "".join(
+        part if isinstance(part, str) else f"`{part.text}`" if isinstance(part, Code) and part.quoted else part.text
+        for part in parts(text)
+    )
 
 
 def shown(blocks: Sequence[Block | None]) -> list[Block]:

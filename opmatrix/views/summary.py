@@ -1,30 +1,36 @@
-"""The summary: counts and usage shares for each transform, and the most used operators that lack a Yes."""
+"""The summary: totals for each transform, the wrong results, and the most used operators that lack a Yes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from opmatrix.analysis.document import ForwardAd
+from opmatrix.analysis.phrases import describe_basis, describe_verdict, uses_polyfill
+from opmatrix.analysis.roots import known_issues, wrong_results
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix, Row, Tally
+from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import csv_text, first_few, percent, plural
+from opmatrix.views.issues import brief_table
+from opmatrix.views.layout import page_text
+from opmatrix.views.page import Block, Bullets, Column, Page, Section, Table, lines
 from opmatrix.views.wording import (
     advice_on_unknowns,
-    describe_basis,
     describe_selection,
-    describe_share,
-    describe_verdict,
+    describe_usage,
+    describe_weighing,
+    name_transforms,
 )
 
-_NAMES_IN_A_NOTE = 8
+_NAMES_IN_A_NOTE = 5
 
 
 class Shortfall(NamedTuple):
-    """An operator that is No or Unknown somewhere."""
+    """An operator that is No or Unknown somewhere. Where calls weigh by their forms, only those that fail count."""
 
     name: str
     share: float
@@ -35,47 +41,69 @@ class Shortfall(NamedTuple):
 
 def shortfalls(matrix: Matrix) -> list[Shortfall]:
     shares = matrix.shares()
-    return [Shortfall(row.name, shares[row.name], listed) for row in matrix.rows if (listed := _lacking(row))]
+    found = (_shortfall(row, shares[row.name]) for row in matrix.rows)
+    return sorted((shortfall for shortfall in found if shortfall.verdicts), key=lambda shortfall: -shortfall.share)
 
 
-def _lacking(row: Row) -> str:
-    groups: dict[str, list[str]] = {}
-    for transform, cell in row.cells.items():
-        if cell.verdict.support is not Support.YES:
-            groups.setdefault(describe_verdict(cell.verdict), []).append(transform)
-    return "; ".join(f"{verdict}: {name_transforms(group, len(row.cells))}" for verdict, group in groups.items())
+def _shortfall(row: Row, share: float) -> Shortfall:
+    by_verdict: dict[str, list[str]] = {}
+    fraction = 0.0
+    for transform in row.cells:
+        lacking = [group for group in row.calls(transform) if not group.cell.verdict.support]
+        fraction = max(fraction, sum(group.fraction for group in lacking))
+        for verdict in dict.fromkeys(describe_verdict(group.cell.verdict) for group in lacking):
+            by_verdict.setdefault(verdict, []).append(transform)
+    listed = (f"{verdict}: {name_transforms(group, row.cells)}" for verdict, group in by_verdict.items())
+    return Shortfall(row.name, share * fraction, "; ".join(listed))
 
 
-def name_transforms(transforms: list[str], columns: int) -> str:
-    return f"all {columns} transforms" if len(transforms) == columns > 2 else ", ".join(transforms)
+def remarks(matrix: Matrix) -> list[str]:
+    """What the totals leave unsaid."""
+    return [*_remarks_on_operators(matrix), *_remarks_on_cells(matrix), *advice_on_unknowns(matrix)]
 
 
-def notes(matrix: Matrix) -> list[str]:
-    """What the table's figures leave unsaid."""
+def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
+    def rows_where(holds: Callable[[Cell], object]) -> list[str]:
+        return [row.name for row in matrix.rows if any(map(holds, row.cells.values()))]
+
+    listed = {shortfall.name for shortfall in shortfalls(matrix)} if matrix.by_call else None
+    with_issues = {name for root in known_issues(matrix) for name in root.operators}
+    found = {
+        "Autograd silently gives 0, though the true derivative is not zero": rows_where(
+            lambda cell: cell.verdict.drops_derivative
+        ),
+        "Known issues that fail at edge inputs, which opmatrix report lists": [
+            row.name for row in matrix.rows if row.name in with_issues
+        ],
+        "No only for arguments that none of these calls has": [
+            name for name in rows_where(lambda cell: cell.verdict.support is Support.NO) if name not in listed
+        ]
+        if listed is not None
+        else [],
+        "Yes by an override, although the run fails": rows_where(lambda cell: cell.overrides_failure),
+        "Yes under a condition, which opmatrix explain states": rows_where(
+            lambda cell: cell.verdict.support and cell.verdict.conditions
+        ),
+        "Yes with nothing to differentiate": rows_where(lambda cell: cell.verdict.cause is Cause.NOT_DIFFERENTIABLE),
+        "No here, and Yes with opmatrix.polyfill()": rows_where(lambda cell: cell.polyfills),
+        "In the counts, but with no weight in the usage shares": [
+            row.name for row in matrix.rows if matrix.weighted and not row.weight
+        ],
+    }
+    return (f"{remark}: {first_few(names, _NAMES_IN_A_NOTE)}." for remark, names in found.items() if names)
+
+
+def _remarks_on_cells(matrix: Matrix) -> Iterator[str]:
     cells = [cell for row in matrix.rows for cell in row.cells.values()]
-    wrong = [
-        row.name for row in matrix.rows if any(cell.verdict.cause is Cause.WRONG_RESULT for cell in row.cells.values())
-    ]
-    partial = sum(cell.verdict.partial for cell in cells)
-    conditional = sum(bool(cell.verdict.support and cell.verdict.conditions) for cell in cells)
-    disagreements = sum(cell.disagrees for cell in cells)
-    weightless = sum(not row.weight for row in matrix.rows) if matrix.weighted else 0
-    found = []
-    if wrong:
-        found.append(f"Silently wrong results: {first_few(wrong, _NAMES_IN_A_NOTE)}.")
-    if partial:
-        found.append(f"No for only some samples, variants or arguments (partial): {plural(partial, 'cell')}.")
-    if conditional:
-        found.append(f"Yes under a condition, which opmatrix explain states: {plural(conditional, 'cell')}.")
-    if matrix.basis.evidence == "both":
-        hint = "; opmatrix audit lists them" if disagreements else ""
-        found.append(f"Declarations and runs disagree on {plural(disagreements, 'cell')}{hint}.")
-    if weightless:
-        found.append(f"In the counts, but with no weight in the usage shares: {plural(weightless, 'operator')}.")
-    return found + advice_on_unknowns(matrix)
+    if count := sum(cell.without_edges for cell in cells):
+        yield f"Measured without edge inputs, so with no known issues: {plural(count, 'cell')}. --edges tries them."
+    if count := sum(cell.disagrees for cell in cells):
+        yield f"Declarations and runs disagree on {plural(count, 'cell')}; opmatrix audit lists them."
 
 
-def forward_ad_rows(figures: ForwardAd) -> list[tuple[str, int]]:
+def forward_ad_rows(figures: ForwardAd | None) -> list[tuple[str, int]]:
+    if figures is None:
+        return []
     return [
         ("OpInfo-tested operators", figures.operators),
         ("differentiable", figures.differentiable),
@@ -88,31 +116,64 @@ def forward_ad_rows(figures: ForwardAd) -> list[tuple[str, int]]:
     ]
 
 
+def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Table:
+    """A column in brackets is part of the one before it. Columns that seldom matter are left out when all are 0."""
+    tallies = summary.values()
+    counts: dict[str, Sequence[str | int]] = {
+        "Yes": [tally.yes for tally in tallies],
+        "(exempt)": [tally.exempt for tally in tallies],
+        "No": [tally.no for tally in tallies],
+        "(always)": [tally.always for tally in tallies],
+        "(some args)": [tally.partial for tally in tallies],
+        "(by design)": [tally.by_design for tally in tallies],
+        "Unknown": [tally.unknown for tally in tallies],
+    }
+    shares = {
+        "Yes usage": [tally.usage.yes for tally in tallies],
+        "No usage": [tally.usage.no for tally in tallies],
+        "(by design)": [tally.usage_by_design for tally in tallies],
+        "Unknown usage": [tally.usage.unknown for tally in tallies],
+    }
+    columns = [(Column("Transform", "code"), list[str | int](summary))]
+    if meanings:
+        columns.append((Column("Meaning"), [transform_named(name).meaning for name in summary]))
+    columns += [(Column(name, "number"), list(row)) for name, row in counts.items() if name != "(exempt)" or any(row)]
+    split = len(columns)
+    columns += [
+        (Column(name, "number"), list(map(percent, row)))
+        for name, row in shares.items()
+        if name in ("Yes usage", "No usage") or any(row)
+    ]
+    header, values = zip(*columns, strict=True)
+    return Table(header, list(zip(*values, strict=True)), whole=True, split=split)
+
+
 def counts_table(summary: Mapping[str, Tally], terminal: Terminal) -> str:
-    header = ["transform", "Yes", "(exempt)", "No", "Unknown", "Yes usage", "No usage", "Unknown usage"]
-    counts = [
-        [name, each.yes, each.exempt, each.no, each.unknown, *map(percent, msgspec.structs.astuple(each.usage))]
-        for name, each in summary.items()
-    ]
-    return terminal.table(header, counts, "lrrrrrrr")
+    return page_text(Page("", [totals_table(summary)]), terminal).rstrip("\n")
 
 
-def summary_text(matrix: Matrix, terminal: Terminal, limit: int, forward_ad: ForwardAd | None = None) -> str:
-    """`limit` bounds the operators listed; 0 lists them all."""
-    blocks = [
-        f"{terminal.wrap(describe_basis(matrix.basis))}\n{terminal.wrap(describe_selection(matrix))}",
-        counts_table(matrix.summary(), terminal),
+def heading(matrix: Matrix) -> Section:
+    """What a matrix rests on."""
+    return lines(describe_basis(matrix.basis), describe_selection(matrix), describe_weighing(matrix))
+
+
+def _findings(matrix: Matrix, forward_ad: ForwardAd | None) -> list[Block]:
+    rows = [[name, describe_usage(share), verdicts] for name, share, verdicts in shortfalls(matrix)]
+    title = "Calls" if matrix.by_call else "Operators"
+    return [
+        Table(["Forward AD", Column("Operators", "number")], forward_ad_rows(forward_ad), whole=True),
+        Section("Silently wrong results", [brief_table(wrong_results(matrix))]),
+        Section(
+            f"{title} that are No or Unknown, most used first",
+            [Table([Column("Operator", "code"), Column("Usage", "number"), "Verdict"], rows)],
+        ),
     ]
-    if forward_ad:
-        blocks.append(terminal.table(["forward AD", "operators"], forward_ad_rows(forward_ad), "lr"))
-    if lacking := shortfalls(matrix):
-        shown = lacking[: limit or None]
-        title = "Operators that are No or Unknown, most used first"
-        title += f" ({len(shown)} of {len(lacking)}; --limit 0 lists all):" if shown != lacking else ":"
-        rows = [[each.name, describe_share(each.share), each.verdicts] for each in shown]
-        blocks.append(f"{terminal.wrap(title)}\n{terminal.table(['operator', 'usage', 'verdict'], rows, 'lrl')}")
-    blocks.append("\n".join(terminal.wrap(note, label="- ") for note in notes(matrix)))
-    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def summary_page(matrix: Matrix, forward_ad: ForwardAd | None = None, *, meanings: bool = False) -> Page:
+    totals = totals_table(matrix.summary(), meanings=meanings)
+    blocks = [heading(matrix), totals, *_findings(matrix, forward_ad), Bullets(remarks(matrix))]
+    return Page("Function transform support", blocks)
 
 
 def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
@@ -122,34 +183,38 @@ def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
     whole["usage_share"] = matrix.usage_share
     if forward_ad:
         whole |= {f"forward_ad_{name}": count for name, count in msgspec.structs.asdict(forward_ad).items()}
-    counts = ["yes", "no", "unknown", "exempt", "disagreements"]
-    header = ["transform", *counts, "usage_yes", "usage_no", "usage_unknown", *whole]
-    lines = [
-        [name, *(getattr(tally, count) for count in counts), *msgspec.structs.astuple(tally.usage), *whole.values()]
+    first = ["yes", "no", "unknown", "exempt", "disagreements"]
+    last = ["always", "partial", "by_design", "usage_by_design", "usage_by_operator"]
+    header = ["transform", *first, "usage_yes", "usage_no", "usage_unknown", *whole, *last, "polyfill"]
+    rows = [
+        [
+            name,
+            *(getattr(tally, field) for field in first),
+            *msgspec.structs.astuple(tally.usage),
+            *whole.values(),
+            *(getattr(tally, field) for field in last),
+            str(uses_polyfill(basis)).lower(),
+        ]
         for name, tally in matrix.summary().items()
     ]
-    return csv_text([header, *lines])
+    return csv_text([header, *rows])
 
 
 def summary_context(matrix: Matrix, limit: int = 0, forward_ad: ForwardAd | None = None) -> dict[str, object]:
-    """The variables of summary.md.j2, which report.md.j2 has too. docs/commands.md lists them."""
-    lacking = shortfalls(matrix)
+    """The variables of totals.md.j2 and summary.md.j2, which report.md.j2 has too. docs/commands.md lists them."""
+    lacking, summary, said = shortfalls(matrix), matrix.summary(), remarks(matrix)
+    wrong = list(dict.fromkeys(name for root in wrong_results(matrix) for name in root.operators))
     return {
         "basis": matrix.basis,
         "rests_on": describe_basis(matrix.basis),
         "selection": describe_selection(matrix),
         "usage_share": matrix.usage_share,
         "transforms": [transform_named(name) for name in matrix.transforms],
-        "summary": matrix.summary(),
+        "summary": summary,
         "shortfalls": lacking[: limit or None],
         "shortfall_count": len(lacking),
-        "notes": notes(matrix),
-        "forward_ad": forward_ad_rows(forward_ad) if forward_ad else [],
+        "notes": [f"Silently wrong results: {first_few(wrong, _NAMES_IN_A_NOTE)}.", *said] if wrong else said,
+        "forward_ad": forward_ad_rows(forward_ad),
+        "weighing": describe_weighing(matrix),
+        "findings": _findings(matrix, forward_ad),
     }
-
-
-def below_threshold(matrix: Matrix, threshold: float) -> dict[str, float]:
-    """The transforms whose Yes share of usage is under `threshold` percent, with that percentage."""
-    shares = {name: tally.usage.yes * 100 for name, tally in matrix.summary().items()}
-    # 57 of 100 is 56.99999999999999% in binary.
-    return {name: share for name, share in shares.items() if round(share, 12) < threshold}

@@ -9,6 +9,8 @@ from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE, read_text
 from opmatrix.system.resources import bundled
 from opmatrix.system.text import code_span, markdown_text, one_line, percent, plural
+from opmatrix.views.layout import blocks_markdown
+from opmatrix.views.summary import totals_table
 from opmatrix.views.wording import describe_share
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ def render(name: str, context: Mapping[str, object], *, override: Path | None = 
     """Render templates/`name`, or `override`, which may extend or include shipped templates and its neighbours.
 
     `html` escapes every value. Markdown templates escape with the filters `code` and `text`, or in a table
-    `cell_code` and `cell_text`. `percent`, `share` and `plural` are filters too.
+    `cell_code` and `cell_text`. `markdown` lays out a list of the page model's blocks.
     """
     loaded: set[str] = set()
     environment = _environment(override, loaded, html)
@@ -58,6 +60,8 @@ def _environment(override: Path | None, loaded: set[str], html: bool) -> "jinja2
         percent=percent,
         share=describe_share,
         plural=plural,
+        totals=lambda summary: totals_table(summary, meanings=True),
+        markdown=lambda blocks, level=2: blocks_markdown(blocks, level=level).rstrip("\n"),
         code=lambda value: code_span(str(value)),
         text=lambda value: markdown_text(str(value)),
         cell_code=lambda value: code_span(str(value), in_table=True),
@@ -81,11 +85,11 @@ def _explain(error: Exception, override: Path, loaded: set[str], context: Mappin
         return f"{override}: the template is nested too deeply, or includes itself. Flatten it."
     if isinstance(error, jinja2.TemplateSyntaxError):
         problem = one_line(error.message or "").rstrip(".")
-        return f"{error.filename or override}:{error.lineno}: not a valid Jinja2 template: {problem}. Mend that line."
+        return f"{error.filename or override}:{error.lineno}: not a valid Jinja2 template: {problem}. Fix that line."
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in loaded]
     place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else str(override)
     if isinstance(error, jinja2.TemplateNotFound):
         return f"{place}: there is no template {error.name!r}, beside this one or shipped. Check the name."
     if isinstance(error, jinja2.UndefinedError):
         return f"{place}: {error}. The variables are {', '.join(sorted(context))}; docs/commands.md describes them."
-    return f"{place}: the template failed with {type(error).__name__}: {one_line(str(error))}. Mend that line."
+    return f"{place}: the template failed with {type(error).__name__}: {one_line(str(error))}. Fix that line."

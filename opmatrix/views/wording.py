@@ -1,13 +1,18 @@
 """The phrases that every view shares. All are plain text, for the view to escape."""
 
+from collections.abc import Collection, Sequence
+
+from opmatrix.analysis.history import Later
 from opmatrix.analysis.phrases import describe_basis as describe_basis
 from opmatrix.analysis.phrases import describe_verdict as describe_verdict
 from opmatrix.analysis.phrases import remedy_for as remedy_for
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.rule import Cell
+from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Source, Support
-from opmatrix.system.text import percent, plural
+from opmatrix.system.text import first_few, percent, plural
+from opmatrix.views.page import Code
 
 CAUSE_MEANINGS = {
     Cause.EXEMPT: "decided by an exemption",
@@ -41,6 +46,56 @@ def describe_selection(matrix: Matrix) -> str:
 def describe_count(usage: float) -> str:
     """An operator's raw count, which a user's file may give as a fraction."""
     return f"{usage:,.0f}" if usage == int(usage) or usage >= 100 else f"{usage:.3g}"
+
+
+def describe_weighing(matrix: Matrix) -> str:
+    """One sentence on how far the usage shares go by each call's own form, or nothing."""
+    if not matrix.by_call:
+        return ""
+    fell_back = max(tally.usage_by_operator for tally in matrix.summary().values())
+    if fell_back >= 1:
+        return "No call could be replayed, so 100% of usage takes its operator's cell."
+    rest = f"up to {percent(fell_back)} could not be replayed, and take their operator's cell" if fell_back else ""
+    return f"Calls weigh by the verdict of their own form; {rest or 'all were replayed'}."
+
+
+def describe_usage(share: float) -> str:
+    """An operator that the ranking lacks has no share, which is not the same as being unused."""
+    return describe_share(share) if share else "-"
+
+
+def name_transforms(transforms: Sequence[str], columns: Collection[str]) -> str:
+    if len(transforms) == len(columns) > 2:
+        return f"all {len(columns)} transforms"
+    if len(transforms) > 3 and list(transforms) == [name for name in columns if "vmap" in name]:
+        return f"all {len(transforms)} with vmap"
+    return ", ".join(transforms)
+
+
+def without_implied(transforms: Sequence[str]) -> list[str]:
+    """A `fast_` column fails wherever its plain one does."""
+    parsed = map(transform_named, transforms)
+    return [
+        transform.name for transform in parsed if not (transform.forbids_fallback and transform.runner in transforms)
+    ]
+
+
+def describe_later(later: Sequence[Later], operators: Sequence[str]) -> str:
+    """Such as `Fixed in 2.15.0.`, or `Fixed in 2.15.0: det.` when that is only one of `operators`."""
+    groups: dict[str, list[str]] = {}
+    for entry in later:
+        groups.setdefault(f"{entry.status.capitalize()} in {entry.release}", []).append(entry.operator)
+    return " ".join(
+        f"{what}." if len(names) == len(operators) else f"{what}: {first_few(names, 3)}."
+        for what, names in groups.items()
+    )
+
+
+def code_list(names: Sequence[str], most: int = 0) -> tuple[str | Code, ...]:
+    """As `first_few`, with each name marked as code. 0 lists all."""
+    shown = names[: most or None]
+    parts = tuple(part for name in shown for part in (", ", Code(name)))[1:]
+    return (*parts, f" and {len(names) - len(shown):,} more") if len(shown) < len(names) else parts
 
 
 def describe_share(share: float) -> str:

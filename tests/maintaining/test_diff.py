@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from expecttest import assert_expected_inline
-from msgspec.structs import replace
 
 from opmatrix.model.records import Measurement
 from opmatrix.system.resources import PACKAGE
@@ -43,11 +42,31 @@ def test_text(cli):
         """\
 Before: a.json (torch 2.98.0 on cpu in float32, evidence: both)
 After: b.json.gz (torch 2.99.0+cpu on xpu in float32, evidence: both)
-Of 5 operators in both: 3 cells fixed, 1 regressed, 1 otherwise changed. 1 operator added, 1 removed.
+Compared 5 operators. Cells: 3 fixed, 2 regressed.
+
+Regressions
+  - nn.functional.gelu under vmap: from Yes to No (wrong_result).
+    - Now: torch.op(float32[3]): off by one
+  - slow under vjp: from Yes to Unknown (timeout).
+    - Now: It hung.
+
+Now supported
+  - solve under jvp, vmapjvp.
+    - Was: torch.op(float32[3]): RuntimeError: no
+
+No longer through the slow fallback
+  - histc under fast_vmap.
+    - Was: torch.op(float32[3]): vmap loops.
+
+Added
+  - new: No under jvp.
+
+Removed
+  - old
 
 By transform
 transform     fixed  regressed  Yes usage before  Yes usage after
-vjp               0          0              100%            96.9%
+vjp               0          1              100%            96.9%
 vmap              0          1              100%            94.9%
 fast_vmap         1          0             89.8%             100%
 vmapvjp           0          0              100%             100%
@@ -56,33 +75,6 @@ jvp               1          0             69.4%             100%
 vmapjvp           1          0             69.4%             100%
 fast_vmapjvp      0          0              100%             100%
 jvpvjp            0          0              100%             100%
-
-Regressed
-operator            uses  change
-nn.functional.gelu     5  Yes -> No (wrong_result)
-    Under vmap. Now: torch.op(float32[3]): off by one
-
-Fixed
-operator  uses  change
-solve       30  No (raises) -> Yes
-    Under jvp, vmapjvp. Was: torch.op(float32[3]): RuntimeError: no
-histc       10  No (fallback) -> Yes
-    Under fast_vmap. Was: torch.op(float32[3]): vmap loops.
-
-Otherwise changed
-operator  uses  change
-slow         3  Yes -> Unknown (timeout)
-    Under vjp. Now: It hung.
-
-Added
-operator  uses
-new          1
-    No: jvp
-
-Removed
-operator  uses
-old          1
-    all Yes
 """,
     )
 
@@ -98,18 +90,21 @@ def test_reports_and_snapshots_compare_alike(cli, as_json):
 
 def test_the_gate(cli):
     result = cli("diff", "a.json", "b.json.gz", "--fail-on-regression")
-    assert (result.exit_code, result.stderr) == (1, "--fail-on-regression: 1 cell regressed.\n")
-    assert cli("diff", "a.json", "b.json.gz", "--fail-on-regression", "--ops", "cat,new,old,slow").exit_code == 0
+    assert (result.exit_code, result.stderr) == (1, "--fail-on-regression: 2 cells regressed.\n")
+    assert cli("diff", "a.json", "b.json.gz", "--fail-on-regression", "--ops", "cat,new,old").exit_code == 0
     assert cli("diff", "a.json", "b.json.gz", "--fail-on-regression", "--transforms", "jvp").exit_code == 0
     same = cli("diff", "a.json", "a.json", "--fail-on-regression")
     assert (same.exit_code, same.stdout.splitlines()[-1]) == (0, "No differences.")
 
 
-def test_an_error_that_turns_into_a_wrong_result_is_a_regression(as_json):
+def test_an_error_that_turns_into_a_wrong_result_or_a_crash_is_a_regression(as_json):
     write_snapshot(Path("one.json"), {"x": {"vmap": failed(), "jvp": failed()}})
     write_snapshot(Path("two.json"), {"x": {"vmap": failed("wrong_result"), "jvp": failed("crash")}})
     document = as_json("diff", "one.json", "two.json")
-    assert [[each["transform"] for each in document[kind]] for kind in ("regressed", "changed")] == [["vmap"], ["jvp"]]
+    assert [[each["transform"] for each in document[kind]] for kind in ("regressed", "changed")] == [
+        ["vmap", "jvp"],
+        [],
+    ]
 
 
 def test_declarations_decide_where_a_run_does_not(as_json):
@@ -126,15 +121,6 @@ def test_forward_mode_of_triangular_solve_was_fixed_between_shipped_releases(as_
     assert [each["before"]["cause"] for each in fixed if each["operator"] == "triangular_solve"] == ["wrong_result"]
 
 
-def test_a_failure_in_a_new_variant_is_marked(cli, as_json):
-    in_variant = replace(failed(), failure=replace(failed().failure, variant="area"))
-    write_snapshot(Path("one.json"), {"x": {}})
-    opinfos = [opinfo("x"), opinfo("x", variant="area")]
-    write_snapshot(Path("two.json"), {"x": {"vjp": in_variant, "jvp": failed()}}, opinfos=opinfos)
-    assert [each["new_variant"] for each in as_json("diff", "one.json", "two.json")["regressed"]] == [True, False]
-    assert "Under vjp. The variant that fails is new." in cli("diff", "one.json", "two.json").stdout
-
-
 def test_usage_orders_and_selects(as_json):
     Path("mine.csv").write_text("operator,count\nhistc,9\nsolve,1\n", encoding="utf-8")
     assert changes(as_json("diff", "a.json", "b.json.gz", "--usage", "mine.csv"))["fixed"][0] == ("histc", "fast_vmap")
@@ -144,13 +130,6 @@ def test_usage_orders_and_selects(as_json):
         "added": [],
         "removed": [],
     }
-
-
-def test_exemptions_apply_to_both_snapshots(as_json):
-    write_snapshot(Path("one.json"), {"nonzero": {}})
-    write_snapshot(Path("two.json"), {"nonzero": {"vmap": failed()}})
-    assert as_json("diff", "one.json", "two.json")["regressed"] == []
-    assert len(as_json("diff", "one.json", "two.json", "--no-exemptions")["regressed"]) == 1
 
 
 def test_what_cannot_be_compared_is_said(cli):
@@ -170,7 +149,7 @@ def test_bad_sides(cli):
         (report[:500], "truncated"),
         ('{"name": "something else"}', "not an opmatrix snapshot"),
         ("[" * 100_000, "not a"),
-        (json.dumps({**json.loads(snapshot), "schema": 2}), "Upgrade opmatrix"),
+        (json.dumps({**json.loads(snapshot), "schema": 99}), "Upgrade opmatrix"),
         (json.dumps({**json.loads(report), "schema": 2}), "Upgrade opmatrix"),
         (cli("summary", "--snapshot", "a.json", "--format", "json").stdout, "this is a summary"),
     ]:

@@ -6,9 +6,14 @@ import pytest
 from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from opmatrix.analysis.fixes import Blocked, Fix, in_order_of_gain
-from tests.builders import failed, opinfo, write_snapshot
+from opmatrix.analysis.needs import Blocked, Need, in_order_of_gain
+from opmatrix.model.causes import Cause
+from opmatrix.model.records import Measurement
+from opmatrix.model.snapshot import save_snapshot
+from tests import builders
+from tests.builders import at_edges, failed, issue, opinfo, passed, write_snapshot
 from tests.skiplists.support import source
 
 
@@ -17,8 +22,8 @@ def slow(*kernels):
 
 
 def no_formula(kernel, *fell_back):
-    message = f"NotImplementedError: Trying to use forward AD with {kernel} that does not support it."
-    return failed("raises", message, [f"aten::{each}" for each in (kernel, *fell_back)])
+    kernels = [f"aten::{name}" for name in (kernel, *fell_back)]
+    return failed(kernels=kernels, reason=Cause.NO_FORWARD_AD, kernel=kernels[0])
 
 
 @pytest.fixture
@@ -55,7 +60,7 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot s.json, then decl
 9 operators (chosen operators), with 100% of all usage by PyTorch's GitHub count.
 6 No cells in 5 gaps. A gap unlocks a share of this usage (a mean over 2 transforms).
 
-Silent wrong results
+Silently wrong results
 unlocks   total  needs            in
  0.050%  0.050%  correct results  __rpow__
     Unlocks __rpow__ under jvp. torch.op(float32[3]): got 1 | expected <b>2</b>, ask @someone
@@ -141,18 +146,95 @@ def test_nothing_to_do(cli, snapshot):
     assert "No cell is No." in cli("gaps", *snapshot[:2], "--ops", "cat").stdout
 
 
-FIXES = st.builds(Fix, st.sampled_from(["batching_rule", "wrong_result"]), st.sampled_from("abcd"))
+NEEDS = st.builds(Need, st.sampled_from([Cause.NO_BATCHING_RULE, Cause.WRONG_RESULT]), st.sampled_from("abcd"))
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.tuples(st.integers(0, 9), st.frozensets(FIXES, min_size=1, max_size=3)), max_size=12))
+@given(st.lists(st.tuples(st.integers(0, 9), st.frozensets(NEEDS, min_size=1, max_size=3)), max_size=12))
 def test_each_cell_is_unlocked_once_by_the_step_that_completes_it(cells):
-    blocked = [Blocked(None, str(index), share, fixes) for index, (share, fixes) in enumerate(cells)]
+    blocked = [Blocked(None, str(index), share, needs, None) for index, (share, needs) in enumerate(cells)]
     made, wrong = set(), []
     for step, unlocked in in_order_of_gain(blocked):
         assert not step & made
-        assert set(unlocked) == {cell for cell in blocked if cell.fixes <= made | step and not cell.fixes <= made}
+        assert set(unlocked) == {cell for cell in blocked if cell.needs <= made | step and not cell.needs <= made}
         made |= step
-        wrong.append(any(fix.need == "wrong_result" for fix in step))
-    assert all(cell.fixes <= made for cell in blocked)
+        wrong.append(any(need.cause is Cause.WRONG_RESULT for need in step))
+    assert all(cell.needs <= made for cell in blocked)
     assert wrong == sorted(wrong, reverse=True)
+
+
+def flat(result):
+    assert result.exit_code == 0, result.stderr
+    return " ".join(result.stdout.split())
+
+
+def test_what_is_by_design_is_left_out(cli):
+    dynamic = failed(reason=Cause.DATA_DEPENDENT)
+    write_snapshot(Path("s.json"), {"nonzero": {"vmap": dynamic}})
+    assert "No gaps. Left out as by design: 1 No cell." in flat(cli("gaps", "--snapshot", "s.json"))
+    assert "1 No cell in 1 gap" in flat(cli("gaps", "--snapshot", "s.json", "--no-exemptions"))
+
+
+def test_a_kernel_that_the_device_lacks_is_one_gap(as_json):
+    lacking = failed("missing_kernel", kernel="aten::erf.out")
+    write_snapshot(Path("s.json"), {"erf": {"vjp": lacking, "jvp": lacking}, "gelu": {"vjp": lacking}}, device="toy")
+    assert steps(as_json("gaps", "--snapshot", "s.json")) == [("kernel aten::erf.out", ["erf", "gelu"])]
+
+
+def test_one_root_cause_is_one_entry(cli, as_json):
+    promoted = issue(trigger="zero_dim", root="promotion")
+    cells = {
+        "add": {"jvp": failed("wrong_result", root="promotion")},
+        "sub": {"jvp": failed("wrong_result", root="promotion")},
+        "mul": {"jvp": at_edges(promoted, issue("raises", "sparse", root="sparse"))},
+        "div": {"jvpjvp": at_edges(promoted, issue("raises", "sparse", root="sparse"))},
+        "det": {"jvpjvp": at_edges(issue(trigger="singular"))},
+    }
+    write_snapshot(Path("s.json"), cells)
+    document = as_json("gaps", "--snapshot", "s.json")
+    assert [(gap["operators"], gap["also"]) for gap in document["gaps"]] == [(["add", "sub"], ["div", "mul"])]
+    assert [gap["issue"]["operators"] for gap in document["known_issues"]] == [["det"], ["div", "mul"]]
+    wrong, _, others = flat(cli("gaps", "--snapshot", "s.json")).partition("Other known issues")
+    assert "In det under jvpjvp, with a singular matrix." in wrong and "with a sparse input" in others
+
+
+def test_composite_kernels_and_polyfill_rules_are_starting_points(cli):
+    made = builders.snapshot({"gru": {"fast_vmap": slow("gru.input")}, "histc": {"fast_vmap": slow("histc")}})
+    polyfilled = {"gru": {"fast_vmap": replace(builders.passed(), rules=("recurrent",))}}
+    catalog = replace(made.catalog, composite_kernels=("aten::gru.input",))
+    save_snapshot(replace(made, catalog=catalog, polyfilled=polyfilled), Path("s.json"))
+    gru, _, histc = flat(cli("gaps", "--snapshot", "s.json")).partition("aten::histc")
+    assert "decomposition aten::gru.input" in gru and "rule recurrent (opmatrix/polyfills/recurrent.py)" in gru
+    assert "composite" not in histc and "polyfill" not in histc
+    with_rules = flat(cli("gaps", "--snapshot", "s.json", "--polyfill"))
+    assert "on cpu with opmatrix.polyfill()," in with_rules and "gru" not in with_rules
+
+
+def test_what_a_later_release_fixed_or_removed_is_marked(as_json, tmp_path, monkeypatch):
+    (shipped := tmp_path / "shipped").mkdir()
+    monkeypatch.setattr("opmatrix.model.snapshot.SHIPPED", shipped)
+    bad, wrong, doubt = {"jvp": failed()}, {"jvp": failed("wrong_result")}, {"jvp": Measurement(inconclusive=1)}
+    edge = {"jvp": at_edges(issue())}
+    history = {
+        "fixed": [bad, {}, {}],
+        "late": [bad, bad, {}],
+        "relapse": [bad, {}, bad],
+        "removed": [bad, bad, None],
+        "hidden": [wrong, bad, doubt],
+        "edge": [edge, edge, {"jvp": passed(edges=True)}],
+        "unlooked": [edge, {}, {}],
+        "ours": [{}, {}, {}],
+    }
+    for index, version in enumerate(["2.9.0", "2.10.0", "2.11.0"]):
+        cells = {name: states[index] for name, states in history.items() if states[index] is not None}
+        write_snapshot(shipped / f"{version}.json.gz", cells, version=version)
+    write_snapshot(Path("s.json"), {name: states[0] or bad for name, states in history.items()}, version="2.9.0")
+    document = as_json("gaps", "--snapshot", "s.json")
+    marks = [later for gap in document["gaps"] + document["known_issues"] for later in gap["later"]]
+    assert {later["operator"]: f"{later['status']} {later['release']}" for later in marks} == {
+        "fixed": "fixed 2.10.0",
+        "late": "fixed 2.11.0",
+        "removed": "removed 2.11.0",
+        "edge": "fixed 2.11.0",
+    }
+    assert not any(gap["later"] for gap in as_json("gaps", "--snapshot", "2.11.0")["gaps"])

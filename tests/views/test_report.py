@@ -30,50 +30,58 @@ def test_markdown(view):
 torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the OpInfos and test_ops.py.
 7 operators (top 7), with 100% of all usage by PyTorch's GitHub count.
 
-| Transform | Meaning | Yes | (exempt) | No | Unknown | Yes usage | No usage | Unknown usage |
-| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |
-| `vmap` | batching, by any means | 5 | 1 | 1 | 1 | 92.0% | 6.0% | 2.0% |
-| `fast_vmap` | batching without the per-sample fallback | 4 | 1 | 2 | 1 | 88.0% | 10.0% | 2.0% |
-| `jvp` | forward mode | 5 | 0 | 1 | 1 | 90.0% | 8.0% | 2.0% |
+| Transform | Meaning | Yes | No | (always) | (some args) | (by design) | Unknown | Yes usage | No usage | (by design) | Unknown usage |
+| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: |
+| `vmap` | batching, by any means | 4 | 2 | 0 | 1 | 1 | 1 | 82.0% | 16.0% | 10.0% | 2.0% |
+| `fast_vmap` | batching without the per-sample fallback | 4 | 2 | 1 | 1 | 0 | 1 | 88.0% | 10.0% | 0% | 2.0% |
+| `jvp` | forward mode | 5 | 1 | 1 | 0 | 0 | 1 | 90.0% | 8.0% | 0% | 2.0% |
 
 - Silently wrong results: index_fill.
-- No for only some samples, variants or arguments (partial): 2 cells.
-- Yes under a condition, which opmatrix explain states: 1 cell.
+- Yes under a condition, which opmatrix explain states: nn.functional.gelu.
+- Measured without edge inputs, so with no known issues: 13 cells. --edges tries them.
 - Declarations and runs disagree on 3 cells; opmatrix audit lists them.
 - 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 
-## Operators
+## Silently wrong results
 
-Most used first. An exempt Yes comes from an exemption, not from evidence. A partial No holds for only some samples,
-variants or arguments. A conditional Yes needs what its reason says. In a disputed cell, declarations and run disagree.
+| Operators | Under | With | Example |
+| --- | --- | --- | --- |
+| `index_fill` | vmap | ordinary calls | `torch.op(float32[3])`: differs from a loop by 2.5 |
+
+## Operators that are No or Unknown
+
+Most used first.
+
+| Operator | Uses | vmap | fast_vmap | jvp |
+| --- | ---: | --- | --- | --- |
+| `nonzero` | 100 | **No (raises, by design)** | Yes | Yes |
+| `cdist` | 80 | Yes | Yes | **No (raises)** |
+| `index_fill` | 60 | **No (wrong_result, partial)** | **No (wrong_result, partial)** | Yes |
+| `histc` | 40 | Yes | **No (fallback)** | Yes |
+| `smm` | 20 | **Unknown (no_opinfo)** | **Unknown (no_opinfo)** | **Unknown (no_opinfo)** |
 
 - `wrong_result`: runs, and silently gives a wrong result
 - `raises`: raises an error
 - `fallback`: works only through the slow per-sample fallback
 - `no_opinfo`: has no OpInfo, so no samples
+- `partial`: fails for some arguments only
+- `by design`: cannot or will not be supported
 
-| Operator | Usage | `vmap` | `fast_vmap` | `jvp` |
-| --- | ---: | --- | --- | --- |
-| `cat` | 500 | Yes | Yes | Yes |
-| `nn.functional.gelu` | 200 | Yes (conditional) | Yes | Yes |
-| `nonzero` | 100 | Yes (exempt); disputed | Yes (exempt) | Yes |
-| `cdist` | 80 | Yes | Yes | No (raises) |
-| `index_fill` | 60 | No (wrong_result, partial); disputed | No (wrong_result, partial); disputed | Yes |
-| `histc` | 40 | Yes | No (fallback) | Yes |
-| `smm` | 20 | Unknown (no_opinfo) | Unknown (no_opinfo) | Unknown (no_opinfo) |
+<details><summary>Yes throughout: 2 operators</summary>
+
+| Operator | Uses | Remarks |
+| --- | ---: | --- |
+| `cat` | 500 |  |
+| `nn.functional.gelu` | 200 | needs: randomness="different" (vmap) |
+
+</details>
 
 ## Reasons
 
-### `nn.functional.gelu`
-
-- **Yes (conditional)** under vmap: 2 samples in float32: 2 passed.
-  - Needs: `randomness="different"`
-
 ### `nonzero`
 
-- **Yes (exempt)** under vmap: The output's shape depends on the data, so no batching rule can exist.
+- **No (raises, by design)** under vmap: torch.nonzero(float32\\[3\\]): RuntimeError: vmap: We do not support batching operators that can output dynamic shape. By design: The output's shape depends on the data, so the results for a batch cannot be stacked.
   - Declared Yes, but measured No: test_vmap_exhaustive runs it, with no skip (test_ops.py:10).
-- **Yes (exempt)** under fast_vmap: The output's shape depends on the data, so no batching rule can exist.
 
 ### `cdist`
 
@@ -103,9 +111,9 @@ def test_csv(view):
     assert_expected_inline(
         view("report", "--ops", "histc,index_fill", "--transforms", "fast_vmap", "--format", "csv"),
         """\
-operator,usage,transform,support,source,cause,partial,disagrees,kernels,conditions,detail
-index_fill,60,fast_vmap,no,measured,wrong_result,true,true,,,torch.op(float32[3]): differs from a loop by 2.5
-histc,40,fast_vmap,no,measured,fallback,false,false,aten::histc,,torch.histc(float32[3]): fell back for aten::histc
+operator,usage,transform,support,source,cause,partial,disagrees,kernels,conditions,detail,by_design,edges,issues,polyfill
+index_fill,60,fast_vmap,no,measured,wrong_result,true,true,,,torch.op(float32[3]): differs from a loop by 2.5,false,false,,false
+histc,40,fast_vmap,no,measured,fallback,false,false,aten::histc,,torch.histc(float32[3]): fell back for aten::histc,false,false,,false
 """,
     )
 
@@ -122,6 +130,11 @@ def test_json_cell(view):
         "detail": "torch.histc(float32[3]): fell back for aten::histc",
         "conditions": [],
         "disagrees": False,
+        "by_design": False,
+        "issues": [],
+        "drops_derivative": False,
+        "edges": False,
+        "run": {"support": "no", "cause": "fallback"},
     }
 
 

@@ -19,12 +19,12 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then 
 test_ops.py.
 7 operators (top 7), with 100% of all usage by PyTorch's GitHub count.
 
-transform  Yes  (exempt)  No  Unknown  Yes usage  No usage  Unknown usage
-vmap         5         1   1        1      92.0%      6.0%           2.0%
-fast_vmap    4         1   2        1      88.0%     10.0%           2.0%
-jvp          5         0   1        1      90.0%      8.0%           2.0%
+Transform  Yes  No  (always)  (some args)  (by design)  Unknown  Yes usage  No usage  (by design)  Unknown usage
+vmap         4   2         0            1            1        1      82.0%     16.0%        10.0%           2.0%
+fast_vmap    4   2         1            1            0        1      88.0%     10.0%           0%           2.0%
+jvp          5   1         1            0            0        1      90.0%      8.0%           0%           2.0%
 
-forward AD                                  operators
+Forward AD                                  Operators
 OpInfo-tested operators                             6
 differentiable                                      5
 differentiable, without forward AD                  1
@@ -34,16 +34,20 @@ with forward AD, Unknown under jvp                  0
 with forward AD, Yes under jvp                      4
 with forward AD, Yes or Unknown (coverage)          4
 
-Operators that are No or Unknown, most used first:
-operator    usage  verdict
+Silently wrong results
+Operators   Under  With
+index_fill  vmap   ordinary calls
+
+Operators that are No or Unknown, most used first
+Operator    Usage  Verdict
+nonzero     10.0%  No (raises, by design): vmap
 cdist        8.0%  No (raises): jvp
 index_fill   6.0%  No (wrong_result, partial): vmap, fast_vmap
 histc        4.0%  No (fallback): fast_vmap
 smm          2.0%  Unknown (no_opinfo): all 3 transforms
 
-- Silently wrong results: index_fill.
-- No for only some samples, variants or arguments (partial): 2 cells.
-- Yes under a condition, which opmatrix explain states: 1 cell.
+- Yes under a condition, which opmatrix explain states: nn.functional.gelu.
+- Measured without edge inputs, so with no known issues: 13 cells. --edges tries them.
 - Declarations and runs disagree on 3 cells; opmatrix audit lists them.
 - 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 """,
@@ -60,18 +64,13 @@ def test_markdown(view):
 ## Function transform support
 
 torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the OpInfos and test_ops.py.
+
 7 operators (top 7), with 100% of all usage by PyTorch's GitHub count.
 
-| Transform | Meaning | Yes | (exempt) | No | Unknown | Yes usage | No usage | Unknown usage |
-| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |
-| `vmap` | batching, by any means | 5 | 1 | 1 | 1 | 92.0% | 6.0% | 2.0% |
-| `jvp` | forward mode | 5 | 0 | 1 | 1 | 90.0% | 8.0% | 2.0% |
-
-- Silently wrong results: index_fill.
-- No for only some samples, variants or arguments (partial): 1 cell.
-- Yes under a condition, which opmatrix explain states: 1 cell.
-- Declarations and runs disagree on 2 cells; opmatrix audit lists them.
-- 2 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
+| Transform | Meaning | Yes | No | (always) | (some args) | (by design) | Unknown | Yes usage | No usage | (by design) | Unknown usage |
+| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: |
+| `vmap` | batching, by any means | 4 | 2 | 0 | 1 | 1 | 1 | 82.0% | 16.0% | 10.0% | 2.0% |
+| `jvp` | forward mode | 5 | 1 | 1 | 0 | 0 | 1 | 90.0% | 8.0% | 0% | 2.0% |
 
 | Forward AD | Operators |
 | --- | ---: |
@@ -84,17 +83,28 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then 
 | with forward AD, Yes under jvp | 4 |
 | with forward AD, Yes or Unknown (coverage) | 4 |
 
-### Operators that are No or Unknown
+### Silently wrong results
 
-Most used first: 2 of 3.
+| Operators | Under | With |
+| --- | --- | --- |
+| `index_fill` | vmap | ordinary calls |
+
+### Operators that are No or Unknown, most used first
 
 | Operator | Usage | Verdict |
 | --- | ---: | --- |
+| `nonzero` | 10.0% | No (raises, by design): vmap |
 | `cdist` | 8.0% | No (raises): jvp |
-| `index_fill` | 6.0% | No (wrong_result, partial): vmap |
+
+(2 of 4 rows; --limit 0 lists all)
+
+- Yes under a condition, which opmatrix explain states: nn.functional.gelu.
+- Measured without edge inputs, so with no known issues: 9 cells. --edges tries them.
+- Declarations and runs disagree on 2 cells; opmatrix audit lists them.
+- 2 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 """,
     )
-    assert cmarkgfm.github_flavored_markdown_to_html(text).count("<table>") == 3
+    assert cmarkgfm.github_flavored_markdown_to_html(text).count("<table>") == 4
 
 
 def test_json_is_the_report_without_operators(view):
@@ -108,7 +118,7 @@ def test_json_is_the_report_without_operators(view):
 def test_csv(view):
     lines = csv.DictReader(view("summary", "--top", "7", "--format", "csv", "--forward-ad").splitlines())
     vmap = next(line for line in lines if line["transform"] == "vmap")
-    assert [vmap[key] for key in ("yes", "no", "unknown", "exempt", "usage_no")] == ["5", "1", "1", "1", "0.06"]
+    assert [vmap[key] for key in ("yes", "no", "unknown", "by_design", "usage_no")] == ["4", "2", "1", "1", "0.16"]
     assert [vmap[key] for key in ("torch", "device", "forward_ad_without_forward_ad")] == ["2.99.0+cpu", "cpu", "1"]
 
 
@@ -127,7 +137,7 @@ def test_forward_ad_figures_do_not_need_the_jvp_column(view):
 
 
 def test_limit(view):
-    assert "(1 of 4; --limit 0 lists all)" in view("summary", "--top", "7", "--limit", "1")
+    assert "(1 of 5 rows; --limit 0 lists all)" in view("summary", "--top", "7", "--limit", "1")
     assert "smm " in view("summary", "--top", "7", "--limit", "0")
 
 

@@ -1,0 +1,154 @@
+"""What fails `diff --fail-on-regression`, and what does not."""
+
+import json
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from opmatrix.model.records import Measurement, ProbeSettings
+from opmatrix.model.snapshot import save_snapshot
+from tests.builders import at_edges, catalog, failed, issue, opinfo, passed, snapshot, write_snapshot
+
+SLOW, SOMETIMES = failed("fallback", kernels=["aten::x"]), failed(passed=2)
+DOUBT, CONSTANT = Measurement(inconclusive=3), Measurement(not_differentiable=3)
+ZERO_RAISES = issue(cause="raises")
+
+
+def save(name, measurement, *, version="2.98.0", variants=("",), opmatrix="0.2.0", row="x", **settings):
+    opinfos = [opinfo(row, variant=variant) for variant in variants]
+    made = snapshot({row: {"vmap": measurement}}, {row: 1}, version, opinfos=opinfos)
+    save_snapshot(replace(made, opmatrix=opmatrix, settings=ProbeSettings("cpu", "float32", **settings)), Path(name))
+
+
+@pytest.fixture(params=["snapshots", "reports"])
+def outcome(request, cli):
+    def run(*options):
+        sides = ["a.json", "b.json"]
+        if request.param == "reports":
+            for side in sides:
+                assert cli("report", "--snapshot", side, *options, "-o", f"report-{side}").exit_code == 0
+            sides = [f"report-{side}" for side in sides]
+        result = cli("diff", *sides, *options, "--fail-on-regression", "--format", "json")
+        document = json.loads(result.stdout)
+        assert result.exit_code == bool(document["regressed"])
+        found = [(kind, change) for kind in ("regressed", "fixed", "changed") for change in document[kind]]
+        return " ".join("found" if change["newly_found"] else kind for kind, change in found)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (passed(), SOMETIMES, "regressed"),
+        (passed(), DOUBT, "regressed"),
+        (passed(), CONSTANT, "regressed"),
+        (SLOW, failed(), "regressed"),
+        (SOMETIMES, failed(), "regressed"),
+        (failed(), failed("missing_kernel"), ""),
+        (failed(), SLOW, "changed"),
+        (DOUBT, failed(), "found"),
+        (passed(edges=True), at_edges(issue()), "regressed"),
+        (at_edges(ZERO_RAISES), at_edges(issue()), "regressed"),
+        (at_edges(issue()), at_edges(issue(), issue(trigger="ties")), "regressed"),
+        (at_edges(issue()), at_edges(issue()), ""),
+        (at_edges(issue()), passed(edges=True), "fixed"),
+        (at_edges(issue()), passed(), ""),
+        (passed(), at_edges(issue()), "found"),
+        (replace(failed(), edges=True), at_edges(ZERO_RAISES), "fixed"),
+        (replace(failed(), edges=True), at_edges(issue()), "regressed"),
+    ],
+)
+def test_kinds_of_change(outcome, before, after, expected):
+    save("a.json", before)
+    save("b.json", after, version="2.99.0")
+    assert outcome() == expected
+
+
+@pytest.mark.parametrize("kind", ["override", "test", "by_design"])
+def test_no_exemption_hides_a_regression(outcome, kind):
+    entry = f'[[exempt]]\noperators = ["x"]\ntransforms = ["vmap"]\nkind = "{kind}"\nreason = "Ours."\n'
+    Path("ours.toml").write_text(entry, encoding="utf-8")
+    save("a.json", passed())
+    save("b.json", failed())
+    assert outcome("--exemptions", "ours.toml") == "regressed"
+
+
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        (failed(passed=3, variant="area"), "found"),
+        (failed(passed=1, variant="area"), "regressed"),
+        (failed(passed=3), "regressed"),
+        (at_edges(issue(variant="area")), "found"),
+    ],
+)
+def test_a_new_variant_is_no_regression_while_the_old_ones_pass(outcome, after, expected):
+    save("a.json", passed(edges=True))
+    save("b.json", after, version="2.99.0", variants=("", "area"))
+    assert outcome() == expected
+
+
+@pytest.mark.parametrize("stricter", [{"thorough": True}, {"opmatrix": "0.3.0"}])
+@pytest.mark.parametrize(
+    ("after", "code", "expected"),
+    [
+        (failed(), {}, "found"),
+        (DOUBT, {}, "found"),
+        (at_edges(issue()), {}, "found"),
+        (SOMETIMES, {"version": "2.99.0"}, "found"),
+        (failed(), {"version": "2.99.0"}, "regressed"),
+        (failed(), {"imports": ("ours",)}, "regressed"),
+    ],
+)
+def test_a_stricter_probe_is_no_regression_unless_other_code_fails_throughout(outcome, stricter, after, code, expected):
+    save("a.json", passed(edges=True))
+    save("b.json", after, **stricter, **code)
+    assert outcome() == expected
+
+
+def test_a_report_of_the_first_release_is_compared(cli):
+    report = Path(__file__).parents[1] / "fixtures" / "formats" / "report-1.json"
+    write_snapshot(Path("b.json"), {"histc": {"fast_vmap": failed()}}, version="3.0.0")
+    result = cli("diff", report, "b.json", "--fail-on-regression")
+    assert result.exit_code == 1
+    assert "histc under fast_vmap: from No (fallback) to No (raises)." in result.stdout
+
+
+def test_a_snapshot_of_a_few_operators_selects_those(as_json):
+    whole = snapshot({name: {} for name in ("a", "b", "c", "gone")})
+    save_snapshot(whole, Path("whole.json"))
+    few = replace(whole, catalog=catalog([*map(opinfo, "abc")]), measurements={"a": whole.measurements["a"]})
+    save_snapshot(few, Path("few.json"))
+    for sides in (("whole.json", "few.json"), ("few.json", "whole.json")):
+        document = as_json("diff", *sides)
+        assert (document["compared"], document["added"], document["removed"]) == (1, [], [])
+
+
+def test_any_transform_is_a_column(as_json):
+    write_snapshot(Path("a.json"), {"x": {"vmap(hessian)": passed()}})
+    write_snapshot(Path("b.json"), {"x": {"vmap(hessian)": failed(), "vjp": failed()}})
+
+    def regressed(*options):
+        return [change["transform"] for change in as_json("diff", "a.json", "b.json", *options)["regressed"]]
+
+    assert regressed() == ["vjp", "vmap(hessian)"]
+    assert regressed("--transforms", "grad") == ["grad"]
+
+
+def test_release_notes_lead_with_corrected_results_and_name_a_cause_once(cli):
+    wrong = failed("wrong_result", "gives 1 instead of 2", root="lu")
+    before = {"cat": {}, "det": {"jvp": wrong}, "solve": {"jvp": wrong, "vjp": at_edges(issue())}}
+    write_snapshot(Path("a.json"), before, version="2.98.0")
+    write_snapshot(Path("b.json"), {"cat": {"vmap": failed()}, "det": {}, "solve": {"vjp": passed(edges=True)}})
+    notes = cli("diff", "a.json", "b.json", "--format", "markdown").stdout.splitlines()
+    assert [line for line in notes if line.startswith(("#", "-"))] == [
+        "# What changed from torch 2.98.0 to torch 2.99.0",
+        "## Corrected results",
+        "- `det`, `solve` under jvp.",
+        "- `solve` under vjp: with an exact zero in the input.",
+        "## Regressions",
+        "- `cat` under vmap: from Yes to No (raises).",
+        "## By transform",
+    ]
