@@ -28,7 +28,7 @@ def command(settings: Settings, limit: int | None, output_format: str | None, ou
     Wrong results come first. What is by design is left out, and what a later release has fixed is marked.
     """
     operators = OperatorSet.from_settings(settings)
-    workspace, matrix = operators.workspace, operators.matrix()
+    workspace, matrix = operators.workspace, operators.matrix(scripts=False)
     gaps = find_gaps(
         matrix,
         workspace.names,

@@ -2,10 +2,10 @@
 
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from opmatrix.analysis.document import ForwardAd, summary_document
 from opmatrix.cli.baseline import Baseline, baseline_options
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit, fail_gate
@@ -17,6 +17,9 @@ from opmatrix.system.text import json_text
 from opmatrix.views.formats import format_of
 from opmatrix.views.layout import lay_out
 from opmatrix.views.summary import summary_csv, summary_page
+
+if TYPE_CHECKING:
+    from opmatrix.analysis.document import ForwardAd
 
 _FORMATS = ("text", "markdown", "html", "csv", "json")
 
@@ -74,6 +77,8 @@ def command(
     figures = _forward_ad(operators, matrix) if forward_ad else None
     match output_format or format_of(output, _FORMATS):
         case "json":
+            from opmatrix.analysis.document import summary_document
+
             text = json_text(summary_document(matrix, figures))
         case "csv":
             text = summary_csv(matrix, figures)
@@ -107,7 +112,7 @@ def _yes_percentages(matrix: Matrix, baseline: Baseline) -> dict[str, float]:
     return {name: 100 * yes[name] / total for name, total in counted.items() if total}
 
 
-def _forward_ad(operators: OperatorSet, matrix: Matrix) -> ForwardAd:
+def _forward_ad(operators: OperatorSet, matrix: Matrix) -> "ForwardAd":
     from opmatrix.analysis.apis import forward_ad_figures, narrow
 
     workspace = operators.workspace

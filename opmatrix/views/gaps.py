@@ -11,7 +11,7 @@ from opmatrix.model.polyfills import RULES
 from opmatrix.system.text import first_few, plural
 from opmatrix.views.page import Column, Page, Section, Table, lines
 from opmatrix.views.summary import heading
-from opmatrix.views.wording import advice_on_unknowns, describe_count, describe_later, without_implied
+from opmatrix.views.wording import advice_on_unknowns, describe_count, without_implied
 
 _NAMES_IN_A_CELL = 5
 _SHARES = (Column("unlocks", "number"), Column("total", "number"))
@@ -100,7 +100,18 @@ def _leads(later: Sequence[Later], operators: Sequence[str], polyfills: Sequence
     """What spares the work, or starts it."""
     rules = [f"{name} ({RULES[name].source})" if name in RULES else name for name in polyfills]
     start = f"Start from the polyfill rule {', '.join(rules)}." if rules else ""
-    return " ".join(filter(None, [describe_later(later, operators), start]))
+    return " ".join(filter(None, [_describe_later(later, operators), start]))
+
+
+def _describe_later(later: Sequence[Later], operators: Sequence[str]) -> str:
+    """Such as `Fixed in 2.15.0.`, or `Fixed in 2.15.0: det.` when that is only one of `operators`."""
+    groups: dict[str, list[str]] = {}
+    for entry in later:
+        groups.setdefault(f"{entry.status.capitalize()} in {entry.release}", []).append(entry.operator)
+    return " ".join(
+        f"{what}." if len(names) == len(operators) else f"{what}: {first_few(names, 3)}."
+        for what, names in groups.items()
+    )
 
 
 def _fine_percent(share: float) -> str:

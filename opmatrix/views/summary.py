@@ -1,11 +1,12 @@
 """The summary: totals for each transform, the wrong results, and the most used operators that lack a Yes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from opmatrix.analysis.document import ForwardAd
 from opmatrix.analysis.phrases import describe_basis, describe_verdict, uses_polyfill
 from opmatrix.analysis.roots import known_issues, wrong_results
 from opmatrix.model.causes import Cause
@@ -25,6 +26,9 @@ from opmatrix.views.wording import (
     describe_weighing,
     name_transforms,
 )
+
+if TYPE_CHECKING:
+    from opmatrix.analysis.document import ForwardAd
 
 _NAMES_IN_A_NOTE = 5
 
@@ -48,7 +52,9 @@ def shortfalls(matrix: Matrix) -> list[Shortfall]:
 def _shortfall(row: Row, share: float) -> Shortfall:
     by_verdict: dict[str, list[str]] = {}
     fraction = 0.0
-    for transform in row.cells:
+    for transform, cell in row.cells.items():
+        if cell.verdict.support is Support.YES and not row.groups:
+            continue
         lacking = [group for group in row.calls(transform) if not group.cell.verdict.support]
         fraction = max(fraction, sum(group.fraction for group in lacking))
         for verdict in dict.fromkeys(describe_verdict(group.cell.verdict) for group in lacking):
@@ -66,7 +72,11 @@ def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
     def rows_where(holds: Callable[[Cell], object]) -> list[str]:
         return [row.name for row in matrix.rows if any(map(holds, row.cells.values()))]
 
-    listed = {shortfall.name for shortfall in shortfalls(matrix)} if matrix.by_call else None
+    spared = []
+    if matrix.by_call:
+        failing = {shortfall.name for shortfall in shortfalls(matrix)}
+        spared = [name for name in rows_where(lambda cell: cell.verdict.support is Support.NO) if name not in failing]
+    weightless = [row.name for row in matrix.rows if not row.weight] if matrix.weighted else []
     with_issues = {name for root in known_issues(matrix) for name in root.operators}
     found = {
         "Autograd silently gives 0, though the true derivative is not zero": rows_where(
@@ -75,20 +85,14 @@ def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
         "Known issues that fail at edge inputs, which opmatrix report lists": [
             row.name for row in matrix.rows if row.name in with_issues
         ],
-        "No only for arguments that none of these calls has": [
-            name for name in rows_where(lambda cell: cell.verdict.support is Support.NO) if name not in listed
-        ]
-        if listed is not None
-        else [],
+        "No only for arguments that none of these calls has": spared,
+        "No here, and Yes with opmatrix.polyfill()": rows_where(lambda cell: cell.polyfills),
         "Yes by an override, although the run fails": rows_where(lambda cell: cell.overrides_failure),
         "Yes under a condition, which opmatrix explain states": rows_where(
-            lambda cell: cell.verdict.support and cell.verdict.conditions
+            lambda cell: cell.verdict.conditions and cell.verdict.support
         ),
         "Yes with nothing to differentiate": rows_where(lambda cell: cell.verdict.cause is Cause.NOT_DIFFERENTIABLE),
-        "No here, and Yes with opmatrix.polyfill()": rows_where(lambda cell: cell.polyfills),
-        "In the counts, but with no weight in the usage shares": [
-            row.name for row in matrix.rows if matrix.weighted and not row.weight
-        ],
+        "In the counts, but with no weight in the usage shares": weightless,
     }
     return (f"{remark}: {first_few(names, _NAMES_IN_A_NOTE)}." for remark, names in found.items() if names)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-from opmatrix.analysis.history import Later
 from opmatrix.analysis.phrases import describe_basis as describe_basis
 from opmatrix.analysis.phrases import describe_verdict as describe_verdict
 from opmatrix.analysis.phrases import remedy_for as remedy_for
@@ -11,7 +10,7 @@ from opmatrix.model.matrix import Matrix
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Source, Support
-from opmatrix.system.text import first_few, percent, plural
+from opmatrix.system.text import percent, plural
 from opmatrix.views.page import Code
 
 CAUSE_MEANINGS = {
@@ -78,17 +77,6 @@ def without_implied(transforms: Sequence[str]) -> list[str]:
     return [
         transform.name for transform in parsed if not (transform.forbids_fallback and transform.runner in transforms)
     ]
-
-
-def describe_later(later: Sequence[Later], operators: Sequence[str]) -> str:
-    """Such as `Fixed in 2.15.0.`, or `Fixed in 2.15.0: det.` when that is only one of `operators`."""
-    groups: dict[str, list[str]] = {}
-    for entry in later:
-        groups.setdefault(f"{entry.status.capitalize()} in {entry.release}", []).append(entry.operator)
-    return " ".join(
-        f"{what}." if len(names) == len(operators) else f"{what}: {first_few(names, 3)}."
-        for what, names in groups.items()
-    )
 
 
 def code_list(names: Sequence[str], most: int = 0) -> tuple[str | Code, ...]:
