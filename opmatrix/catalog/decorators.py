@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from opmatrix.engine.naming import dtype_name
+from opmatrix.internals.opinfos import has_magma
 from opmatrix.model.records import KNOWN_DEVICES, OTHER_DEVICES, Declaration
 
 _Kind = Literal["xfail", "skip", "only", "tolerance", "other", "unresolved"]
@@ -68,7 +69,8 @@ def _effect_on(decorator: Any, device: str) -> tuple[_Kind, str] | None:
     def skip(message: str) -> None:
         raise unittest.SkipTest(message)
 
-    has_cudnn = torch.backends.cudnn.is_available()
+    # MAGMA and cuDNN come with the CUDA build. A build without CUDA says nothing of the one that runs those tests.
+    is_cuda_build = torch.backends.cuda.is_built()
     case = SimpleNamespace(
         device_type=device,
         device=device,
@@ -76,8 +78,8 @@ def _effect_on(decorator: Any, device: str) -> tuple[_Kind, str] | None:
         skipTest=skip,
         precision=0,
         rel_tol=0,
-        no_cudnn=not has_cudnn,
-        no_magma=not getattr(torch.cuda, "has_magma", False),
+        no_cudnn=is_cuda_build and not torch.backends.cudnn.is_available(),
+        no_magma=is_cuda_build and not has_magma(),
     )
     try:
         decorated = decorator(test)

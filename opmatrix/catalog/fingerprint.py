@@ -1,5 +1,7 @@
 """Noticing that torch, or a user's library, was rebuilt or edited, without importing it."""
 
+import contextlib
+import glob
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,6 +18,12 @@ _UNRELATED = frozenset(
     | {"onnx", "share", "test", "utils"}
 )
 _CODE = (".py", ".so", ".pyd", ".dll", ".dylib")
+# The first line of each names the model: NVIDIA's, then those of AMD and Intel, then other accelerators.
+_ACCELERATOR_FILES = (
+    "proc/driver/nvidia/gpus/*/information",
+    "sys/class/drm/renderD*/device/device",
+    "sys/class/accel/*/device/device",
+)
 _SWITCHES = ("PYTORCH_", "TORCH_", "ATEN_", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
@@ -32,7 +40,22 @@ def torch_directory() -> Path:
 def torch_fingerprint() -> str:
     switches = sorted(pair for pair in os.environ.items() if pair[0].startswith(_SWITCHES))
     directory = str(torch_directory())
-    return digest(os.fsencode(directory), sys.version, repr(switches), sorted(_stamps(directory, _UNRELATED)))
+    stamps = sorted(_stamps(directory, _UNRELATED))
+    return digest(os.fsencode(directory), sys.version, repr(switches), stamps, accelerator_models())
+
+
+def accelerator_models(root: str = "/") -> list[str]:
+    """Results depend on the GPU, and machines can share a cache. Only Linux names its GPUs without torch's help."""
+    if sys.platform != "linux":
+        import platform
+
+        return [platform.node()]
+    models = []
+    for pattern in _ACCELERATOR_FILES:
+        for path in sorted(glob.glob(os.path.join(root, pattern))):
+            with contextlib.suppress(OSError):
+                models.append(Path(path).read_text(errors="replace").partition("\n")[0])
+    return models
 
 
 def module_fingerprint(module: str) -> str:

@@ -32,6 +32,32 @@ def dtype_set(*dtypes: Any) -> Any:
     return require(f"{_TESTING}.common_dtype._dispatch_dtypes", _FEATURE)(dtypes)
 
 
+def operator_schema(value: Any) -> Any:
+    """Of a `custom_op`, or of an operator in `torch.ops` that has one overload. None for anything else."""
+    if is_custom_op(value):
+        value = value._opoverload
+    if isinstance(value, require("torch._ops.OpOverloadPacket", _FEATURE)) and len(value.overloads()) == 1:
+        value = getattr(value, value.overloads()[0])
+    return value._schema if isinstance(value, require("torch._ops.OpOverload", _FEATURE)) else None
+
+
+HOLD_CUSTOM_OPS = "torch.library.CustomOpDef.__deepcopy__ = lambda op, memo: op  # lets an OpInfo hold a custom_op"
+
+
+def let_opinfos_hold_custom_ops() -> None:
+    """An OpInfo deep-copies its fields, and a `custom_op` cannot be copied. Scripts do this with `HOLD_CUSTOM_OPS`."""
+    if custom_op := find("torch._library.custom_ops.CustomOpDef"):
+        custom_op.__deepcopy__ = lambda op, memo: op
+
+
+def is_custom_op(value: Any) -> bool:
+    return isinstance(value, find("torch._library.custom_ops.CustomOpDef") or ())
+
+
+def has_magma() -> bool:
+    return bool(find("torch._C._has_magma") or find("torch._C.has_magma"))
+
+
 def suite_flags() -> dict[str, bool]:
     flags = {"TEST_XPU": False}  # older than the switch
     for name in ("common_cuda", "common_utils"):

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from opmatrix.catalog.decorators import describe_decorators
+from opmatrix.catalog.libraries import importing_lines, naming_users_line
 from opmatrix.catalog.own_samples import model_calls
 from opmatrix.catalog.own_samples.inputs import Make
 from opmatrix.catalog.own_samples.opinfos import FLOATING_DTYPES, opinfo_for
-from opmatrix.catalog.sources import functions_by_row, inplace_functions, library_opinfos, live_opinfos
+from opmatrix.catalog.sources import functions_by_row, inplace_functions, live_opinfos
 from opmatrix.engine.compare import is_inexact
 from opmatrix.engine.naming import dtype_name, torch_attribute
 from opmatrix.engine.nested import tensors_in
@@ -100,37 +101,22 @@ class Subjects:
         generator = (self._settings.thorough and opinfo.reference_inputs_func) or opinfo.sample_inputs_func
         function = functions_by_row(opinfo)[row]
         in_place = row in inplace_functions(opinfo)
-        spelling, setup = self._spelling(row, origin, opinfo, function)
+        spelling, setup = _spelling(row, origin, function)
         title = spelling if spelling and not setup else row
         imports = tuple(f"import {module}" for module in self._settings.imports)
+        with contextlib.nullcontext() if origin in (OP_DB, OWN_SAMPLES) else naming_users_line():
+            samples = list(generator(opinfo, self.device, dtype, requires_grad))
         calls = [
             FunctionCall(function, (sample.input, *sample.args), dict(sample.kwargs), title, spelling, imports + setup)
-            for sample in generator(opinfo, self._settings.device, dtype, requires_grad)
+            for sample in samples
             if not (in_place and (sample.broadcasts_input or not isinstance(sample.input, torch.Tensor)))
         ]
         for call in (*calls, *_with_plain_ints(calls)):
             arguments = (call.args, call.kwargs)
             yield Draw(arguments, tensors_in(arguments), partial(_built, call))
 
-    def _spelling(self, row: str, origin: str, opinfo: Any, function: Any) -> tuple[str | None, tuple[str, ...]]:
-        for path in (row.removeprefix("torch."), f"Tensor.{row}"):
-            if torch_attribute(path) is function:
-                return f"torch.{path}", ()
-        if origin in (OP_DB, OWN_SAMPLES):
-            return None, ()
-        module, _, name = origin.partition(":")
-        index = next(index for index, each in enumerate(library_opinfos(origin)) if each is opinfo)
-        holders = [("", opinfo), *((f".aliases[{number}]", alias) for number, alias in enumerate(opinfo.aliases))]
-        path = next(
-            f"{holder}.{field}"
-            for holder, each in holders
-            for field in ("op", "inplace_variant")
-            if getattr(each, field) is function
-        )
-        return "op", (f"from {module} import {name}", f"op = list({name})[{index}]{path}")
-
     def _draw_module(self, info: Any, mode: str, dtype: torch.dtype, requires_grad: bool) -> Iterator[Draw]:
-        device = self._settings.device
+        device = self.device
         for sample in info.module_inputs_func(
             info, device=device, dtype=dtype, requires_grad=requires_grad, training=mode == "train"
         ):
@@ -138,14 +124,22 @@ class Subjects:
                 yield self._module_draw(info.module_cls, sample.constructor_input, sample.forward_input, mode, dtype)
 
     def _draw_model_calls(self, row: str, dtype: torch.dtype, requires_grad: bool) -> Iterator[Draw]:
-        for made, called in model_calls.MODULES[row](Make(self._settings.device, dtype, requires_grad)):
+        for made, called in model_calls.MODULES[row](Make(self.device, dtype, requires_grad)):
             yield self._module_draw(torch_attribute(row), made, called, "train", dtype)
 
     def _module_draw(self, kind: type[torch.nn.Module], made: Any, called: Any, mode: str, dtype: torch.dtype) -> Draw:
         """`made` holds the `args` and `kwargs` of the constructor, and `called` those of `forward`."""
         inputs = (tuple(called.args), dict(called.kwargs))
-        build = partial(_module_call, kind, made, inputs, mode, self._settings.device, dtype)
+        build = partial(_module_call, kind, made, inputs, mode, self.device, dtype)
         return Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_in(inputs), build)
+
+
+def _spelling(row: str, origin: str, function: Any) -> tuple[str | None, tuple[str, ...]]:
+    """How a script names the function, and the lines that it needs first."""
+    for path in (row.removeprefix("torch."), f"Tensor.{row}"):
+        if torch_attribute(path) is function:
+            return f"torch.{path}", ()
+    return (None, ()) if origin in (OP_DB, OWN_SAMPLES) else ("op", importing_lines(origin, function))
 
 
 def _only_novel(traced: Subject, others: Sequence[Subject], limit: int) -> Subject:
@@ -176,11 +170,11 @@ def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:
     """Where every sample passes lists of ints, one more that passes plain ints, since those pick another overload."""
 
     def lists(call: FunctionCall) -> set[int]:
-        sequences = {place: each for place, each in enumerate(call.args) if isinstance(each, list | tuple) and each}
-        return {place for place, each in sequences.items() if all(type(item) is int for item in each)}
+        sequences = {place: arg for place, arg in enumerate(call.args) if isinstance(arg, list | tuple) and arg}
+        return {place for place, arg in sequences.items() if all(type(item) is int for item in arg)}
 
     if calls and (places := set.intersection(*map(lists, calls))):
-        args = tuple(each[0] if place in places else each for place, each in enumerate(calls[0].args))
+        args = tuple(arg[0] if place in places else arg for place, arg in enumerate(calls[0].args))
         call = replace(calls[0], args=args)
         with contextlib.suppress(Exception):  # most operators have no such overload
             call([tensor.detach().clone() for tensor in tensors_in((call.args, call.kwargs))])

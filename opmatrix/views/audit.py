@@ -1,84 +1,101 @@
-"""An audit as tables."""
+"""An audit as a page."""
 
-from opmatrix.analysis.audit import Audit, Candidate, Entry, ExemptCells
+from collections.abc import Iterable
+
+from opmatrix.analysis.audit import Audit, ExemptCells, SkipListLine
+from opmatrix.analysis.phrases import describe_basis
+from opmatrix.analysis.stale import Candidate
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.records import with_variant
 from opmatrix.system.text import plural
-from opmatrix.views.sections import Column, Page, Section
-from opmatrix.views.wording import describe_basis, describe_selection
+from opmatrix.views.page import Code, Column, Page, Section, Table, Text, lines
+from opmatrix.views.wording import describe_selection
 
-_OPERATOR, _PLACE = Column("operator", "code"), Column("place", "code")
-_TRANSFORMS, _DETAIL = Column("transforms"), Column("detail")
+_OPERATOR, _PLACE, _DETAIL = Column("operator", "code"), Column("place", "code"), Column("detail", "detail")
+_EFFECTS = {"test": "Sets PyTorch's test aside", "by_design": "Calls a No by design"}
 
 
-def audit_page(audit: Audit, matrix: Matrix) -> Page:
-    sections = [
-        Section(
-            "Declared Yes, and fails when run",
-            [_OPERATOR, Column("cause"), _TRANSFORMS, _DETAIL],
-            [
-                [each.operator, str(each.cause), ", ".join(each.transforms), each.detail]
-                for each in audit.yeses_that_fail
-            ],
-        ),
-        Section(
-            "Skipped or expected to fail, and passes when run",
-            [_OPERATOR, _PLACE, _DETAIL],
-            list(map(_candidate_row, audit.skips_that_pass)),
-            "These are candidates: PyTorch's test may try more than the probe, so run it before you remove a line.",
-        ),
-        Section(
-            "Entries that name no OpInfo",
-            [_OPERATOR, _PLACE, _DETAIL],
-            list(map(_stray_row, audit.entries_without_opinfo)),
-        ),
-        Section(
-            "Entries that cannot be evaluated",
-            [_PLACE, _OPERATOR, _DETAIL],
-            [
-                [f"{each.file}:{each.line}", each.operator or "any", f"{', '.join(each.transforms)}: {each.reason}"]
-                for each in audit.unresolved_entries
-            ],
-        ),
-        Section(
-            "Exemptions that are no longer needed",
-            [_OPERATOR, _PLACE, Column("without it"), _DETAIL],
-            list(map(_exemption_row, audit.unneeded_exemptions)),
-            "Those that ship with opmatrix serve other releases and evidence too, and are not counted as findings."
-            if any(each.shipped for each in audit.unneeded_exemptions)
-            else "",
-        ),
-        Section(
-            "What the remaining exemptions hide",
-            [_OPERATOR, _PLACE, Column("without it"), _DETAIL],
-            list(map(_exemption_row, audit.remaining_exemptions)),
-        ),
+def audit_page(audit: Audit, matrix: Matrix, *, doubtful: bool = False) -> Page:
+    failing = [
+        [found.operator, str(found.cause), ", ".join(found.transforms), found.detail]
+        for found in audit.yeses_that_fail
+        if not found.accepted
     ]
-    closing = [f"{plural(audit.findings, 'finding')}. Nothing was edited." if audit.findings else "No findings."]
-    if audit.evidence != "both":
-        closing.append("Declarations were not compared with runs; that takes --evidence both, on one device.")
-    elif not audit.test_files:
-        closing.append(
-            "No test files were read. Audit their skip lists with --pytorch-root, --skip-list or --download."
-        )
-    return Page("Audit", [describe_basis(matrix.basis), describe_selection(matrix)], sections, closing)
-
-
-def _candidate_row(each: Candidate) -> list[str]:
-    caveats = f" ({'; '.join(each.caveats)})" if each.caveats else ""
-    keep = f" Keep it for {', '.join(each.still_needed)}." if each.still_needed else ""
-    place = (
-        f"{each.file}:{each.line}" if each.file else "the test's body" if each.kind == "inplace_skip" else "its OpInfo"
+    unresolved = [
+        [line.operator or "any", f"{line.file}:{line.line}", f"{', '.join(line.transforms)}: {line.reason}"]
+        for line in audit.unresolved_entries
+        if not line.accepted
+    ]
+    strays = [_stray_row(line) for line in audit.entries_without_opinfo if not line.accepted]
+    unneeded = [cells for cells in audit.unneeded_exemptions if not cells.accepted]
+    shipped = "Those that ship with opmatrix serve other releases and evidence too, and are not counted as findings."
+    tables = {
+        "Skipped or expected to fail, and passes when run": _candidates(
+            audit.skips_that_pass, "Remove the entry, and run its test to confirm."
+        ),
+        "Passes the probe, but probably not PyTorch's test": _candidates(audit.doubtful_skips if doubtful else (), ""),
+        "Declared Yes, and fails when run": Table([_OPERATOR, "cause", "transforms", _DETAIL], failing),
+        "Entries that name no OpInfo": Table([_OPERATOR, _PLACE, _DETAIL], strays),
+        "Entries that cannot be evaluated": Table([_OPERATOR, _PLACE, _DETAIL], unresolved),
+        "Exemptions that are no longer needed": _exemptions(
+            unneeded, shipped * any(cells.shipped for cells in unneeded)
+        ),
+        "What the remaining exemptions hide": _exemptions(audit.remaining_exemptions, ""),
+    }
+    return Page(
+        "Audit",
+        [
+            lines(describe_basis(matrix.basis), describe_selection(matrix)),
+            *(Section(title, [table]) for title, table in tables.items()),
+            lines(*_closing(audit, doubtful)),
+        ],
     )
-    return [each.operator, place, f"Passes {', '.join(each.passes)}{caveats}.{keep} Declared: {each.declared}"]
 
 
-def _stray_row(each: Entry) -> list[str]:
-    doubt = "" if each.certain else " The checkout may define it in functorch_additional_op_db.py, which is not here."
-    name = with_variant(each.operator or "", each.variant or "")
-    return [name, f"{each.file}:{each.line}", f"Listed for {', '.join(each.transforms)}.{doubt}"]
+def _closing(audit: Audit, doubtful: bool) -> Iterable[str]:
+    accepted = f" The baseline accepts {audit.accepted}." if audit.accepted else ""
+    yield (f"{plural(audit.findings, 'finding')}. Nothing was edited." if audit.findings else "No findings.") + accepted
+    if audit.doubtful_skips and not doubtful:
+        yield f"--doubtful lists {plural(len(audit.doubtful_skips), 'skip')} that only PyTorch's test still needs."
+    if not audit.judged_as_the_tests:
+        yield (
+            "These measurements lack error inputs, reference inputs and strides, which PyTorch's tests try, "
+            "so many of the skips are still needed. Measure with opmatrix probe --edges."
+        )
+    if audit.evidence != "both":
+        yield "Declarations were not compared with runs; that takes --evidence both, on one device."
+    elif not audit.test_files:
+        yield "No test files were read. Audit their skip lists with --pytorch-root, --skip-list or --download."
 
 
-def _exemption_row(each: ExemptCells) -> list[str]:
-    detail = f"Says {each.support.label} for {', '.join(each.transforms)}. {each.detail}".strip()
-    return [each.operator, each.place, each.evidence, detail]
+def _candidates(candidates: Iterable[Candidate], note: str) -> Table:
+    rows = [_candidate_row(candidate) for candidate in candidates if not candidate.accepted]
+    return Table([_OPERATOR, _PLACE, _DETAIL], rows, note)
+
+
+def _candidate_row(candidate: Candidate) -> list[Text]:
+    caveats = f", but {'; '.join(candidate.caveats)}" if candidate.caveats else ""
+    keep = f" Keep it for {', '.join(candidate.still_needed)}." if candidate.still_needed else ""
+    unplaced = "the test's body" if candidate.kind == "inplace_skip" else "its OpInfo"
+    detail = f"Passes {', '.join(candidate.passes)}{caveats}.{keep} Declared: {candidate.declared.rstrip('.')}."
+    tests = [part for test in candidate.tests for part in (" ", Code(test))]
+    return [
+        candidate.operator,
+        f"{candidate.file}:{candidate.line}" if candidate.file else unplaced,
+        (detail, " Run:", *tests) if tests else detail,
+    ]
+
+
+def _stray_row(line: SkipListLine) -> list[str]:
+    doubt = "" if line.certain else " The checkout may define it in functorch_additional_op_db.py, which is not here."
+    name = with_variant(line.operator or "", line.variant or "")
+    return [name, f"{line.file}:{line.line}", f"Listed for {', '.join(line.transforms)}.{doubt}"]
+
+
+def _exemptions(exempt: Iterable[ExemptCells], note: str) -> Table:
+    def detail(cells: ExemptCells) -> str:
+        effect = _EFFECTS.get(cells.kind, f"Says {cells.support.label}")
+        return f"{effect} for {', '.join(cells.transforms)}. {cells.detail}".strip()
+
+    rows = [[cells.operator, cells.place, cells.evidence, detail(cells)] for cells in exempt]
+    return Table([_OPERATOR, _PLACE, "without it", _DETAIL], rows, note)
