@@ -9,12 +9,12 @@ from opmatrix.model.records import Declaration
 from opmatrix.model.transforms import Transform
 from opmatrix.skiplists.marks import provided
 from opmatrix.skiplists.specs import unresolved
-from opmatrix.skiplists.statements import Walker
-from opmatrix.skiplists.values import Class, Items, Opaque, Scope
+from opmatrix.skiplists.statements import StatementWalker
+from opmatrix.skiplists.values import Container, DefinedClass, Opaque, Scope
 
 
 @dataclass
-class Body:
+class BodyFacts:
     skips_inplace_operators: bool = False
     skipped_inplace_variants: tuple[str, ...] = ()
     runs_without_forward_ad: tuple[str, ...] = ()
@@ -25,17 +25,17 @@ class Body:
 class BodyReader:
     """Reads the guards at the top level of a test, such as `if op.name in NAMES: self.skipTest(...)`."""
 
-    def __init__(self, walker: Walker, test: ast.FunctionDef, owner: object, transform: Transform) -> None:
+    def __init__(self, walker: StatementWalker, test: ast.FunctionDef, owner: object, transform: Transform) -> None:
         self._walker = walker
         self._test = test
         self._transform = transform
-        self._body = Body()
-        parameters = [each.arg for each in test.args.args]
+        self._body = BodyFacts()
+        parameters = [parameter.arg for parameter in test.args.args]
         self._scope: Scope = walker.globals.new_child(dict.fromkeys(parameters, Opaque(test)))
-        if isinstance(owner, Class):
+        if isinstance(owner, DefinedClass):
             self._scope["self"] = owner
 
-    def read(self) -> Body:
+    def read(self) -> BodyFacts:
         for statement in self._test.body:
             if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
                 self._walker.run([statement], self._scope)
@@ -62,7 +62,7 @@ class BodyReader:
 
     def _names(self, node: ast.expr) -> tuple[str, ...]:
         value = self._walker.value(node, self._scope)
-        names = (value,) if isinstance(value, str) else value.strings() if isinstance(value, Items) else None
+        names = (value,) if isinstance(value, str) else value.strings() if isinstance(value, Container) else None
         if names is None:
             self._declare(Declaration("unresolved"), node)
         return tuple(dict.fromkeys(names or ()))

@@ -11,9 +11,20 @@ from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.skiplists.containers import COPYING, READING
 from opmatrix.skiplists.expressions import Evaluator, attribute
 from opmatrix.skiplists.marks import called_mark, mark_of, provided, truth
-from opmatrix.skiplists.source import Source
+from opmatrix.skiplists.source import ParsedFile
 from opmatrix.skiplists.specs import SpecReader, makes_spec, unresolved
-from opmatrix.skiplists.values import Accelerator, Call, Class, Function, Items, Mark, Opaque, Scope, Spec, Symbol
+from opmatrix.skiplists.values import (
+    Accelerator,
+    Container,
+    DefinedClass,
+    DefinedFunction,
+    ImportedCall,
+    Mark,
+    Opaque,
+    Scope,
+    Spec,
+    Symbol,
+)
 
 TESTS = {transform.test: transform for transform in TRANSFORMS.values() if transform.test}
 _HARMLESS_BUILTINS = frozenset({"len", "print", "filter", "map", "any", "all", "zip", "enumerate", "isinstance"})
@@ -29,11 +40,11 @@ class SkipOps:
 
 @dataclass(frozen=True, eq=False)
 class Ops:
-    call: Call
+    call: ImportedCall
 
 
 class CallEvaluator(Evaluator):
-    def __init__(self, source: Source, flags: Mapping[str, bool]) -> None:
+    def __init__(self, source: ParsedFile, flags: Mapping[str, bool]) -> None:
         super().__init__(source, flags)
         self.named_entries: list[Declaration] = []
         """Those of calls that name their test, and take effect wherever they stand."""
@@ -51,8 +62,8 @@ class CallEvaluator(Evaluator):
         if isinstance(node.func, ast.Attribute) and exact:
             result = self._method(owner, node.func.attr, args, node)
         if result is None and isinstance(function, Symbol) and exact:
-            result = self._imported(Call(function, args, kwargs, node))
-        if result is None and isinstance(function, Function) and exact:
+            result = self._imported(ImportedCall(function, args, kwargs, node))
+        if result is None and isinstance(function, DefinedFunction) and exact:
             result = self._inline(function, args, kwargs, node)
         if result is None:
             self._give_up(node, [owner, function, *args, *kwargs.values()])
@@ -60,23 +71,23 @@ class CallEvaluator(Evaluator):
 
     def _method(self, owner: object, name: str, args: list[object], node: ast.Call) -> object:
         if owner == Symbol("set") and name == "union":
-            owner = Items([], "set")
-        if name in COPYING and isinstance(owner, Items | Symbol | Opaque) and owner != Symbol("copy"):
+            owner = Container([], "set")
+        if name in COPYING and isinstance(owner, Container | Symbol | Opaque) and owner != Symbol("copy"):
             result = self.editor.copy(owner, node)
             self.editor.change(result, COPYING[name], args, node, None)
             return result
-        if not isinstance(owner, Items):
+        if not isinstance(owner, Container):
             return None
         if name not in READING:
             self.editor.change(owner, name, args, node, self.doubt)
         return Opaque(node)
 
-    def _imported(self, call: Call) -> object:
+    def _imported(self, call: ImportedCall) -> object:
         path, name = call.function.path, call.function.name
         if path in ("set", "frozenset", "list", "tuple", "sorted", "copy.copy", "copy.deepcopy"):
             items = self.editor.copy(call.args[0], call.node).items if call.args else []
-            return Items(items, "tuple" if path in ("tuple", "frozenset") else "set" if path == "set" else "list")
-        if path in _HARMLESS_BUILTINS and not any(isinstance(each, Function) for each in call.args):
+            return Container(items, "tuple" if path in ("tuple", "frozenset") else "set" if path == "set" else "list")
+        if path in _HARMLESS_BUILTINS and not any(isinstance(arg, DefinedFunction) for arg in call.args):
             return Opaque(call.node)
         if name == "current_accelerator" or (path in ("getattr", "str") and call.args[:1] == [Accelerator()]):
             return Accelerator()
@@ -90,14 +101,14 @@ class CallEvaluator(Evaluator):
             self._note_decorate_info(call)
         return self._specs.from_call(call) if makes_spec(call) else called_mark(call, self.flags, self.source)
 
-    def _skip_ops(self, call: Call) -> object:
+    def _skip_ops(self, call: ImportedCall) -> object:
         named = len(call.args) + len(call.kwargs) > 1
         bound = call.bind(*(("test_case_name", "base_test_name") if named else ()), "to_skip") or {}
         class_name, test = bound.get("test_case_name"), bound.get("base_test_name")
         if isinstance(test, str) and test not in TESTS:
             return Mark(Declaration("other"))
         specs = bound.get("to_skip", Opaque(call.node))
-        self.spend(len(specs.items) if isinstance(specs, Items) else 0, call.node)
+        self.spend(len(specs.items) if isinstance(specs, Container) else 0, call.node)
         entries = list(self._specs.declarations(specs, call.node.args[-1] if call.node.args else call.node))
         if not named:
             return SkipOps(tuple(entries))
@@ -110,7 +121,7 @@ class CallEvaluator(Evaluator):
                 )
         return Mark(Declaration("other"))
 
-    def _note_decorate_info(self, call: Call) -> None:
+    def _note_decorate_info(self, call: ImportedCall) -> None:
         """The file hangs a decorator on some OpInfo by itself, and we cannot tell on which."""
         bound = call.bind(*_DECORATE_INFO) or {}
         test = bound.get("test_name")
@@ -118,14 +129,16 @@ class CallEvaluator(Evaluator):
             for name in TESTS.keys() & {test} if isinstance(test, str) else TESTS:
                 self.named_entries.append(replace(unresolved(self.source, call.node), test=name))
 
-    def _inline(self, function: Function, args: list[object], kwargs: dict[str, object], node: ast.Call) -> object:
+    def _inline(
+        self, function: DefinedFunction, args: list[object], kwargs: dict[str, object], node: ast.Call
+    ) -> object:
         """Follow a function that only returns an expression."""
         parameters, returned = function.node.args, _returned(function)
         if returned is None or parameters.vararg or parameters.kwarg or function.node in self._running:
             return None
-        names = [each.arg for each in parameters.posonlyargs + parameters.args]
-        keywords = [each.arg for each in parameters.kwonlyargs]
-        bound = Call(Symbol(""), args, kwargs, node).bind(*names, *keywords)
+        names = [parameter.arg for parameter in parameters.posonlyargs + parameters.args]
+        keywords = [parameter.arg for parameter in parameters.kwonlyargs]
+        bound = ImportedCall(Symbol(""), args, kwargs, node).bind(*names, *keywords)
         if bound is None:
             return None
         defaults = dict(zip(names[::-1], parameters.defaults[::-1], strict=False))
@@ -139,58 +152,59 @@ class CallEvaluator(Evaluator):
 
     def _per_sample(self, effect: Declaration, predicate: object) -> Declaration:
         """A predicate may look at the sample, or just return a flag."""
-        if not isinstance(predicate, Function):
+        if not isinstance(predicate, DefinedFunction):
             return provided(effect, None, "")
-        parameters = {each.arg for each in ast.walk(predicate.node.args) if isinstance(each, ast.arg)}
+        parameters = {part.arg for part in ast.walk(predicate.node.args) if isinstance(part, ast.arg)}
         returned, unknown = _returned(predicate), Opaque(predicate.node)
         scope = predicate.scope.new_child(dict.fromkeys(parameters, unknown))
         if returned and (holds := self.holds(returned, scope)) is not None:
             return provided(effect, holds, self.source.quote(returned))
         used = self._names_in(predicate.node)
         switches = [scope.get(name, Symbol(name)) for name in used if name.isupper()]
-        if any(isinstance(each, Symbol | Opaque) and truth(each, self.flags) is None for each in switches):
+        if any(isinstance(switch, Symbol | Opaque) and truth(switch, self.flags) is None for switch in switches):
             return provided(effect, None, "")
         return replace(effect, per_sample=True) if used & parameters else provided(effect, None, "")
 
     def _names_in(self, code: ast.FunctionDef | ast.Lambda) -> set[str]:
         nodes = list(ast.walk(code))
         self.spend(len(nodes), code)
-        return {each.id for each in nodes if isinstance(each, ast.Name)}
+        return {part.id for part in nodes if isinstance(part, ast.Name)}
 
     def _give_up(self, node: ast.Call, involved: list[object]) -> None:
         """Code that we do not follow may change each collection that it is given or that it names."""
         seen: set[int] = set()
         while involved:
             value = involved.pop()
-            if id(value) in seen or not isinstance(value, Items | Function | Class):
+            if id(value) in seen or not isinstance(value, Container | DefinedFunction | DefinedClass):
                 continue
             seen.add(id(value))
-            if isinstance(value, Items):
+            if isinstance(value, Container):
                 self.editor.lose_track(value, node)
                 involved += [item.value for item in value.items]
                 self.spend(len(value.items), node)
-            elif isinstance(value, Function):
+            elif isinstance(value, DefinedFunction):
                 involved += self._reached_by(value, node)
 
-    def _reached_by(self, function: Function, node: ast.Call) -> list[object]:
+    def _reached_by(self, function: DefinedFunction, node: ast.Call) -> list[object]:
         names = self._names_in(function.node)
         reached = [function.scope.get(name) for name in sorted(names)]
-        for each in ast.walk(function.node):
-            if isinstance(each, ast.Global):
-                function.scope.maps[-1].update(dict.fromkeys(each.names, Opaque(node)))
-            elif isinstance(each, ast.Attribute) and isinstance(each.value, ast.Name):
-                reached.append(attribute(function.scope.get(each.value.id), each))
-        if any(isinstance(each, Symbol) and each.name in ("skipOps", "DecorateInfo") for each in reached):
+        for part in ast.walk(function.node):
+            if isinstance(part, ast.Global):
+                function.scope.maps[-1].update(dict.fromkeys(part.names, Opaque(node)))
+            elif isinstance(part, ast.Attribute) and isinstance(part.value, ast.Name):
+                reached.append(attribute(function.scope.get(part.value.id), part))
+        if any(isinstance(value, Symbol) and value.name in ("skipOps", "DecorateInfo") for value in reached):
             self.named_entries += [replace(unresolved(self.source, node), test=name) for name in TESTS]
         return reached
 
 
-def _returned(function: Function) -> ast.expr | None:
+def _returned(function: DefinedFunction) -> ast.expr | None:
     if isinstance(function.node, ast.Lambda):
         return function.node.body
     *before, last = function.node.body
     only_checks = all(
-        isinstance(each, ast.Assert) or (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
-        for each in before
+        isinstance(statement, ast.Assert)
+        or (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))
+        for statement in before
     )
     return last.value if only_checks and isinstance(last, ast.Return) else None

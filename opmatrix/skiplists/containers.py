@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 
 from opmatrix.skiplists.source import Placed
-from opmatrix.skiplists.values import Item, Items, Opaque, Spec, in_doubt, items_of
+from opmatrix.skiplists.values import Container, Element, Opaque, Spec, in_doubt, items_of
 
 COPYING = {"union": "update", "difference": "difference_update", "copy": "update"}
 """Each method that returns a new collection, with the one that does the same in place."""
@@ -12,30 +12,34 @@ OPERATORS = {ast.BitOr: "update", ast.Add: "update", ast.Sub: "difference_update
 READING = frozenset({"intersection", "symmetric_difference", "issubset", "issuperset", "isdisjoint", "count", "index"})
 
 
-class Editor:
+class ContainerEditor:
     """Changes collections. `spend` is told how many items each change handles."""
 
     def __init__(self, spend: Callable[[int, Placed], None]) -> None:
         self._spend = spend
 
-    def copy(self, original: object, node: Placed) -> Items:
+    def copy(self, original: object, node: Placed) -> Container:
         items = items_of(original, node)
         self._spend(len(items), node)
-        return Items(items, original.kind if isinstance(original, Items) else "set")
+        return Container(items, original.kind if isinstance(original, Container) else "set")
 
-    def change(self, target: Items, method: str, arguments: list[object], node: Placed, doubt: Placed | None) -> None:
+    def change(
+        self, target: Container, method: str, arguments: list[object], node: Placed, doubt: Placed | None
+    ) -> None:
         """Apply a method in place. One that we cannot follow may have added or removed anything."""
         for other in target.may_be:
             self._change(other, method, arguments, node, doubt or node)
         self._change(target, method, arguments, node, doubt)
 
     def lose_track(self, target: object, node: Placed) -> None:
-        if isinstance(target, Items) and target.mutable:
+        if isinstance(target, Container) and target.mutable:
             self.change(target, "", [], node, None)
 
-    def _change(self, target: Items, method: str, arguments: list[object], node: Placed, doubt: Placed | None) -> None:
+    def _change(
+        self, target: Container, method: str, arguments: list[object], node: Placed, doubt: Placed | None
+    ) -> None:
         if method in ("add", "append", "insert", "discard", "remove"):
-            given = [Item(value, node) for value in arguments[-1:]]
+            given = [Element(value, node) for value in arguments[-1:]]
         else:
             given = [item for value in arguments for item in items_of(value, node)]
         self._spend(len(given) + 1, node)
@@ -48,34 +52,34 @@ class Editor:
             elif method == "clear":
                 target.items = in_doubt(target.items, doubt) if doubt else []
             else:
-                target.items = [*in_doubt(target.items, node), Item(Opaque(node), node, node)]
+                target.items = [*in_doubt(target.items, node), Element(Opaque(node), node, node)]
 
 
 def _identity(value: object) -> object:
-    if isinstance(value, Items):
-        return tuple(None if isinstance(item.value, Items) else item.value for item in value.items)
+    if isinstance(value, Container):
+        return tuple(None if isinstance(item.value, Container) else item.value for item in value.items)
     return value
 
 
-def _without(items: list[Item], removed: list[Item], node: Placed) -> list[Item]:
+def _without(items: list[Element], removed: list[Element], node: Placed) -> list[Element]:
     if any(_is_vague(item.value) for item in removed):
         return in_doubt(items, node)
     same_object = {id(item.value) for item in removed if not item.doubt}
-    certain = {_identity(item.value) for item in removed if not item.doubt and _equals_its_twin(item.value)}
+    certain = {_identity(item.value) for item in removed if not item.doubt and _compares_by_value(item.value)}
     possible = {_identity(item.value) for item in removed}
     kept = [item for item in items if id(item.value) not in same_object and _identity(item.value) not in certain]
     return [item._replace(doubt=node) if _identity(item.value) in possible else item for item in kept]
 
 
 def _is_vague(value: object) -> bool:
-    if isinstance(value, Items):
+    if isinstance(value, Container):
         return any(isinstance(item.value, Opaque) for item in value.items)
     return value.declaration.kind == "unresolved" if isinstance(value, Spec) else not isinstance(value, str)
 
 
-def _equals_its_twin(value: object) -> bool:
+def _compares_by_value(value: object) -> bool:
     """In most releases each `skip(...)` holds a new function, so that two alike are not equal."""
     if isinstance(value, Spec):
         entry = value.declaration
         return entry.kind == "xfail" and not (entry.condition or entry.per_sample or entry.dtypes)
-    return not isinstance(value, Items) or not any(isinstance(item.value, Items) for item in value.items)
+    return not isinstance(value, Container) or not any(isinstance(item.value, Container) for item in value.items)

@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 
-from opmatrix.skiplists.containers import OPERATORS, Editor
+from opmatrix.skiplists.containers import OPERATORS, ContainerEditor
 from opmatrix.skiplists.marks import truth
-from opmatrix.skiplists.source import NESTING_LIMIT, Placed, Source, too_deep
+from opmatrix.skiplists.source import NESTING_LIMIT, ParsedFile, Placed, too_deep
 from opmatrix.skiplists.values import (
     Accelerator,
     AllOf,
-    Class,
-    Function,
-    Item,
-    Items,
+    Container,
+    DefinedClass,
+    DefinedFunction,
+    Element,
     Opaque,
     Scope,
     Symbol,
@@ -32,10 +32,10 @@ _Comprehension = ast.SetComp | ast.ListComp | ast.GeneratorExp
 class Evaluator(ABC):
     """All expressions but calls."""
 
-    def __init__(self, source: Source, flags: Mapping[str, bool]) -> None:
+    def __init__(self, source: ParsedFile, flags: Mapping[str, bool]) -> None:
         self.source = source
         self.flags = flags
-        self.editor = Editor(self.spend)
+        self.editor = ContainerEditor(self.spend)
         self.doubt: Placed | None = None
         """The condition or loop that leaves open whether the present code runs."""
         self.steps = 0
@@ -81,13 +81,13 @@ class Evaluator(ABC):
         elif isinstance(target, ast.Tuple | ast.List):
             items = items_of(value, target)
             fits = len(items) == len(target.elts) and not any(item.doubt for item in items)
-            for index, each in enumerate(target.elts):
-                self.assign(each, items[index].value if fits else Opaque(target), scope)
+            for index, element in enumerate(target.elts):
+                self.assign(element, items[index].value if fits else Opaque(target), scope)
         elif isinstance(target, ast.Starred):
             self.assign(target.value, Opaque(target), scope)
         elif isinstance(target, ast.Attribute | ast.Subscript):
             owner = self.value(target.value, scope)
-            if isinstance(owner, Class) and isinstance(target, ast.Attribute):
+            if isinstance(owner, DefinedClass) and isinstance(target, ast.Attribute):
                 self.bind(target.attr, value, owner.members)
             else:
                 self.editor.lose_track(owner, target)
@@ -96,7 +96,7 @@ class Evaluator(ABC):
     def bind(self, name: str, value: object, names: MutableMapping[str, object]) -> None:
         if self.doubt and name in names:
             value = either(names[name], value, self.doubt)
-            self.spend(len(value.items) + len(value.may_be) if isinstance(value, Items) else 0, self.doubt)
+            self.spend(len(value.items) + len(value.may_be) if isinstance(value, Container) else 0, self.doubt)
         names[name] = value
 
     def _compound(self, node: ast.expr, scope: Scope) -> object:
@@ -107,13 +107,13 @@ class Evaluator(ABC):
                 return attribute(self.value(node.value, scope), node)
             case ast.Set() | ast.List() | ast.Tuple():
                 items = self.elements(node.elts, scope)
-                return Items(
+                return Container(
                     items, "set" if isinstance(node, ast.Set) else "list" if type(node) is ast.List else "tuple"
                 )
             case ast.Dict(keys=[]):
-                return Items([], "set")
+                return Container([], "set")
             case ast.SetComp() | ast.ListComp() | ast.GeneratorExp():
-                return Items(self._comprehend(node, 0, scope), "set" if isinstance(node, ast.SetComp) else "list")
+                return Container(self._comprehend(node, 0, scope), "set" if isinstance(node, ast.SetComp) else "list")
             case ast.BinOp():
                 return self.combine(self.value(node.left, scope), node.op, self.value(node.right, scope), node)
             case ast.UnaryOp(op=ast.Not()):
@@ -130,7 +130,7 @@ class Evaluator(ABC):
                 self.assign(node.target, value, scope)
                 return value
             case ast.Lambda():
-                return Function(node, scope)
+                return DefinedFunction(node, scope)
             case ast.JoinedStr():
                 return self._format(node, scope)
             case ast.Subscript():
@@ -142,14 +142,14 @@ class Evaluator(ABC):
                     self.editor.lose_track(value, node)
         return Opaque(node)
 
-    def elements(self, nodes: list[ast.expr], scope: Scope) -> list[Item]:
-        items: list[Item] = []
+    def elements(self, nodes: list[ast.expr], scope: Scope) -> list[Element]:
+        items: list[Element] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
                 items += self.editor.copy(self.value(node.value, scope), node).items
             else:
                 self.spend(1, node)
-                items.append(Item(self.value(node, scope), node))
+                items.append(Element(self.value(node, scope), node))
         return items
 
     def combine(self, left: object, operator: ast.operator, right: object, node: Placed) -> object:
@@ -163,9 +163,9 @@ class Evaluator(ABC):
         self.editor.change(result, method, [right], node, None)
         return result
 
-    def _comprehend(self, node: _Comprehension, level: int, scope: Scope) -> list[Item]:
+    def _comprehend(self, node: _Comprehension, level: int, scope: Scope) -> list[Element]:
         if level == len(node.generators):
-            return [Item(self.value(node.elt, scope), node.elt)]
+            return [Element(self.value(node.elt, scope), node.elt)]
         generator, found = node.generators[level], []
         for item in items_of(self.value(generator.iter, scope), generator.iter):
             with self.inside(node, item.doubt):
@@ -193,8 +193,8 @@ class Evaluator(ABC):
     def _compare(self, left: object, operator: ast.cmpop, right: object, node: Placed) -> object:
         negated = isinstance(operator, ast.NotEq | ast.IsNot | ast.NotIn)
         if isinstance(operator, ast.In | ast.NotIn):
-            self.spend(len(right.items) if isinstance(right, Items) else 0, node)
-            names = right.strings() if isinstance(right, Items) else None
+            self.spend(len(right.items) if isinstance(right, Container) else 0, node)
+            names = right.strings() if isinstance(right, Container) else None
             return Opaque(node) if names is None or not isinstance(left, str) else (left in names) != negated
         if isinstance(operator, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and is_plain(left) and is_plain(right):
             return (left == right) != negated
@@ -212,7 +212,7 @@ class Evaluator(ABC):
         return either(body, orelse, node.test)
 
     def _pick(self, owner: object, index: object, node: Placed) -> object:
-        items = owner.items if isinstance(owner, Items) else []
+        items = owner.items if isinstance(owner, Container) else []
         self.spend(len(items), node)
         if isinstance(index, int) and index < len(items) and not any(item.doubt for item in items):
             return items[index].value
@@ -236,6 +236,6 @@ class Evaluator(ABC):
 def attribute(owner: object, node: ast.Attribute) -> object:
     if isinstance(owner, Symbol):
         return Symbol(f"{owner.path}.{node.attr}")
-    if isinstance(owner, Class):
+    if isinstance(owner, DefinedClass):
         return owner.members.get(node.attr, Opaque(node))
     return owner if isinstance(owner, Accelerator) and node.attr == "type" else Opaque(node)

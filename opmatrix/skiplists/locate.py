@@ -30,7 +30,7 @@ def test_files(root: Path) -> list[Path]:
         # PyTorch's own test/ has an unrelated test_ops.py, and once had a test_vmap.py for an older vmap.
         if all((root / folder / name).is_file() for name in (*TEST_FILES, ADDITIONAL_OPINFOS)):
             return [root / folder / name for name in TEST_FILES]
-    top = next((each for each in root.resolve().parents if (each / TEST_FOLDER / TEST_FILES[0]).is_file()), None)
+    top = next((parent for parent in root.resolve().parents if (parent / TEST_FOLDER / TEST_FILES[0]).is_file()), None)
     remedy = f"Did you mean {top}?" if top else "Give the top of a PyTorch checkout, or single files with --skip-list."
     raise OpmatrixError(f"{root}: holds no {TEST_FOLDER}/{TEST_FILES[0]} or {TEST_FILES[1]}. {remedy}")
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from opmatrix.model.records import ACCELERATOR, KNOWN_DEVICES, OTHER_DEVICES, Declaration
-from opmatrix.skiplists.source import Source
-from opmatrix.skiplists.values import Accelerator, Call, Items, Mark, Symbol, is_plain
+from opmatrix.skiplists.source import ParsedFile
+from opmatrix.skiplists.values import Accelerator, Container, ImportedCall, Mark, Symbol, is_plain
 
 UNRESOLVED = Declaration("unresolved")
 CORE_UTILS = "torch.testing._internal.common_utils"
@@ -44,7 +44,7 @@ def truth(value: object, flags: Mapping[str, bool]) -> bool | None:
     """Whether a value is true, or None when that cannot be told."""
     if isinstance(value, Symbol):
         return flags.get(value.name)
-    if isinstance(value, Items):
+    if isinstance(value, Container):
         return any(not item.doubt for item in value.items) or (None if value.items else False)
     return bool(value) if is_plain(value) else None
 
@@ -53,9 +53,9 @@ def devices_of(value: object) -> tuple[str, ...] | None:
     """The device types that an argument names, or None when they cannot be told."""
     if isinstance(value, Accelerator):
         return (ACCELERATOR,)
-    if isinstance(value, Items) and not any(item.doubt for item in value.items):
-        each = [None if isinstance(item.value, Items) else devices_of(item.value) for item in value.items]
-        return None if None in each else tuple(device for devices in each for device in devices or ())
+    if isinstance(value, Container) and not any(item.doubt for item in value.items):
+        named = [None if isinstance(item.value, Container) else devices_of(item.value) for item in value.items]
+        return None if None in named else tuple(device for devices in named for device in devices or ())
     return (value,) if isinstance(value, str) else None
 
 
@@ -73,10 +73,10 @@ def mark_of(value: object, flags: Mapping[str, bool]) -> Declaration:
     return (_by_name(value.name, flags) if isinstance(value, Symbol) else None) or UNRESOLVED
 
 
-def called_mark(call: Call, flags: Mapping[str, bool], source: Source) -> Mark | None:
+def called_mark(call: ImportedCall, flags: Mapping[str, bool], source: ParsedFile) -> Mark | None:
     """The decorator that a call makes, or None when it is not one that we know."""
     name = call.function.name
-    message = next((each for each in (*call.args, *call.kwargs.values()) if isinstance(each, str)), "")
+    message = next((arg for arg in (*call.args, *call.kwargs.values()) if isinstance(arg, str)), "")
     device = _FOR_A_DEVICE.fullmatch(name)
     found: Declaration | None
     if name in ("skipIf", "skipUnless", "expectedFailureIf", "xfailIf") or (device and device[3] == "If"):
@@ -94,12 +94,16 @@ def called_mark(call: Call, flags: Mapping[str, bool], source: Source) -> Mark |
     return Mark(replace(found, reason=message)) if found else None
 
 
-def _conditional(call: Call, device: str, flags: Mapping[str, bool], source: Source) -> Declaration:
+def _conditional(call: ImportedCall, device: str, flags: Mapping[str, bool], source: ParsedFile) -> Declaration:
     name = call.function.name
     key = next((key for key in ("condition", "dep") if key in call.kwargs), None)
     if not (key or call.args):
         return UNRESOLVED
-    node = next((each.value for each in call.node.keywords if each.arg == key), None) if key else call.node.args[0]
+    node = (
+        next((keyword.value for keyword in call.node.keywords if keyword.arg == key), None)
+        if key
+        else call.node.args[0]
+    )
     holds = truth(call.kwargs[key] if key else call.args[0], flags)
     condition = source.quote(node or call.node)
     if name == "skipUnless":

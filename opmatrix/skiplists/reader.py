@@ -10,9 +10,9 @@ from opmatrix.skiplists.bodies import BodyReader
 from opmatrix.skiplists.calls import TESTS, Ops, SkipOps
 from opmatrix.skiplists.marks import mark_of
 from opmatrix.skiplists.siblings import additional_variants, lagging_variants
-from opmatrix.skiplists.source import Source, too_deep
+from opmatrix.skiplists.source import ParsedFile, too_deep
 from opmatrix.skiplists.specs import dtypes_of, unresolved
-from opmatrix.skiplists.statements import Method, Walker
+from opmatrix.skiplists.statements import DecoratedMethod, StatementWalker
 from opmatrix.skiplists.values import AllOf, Symbol, items_of
 from opmatrix.system.errors import OpmatrixError
 
@@ -47,21 +47,21 @@ def read_skip_lists(files: Sequence[Path], flags: Mapping[str, bool], label: Cal
 class _FileReader:
     def __init__(self, path: Path, name: str, flags: Mapping[str, bool]) -> None:
         self._folder = path.parent
-        self._source = Source(path, name)
-        self._walker = Walker(self._source, flags)
+        self._source = ParsedFile(path, name)
+        self._walker = StatementWalker(self._source, flags)
         self._walker.walk()
         methods = [method for method in self._walker.methods.values() if _is_one_of_the_nine(method)]
         self.entries = list(self._named_entries(methods))
         self.tests = [self._test(method) for method in methods]
         self.entries += [replace(unresolved(self._source, node), test=node.attr) for node in self._walker.replaced]
 
-    def _named_entries(self, methods: Sequence[Method]) -> Iterator[Declaration]:
+    def _named_entries(self, methods: Sequence[DecoratedMethod]) -> Iterator[Declaration]:
         """A fork's own name for the class is as good as PyTorch's."""
         defined = {(method.class_name, method.node.name) for method in methods}
         for entry in self._walker.named_entries:
             yield replace(entry, test_class=None) if (entry.test_class, entry.test) in defined else entry
 
-    def _test(self, method: Method) -> FoundTest:
+    def _test(self, method: DecoratedMethod) -> FoundTest:
         name, source, transform = method.node.name, self._source, TESTS[method.node.name]
         test = FoundTest(
             name,
@@ -85,11 +85,11 @@ class _FileReader:
                 found.append(replace(mark, file=source.name, line=node.lineno))
         body = BodyReader(self._walker, method.node, self._walker.globals.get(method.class_name), transform).read()
         on_the_test = []
-        for each in found + body.declarations:
-            if each.operator is None and each.kind != "unresolved":
-                on_the_test.append(each)
+        for declaration in found + body.declarations:
+            if declaration.operator is None and declaration.kind != "unresolved":
+                on_the_test.append(declaration)
             else:
-                self.entries.append(replace(each, test=name))
+                self.entries.append(replace(declaration, test=name))
         return replace(
             test,
             skips_inplace_operators=body.skips_inplace_operators,
@@ -107,7 +107,7 @@ class _FileReader:
             return None
         wanted, allowed = bound.get("dtypes", Symbol("supported")), bound.get("allowed_dtypes")
         policy = wanted.name if isinstance(wanted, Symbol) else ""
-        limits = [dtypes_of(each) for each in (allowed, None if policy else wanted) if each is not None]
+        limits = [dtypes_of(limit) for limit in (allowed, None if policy else wanted) if limit is not None]
         if None in limits or policy not in ("", "supported", "any_one"):
             return None
         dtypes = tuple(dtype for dtype in limits[0] or () if dtype in (limits[-1] or ())) if limits else None
@@ -115,7 +115,7 @@ class _FileReader:
         return replace(test, dtypes=dtypes, one_dtype=policy == "any_one", operators=operators)
 
 
-def _is_one_of_the_nine(method: Method) -> bool:
+def _is_one_of_the_nine(method: DecoratedMethod) -> bool:
     """Other classes have a `test_vjp` too, which does not run over OpInfos."""
     return method.class_name in TESTS[method.node.name].test_classes or any(
         isinstance(value, Ops | SkipOps) for value, _ in method.decorators

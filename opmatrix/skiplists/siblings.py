@@ -4,7 +4,7 @@ import ast
 from pathlib import Path
 
 from opmatrix.skiplists.locate import ADDITIONAL_OPINFOS, LAGGING_OPINFOS
-from opmatrix.skiplists.source import Source
+from opmatrix.skiplists.source import ParsedFile
 
 Variants = tuple[tuple[str, str], ...]
 
@@ -14,7 +14,7 @@ def additional_variants(folder: Path) -> Variants | None:
     if not (folder / ADDITIONAL_OPINFOS).is_file():
         return None
     found = []
-    for node in ast.walk(Source(folder / ADDITIONAL_OPINFOS).tree):
+    for node in ast.walk(ParsedFile(folder / ADDITIONAL_OPINFOS).tree):
         if isinstance(node, ast.Call) and _makes_opinfo(node):
             keywords = {keyword.arg: keyword.value for keyword in node.keywords}
             name = node.args[0] if node.args else keywords.get("name")
@@ -29,7 +29,7 @@ def lagging_variants(folder: Path) -> Variants | None:
     """The part of `op_db` that functorch 0.2 tests, or None without its file."""
     if not (folder / LAGGING_OPINFOS).is_file():
         return None
-    nodes = ast.walk(Source(folder / LAGGING_OPINFOS).tree)
+    nodes = ast.walk(ParsedFile(folder / LAGGING_OPINFOS).tree)
     pairs = {_strings(*node.elts) for node in nodes if isinstance(node, ast.Tuple) and len(node.elts) == 2}
     return tuple(sorted(pair for pair in pairs if pair))
 

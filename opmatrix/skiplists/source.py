@@ -29,7 +29,7 @@ def too_deep(place: str) -> OpmatrixError:
     return OpmatrixError(f"{place}: nested deeper than the limit of {NESTING_LIMIT} levels. Flatten the code.")
 
 
-class Source:
+class ParsedFile:
     def __init__(self, path: Path, name: str = "") -> None:
         self.name = name or str(path)
         text = read_text(path, "test file", SIZE_LIMIT)
@@ -88,7 +88,7 @@ def _is_ruler(comment: str) -> bool:
 
 
 def _prose(comments: list[str]) -> str:
-    return " ".join(" ".join(_RULER.sub("", _FOR_TOOLS.sub("", each).lstrip("# ")) for each in comments).split())
+    return " ".join(" ".join(_RULER.sub("", _FOR_TOOLS.sub("", comment).lstrip("# ")) for comment in comments).split())
 
 
 def _parse(text: str, name: str) -> ast.Module:
@@ -107,7 +107,7 @@ def _parse(text: str, name: str) -> ast.Module:
             raise too_deep(place) from None
         version = f"{sys.version_info.major}.{sys.version_info.minor}"
         raise OpmatrixError(
-            f"{place}: not valid Python {version}: {error.msg}. Mend the file, or use the Python it was written for."
+            f"{place}: not valid Python {version}: {error.msg}. Fix the file, or use the Python it was written for."
         ) from None
     except (RecursionError, MemoryError):
         raise too_deep(name) from None

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from opmatrix.model.records import Declaration, canonical_dtype
 from opmatrix.skiplists.marks import CORE_UTILS, UNRESOLVED, devices_of, mark_of, truth
-from opmatrix.skiplists.source import Placed, Source
-from opmatrix.skiplists.values import Call, Item, Items, Opaque, Spec, Symbol, items_of
+from opmatrix.skiplists.source import ParsedFile, Placed
+from opmatrix.skiplists.values import Container, Element, ImportedCall, Opaque, Spec, Symbol, items_of
 
 _LIMITS = ("device_type", "dtypes")
 _TUPLE = ("op_name", "variant_name", *_LIMITS, "expected_failure")
@@ -25,7 +25,7 @@ _SIGNATURES = {
 
 def dtypes_of(value: object) -> tuple[str, ...] | None:
     """The dtypes that a collection holds, or None when they cannot be told."""
-    if not isinstance(value, Items):
+    if not isinstance(value, Container):
         return None
     names = [
         item.value.name
@@ -35,7 +35,7 @@ def dtypes_of(value: object) -> tuple[str, ...] | None:
     return tuple(map(canonical_dtype, names)) if len(names) == len(value.items) else None
 
 
-def makes_spec(call: Call) -> bool:
+def makes_spec(call: ImportedCall) -> bool:
     """unittest and PyTorch's core have decorators with the same names, so the import decides."""
     function = call.function
     if function.name not in _SIGNATURES or function.module.startswith(("unittest", "pytest", CORE_UTILS)):
@@ -46,12 +46,12 @@ def makes_spec(call: Call) -> bool:
 
 
 class SpecReader(NamedTuple):
-    source: Source
+    source: ParsedFile
     flags: Mapping[str, bool]
     predicate: Callable[[Declaration, object], Declaration]
     """Limits a declaration by a per-sample predicate."""
 
-    def from_call(self, call: Call) -> Spec:
+    def from_call(self, call: ImportedCall) -> Spec:
         name = call.function.name
         bound = call.bind(*_SIGNATURES[name])
         if bound is None:
@@ -80,12 +80,14 @@ class SpecReader(NamedTuple):
                 reason = self.source.reason(spec.node) or entry.reason
                 yield replace(entry, reason=reason, file=self.source.name, line=spec.node.lineno)
 
-    def spec_of(self, item: Item) -> Spec:
+    def spec_of(self, item: Element) -> Spec:
         value = item.value
         if isinstance(value, Spec):
             return value
-        if isinstance(value, Items) and len(value.items) == len(_TUPLE) and not any(e.doubt for e in value.items):
-            return self._from_fields(dict(zip(_TUPLE, (each.value for each in value.items), strict=True)), item.node)
+        if isinstance(value, Container) and len(value.items) == len(_TUPLE) and not any(e.doubt for e in value.items):
+            return self._from_fields(
+                dict(zip(_TUPLE, (element.value for element in value.items), strict=True)), item.node
+            )
         return Spec(UNRESOLVED, value.node if isinstance(value, Opaque) else item.node)
 
     def _from_fields(self, fields: Mapping[str, object], node: Placed) -> Spec:
@@ -93,7 +95,7 @@ class SpecReader(NamedTuple):
         return Spec(_aimed(UNRESOLVED if fails is None else Declaration("xfail" if fails else "skip"), fields), node)
 
 
-def unresolved(source: Source, node: Placed, known: Declaration = UNRESOLVED) -> Declaration:
+def unresolved(source: ParsedFile, node: Placed, known: Declaration = UNRESOLVED) -> Declaration:
     """A doubt at `node`, as narrow as what is `known`. Its reason is the code that could not be evaluated."""
     return replace(
         known, kind="unresolved", condition="", reason=source.quote(node), file=source.name, line=node.lineno

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from opmatrix.skiplists.calls import TESTS, CallEvaluator
 from opmatrix.skiplists.containers import OPERATORS
-from opmatrix.skiplists.source import Placed, Source
-from opmatrix.skiplists.values import Class, Function, Items, Opaque, Scope, Symbol, items_of
+from opmatrix.skiplists.source import ParsedFile, Placed
+from opmatrix.skiplists.values import Container, DefinedClass, DefinedFunction, Opaque, Scope, Symbol, items_of
 
 # A file that stands alone carries its own copies of these.
 _TAKEN_ON_TRUST = frozenset({"skipOps", "opsToleranceOverride", "expectedFailureIf"})
 Decorators = list[tuple[object, ast.expr]]
 
 
-class Method(NamedTuple):
+class DecoratedMethod(NamedTuple):
     """A method with the name of one of the nine tests."""
 
     node: ast.FunctionDef
@@ -25,11 +25,11 @@ class Method(NamedTuple):
     doubt: Placed | None
 
 
-class Walker(CallEvaluator):
-    def __init__(self, source: Source, flags: Mapping[str, bool]) -> None:
+class StatementWalker(CallEvaluator):
+    def __init__(self, source: ParsedFile, flags: Mapping[str, bool]) -> None:
         super().__init__(source, flags)
         self.globals: Scope = ChainMap()
-        self.methods: dict[tuple[str, str], Method] = {}
+        self.methods: dict[tuple[str, str], DecoratedMethod] = {}
         self.replaced: list[ast.Attribute] = []
         """Where a test is assigned or deleted after its class was made."""
         self._classes: list[tuple[str, Decorators]] = []
@@ -95,7 +95,7 @@ class Walker(CallEvaluator):
 
     def _augment(self, node: ast.AugAssign, scope: Scope) -> None:
         old, operand = self.value(node.target, scope), self.value(node.value, scope)
-        if isinstance(old, Items) and old.mutable:
+        if isinstance(old, Container) and old.mutable:
             self.editor.change(old, OPERATORS.get(type(node.op), ""), [operand], node, self.doubt)
         else:
             self.assign(node.target, self.combine(old, node.op, operand, node), scope)
@@ -111,7 +111,7 @@ class Walker(CallEvaluator):
     def _loop(self, node: ast.For, scope: Scope) -> None:
         inner = list(ast.walk(node))
         self.spend(len(inner), node)
-        jump = next((each for each in inner if isinstance(each, ast.Break | ast.Continue)), None)
+        jump = next((part for part in inner if isinstance(part, ast.Break | ast.Continue)), None)
         for item in items_of(self.value(node.iter, scope), node.iter):
             outer, self.doubt = self.doubt, None  # inside the loop, its variable is certain
             self.assign(node.target, item.value, scope)
@@ -133,12 +133,12 @@ class Walker(CallEvaluator):
     def _define(self, node: ast.FunctionDef, scope: Scope) -> None:
         is_test = node.name in TESTS and bool(self._classes)
         # Other tests matter only where `skipOps` names one of ours.
-        relevant = [each for each in node.decorator_list if is_test or self._is_skip_ops(each, scope)]
-        decorators = [(self.value(each, scope), each) for each in relevant]
+        relevant = [decorator for decorator in node.decorator_list if is_test or self._is_skip_ops(decorator, scope)]
+        decorators = [(self.value(decorator, scope), decorator) for decorator in relevant]
         if is_test:
             class_name, of_class = self._classes[-1]
-            self.methods[class_name, node.name] = Method(node, class_name, decorators + of_class, self.doubt)
-        value: object = Opaque(node) if node.decorator_list else Function(node, self.globals)
+            self.methods[class_name, node.name] = DecoratedMethod(node, class_name, decorators + of_class, self.doubt)
+        value: object = Opaque(node) if node.decorator_list else DefinedFunction(node, self.globals)
         self.bind(node.name, Symbol(node.name) if node.name in _TAKEN_ON_TRUST else value, scope.maps[0])
 
     def _is_skip_ops(self, decorator: ast.expr, scope: Scope) -> bool:
@@ -148,13 +148,13 @@ class Walker(CallEvaluator):
         return isinstance(function, Symbol) and function.name == "skipOps"
 
     def _class(self, node: ast.ClassDef, scope: Scope) -> None:
-        decorators = [(self.value(each, scope), each) for each in node.decorator_list]
-        bases = [self.value(each, scope) for each in node.bases]
+        decorators = [(self.value(decorator, scope), decorator) for decorator in node.decorator_list]
+        bases = [self.value(base, scope) for base in node.bases]
         members: dict[str, object] = {}
         self._classes.append((node.name, decorators))
         self.run(node.body, self.globals.new_child(members))
         self._classes.pop()
         for base in bases:
-            members = {**base.members, **members} if isinstance(base, Class) else members
+            members = {**base.members, **members} if isinstance(base, DefinedClass) else members
         self.spend(len(members), node)
-        self.bind(node.name, Class(members), scope.maps[0])
+        self.bind(node.name, DefinedClass(members), scope.maps[0])

@@ -46,13 +46,13 @@ class Accelerator:
 
 
 @dataclass(frozen=True)
-class Function:
+class DefinedFunction:
     node: ast.FunctionDef | ast.Lambda
     scope: Scope = field(compare=False)
 
 
 @dataclass(frozen=True, eq=False)
-class Class:
+class DefinedClass:
     members: dict[str, object]
 
 
@@ -71,7 +71,7 @@ class Mark:
     declaration: Declaration
 
 
-class Item(NamedTuple):
+class Element(NamedTuple):
     value: object
     node: Placed
     doubt: Placed | None = None
@@ -79,12 +79,12 @@ class Item(NamedTuple):
 
 
 @dataclass(eq=False)
-class Items:
+class Container:
     """A set, list or tuple. An Opaque item in doubt stands for any number of unknown ones."""
 
-    items: list[Item]
+    items: list[Element]
     kind: Literal["set", "list", "tuple"]
-    may_be: tuple["Items", ...] = ()
+    may_be: tuple["Container", ...] = ()
     """The collections of which it is one, after a branch that could not be decided."""
 
     @property
@@ -96,7 +96,7 @@ class Items:
         return found if len(found) == len(self.items) else None
 
 
-class Call(NamedTuple):
+class ImportedCall(NamedTuple):
     """A call of something imported, with its arguments evaluated."""
 
     function: Symbol
@@ -111,20 +111,20 @@ class Call(NamedTuple):
         return bound | self.kwargs if fits else None
 
 
-def items_of(value: object, node: Placed) -> list[Item]:
+def items_of(value: object, node: Placed) -> list[Element]:
     """What iterating over a value gives."""
-    if isinstance(value, Items):
+    if isinstance(value, Container):
         return list(value.items)
     origin = value.node if isinstance(value, Opaque) else node
-    return [Item(AllOf(origin, value) if isinstance(value, Symbol) else Opaque(origin), origin, origin)]
+    return [Element(AllOf(origin, value) if isinstance(value, Symbol) else Opaque(origin), origin, origin)]
 
 
-def in_doubt(items: list[Item], doubt: Placed | None) -> list[Item]:
+def in_doubt(items: list[Element], doubt: Placed | None) -> list[Element]:
     if doubt is None:
         return items
     # A list that may have lost members is no longer all of anything.
     return [
-        Item(Opaque(value.node) if isinstance(value, AllOf) else value, node, own or doubt)
+        Element(Opaque(value.node) if isinstance(value, AllOf) else value, node, own or doubt)
         for value, node, own in items
     ]
 
@@ -137,13 +137,15 @@ def either(one: object, other: object, doubt: Placed) -> object:
     """The value after a branch that could not be decided."""
     if one == other:
         return one
-    if isinstance(one, Items) != isinstance(other, Items):
-        one, other = (each if isinstance(each, Items) else Items(items_of(each, doubt), "set") for each in (one, other))
-    if isinstance(one, Items) and isinstance(other, Items):
+    if isinstance(one, Container) != isinstance(other, Container):
+        one, other = (
+            side if isinstance(side, Container) else Container(items_of(side, doubt), "set") for side in (one, other)
+        )
+    if isinstance(one, Container) and isinstance(other, Container):
         shared = {id(item) for item in one.items} & {id(item) for item in other.items}
         certain = [item for item in one.items if id(item) in shared]
         rest = [item for item in one.items + other.items if id(item) not in shared]
-        return Items(certain + in_doubt(rest, doubt), other.kind, (one, other, *one.may_be, *other.may_be))
+        return Container(certain + in_doubt(rest, doubt), other.kind, (one, other, *one.may_be, *other.may_be))
     if Accelerator() in (one, other) and (one in ("cpu", None) or other in ("cpu", None)):
         return Accelerator()
     return Opaque(doubt)

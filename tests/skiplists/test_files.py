@@ -5,8 +5,8 @@ import codecs
 import pytest
 
 from opmatrix.skiplists.locate import SIZE_LIMIT
-from opmatrix.skiplists.source import Source
-from opmatrix.skiplists.statements import Walker
+from opmatrix.skiplists.source import ParsedFile
+from opmatrix.skiplists.statements import StatementWalker
 from opmatrix.system.errors import OpmatrixError
 from tests.skiplists.support import source
 
@@ -62,7 +62,7 @@ def test_ten_times_the_entries_take_ten_times_the_steps(tmp_path):
         lines = "".join(f"fails.add(xfail('op{number}'))\n" for number in range(size))
         path = tmp_path / "test_ops.py"
         path.write_text(source("fails", f"fails = set()\n{lines}"), encoding="utf-8")
-        walker = Walker(Source(path), {})
+        walker = StatementWalker(ParsedFile(path), {})
         walker.walk()
         return walker.steps
 
