@@ -30,11 +30,11 @@ def audit_page(audit: Audit, matrix: Matrix, *, doubtful: bool = False) -> Page:
     unneeded = [cells for cells in audit.unneeded_exemptions if not cells.accepted]
     shipped = "Those that ship with opmatrix serve other releases and evidence too, and are not counted as findings."
     tables = {
+        "Declared Yes, and fails when run": Table([_OPERATOR, "cause", "transforms", _DETAIL], failing),
         "Skipped or expected to fail, and passes when run": _candidates(
             audit.skips_that_pass, "Remove the entry, and run its test to confirm."
         ),
         "Passes the probe, but probably not PyTorch's test": _candidates(audit.doubtful_skips if doubtful else (), ""),
-        "Declared Yes, and fails when run": Table([_OPERATOR, "cause", "transforms", _DETAIL], failing),
         "Entries that name no OpInfo": Table([_OPERATOR, _PLACE, _DETAIL], strays),
         "Entries that cannot be evaluated": Table([_OPERATOR, _PLACE, _DETAIL], unresolved),
         "Exemptions that are no longer needed": _exemptions(
@@ -56,11 +56,11 @@ def _closing(audit: Audit, doubtful: bool) -> Iterable[str]:
     accepted = f" The baseline accepts {audit.accepted}." if audit.accepted else ""
     yield (f"{plural(audit.findings, 'finding')}. Nothing was edited." if audit.findings else "No findings.") + accepted
     if audit.doubtful_skips and not doubtful:
-        yield f"--doubtful lists {plural(len(audit.doubtful_skips), 'skip')} that only PyTorch's test still needs."
+        yield f"--doubtful lists {plural(len(audit.doubtful_skips), 'more skip')} that PyTorch's test probably still needs."
     if not audit.judged_as_the_tests:
         yield (
             "These measurements lack error inputs, reference inputs and strides, which PyTorch's tests try, "
-            "so many of the skips are still needed. Measure with opmatrix probe --edges."
+            "so some of those skips may still be needed. Measure with opmatrix probe --edges."
         )
     if audit.evidence != "both":
         yield "Declarations were not compared with runs; that takes --evidence both, on one device."

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -82,3 +83,15 @@ def test_a_warm_summary_does_not_import_torch(cli):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.stdout, "msgspec" in imported) == (expected, True)
     assert not imported & {"torch", "numpy", "rich", "jinja2", "subprocess"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the host's name stands in")
+def test_the_key_tells_gpu_models_apart_but_not_two_of_one_model(tmp_path, monkeypatch):
+    def key(model, serial):
+        information = tmp_path / "proc/driver/nvidia/gpus/0000:01:00.0/information"
+        information.parent.mkdir(parents=True, exist_ok=True)
+        information.write_text(f"Model: \t\t {model}\nGPU UUID: \t GPU-{serial}\n", encoding="utf-8")
+        return fingerprint.torch_fingerprint()
+
+    monkeypatch.setattr(fingerprint, "accelerator_models", partial(fingerprint.accelerator_models, str(tmp_path)))
+    assert key("NVIDIA H100", 1) == key("NVIDIA H100", 2) != key("NVIDIA A10", 2)

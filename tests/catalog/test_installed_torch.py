@@ -1,6 +1,4 @@
-import os
 import unittest
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,15 +6,7 @@ import torch
 
 from opmatrix.engine.naming import api_name
 from opmatrix.internals.lookup import find, require
-from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace
 from opmatrix.system.errors import OpmatrixError
-
-
-@pytest.fixture(scope="module")
-def workspace():
-
-    return Workspace(Settings(evidence="declared", cache_dir=Path(os.environ["OPMATRIX_CACHE_DIR"])))
 
 
 @pytest.mark.parametrize(
@@ -103,3 +93,15 @@ def test_a_missing_private_name_names_the_feature():
     assert find("torch._no_such.thing") is None
     with pytest.raises(OpmatrixError, match=r"flying needs torch\._C\._wings, which torch .* lacks"):
         require("torch._C._wings", feature="flying")
+
+
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="a CUDA build knows whether it has MAGMA")
+def test_a_build_without_cuda_does_not_speak_for_magma(workspace):
+    decorators = [decorator for opinfo in workspace.names.opinfos("logdet") for decorator in opinfo.decorators]
+    assert [decorator for decorator in decorators if "MAGMA" in decorator.reason] == []
+    assert any("NoMagma" in decorator.reason for decorator in decorators)
+
+
+def test_composite_kernels_are_recorded(workspace):
+    composite = workspace.catalog.composite_kernels
+    assert ("aten::take_along_dim" in composite, "aten::add.Tensor" in composite) == (True, False)

@@ -1,25 +1,26 @@
+import re
 import warnings
 
 import pytest
 import torch
 
-from opmatrix.catalog.own_samples import model_calls
+from opmatrix.catalog.own_samples import factories, layers, model_calls, tensors
 from opmatrix.catalog.own_samples.inputs import Make
-from opmatrix.catalog.own_samples.opinfos import own_opinfos
 from opmatrix.engine.naming import torch_attribute
-from tests.catalog.test_installed_torch import workspace  # noqa: F401
+from opmatrix.model.forms import shipped_forms
 
 MAKE = Make("cpu", torch.float32, requires_grad=False)
 
 
 @pytest.mark.torch_release("2.13.0", "2.16.0")
 def test_every_own_sample_is_a_valid_call():
+    tables = (factories.SAMPLES, tensors.SAMPLES, layers.SAMPLES, model_calls.FUNCTIONS)
     calls = [
-        (opinfo.name, opinfo.op, (sample.input, *sample.args), sample.kwargs)
-        for opinfo in own_opinfos()
-        for sample in opinfo.sample_inputs("cpu", torch.float32)
+        (path, function if callable(function := torch_attribute(path)) else function.__get__, *call)
+        for table in tables
+        for path, make in table.items()
+        for call in make(MAKE)
     ]
-    calls += [(row, torch_attribute(row), *call) for row, make in model_calls.FUNCTIONS.items() for call in make(MAKE)]
     calls += [
         (row, torch_attribute(row)(*made.args, **made.kwargs), *called)
         for row, make in model_calls.MODULES.items()
@@ -37,14 +38,22 @@ def test_every_own_sample_is_a_valid_call():
     assert invalid == {}
 
 
-def test_a_row_for_each_table_entry(workspace):  # noqa: F811
+def test_a_row_for_each_table_entry(workspace):
     rows = {*model_calls.FUNCTIONS, *model_calls.MODULES, "rand", "randperm", "tensor", "numpy", "grid_sampler"}
     assert [row for row in rows if not workspace.names.opinfos(row)] == []
 
 
-def test_own_samples_leave_declared_evidence_alone(workspace):  # noqa: F811
+def test_own_samples_leave_declared_evidence_alone(workspace):
     rows = ["rand", "dropout", "native_channel_shuffle", "nn.functional.native_channel_shuffle"]
     matrix = workspace.matrix(rows, ["vmap", "jvp"])
     assert {cell.unexempted.cause for row in matrix.rows for cell in row.cells.values()} == {"no_opinfo"}
     assert workspace.names.resolve("torch.native_channel_shuffle") == "native_channel_shuffle"
     assert workspace.names.resolve("Tensor.__new__") is None
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_no_row_that_people_select_lacks_samples(workspace):
+    models = {form.row for form in shipped_forms()}
+    rows = {*workspace.selection(), *workspace.ranking.top("160"), *models}
+    lacking = {row for row in rows if not workspace.names.opinfos(row) and (row, "vmap") not in workspace.exempt_cells}
+    assert [row for row in lacking if not re.search("indices|values", row)] == []  # those read sparse tensors

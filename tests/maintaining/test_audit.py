@@ -116,7 +116,7 @@ def test_a_shared_line_says_which_tests_still_need_it(as_json, options):
 
 def test_the_checkouts_own_list_settles_a_variant(as_json, options):
     def strays():
-        return [(each["operator"], each["certain"]) for each in as_json("audit", *options)["entries_without_opinfo"]]
+        return [(found["operator"], found["certain"]) for found in as_json("audit", *options)["entries_without_opinfo"]]
 
     assert strays() == [("gone", True), ("fine", False)]
     Path("functorch_additional_op_db.py").write_text("db = []", encoding="utf-8")
@@ -135,7 +135,7 @@ def test_an_in_place_variant_that_the_body_leaves_out(as_json):
 
 def test_strict_gates(cli, options):
     result = cli("audit", *options, "--strict", "-o", "audit.md")
-    assert (result.exit_code, result.stderr.splitlines()[-1]) == (1, "--strict: 8 findings.")
+    assert (result.exit_code, result.stderr.splitlines()[-1]) == (1, "--strict: 7 findings.")
     assert "## Entries that name no OpInfo" in Path("audit.md").read_text(encoding="utf-8")
     clean = cli("audit", "--snapshot", "s.json", "--ops", "fine", "--strict")
     assert (clean.exit_code, "No findings." in clean.stdout, "No test files were read" in clean.stdout) == (
@@ -147,19 +147,96 @@ def test_strict_gates(cli, options):
 
 
 def test_shipped_exemptions_are_listed_and_do_not_gate(cli, as_json):
-    write_snapshot(Path("s.json"), {"svd": {}, "nonzero": {"vmap": failed()}, "zeros": {}})
+    write_snapshot(Path("s.json"), {"unique": {}, "nonzero": {"vmap": failed()}, "zeros": {}})
     document = as_json("audit", "--snapshot", "s.json", "--transforms", "vmap")
-    assert [each["operator"] for each in document["unneeded_exemptions"]] == ["svd"]
-    assert [(each["operator"], each["evidence"]) for each in document["remaining_exemptions"]] == [
-        ("nonzero", "No (raises)")
+    assert [cells["operator"] for cells in document["unneeded_exemptions"]] == ["unique"]
+    assert [(cells["operator"], cells["kind"]) for cells in document["remaining_exemptions"]] == [
+        ("nonzero", "by_design")
     ]
     assert cli("audit", "--snapshot", "s.json", "--strict").exit_code == 0
 
 
+def test_each_kind_of_exemption_is_needed_for_its_own_reason(as_json):
+    cells = {"passes": {}, "skipped": {}, "fails": {"vjp": failed()}}
+    write_snapshot(Path("s.json"), cells)
+    Path("t.py").write_text(source("{skip('skipped')}"), encoding="utf-8")
+
+    def sections(kind):
+        entry = f'[[exempt]]\nkind = "{kind}"\noperators = {list(cells)}\ntransforms = ["vjp"]\nreason = "Ours."\n'
+        Path("ours.toml").write_text(entry, encoding="utf-8")
+        document = as_json("audit", "--snapshot", "s.json", "--skip-list", "t.py", "--exemptions", "ours.toml")
+        names = ("unneeded_exemptions", "remaining_exemptions", "yeses_that_fail")
+        return [sorted(found["operator"] for found in document[name]) for name in names]
+
+    assert sections("override") == [["passes", "skipped"], ["fails"], ["fails"]]
+    assert sections("test") == [["fails", "passes"], [], ["fails"]]
+    assert sections("by_design") == [["passes", "skipped"], ["fails"], []]
+
+
+def stale_and_doubtful(as_json, cells, opinfos, entries, test="test_vmap_exhaustive", body="pass"):
+    write_snapshot(Path("s.json"), cells, opinfos=opinfos)
+    Path("t.py").write_text(source(entries, test=test, body=body), encoding="utf-8")
+    document = as_json("audit", "--snapshot", "s.json", "--skip-list", "t.py", "--ops", "*")
+    return document["skips_that_pass"], document["doubtful_skips"]
+
+
+def test_a_demand_of_the_test_keeps_only_its_own_variant(as_json):
+    random = Measurement(passed=2, conditions=("randomness",), suite=("no_randomness train",))
+    opinfos = [opinfo("nn.drop", variant=variant) for variant in ("train", "eval")]
+    entries = "{xfail('nn.drop', 'train'), xfail('nn.drop', 'eval')}"
+    [stale], [doubtful] = stale_and_doubtful(as_json, {"nn.drop": {"vmap": random}}, opinfos, entries)
+    assert stale["tests"] == ["t.py::TestOperatorsCPU::test_vmap_exhaustive_nn_drop_eval_cpu_float32"]
+    assert (doubtful["variant"], doubtful["caveats"]) == ("train", ["it is random, which the test does not allow for"])
+
+
+def test_without_a_record_of_the_demands_a_condition_is_a_doubt(as_json):
+    cells = {"drop": {"vmap": Measurement(passed=2, conditions=("randomness",))}}
+    stale, [doubtful] = stale_and_doubtful(as_json, cells, [opinfo("drop")], "{xfail('drop')}")
+    assert (stale, doubtful["caveats"]) == ([], ["on condition: randomness"])
+
+
+@pytest.mark.parametrize(
+    ("failing", "body", "is_stale"),
+    [
+        (None, "pass", True),
+        ("clip", "pass", False),
+        ("clamp_", "pass", False),
+        ("clamp_", "self.check(op, skip_inplace=('clamp',))", True),
+    ],
+)
+def test_aliases_and_in_place_variants_share_the_test(as_json, failing, body, is_stale):
+    cells = {row: {"vmap": failed()} if row == failing else {} for row in ("clamp", "clip", "clamp_")}
+    opinfos = [opinfo("clamp", aliases=("clip",), inplace=("clamp_",))]
+    stale, doubtful = stale_and_doubtful(as_json, cells, opinfos, "{xfail('clamp')}", body=body)
+    assert [found["operator"] for found in (stale if is_stale else doubtful)] == ["clamp"]
+    assert (doubtful if is_stale else stale) == []
+
+
+def test_doubtful_skips_are_shown_on_request(cli, options):
+    assert "fine (own)." not in cli("audit", *options).stdout
+    assert "but the probe has no samples of this variant" in cli("audit", *options, "--doubtful").stdout
+
+
+def test_a_baseline_turns_the_gate_green_until_something_is_new(cli, as_json, options):
+    gate = ["audit", *options, "--strict", "--baseline", "accepted.txt"]
+    assert cli(*gate, "--update-baseline").exit_code == 0
+    written = Path("accepted.txt").read_text(encoding="utf-8")
+    assert "audit | half | stale xfail under vjp\n" in written
+    Path("t.py").write_text(f"\n\n{TESTS}", encoding="utf-8")
+    green = cli(*gate)
+    assert (green.exit_code, "No findings. The baseline accepts 7." in green.stdout) == (0, True)
+    assert all(found["accepted"] for found in as_json(*gate)["skips_that_pass"])
+    cli(*gate, "--update-baseline", "--transforms", "jvp")
+    assert Path("accepted.txt").read_text(encoding="utf-8") == written
+    Path("t.py").write_text(TESTS.replace("xfail('unsure')", "xfail('flagged')"), encoding="utf-8")
+    red = cli(*gate)
+    assert (red.exit_code, "xfail for flagged" in red.stdout, "xfail for half" in red.stdout) == (1, True, False)
+
+
 def test_it_covers_listed_operators_outside_the_default_selection(as_json, options):
     Path("ours.toml").write_text('[ignore]\nfunnel = ["torch.fixed"]\n', encoding="utf-8")
-    assert "fixed" in [each["operator"] for each in as_json("audit", *options)["skips_that_pass"]]
-    assert "fixed" not in [each["operator"] for each in as_json("audit", *options, "--all")["skips_that_pass"]]
+    assert "fixed" in [found["operator"] for found in as_json("audit", *options)["skips_that_pass"]]
+    assert "fixed" not in [found["operator"] for found in as_json("audit", *options, "--all")["skips_that_pass"]]
 
 
 @pytest.mark.parametrize("choice", [["--evidence", "declared"], ["--device", "any"]])

@@ -1,7 +1,7 @@
 import torch
 
 from opmatrix.engine.nested import tensors_in
-from opmatrix.probe.choosing import choose
+from opmatrix.probe.choosing import choose, novel
 
 
 def chosen(calls, limit):
@@ -27,3 +27,14 @@ def test_small_samples_with_elements_come_first():
 def test_pairs_of_arguments_are_covered():
     calls = [((torch.ones([2] * rank),), {"dropout": p}) for rank in (3, 4) for p in (0.0, 0.5) for _ in range(5)]
     assert chosen(calls, 12) == [0, 5, 10, 15]
+
+
+def test_only_samples_that_add_something_are_novel():
+    def described(*shape, **keywords):
+        tensor = torch.zeros(shape)
+        return ((tensor,), keywords), [tensor]
+
+    known = [described(2, 3), described(3, dim=0)]
+    candidates = [described(4, 5), described(2, 3, keepdim=True), described(3, 3, keepdim=True), described(2, 2, 2)]
+    assert novel(candidates, known, limit=3) == [1, 3]
+    assert novel(candidates, known, limit=1) == [1]
