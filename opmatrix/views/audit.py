@@ -56,7 +56,7 @@ def _closing(audit: Audit, doubtful: bool) -> Iterable[str]:
     accepted = f" The baseline accepts {audit.accepted}." if audit.accepted else ""
     yield (f"{plural(audit.findings, 'finding')}. Nothing was edited." if audit.findings else "No findings.") + accepted
     if audit.doubtful_skips and not doubtful:
-        yield f"--doubtful lists {plural(len(audit.doubtful_skips), 'more skip')} that PyTorch's test probably still needs."
+        yield f"--doubtful lists {len(audit.doubtful_skips)} more, which PyTorch's tests probably still need."
     if not audit.judged_as_the_tests:
         yield (
             "These measurements lack error inputs, reference inputs and strides, which PyTorch's tests try, "

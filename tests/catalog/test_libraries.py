@@ -59,11 +59,11 @@ def test_a_custom_op_is_taken_alone_and_inside_an_opinfo(cli):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("import torch\ntorch.ones(2) @ torch.ones(3)\n", r"at broken.py:2, `torch.ones\(2\) @ .*`: RuntimeError"),
-        ("import json\n\njson.loads('{')\n", r"at broken.py:3, `json.loads"),
-        ("x = 1\ndef f(:\n", r"at broken.py:2, `def f\(:`: SyntaxError"),
-        ("import no_such_dependency\n", r"at broken.py:1, .*no_such_dependency"),
-        ("raise SystemExit(3)\n", r"at broken.py:1"),
+        ("import torch\ntorch.ones(2) @ torch.ones(3)\n", r"broken.py:2, `torch.ones\(2\) @ .*`: RuntimeError"),
+        ("import json\n\njson.loads('{')\n", r"broken.py:3, `json.loads"),
+        ("x = 1\ndef f(:\n", r"broken.py:2, `def f\(:`: SyntaxError"),
+        ("import no_such_dependency\n", r"broken.py:1, .*no_such_dependency"),
+        ("raise SystemExit(3)\n", r"broken.py:1"),
         (None, r"No module named 'broken'.* Give a module that Python finds"),
     ],
 )

@@ -67,17 +67,16 @@ liar      wrong_result  vjp
     torch.op(float32[3]): off by one
 
 Skipped or expected to fail, and passes when run
-These are candidates: PyTorch's test may try more than the probe, so run it before you remove a line.
+Remove the entry, and run its test to confirm.
 operator  place
 half      t.py:7
-    Passes vjp. Keep it for jvpvjp. Declared: xfail for half
+    Passes vjp. Keep it for jvpvjp. Declared: xfail for half. Run: t.py::TestOperatorsCPU::test_vjp_half_cpu_float32
 fixed     t.py:6
-    Passes vjp, jvpvjp. Declared: xfail for fixed: used to crash
+    Passes vjp, jvpvjp. Declared: xfail for fixed: used to crash. Run:
+    t.py::TestOperatorsCPU::test_vjp_fixed_cpu_float32 t.py::TestOperatorsCPU::test_jvpvjp_fixed_cpu_float32
 flagged   its OpInfo
     Passes jvp, vmapjvp, fast_vmapjvp. Declared: The OpInfo of flagged has supports_autograd without
     supports_forward_ad.
-fine      t.py:10
-    Passes vjp, jvpvjp (the probe has no samples of this variant). Declared: xfail for fine (own)
 
 Entries that name no OpInfo
 operator    place
@@ -87,8 +86,8 @@ fine (own)  t.py:10
     Listed for vjp, jvpvjp. The checkout may define it in functorch_additional_op_db.py, which is not here.
 
 Entries that cannot be evaluated
-place    operator
-t.py:18  fine
+operator  place
+fine      t.py:18
     jvpvjp: decorate('fine', decorator=ours)
 
 Exemptions that are no longer needed
@@ -103,7 +102,10 @@ broken    ours.toml:1  No (raises)
 liar      ours.toml:1  No (wrong_result)
     Says Yes for vjp. Not hidden, since no exemption covers this: torch.op(float32[3]): off by one
 
-8 findings. Nothing was edited.
+7 findings. Nothing was edited.
+--doubtful lists 1 more, which PyTorch's tests probably still need.
+These measurements lack error inputs, reference inputs and strides, which PyTorch's tests try, so some of those skips
+may still be needed. Measure with opmatrix probe --edges.
 """,
     )
 

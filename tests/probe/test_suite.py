@@ -30,7 +30,7 @@ def demands(op, **fields):
 
 class ConstantWeight(torch.autograd.Function):
     generate_vmap_rule = True
-    forward = staticmethod(torch.mul)
+    forward = staticmethod(lambda x, y: x * y)
     setup_context = staticmethod(lambda ctx, inputs, output: None)
 
 
