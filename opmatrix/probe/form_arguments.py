@@ -1,6 +1,7 @@
 """Random arguments that have a form's dtypes, shapes and layouts, with values in the domain that its ranges show."""
 
 import math
+import random
 from typing import Any
 
 import torch
@@ -9,13 +10,12 @@ from msgspec.structs import replace
 from opmatrix.model.forms import Constant, Container, Form, TensorForm, Value
 
 _CONSTANTS = {"Ellipsis": ..., "inf": math.inf, "minus_inf": -math.inf, "nan": math.nan}
-_MOST_TO_SHUFFLE = 2**20
 
 
 def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Each tensor has the `requires_grad` of the traced one.
 
-    `strict` keeps closer to the traced call, for those that need it: a constant integer tensor stays constant, and a
+    `strict` keeps closer to the traced call, for those that need it: integers keep their range, and a
     mask selects as many entries as the last tensor has rows, as in `x[mask] = values`.
     """
     tensors = form.tensors()
@@ -28,8 +28,10 @@ def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any,
             is_integer = "int" in value.dtype
             if is_integer and may_be_size and not value.shape and not strict:
                 return int(value.high)  # a size that was computed with tensors, which nobody batches
-            if is_integer and value.low == value.high and not strict:
-                value = replace(value, high=value.high + 1)  # or the members of a batch could not differ
+            if is_integer and not strict:
+                value = _widened(value)
+            if is_integer and len(value.shape) > 1 and "sorted" not in form.api:
+                value = replace(value, ascending=False)  # sorted rows would repeat indices down the columns
             tensor = _laid_out(_values(value, selected, takes_matrices).to(device), value)
             return tensor.detach().requires_grad_(value.requires_grad)
         if isinstance(value, Container):
@@ -38,6 +40,13 @@ def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any,
         return _constant(value.name, device) if isinstance(value, Constant) else value
 
     return tuple(map(draw, form.args)), {name: draw(value) for name, value in form.kwargs.items()}
+
+
+def _widened(form: TensorForm) -> TensorForm:
+    """A range in which the members of a batch can differ, and indices need not repeat."""
+    if form.low == form.high <= 1:
+        return replace(form, high=form.high + 1)
+    return replace(form, low=min(form.low, max(form.high - max(math.prod(form.shape) - 1, 1), 0)))
 
 
 def _constant(name: str, device: str) -> Any:
@@ -79,23 +88,19 @@ def _interval(low: float, high: float) -> tuple[float, float]:
 def _integers(form: TensorForm) -> torch.Tensor:
     """Distinct where the range allows it, since writes to a repeated index have no order."""
     count, low, high = math.prod(form.shape), int(form.low), int(form.high)
-    # A lone negative bound may be a marker, such as `ignore_index`, with no valid value between it and zero.
-    start = 0 if low < 0 <= high else low
-    span, width = high - start + 1, form.shape[-1] if form.shape else 1
-    if count and width <= span <= _MOST_TO_SHUFFLE:
-        rows, length = (1, count) if count <= span else (count // width, width)
-        values = start + torch.cat([torch.randperm(span, device="cpu")[:length] for _ in range(rows)])
-    else:
-        values = torch.randint(start, high + 1, (count,), device="cpu")
-    if count and (count > 1 or not form.shape) and high not in values:
-        values[0] = high  # so that a range that is too wide fails in every draw
-    if low < start and count > 1:
-        values[-1] = low
-    values = values.view(form.shape)
-    if form.ascending and count:
-        values = values.sort().values
-        values[..., -1], values[..., 0] = high, low
-    return values
+    # A negative bound may be a marker, such as `ignore_index`, with no valid value between it and zero.
+    between = range(0 if low < 0 <= high else low + 1, high)
+    generator = random.Random(int(torch.randint(2**31, (), device="cpu")))  # so that torch's seed decides
+    # With both bounds in every draw, a range that is too wide fails at once.
+    pool = [*dict.fromkeys((high, low)), *generator.sample(between, min(len(between), max(count - 2, 0)))]
+    if form.shape:
+        generator.shuffle(pool)
+    places = torch.arange(count, device="cpu").view(form.shape)
+    if count > len(pool):  # a Latin square, which is still distinct along each dimension that is short enough
+        ranges = (torch.arange(size, device="cpu") for size in form.shape)
+        places = torch.stack(torch.meshgrid(*ranges, indexing="ij")).sum(0) % len(pool)
+    values = torch.tensor(pool, device="cpu")[places]
+    return values.sort().values if form.ascending and form.shape else values
 
 
 def _mask(shape: tuple[int, ...], selected: int | None) -> torch.Tensor:

@@ -21,6 +21,7 @@ from opmatrix.probe.samples import Draw, Subject
 
 MOST_ELEMENTS = 2**17
 MODELS_VARIANT = "models"
+_OVERWRITES = re.compile(r"\.(__setitem__|index_put_?|index_copy_?|put_?|max_unpool.d)$")
 _OPERATOR_HOMES = re.compile(r"torch\._C\._(nn|fft|linalg|special|sparse)")
 
 
@@ -103,9 +104,17 @@ def _valid_version(key: str, device: str) -> tuple[Form, bool] | None:
     return None
 
 
+def _repeats_indices(tensors: Sequence[torch.Tensor]) -> bool:
+    """Of two writes to one place, torch promises neither, and its gradient counts both."""
+    indices = [tensor for tensor in tensors if tensor.dtype in (torch.int32, torch.int64)]
+    return bool(indices) and all(len(index.unique()) < index.numel() for index in indices)
+
+
 def _runs(form: Form, strict: bool, device: str) -> bool:
     try:
         call = _call(form, strict, device, requires_grad=False)
+        if _OVERWRITES.search(form.api) and _repeats_indices(tensors_in((call.args[1:], call.kwargs))):
+            return False
         outputs = tensors_in(call.function(*call.args, **call.kwargs))
     except Exception:
         return False
