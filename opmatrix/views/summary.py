@@ -100,7 +100,7 @@ def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
 def _remarks_on_cells(matrix: Matrix) -> Iterator[str]:
     cells = [cell for row in matrix.rows for cell in row.cells.values()]
     if count := sum(cell.without_edges for cell in cells):
-        yield f"Measured without edge inputs, so with no known issues: {plural(count, 'cell')}. --edges tries them."
+        yield f"Measured without edge inputs: {plural(count, 'cell')}. opmatrix probe --edges tries them."
     if count := sum(cell.disagrees for cell in cells):
         yield f"Declarations and runs disagree on {plural(count, 'cell')}; opmatrix audit lists them."
 

@@ -42,7 +42,7 @@ def test_the_summary_has_a_row_for_each_cause_also_from_other_columns(show):
     assert text.index("Silently wrong") < text.index("No or Unknown")
     assert "fail at edge inputs, which opmatrix report lists: mul." in text
     assert "though the true derivative is not zero: bessel." in text
-    assert "Measured without edge inputs, so with no known issues: 1 cell." in text
+    assert "Measured without edge inputs: 1 cell." in text
 
 
 def test_the_report_leads_with_what_fails_and_folds_the_rest(show):

@@ -38,7 +38,7 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then 
 
 - Silently wrong results: index_fill.
 - Yes under a condition, which opmatrix explain states: nn.functional.gelu.
-- Measured without edge inputs, so with no known issues: 13 cells. --edges tries them.
+- Measured without edge inputs: 13 cells. opmatrix probe --edges tries them.
 - Declarations and runs disagree on 3 cells; opmatrix audit lists them.
 - 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 

@@ -47,7 +47,7 @@ histc        4.0%  No (fallback): fast_vmap
 smm          2.0%  Unknown (no_opinfo): all 3 transforms
 
 - Yes under a condition, which opmatrix explain states: nn.functional.gelu.
-- Measured without edge inputs, so with no known issues: 13 cells. --edges tries them.
+- Measured without edge inputs: 13 cells. opmatrix probe --edges tries them.
 - Declarations and runs disagree on 3 cells; opmatrix audit lists them.
 - 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 """,
@@ -99,7 +99,7 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then 
 (2 of 4 rows; --limit 0 lists all)
 
 - Yes under a condition, which opmatrix explain states: nn.functional.gelu.
-- Measured without edge inputs, so with no known issues: 9 cells. --edges tries them.
+- Measured without edge inputs: 9 cells. opmatrix probe --edges tries them.
 - Declarations and runs disagree on 2 cells; opmatrix audit lists them.
 - 2 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 """,
