@@ -60,7 +60,9 @@ _PATTERNS = (
 
 _DETAILS = re.compile(
     r"\(Triggered internally|Exception raised from|Note that forward AD|from user code:|Caused by: \("
+    r"|Set TORCHDYNAMO_VERBOSE|Developer debug context"
 )
+_DYNAMO_CALL = re.compile(r"\w+ when making fake tensor call .*?\): got (\w+)\((['\"])(.*?)\2\)(?= |$)")
 _REQUEST = re.compile(r",? please (?:file|report|open) an? (?:issue|bug)(?:(?!\. ).)*", re.IGNORECASE)
 _BOILERPLATE = re.compile(
     r"(?:Please|Feel free to) (?:file|open)|If .*(?:file an? (?:issue|bug)|Facebook employee)|This could be because"
@@ -96,7 +98,8 @@ def brief(error: BaseException | str, width: int = 400) -> str:
 
     Requests to file an issue, debugging switches and source locations are left out.
     """
-    text = re.sub(r'"[^"\s]*/(aten|torch)/', r'"\1/', _DETAILS.split(message_of(error)[: 20 * width])[0].strip())
+    text = _DYNAMO_CALL.sub(r"\1: \3", message_of(error), count=1)  # it lists the arguments before the real error
+    text = re.sub(r'"[^"\s]*/(aten|torch)/', r'"\1/', _DETAILS.split(text[: 20 * width])[0].strip())
     first, *rest = re.split(
         r"(?<=[.?!])(?<!\.\.\.)(?<!\b[Ee]\.g\.)(?<!\bi\.e\.) (?=[A-Z'`]|consider)|(?<=\w\.)(?=If )", text
     )

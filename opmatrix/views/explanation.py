@@ -39,7 +39,6 @@ from opmatrix.views.page import (
     Text,
     lines,
 )
-from opmatrix.views.repro import repro_scripts as repro_scripts
 from opmatrix.views.wording import CAUSE_MEANINGS, describe_count, describe_share
 
 _STYLES: dict[Support, Style] = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}

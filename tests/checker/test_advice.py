@@ -76,6 +76,10 @@ def compiled(function):
     return torch.compile(function, backend="aot_eager")
 
 
+def broken_backend(graph, inputs):
+    raise RuntimeError("no code for this graph")
+
+
 def within(context, function):
     with context:
         return function()
@@ -232,6 +236,7 @@ CASES = [
     ("no_batching_rule", lambda: vmap(lambda r: r.moveaxis(0, 1))(X[None]), lambda: vmap(lambda r: r.movedim(0, 1))(X[None])),
     ("no_forward_ad", lambda: jacfwd(lambda r: torch.cdist(r, X + 1))(X), lambda: jacrev(lambda r: torch.cdist(r, X + 1))(X)),
     ("no_derivative", lambda: grad(lambda a: sine(grad(lambda r: torch.cdist(r, X + 1).sum())(a)))(X), lambda: grad(lambda a: sine(grad(lambda r: (r[:, None] - X - 1).norm(dim=-1).sum())(a)))(X)),
+    ("compiler", lambda: torch.compile(lambda r: r.cos(), backend=broken_backend)(x), lambda: compiled(vmap(jacrev(jacrev(sine))))(X)),
     ("other", lambda: vmap(lambda r: r.resize_(2), in_dims=1)(X.clone()), lambda: torch.stack([column.clone().resize_(2) for column in X.T])),
     ("autograd_function", lambda: vmap(OldStyle.apply)(X)),
     ("autograd_function", lambda: vmap(WithoutRules.apply)(X)),

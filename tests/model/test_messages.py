@@ -29,6 +29,11 @@ def test_classify(message, cause, kernel):
         ("No rule. Please file us an issue. (Triggered internally at a.cpp:1.)", 400, "No rule."),
         ("Use others (e.g. Grad) here. More words follow.", 30, "Use others (e.g. Grad) here."),
         ("one sentence that is far too long", 20, "one sentence..."),
+        (
+            "E: RuntimeError when making fake tensor call Explanation: call_function <f at 0x1>(*(T(1),), **{}): got RuntimeError('No (way).') Developer debug context: x",
+            400,
+            "E: RuntimeError: No (way).",
+        ),
         ("", 400, ""),
     ],
 )
