@@ -111,7 +111,7 @@ def _leaves(values: Iterable[Value]) -> Iterator[Value]:
 
 def _signature(value: Value) -> str:
     if isinstance(value, TensorForm):
-        return f"{value.dtype}[{len(value.shape)}d]{_layout(value)}{' grad' if value.requires_grad else ''}"
+        return f"{value.dtype}[{len(value.shape)}d]{_qualities(value)}"
     if isinstance(value, Container):
         items = list(map(_signature, value.items))
         return _bracket(value, items if len(items) <= SHORT_LIST else [*sorted(set(items)), "..."])
@@ -124,15 +124,15 @@ def _signature(value: Value) -> str:
 
 def _describe(value: Value) -> str:
     if isinstance(value, TensorForm):
-        return f"{value.dtype}{list(value.shape)}{_layout(value)}"
+        return f"{value.dtype}{list(value.shape)}{_qualities(value)}"
     if isinstance(value, Container):
         more = ["..."] if len(value.items) > SHORT_LIST else []
         return _bracket(value, [*map(_describe, value.items[:SHORT_LIST]), *more])
     return value.name.replace("minus_", "-") if isinstance(value, Constant) else repr(value)
 
 
-def _layout(tensor: TensorForm) -> str:
-    return "" if tensor.layout == "contiguous" else f" {tensor.layout}"
+def _qualities(tensor: TensorForm) -> str:
+    return f" {tensor.layout}" * (tensor.layout != "contiguous") + " grad" * tensor.requires_grad
 
 
 def _bracket(value: Container, items: list[str]) -> str:

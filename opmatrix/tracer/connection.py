@@ -1,4 +1,4 @@
-"""Opening a usage database: its tables, its versions and its locks. docs/formats.md describes the tables."""
+"""Opening a usage database: its tables, its versions and its locks. docs/usage.md describes the tables."""
 
 import sqlite3
 from collections.abc import Iterator
