@@ -30,8 +30,8 @@ class Styled(NamedTuple):
     style: Style
 
 
-Text: TypeAlias = str | Code | Styled | tuple[str | Code | Styled, ...]
-"""One line. The parts of a tuple are joined with nothing between them."""
+Text: TypeAlias = str | Code | Styled | Sequence[str | Code | Styled]
+"""One line. The parts of a sequence are joined with nothing between them."""
 
 
 class Paragraph(NamedTuple):
@@ -109,7 +109,7 @@ def lines(*texts: Text) -> Section:
 def parts(text: Text | int) -> tuple[str | Code | Styled, ...]:
     if isinstance(text, str | Code | Styled):
         return (text,)
-    return (str(text),) if isinstance(text, int) else text
+    return (str(text),) if isinstance(text, int) else tuple(text)
 
 
 def plain(text: Text | int) -> str:
