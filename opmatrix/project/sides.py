@@ -12,7 +12,14 @@ from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import Build, Catalog, ProbeSettings
 from opmatrix.model.rule import CellRule, Evidence
-from opmatrix.model.snapshot import Snapshot, decode_snapshot, locate_snapshot, missing_shards
+from opmatrix.model.snapshot import (
+    Snapshot,
+    decode_snapshot,
+    load_shipped,
+    locate_snapshot,
+    missing_shards,
+    shipped_releases,
+)
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
 from opmatrix.model.verdict import Source, Verdict
 from opmatrix.project.inputs import chosen_ranking
@@ -39,6 +46,9 @@ class _SavedReport:
             row.name: {transform_named(name).column: cell for name, cell in row.cells.items()} for row in operators
         }
         self._variants = {row.name: row.variants for row in operators if row.variants is not None}
+        if document.method is None and build.release in shipped_releases():  # 0.1 did not list the variants
+            names = Names(load_shipped(build.release).catalog)
+            self._variants = {row: _variants(names, row) for row in self._cells}
         self.rows = set(self._cells)
         self.without_opinfo = {row.name for row in operators if not row.has_opinfo}
         self.columns = list(dict.fromkeys(name for cells in self._cells.values() for name in cells))
@@ -60,6 +70,10 @@ class _SavedReport:
                 f"{self.side.source} holds no run for {plural(exempt, 'exempt cell')}. Write it again to compare them."
             )
         return Compared(self.side, cells, self._variants)
+
+
+def _variants(names: Names, row: str) -> tuple[str, ...]:
+    return tuple(opinfo.variant for opinfo in names.opinfos(row))
 
 
 def _saved(cell: CellDocument) -> ComparedCell:
@@ -124,7 +138,7 @@ class _Measured:
             }
             for row in rows & self.rows
         }
-        return Compared(self.side, cells, {row: [opinfo.variant for opinfo in names.opinfos(row)] for row in cells})
+        return Compared(self.side, cells, {row: _variants(names, row) for row in cells})
 
 
 def diff_of(before: str, after: str, settings: Settings) -> tuple[Diff, Collection[str]]:

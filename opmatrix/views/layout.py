@@ -29,6 +29,15 @@ from opmatrix.views.page import (
 
 _Row = TypeVar("_Row")
 _LABEL_WIDTH = 9
+_HTML_HEAD = """<!doctype html>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 75rem; margin: auto; padding: 1rem; }
+table { border-collapse: collapse; display: block; overflow-x: auto; }
+th, td { border-bottom: 1px solid #ccc; padding: 0.25rem 0.6rem; text-align: left; vertical-align: top; }
+</style>
+"""
 # What would open a heading, a list or a rule at the start of a line of Markdown.
 _BLOCK_MARKER = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[#+=-]))")
 
@@ -104,7 +113,7 @@ def _text_table(columns: list[Column], rows: list[list[str]], terminal: Terminal
     align = "".join("r" if column.kind == "number" else "l" for column in columns)
     unbounded = terminal._replace(width=sys.maxsize, colour=False)
     if split and max(map(len, unbounded.table(header, rows, align).split("\n"))) > terminal.width:
-        left = _text_table(columns[:split], [row[:split] for row in rows], terminal)
+        left = _text_table(columns[:split], [row[:split] for row in rows], terminal, split // 2 + 1 if split > 4 else 0)
         right = _text_table([columns[0], *columns[split:]], [[row[0], *row[split:]] for row in rows], terminal)
         return f"{left}\n\n{right}"
     if columns[-1].kind != "detail":
@@ -174,16 +183,16 @@ def _markdown_table(columns: list[Column], rows: Sequence[Sequence[Text | int]])
     return "\n".join([head, f"| {rule} |", *body])
 
 
-def page_html(page: Page, limit: int = 0) -> str:
+def page_html(page: Page, limit: int = 0, level: int = 3) -> str:
     """A fragment with no styles of its own, as a notebook wants it."""
     from markdown_it import MarkdownIt
 
-    return str(MarkdownIt("commonmark").enable("table").render(page_markdown(page, limit, level=3)))
+    return str(MarkdownIt("commonmark").enable("table").render(page_markdown(page, limit, level)))
 
 
 def lay_out(page: Page, output_format: str | None, terminal: Terminal, limit: int = 0, level: int = 1) -> str:
     """`markdown`, a whole `html` document, or else text."""
     if output_format == "html":
         title = html.escape(one_line(plain(page.title)))
-        return f'<!doctype html>\n<meta charset="utf-8">\n<title>{title}</title>\n{page_html(page, limit)}'
+        return f"{_HTML_HEAD}<title>{title}</title>\n{page_html(page, limit, level=1)}"
     return page_markdown(page, limit, level) if output_format == "markdown" else page_text(page, terminal, limit)

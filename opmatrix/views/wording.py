@@ -1,5 +1,6 @@
 """The phrases that every view shares. All are plain text, for the view to escape."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from opmatrix.analysis.phrases import describe_basis as describe_basis
@@ -13,6 +14,7 @@ from opmatrix.model.verdict import Source, Support
 from opmatrix.system.text import percent, plural
 from opmatrix.views.page import Code
 
+_NOT_IN_THE_SNAPSHOT = "the snapshot lacks these runs; drop --snapshot to measure the installed torch."
 CAUSE_MEANINGS = {
     Cause.EXEMPT: "decided by an exemption",
     Cause.FACTORY: "a factory, with no tensor to transform",
@@ -73,10 +75,9 @@ def name_transforms(transforms: Sequence[str], columns: Collection[str]) -> str:
 
 def without_implied(transforms: Sequence[str]) -> list[str]:
     """A `fast_` column fails wherever its plain one does."""
-    parsed = map(transform_named, transforms)
-    return [
-        transform.name for transform in parsed if not (transform.forbids_fallback and transform.runner in transforms)
-    ]
+    parsed = list(map(transform_named, transforms))
+    plain = {transform.column for transform in parsed if not transform.forbids_fallback}
+    return [transform.name for transform in parsed if not (transform.forbids_fallback and transform.runner in plain)]
 
 
 def code_list(names: Sequence[str], most: int = 0) -> tuple[str | Code, ...]:
@@ -100,12 +101,11 @@ def describe_disagreement(cell: Cell) -> str:
 
 def advice_on_unknowns(matrix: Matrix) -> list[str]:
     """How to get an answer for the Unknown cells: a sentence for each of their causes."""
-    counts: dict[Cause, int] = {}
+    counts: Counter[tuple[Cause, str]] = Counter()
     for row in matrix.rows:
         for cell in row.cells.values():
+            cause = cell.verdict.cause
             if cell.verdict.support is Support.UNKNOWN and cell.verdict.source is Source.NONE:
-                counts[cell.verdict.cause] = counts.get(cell.verdict.cause, 0) + 1
-    return [
-        f"{plural(count, 'Unknown cell')} ({cause}): {remedy_for(cause, matrix.basis)}"
-        for cause, count in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0].value))
-    ]
+                not_run = cause is Cause.UNTESTED and cell.measurement is None and matrix.basis.evidence != "declared"
+                counts[cause, _NOT_IN_THE_SNAPSHOT if not_run else remedy_for(cause, matrix.basis)] += 1
+    return [f"{plural(count, 'Unknown cell')} ({cause}): {remedy}" for (cause, remedy), count in counts.most_common()]

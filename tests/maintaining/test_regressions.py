@@ -116,6 +116,15 @@ def test_a_report_of_the_first_release_is_compared(cli):
     assert "histc under fast_vmap: from No (fallback) to No (raises)." in result.stdout
 
 
+def test_a_report_of_the_first_release_takes_its_variants_from_the_shipped_one(cli, tmp_path, monkeypatch):
+    report = Path(__file__).parents[1] / "fixtures" / "formats" / "report-1.json"
+    write_snapshot(tmp_path / "2.99.0.json.gz", {"histc": {}})
+    monkeypatch.setattr("opmatrix.model.snapshot.SHIPPED", tmp_path)
+    after = {"histc": {"fast_vmap": failed(variant="area")}}
+    write_snapshot(Path("b.json"), after, version="3.0.0", opinfos=[opinfo("histc"), opinfo("histc", variant="area")])
+    assert cli("diff", report, "b.json", "--fail-on-regression").exit_code == 0
+
+
 def test_a_snapshot_of_a_few_operators_selects_those(as_json):
     whole = snapshot({name: {} for name in ("a", "b", "c", "gone")})
     save_snapshot(whole, Path("whole.json"))
