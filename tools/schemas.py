@@ -19,6 +19,7 @@ RECORDS = {
     "gaps": "opmatrix.analysis.gaps:Gaps",
     "audit": "opmatrix.analysis.audit:Audit",
     "diff": "opmatrix.analysis.diff:Diff",
+    "check": "opmatrix.checker.findings:CheckReport",
     "usage": "opmatrix.analysis.usage:Overview",
 }
 

@@ -6,8 +6,6 @@ exported alone, each with its own recorded arguments.
 
 import contextlib
 import copy
-import io
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -17,61 +15,46 @@ import torch
 from torch import Tensor, nn
 
 from opmatrix.checker.blame import operator_at
-from opmatrix.checker.events import Event, Run, watch
+from opmatrix.checker.calls import CallRecording, Origin, RecordedCall, signature
+from opmatrix.checker.checked import CheckedModel, Holder, Setup
+from opmatrix.checker.events import Event, WatchedRun, watch
 from opmatrix.checker.findings import Blocker
+from opmatrix.checker.invocation import Plan
+from opmatrix.checker.limits import EXPORT
+from opmatrix.checker.patching import quiet_compiler
 from opmatrix.checker.places import Places, enter
-from opmatrix.checker.recording import Call, Origin, Recorder, Recording, signature
-from opmatrix.checker.references import PLAIN_RUN, Judgement
+from opmatrix.checker.recording import Recorder
 from opmatrix.checker.replay import kernel_behind
-from opmatrix.checker.subject import Holder, Setup, Subject
-from opmatrix.engine.compare import compare
+from opmatrix.engine.judge import Judge
+from opmatrix.engine.judgement import Judgement, inconclusive
 from opmatrix.engine.nested import attributes, distinct_tensors, substituted, tensors_in
 from opmatrix.engine.observe import observe
+from opmatrix.engine.problem import Result
+from opmatrix.engine.steps import Export
+from opmatrix.internals.instruments import without_compiling
 from opmatrix.model.messages import brief
+from opmatrix.model.reasons import Reason
 from opmatrix.system.progress import progress
 
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """A failing export prints its partial graph, and logs the error that it is about to raise."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)
-
-
-def _export(module: nn.Module, args: Any, kwargs: Any, places: Places) -> Run:
-    with _quiet():
+def _export(module: nn.Module, args: Any, kwargs: Any, places: Places) -> WatchedRun:
+    with quiet_compiler():
         return watch(lambda: enter(torch.export.export, (module, tuple(args), kwargs), {"strict": False}), places)
 
 
-def run_export(subject: Subject, setup: Setup) -> Run:
-    subject.problem(setup, batched=False).reset()
-    with setup.entered():
-        return _export(subject.module, *subject.fresh_arguments(), subject.places)
+def run_export(checked: CheckedModel, setup: Setup) -> WatchedRun:
+    checked.invocation(setup).reset()
+    return _export(checked.module, *checked.fresh_arguments(), checked.places)
 
 
-def judge_export(subject: Subject, setup: Setup, program: Any) -> Judgement:
-    problem = subject.problem(setup, batched=False)
-
-    def plain() -> list[Tensor]:
-        return [each.detach().clone() for each in tensors_in(problem.run())]
-
-    expected = observe(plain).value
-    problem.reset()
-    args, kwargs = subject.fresh_arguments()
-    seen = observe(lambda: [each.detach().clone() for each in tensors_in(program.module()(*args, **kwargs))])
+def judge_export(checked: CheckedModel, setup: Setup, program: Any) -> Judgement:
+    invocation = checked.invocation(setup, Plan.named(EXPORT))
+    args, kwargs = checked.fresh_arguments()
+    seen = observe(lambda: tuple(tensor.detach().clone() for tensor in tensors_in(program.module()(*args, **kwargs))))
     if seen.error:
-        return Judgement(note=f"The exported program did not run, so values were not compared: {brief(seen.error)}")
-    comparison = compare(seen.value, expected)
-    if comparison.same:
-        return Judgement((PLAIN_RUN,))
-    if comparison.different and compare(observe(plain).value, expected).same:
-        return Judgement(miss=f"it gives {comparison.detail} (by {PLAIN_RUN})", certain=True)
-    return Judgement(note="Rounding or randomness may explain a difference from a plain run.")
+        return inconclusive(Reason.NO_REFERENCE, f"the exported program did not run: {brief(seen.error)}")
+    with quiet_compiler(), without_compiling():
+        return Judge()(Export().apply(invocation.plain(is_random=checked.is_random)), Result(seen.value))
 
 
 @dataclass(eq=False)
@@ -111,15 +94,15 @@ def _frozen(value: Any, copies: dict[int, Any]) -> Any:
     return substituted(value, tensors, [copies[id(each)] for each in tensors])
 
 
-def _export_error(call: Call) -> Event | None:
+def _export_error(call: RecordedCall) -> Event | None:
     holder = Holder(lambda *tensors: tensors_in(call.invoke([each.clone() for each in tensors])), {})
     return None if observe(lambda: holder(*call.tensors)).error else _export(holder, call.tensors, {}, Places()).error
 
 
 class Descent:
-    def __init__(self, subject: Subject, setup: Setup) -> None:
-        self._subject = subject
-        self._problem = subject.problem(setup, batched=False)
+    def __init__(self, checked: CheckedModel, setup: Setup) -> None:
+        self._checked = checked
+        self._invocation = checked.invocation(setup)
         self._cleared: set[int] = set()
         """The recorded steps that some export got past."""
         self._events: list[tuple[Event, _ModuleCall]] = []
@@ -127,9 +110,9 @@ class Descent:
 
     def blockers(self, error: Event) -> list[Blocker]:
         root, recording = self._record()
-        subject = self._subject
+        checked = self._checked
         waiting = self._follow(
-            root, recording, lambda: _export(subject.module, *subject.fresh_arguments(), subject.places)
+            root, recording, lambda: _export(checked.module, *checked.fresh_arguments(), checked.places)
         )
         tried = set()
         with progress("Exporting submodules", sum(1 for _ in root.descendants())) as advance:
@@ -143,12 +126,12 @@ class Descent:
         self.exports[""] = False
         found = [self._blocker(error, root, recording, observed=True)]
         found += [self._blocker(event, call, recording, observed=False) for event, call in self._events]
-        return found + self._replayed(recording, {(each.module, each.where) for each in found})
+        return found + self._replayed(recording, {(blocker.module, blocker.where) for blocker in found})
 
-    def _record(self) -> tuple[_ModuleCall, Recording]:
-        recorder = Recorder(self._subject)
+    def _record(self) -> tuple[_ModuleCall, CallRecording]:
+        recorder = Recorder(self._checked)
         steps = recorder.recording.steps
-        stack = [_ModuleCall(self._subject.target)]
+        stack = [_ModuleCall(self._checked.target)]
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
             copies: dict[int, Any] = {}
@@ -169,35 +152,35 @@ class Descent:
 
         # `record` restores the model first, which would remove hooks that were added before it.
         def function(tensors: list[Tensor]) -> Any:
-            with _hooks(list(self._subject.places.modules.values()), before, after):
-                return self._problem.function(tensors)
+            with _hooks(list(self._checked.places.modules.values()), before, after):
+                return self._invocation.function(tensors)
 
-        recording = recorder.record(replace(self._problem, function=function))
+        recording = recorder.record(replace(self._invocation, function=function))
         stack[0].last_step = len(steps)
         return stack[0], recording
 
-    def _alone(self, call: _ModuleCall, recording: Recording) -> list[_ModuleCall]:
+    def _alone(self, call: _ModuleCall, recording: CallRecording) -> list[_ModuleCall]:
         """Export one call. Only its tensors become inputs and outputs, so no type that holds them can be at fault."""
         held = distinct_tensors(call.arguments)
         inputs = [each.clone() for each in held if id(each) not in call.constants]
-        known = {id(each): (each.tolist(), each.dtype) for each in held if id(each) in call.constants}
+        known = {id(each): (each.tolist(), each.dtype, each.device) for each in held if id(each) in call.constants}
 
         def function(*tensors: Tensor) -> list[Tensor]:
             given = iter(tensors)
-            values = [
-                torch.tensor(known[id(each)][0], dtype=known[id(each)][1]) if id(each) in known else next(given)
-                for each in held
-            ]
+            constants = {
+                key: torch.tensor(value, dtype=dtype, device=device) for key, (value, dtype, device) in known.items()
+            }
+            values = [constants[id(tensor)] if id(tensor) in constants else next(given) for tensor in held]
             args, kwargs = substituted(call.arguments, held, values)
             return tensors_in(call.module(*args, **kwargs))
 
         holder = Holder(function, {"": call.module})
         outer = _ModuleCall(holder, first_step=call.first_step, last_step=call.last_step, children=[call])
-        waiting = self._follow(outer, recording, lambda: _export(holder, inputs, {}, self._subject.places), alone=True)
+        waiting = self._follow(outer, recording, lambda: _export(holder, inputs, {}, self._checked.places), alone=True)
         return call.children if call in waiting else waiting
 
     def _follow(
-        self, outer: _ModuleCall, recording: Recording, export: Callable[[], Run], alone: bool = False
+        self, outer: _ModuleCall, recording: CallRecording, export: Callable[[], WatchedRun], alone: bool = False
     ) -> list[_ModuleCall]:
         """Export with hooks that tell how far it got, and return the outermost calls that it did not reach."""
         calls = list(outer.descendants())
@@ -212,7 +195,7 @@ class Descent:
             while running and running.pop()[0] != id(module):
                 pass
 
-        self._problem.reset()
+        self._invocation.reset()
         with _hooks([call.module for call in calls], before, after):
             error = export().error
         numbers: Counter[int] = Counter()
@@ -223,7 +206,7 @@ class Descent:
                 unreached.append(call)
                 continue
             fails = error is not None and (id(call.module), numbers[id(call.module)]) in running
-            name = self._subject.places.name_of(call.module)
+            name = self._checked.places.name_of(call.module)
             if name is not None:
                 self.exports[name] = self.exports.get(name, True) and not fails
             if fails:
@@ -239,24 +222,30 @@ class Descent:
         lost = {id(each) for call in unreached for each in call.children}
         return [call for call in unreached if id(call) not in lost and call.first_step not in self._cleared]
 
-    def _blocker(self, event: Event, call: _ModuleCall, recording: Recording, observed: bool) -> Blocker:
-        site = event.trail.site if event.trail.site.where else self._subject.places.definition(call.module)
+    def _blocker(self, event: Event, call: _ModuleCall, recording: CallRecording, observed: bool) -> Blocker:
+        site = event.trail.site if event.trail.site.where else self._checked.places.definition(call.module)
         operator = operator_at(event, recording)
         same = (each for each, place in recording.steps if place == site and each.operator == operator)
         behind = next(same, None)
-        return event.blocker(site, operator, observed, kernel_behind(behind, event.cause) if behind else None)
+        return event.blocker(
+            self._checked.places, EXPORT, site, operator, observed, behind and kernel_behind(behind, event.cause)
+        )
 
-    def _replayed(self, recording: Recording, blamed: set[Any]) -> list[Blocker]:
+    def _replayed(self, recording: CallRecording, blamed: set[Any]) -> list[Blocker]:
         """Later blockers in a forward that failed: values handed to Python, and operators from outside torch."""
-        errors: dict[Call, Event | None] = {}
+        errors: dict[RecordedCall, Event | None] = {}
         found = []
         for step, (call, site) in enumerate(recording.steps):
             doubtful = not call.returns_tensors or call.custom or (call.operator or "").startswith("ops.")
             varies = any(origin & Origin.VARIABLE for origin in call.origins)
-            if not doubtful or not varies or step in self._cleared or site in blamed:
+            if not doubtful or not varies or step in self._cleared or (site.module, site.where) in blamed:
                 continue
             if call not in errors:
                 errors[call] = _export_error(call)
             if error := errors[call]:
-                found.append(error.blocker(site, call.operator, False, kernel_behind(call, error.cause)))
+                found.append(
+                    error.blocker(
+                        self._checked.places, EXPORT, site, call.operator, False, kernel_behind(call, error.cause)
+                    )
+                )
         return found

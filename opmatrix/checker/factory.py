@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import linecache
 import os
 import sys
 import traceback
@@ -71,7 +72,7 @@ class Loader:
         with _reporting(f"calling {spec}", f" A factory takes no arguments. {_RETURNS}"):
             made = factory()
         if not isinstance(made, tuple | list) or len(made) not in (2, 3) or not callable(made[0]):
-            kinds = f"({', '.join(type(each).__name__ for each in made[:5])})" if isinstance(made, tuple) else ""
+            kinds = f"({', '.join(type(part).__name__ for part in made[:5])})" if isinstance(made, tuple) else ""
             raise OpmatrixError(f"{spec} returned {kinds or type(made).__name__}. {_RETURNS}")
         if len(made) == 2 and isinstance(made[1], Mapping):
             raise OpmatrixError(f"{spec} returned a dict as args. For keywords, return (callable, (), kwargs).")
@@ -101,6 +102,7 @@ def _run_file(path: Path) -> ModuleType:
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "_checked_file"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = file
+    linecache.cache[file] = (len(text), None, unix_lines(text).split("\n"), file)  # it cannot read UTF-16 by itself
     sys.path.insert(0, os.path.dirname(file))
     with _reporting(f"running {path}"):
         exec(compile(unix_lines(text), file, "exec", dont_inherit=True), vars(module))

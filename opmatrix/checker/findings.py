@@ -1,13 +1,17 @@
 """What `check` returns. These records are also its JSON format."""
 
+import sys
 from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
 
+from opmatrix.checker.render import report_page
 from opmatrix.model.causes import Cause
 from opmatrix.system.errors import OpmatrixError, did_you_mean
+from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
+from opmatrix.views.layout import page_html, page_markdown, page_text
 
 Outcome = Literal["works", "fallback", "raises", "wrong"]
 OUTCOMES_BEST_FIRST: tuple[Outcome, ...] = ("works", "fallback", "raises", "wrong")
@@ -34,6 +38,14 @@ class Blocker(Struct, frozen=True):
     backward: bool
     message: str
     modules: tuple[str, ...] = ()
+    source: str = ""
+    """The code at `where`."""
+    called_from: str | None = None
+    """When `where` is in an installed library: the user's own line that led there."""
+    called_from_source: str = ""
+    advice: tuple[str, ...] = ()
+    """What to try. Unlike a fix, it was not run on this model."""
+    advice_code: str = ""
 
 
 class Fix(Struct, frozen=True):
@@ -48,6 +60,24 @@ class Fix(Struct, frozen=True):
     breaks: tuple[str, ...]
     changes: tuple[str, ...]
     """What the model does differently with it."""
+    changes_meaning: bool = False
+    """Whether the model computes something else with it. Such fixes come last."""
+    rules: tuple[str, ...] = ()
+    """The rules of `opmatrix.polyfill` that it needs."""
+    remaining: dict[str, tuple[Blocker, ...]] = {}
+    """For each transform that still does not simply work, its blockers."""
+    removes: dict[str, int] = {}
+    """For each transform whose outcome stays the same, how many of its blockers are gone."""
+
+
+class FallbackCost(Struct, frozen=True):
+    """Wall time of one run, in seconds."""
+
+    seconds: float
+    loop_seconds: float | None
+    """Of a Python loop in place of the batching, scaled up from its first iterations."""
+    fixed_seconds: float | None = None
+    """With the first fix under which the transform works."""
 
 
 class TransformResult(Struct, frozen=True):
@@ -57,6 +87,7 @@ class TransformResult(Struct, frozen=True):
     compared_with: tuple[str, ...] = ()
     """The references that the values agreed with. Empty when they were not compared; `notes` then says why."""
     notes: tuple[str, ...] = ()
+    cost: FallbackCost | None = None
 
 
 class Submodule(Struct, frozen=True):
@@ -93,6 +124,12 @@ class CheckReport(Struct, frozen=True, kw_only=True):
         allowed = ("works",) if strict else ("works", "fallback")
         return all(result.outcome in allowed for result in self.results.values())
 
+    def __bool__(self) -> bool:
+        """`passed()`. A failing report also prints itself to stderr, since `assert` would not show it."""
+        if not self.passed():
+            print(self, file=sys.stderr)
+        return self.passed()
+
     def submodule(self, name: str) -> Submodule:
         nodes = {node.name: node for node in self.tree.walk()}
         if name not in nodes:
@@ -103,14 +140,13 @@ class CheckReport(Struct, frozen=True, kw_only=True):
         return json_text(self)
 
     def to_markdown(self) -> str:
-        from opmatrix.checker.render import as_markdown
-
-        return as_markdown(self)
+        return page_markdown(report_page(self))
 
     def __str__(self) -> str:
-        from opmatrix.checker.render import as_text
+        return page_text(report_page(self), Terminal()).rstrip("\n")
 
-        return as_text(self)
+    def _repr_html_(self) -> str:
+        return page_html(report_page(self))
 
     __repr__ = __str__
-    _repr_markdown_ = to_markdown  # for notebooks
+    _repr_markdown_ = to_markdown

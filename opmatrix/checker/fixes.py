@@ -1,106 +1,178 @@
 """The search for fixes. Each remedy is tried against what blocks the model once the earlier ones are in place."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Iterator, Mapping
 from functools import reduce
+from typing import NamedTuple
 
-from opmatrix.checker.events import merged
-from opmatrix.checker.findings import OUTCOMES_BEST_FIRST, Blocker, Fix, Outcome, TransformResult
-from opmatrix.checker.remedies import Remedy, as_code, remedies_for
-from opmatrix.checker.session import Session
-from opmatrix.checker.subject import Setup, Subject
-from opmatrix.checker.transforms import EXPORT
+import torch
+
+from opmatrix.checker.checking import TransformChecker
+from opmatrix.checker.findings import OUTCOMES_BEST_FIRST, Fix, TransformResult
+from opmatrix.checker.remedies import POLYFILL, Remedy, as_code, remedies_for
+from opmatrix.model.transforms import Step, transform_named
 from opmatrix.system.progress import progress
 
 MAX_TRIALS = 40
 _rank = OUTCOMES_BEST_FIRST.index
 
+Results = Mapping[str, TransformResult]
 
-@dataclass
-class _Trial:
+
+class _Trial(NamedTuple):
     remedies: list[Remedy]
-    setup: Setup
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
-    blockers: list[Blocker] = field(default_factory=list)
+    checker: TransformChecker
+    results: Results
 
     @property
     def key(self) -> frozenset[tuple[str, str]]:
-        return frozenset((remedy.name, remedy.code.statements) for remedy in self.remedies)
+        return _key(self.remedies)
+
+    @property
+    def changes_meaning(self) -> bool:
+        return any(remedy.changes_meaning for remedy in self.remedies)
 
 
-def find_fixes(subject: Subject, setup: Setup, results: Mapping[str, TransformResult]) -> list[Fix]:
-    """The fixes that help some transform, best first, less those that a part of them does as well as."""
-    before = {name: result.outcome for name, result in results.items()}
-    start = _Trial([], setup, before, [blocker for result in results.values() for blocker in result.blockers])
-    # Export is slow, so the search runs it only where a remedy has a chance with it.
-    hopeless = EXPORT in results and not _extensions(subject, setup, start, results[EXPORT].blockers)
-    searched = [name for name in results if name != EXPORT or not hopeless]
+def _key(remedies: list[Remedy]) -> frozenset[tuple[str, str]]:
+    return frozenset((remedy.name, remedy.code.statements) for remedy in remedies)
+
+
+def find_fixes(checker: TransformChecker, results: Results) -> list[tuple[Fix, TransformChecker]]:
+    """The fixes that remove some blocker, best first, each with the checker that has it in place."""
+    start = _Trial([], checker, results)
+    # The search compares values only where that is the point. Otherwise only its winners are judged.
+    judged = any(result.outcome == "wrong" for result in results.values())
+    trials = _useful(_search(start, judged))
+    confirmed = []
+    with progress("Confirming fixes", len(trials)) as advance:
+        for trial in trials:
+            confirmed.append(trial._replace(results=_results(start, trial.checker, judged=True, export=True)))
+            advance()
+    useful = _useful([start, *confirmed])
+    best = [trial for trial in useful if not any(_supersedes(other, trial) for other in useful)]
+    return sorted(((_as_fix(trial, start, judged), trial.checker) for trial in best), key=lambda pair: _order(pair[0]))
+
+
+def _order(fix: Fix) -> tuple[int, ...]:
+    """Between equals, torch's own switches come before a dependency on opmatrix."""
+    left = sum(map(len, fix.remaining.values()))
+    return fix.changes_meaning, sum(map(_rank, fix.outcomes.values())), left, bool(fix.rules), len(fix.remedies)
+
+
+def _search(start: _Trial, judged: bool) -> list[_Trial]:
     trials = {start.key: start}
-    level = [start]
-    while level:
-        wider = (each for trial in level for each in _extensions(subject, setup, trial, trial.blockers))
-        level = list({each.key: each for each in wider if each.key not in trials}.values())[: MAX_TRIALS - len(trials)]
-        with progress("Trying fixes", len(level) * len(searched)) as advance:
-            for trial in level:
-                trials[trial.key] = trial
-                session = Session(subject, trial.setup)
-                trial.outcomes = dict(before)
-                for name in searched:
-                    run = session.run(name)
-                    trial.outcomes[name] = run.outcome
-                    trial.blockers += merged(each.blocker(each.trail.site, None, True) for each in run.events)
-                    advance()
-    # These runs compared no values, so where a result was wrong only the full check can tell.
-    any_wrong = "wrong" in before.values()
-    promising = [trial for trial in trials.values() if trial.remedies] if any_wrong else _useful(list(trials.values()))
-    with progress("Confirming fixes", len(promising) * len(results)) as advance:
-        for trial in promising:
-            session = Session(subject, trial.setup)
-            for name in results:
-                trial.outcomes[name] = session.result(name, blame=False).outcome
+    # Export is slow, so the search runs it only where a remedy has a chance with it.
+    export = any(_extensions(start._replace(results={"export": start.results.get("export", TransformResult("works"))})))
+    pending = [(start, remedies) for remedies in _extensions(start)]
+    failing = [name for name, result in start.results.items() if result.blockers and name != "export"]
+    if failing and not start.checker.setup.rules and hasattr(torch.library, "get_kernel"):
+        pending.append((start, [POLYFILL]))
+    while level := pending[: MAX_TRIALS - len(trials)]:
+        pending = []
+        with progress("Trying fixes", len(level)) as advance:
+            for parent, remedies in level:
+                key = _key(remedies)
+                if key not in trials and not any(part.key < key and _solves(part) for part in trials.values()):
+                    setup = reduce(lambda setup, remedy: remedy.apply(setup), remedies, start.checker.setup)
+                    checker = start.checker.with_setup(setup)
+                    trial = trials[key] = _Trial(remedies, checker, _results(start, checker, judged, export))
+                    # These two lead on to stronger forms of themselves even where they changed nothing.
+                    leads_on = remedies[-1] is POLYFILL or remedies[-1].group == "randomness"
+                    if leads_on or _obstacles(trial.results) != _obstacles(parent.results):
+                        pending += [(trial, wider) for wider in _extensions(trial) if _key(wider) not in trials]
                 advance()
-    fixes = [_as_fix(trial, before) for trial in _useful([start, *promising])]
-    return sorted(fixes, key=lambda fix: (sum(map(_rank, fix.outcomes.values())), len(fix.remedies)))
+    return list(trials.values())
 
 
-def _extensions(subject: Subject, base: Setup, trial: _Trial, blockers: Iterable[Blocker]) -> list[_Trial]:
-    jacobians = bool(trial.outcomes.keys() & {"jacfwd", "hessian"})
-    subject.state.restore()
-    found = []
-    for blocker in blockers:
-        for remedy in remedies_for(blocker, subject, trial.setup, jacobians):
-            remedies = [*(each for each in trial.remedies if each.group != remedy.group), remedy]
-            found.append(_Trial(remedies, reduce(lambda setup, each: each.apply(setup), remedies, base)))
-    return found
+def _results(start: _Trial, checker: TransformChecker, judged: bool, export: bool) -> Results:
+    setup, base = checker.setup, start.checker.setup
+    export = export and (setup.prepare, setup.contexts) != (base.prepare, base.contexts)
+    results = dict(start.results)
+    for name, before in start.results.items():
+        if name != "export":
+            results[name] = checker.result(name, judged)
+        elif export and checker.export_outcome() != before.outcome:
+            results[name] = checker.result(name)
+    return results
 
 
-def _improves(old: Outcome, new: Outcome) -> bool:
-    return new in ("works", "fallback") and _rank(new) < _rank(old)
+def _extensions(trial: _Trial) -> Iterator[list[Remedy]]:
+    checked, setup = trial.checker.checked, trial.checker.setup
+    jacobians = any(Step.JACFWD in transform_named(name).steps for name in trial.results)
+    checked.state.restore()
+    for result in trial.results.values():
+        for blocker in result.blockers:
+            for remedy in remedies_for(blocker, checked, setup, jacobians):
+                yield [*(kept for kept in trial.remedies if kept.group != remedy.group), remedy]
+
+
+def _solves(trial: _Trial) -> bool:
+    return not trial.changes_meaning and not any(result.blockers for result in trial.results.values())
+
+
+def _obstacles(results: Results) -> object:
+    return {
+        name: {(blocker.operator, blocker.where, blocker.modules, blocker.message) for blocker in result.blockers}
+        for name, result in results.items()
+    }
+
+
+def _mends(old: TransformResult, new: TransformResult) -> bool:
+    return new.outcome in ("works", "fallback") and _rank(new.outcome) < _rank(old.outcome)
+
+
+def _removes(old: TransformResult, new: TransformResult) -> int:
+    return max(len(old.blockers) - len(new.blockers), 0) if old.outcome == new.outcome else 0
+
+
+def _improves(old: Results, new: Results) -> bool:
+    return any(_mends(old[name], new[name]) or _removes(old[name], new[name]) for name in old)
 
 
 def _useful(trials: list[_Trial]) -> list[_Trial]:
-    """The trials that improve something on each part of themselves. The first trial changes nothing."""
+    """The trials that improve on each part of themselves. The first trial changes nothing."""
     return [
         trial
         for trial in trials[1:]
-        if all(
-            any(_improves(part.outcomes[name], outcome) for name, outcome in trial.outcomes.items())
-            for part in trials
-            if part.key < trial.key
-        )
+        if all(_improves(part.results, trial.results) for part in trials if part.key < trial.key)
     ]
 
 
-def _as_fix(trial: _Trial, before: Mapping[str, Outcome]) -> Fix:
-    after = trial.outcomes
+def _supersedes(whole: _Trial, part: _Trial) -> bool:
+    no_worse = not _improves(whole.results, part.results) and whole.changes_meaning <= part.changes_meaning
+    return part.key < whole.key and no_worse
+
+
+def _needed_rules(trial: _Trial, start: _Trial, judged: bool) -> tuple[str, ...]:
+    """The rules that ran, less those without which the results are as good."""
+    setup = trial.checker.setup
+    if setup.rules == start.checker.setup.rules:
+        return ()
+    needed = list(trial.checker.rules_used)
+    for rule in needed.copy():
+        if rest := tuple(other for other in needed if other != rule):
+            checker = trial.checker.with_setup(dataclasses.replace(setup, rules=rest))
+            pairs = ((checker.result(name, judged), own) for name, own in trial.results.items() if name != "export")
+            if all(new.outcome == own.outcome and not _removes(new, own) for new, own in pairs):
+                needed.remove(rule)
+    return tuple(needed)
+
+
+def _as_fix(trial: _Trial, start: _Trial, judged: bool) -> Fix:
+    before, after = start.results, trial.results
     titles = [remedy.title for remedy in trial.remedies]
     title = " and ".join(filter(None, [", ".join(titles[:-1]), titles[-1]]))
+    drift = "" if trial.changes_meaning else trial.checker.difference_from(start.checker)
     return Fix(
         remedies=tuple(remedy.name for remedy in trial.remedies),
         title=title[0].upper() + title[1:],
         code=as_code(trial.remedies),
-        outcomes=after,
-        mends=tuple(name for name in after if _improves(before[name], after[name])),
-        breaks=tuple(name for name in after if _rank(after[name]) > _rank(before[name])),
-        changes=tuple(remedy.changes for remedy in trial.remedies),
+        outcomes={name: result.outcome for name, result in after.items()},
+        mends=tuple(name for name in after if _mends(before[name], after[name])),
+        breaks=tuple(name for name in after if _rank(after[name].outcome) > _rank(before[name].outcome)),
+        changes=(*(remedy.changes for remedy in trial.remedies), *filter(None, [drift])),
+        changes_meaning=trial.changes_meaning or bool(drift),
+        rules=_needed_rules(trial, start, judged),
+        remaining={name: result.blockers for name, result in after.items() if result.blockers},
+        removes={name: count for name in after if (count := _removes(before[name], after[name]))},
     )

@@ -1,6 +1,7 @@
 """From Python's stack to the submodule and the line to blame. Reading frames needs no hook, so it changes no run."""
 
 import inspect
+import linecache
 import os
 import sys
 import traceback
@@ -14,28 +15,39 @@ import torch
 from torch import nn
 
 from opmatrix.engine.naming import api_name
-from opmatrix.internals.instruments import is_backward_frame
+from opmatrix.internals.instruments import is_backward_frame, is_torch_func_frame
 from opmatrix.model.names import short_name
 from opmatrix.system.files import readable
+from opmatrix.system.text import one_line
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = tuple(os.path.join(_TORCH, "nn", folder) + os.sep for folder in ("modules", "utils"))
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
+_SOURCE_WIDTH = 200
 
 Frames = Iterable[tuple[FrameType, int]]
 """Frames with their current lines, innermost first."""
 
 
+class ModelExit(Exception):
+    """The user's code asked to end the process."""
+
+
 def enter(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call the user's code. Frames outside this one are never blamed."""
-    return function(*args, **kwargs)
+    try:
+        return function(*args, **kwargs)
+    except SystemExit as stop:
+        raise ModelExit(f"the model called exit({stop.code!r})") from stop
 
 
 class Site(NamedTuple):
     module: str | None = None
     where: str | None = None
+    caller: str | None = None
+    """The user's own line, when `where` is in an installed library."""
 
 
 class Trail(NamedTuple):
@@ -78,6 +90,27 @@ def _is_users(frame: FrameType) -> bool:
     return not file.startswith((_TORCH, _OWN, "<eval_with_key>", "<frozen"))
 
 
+def _is_installed(file: str) -> bool:
+    return any(f"{os.sep}{folder}{os.sep}" in file for folder in _INSTALLED)
+
+
+def is_own_file(file: str) -> bool:
+    """Whether the user wrote it: it is not part of torch, Python, opmatrix or an installed package."""
+    return not file.startswith((_TORCH, _OWN, _STANDARD_LIBRARY, "<eval_with_key>", "<frozen")) and not _is_installed(
+        file
+    )
+
+
+def is_torch_func_plumbing(function: Any, frames: Frames) -> bool:
+    """Whether a transform inside the user's code made this call for its own purposes."""
+    for frame, _ in frames:
+        if frame.f_code is enter.__code__ or _is_users(frame) or frame.f_code.co_filename.startswith(_LAYERS):
+            break
+        if is_torch_func_frame(frame.f_code.co_filename):
+            return not any(value is function for value in frame.f_locals.values())  # as in `grad(torch.sin)`
+    return False
+
+
 class Places:
     """The names of a model's submodules."""
 
@@ -86,12 +119,13 @@ class Places:
         self.modules: dict[str, nn.Module] = {}
         self._names: dict[int, str] = {}
         self._shown: dict[str, str] = {}
+        self._files: dict[str, str] = {}
 
     def adopt(self, root: nn.Module, name: str) -> None:
         """Name `root` and its submodules, unless they have names already."""
         if id(root) in self._names:
             return
-        unique = next(each for n in range(1, sys.maxsize) if (each := name + f"_{n}" * (n > 1)) not in self.modules)
+        unique = next(free for n in range(1, sys.maxsize) if (free := name + f"_{n}" * (n > 1)) not in self.modules)
         self.roots[unique] = root
         for path, module in root.named_modules(prefix=unique):
             if id(module) not in self._names:
@@ -103,7 +137,7 @@ class Places:
 
     def site(self, frames: Frames) -> Site:
         """The innermost submodule and line outside torch. Where there is none, that of torch's layer."""
-        module = where = in_layer = None
+        module = where = own = in_layer = None
         for frame, line in frames:
             code = frame.f_code
             if code is enter.__code__:
@@ -111,13 +145,14 @@ class Places:
             file = code.co_filename
             if module is None and code.co_argcount and code.co_varnames[0] == "self" and not file.startswith(_OWN):
                 module = self._names.get(id(frame.f_locals.get("self")))
-            if where is None and _is_users(frame):
-                where = self._line(file, line)
+            if own is None and _is_users(frame):
+                where = where or self._line(file, line)
+                own = None if _is_installed(file) else self._line(file, line)
             elif in_layer is None and file.startswith(_LAYERS) and not file.endswith(("module.py", "stateless.py")):
                 in_layer = self._line(file, line)
-            if module is not None and where is not None:
+            if module is not None and own is not None:
                 break
-        return Site(module, where or in_layer)
+        return Site(module, where or in_layer, None if own == where else own)
 
     def trail(self, frames: Frames) -> Trail:
         inside: list[tuple[FrameType, int]] = []
@@ -141,9 +176,18 @@ class Places:
         where = self._line(code.co_filename, code.co_firstlineno) if code else None
         return Site(self.name_of(function) if is_module else None, where)
 
+    def source(self, where: str | None) -> str:
+        """The code on a line that this object named."""
+        shown, _, line = (where or "").rpartition(":")
+        if shown not in self._files:
+            return ""
+        linecache.checkcache(self._files[shown])
+        return one_line(readable(linecache.getline(self._files[shown], int(line))))[:_SOURCE_WIDTH]
+
     def _line(self, file: str, line: int) -> str:
         if file not in self._shown:
             self._shown[file] = readable(_shortened(Path(file)))
+            self._files[self._shown[file]] = file
         return f"{self._shown[file]}:{line}"
 
 

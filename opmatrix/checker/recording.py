@@ -3,115 +3,93 @@
 import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from enum import IntFlag
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
-from opmatrix.checker.places import Site, live_frames, operator_name
-from opmatrix.checker.problem import Problem
-from opmatrix.checker.subject import Subject
-from opmatrix.engine.compare import is_inexact
+from opmatrix.checker.calls import CallRecording, Origin, RecordedCall, signature, stand_in
+from opmatrix.checker.checked import CheckedModel
+from opmatrix.checker.invocation import Invocation
+from opmatrix.checker.patching import before_method
+from opmatrix.checker.places import is_torch_func_plumbing, live_frames, operator_name
+from opmatrix.engine.deliberate import call_name, seeing_custom_functions
 from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in
-from opmatrix.internals.instruments import storage_key
+from opmatrix.internals.instruments import (
+    BATCH_REDUCTIONS,
+    active_derivatives,
+    is_transform_wrapper,
+    outside_transforms,
+    storage_key,
+    unwrapped,
+    without_compiling,
+)
 
 _METADATA = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "storage_offset", "__len__"}
 _METADATA |= {"is_contiguous", "is_floating_point", "is_complex", "get_device", "__hash__", "_set_grad_enabled"}
 _TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
-_LEAVE_THE_GRAPH = {"detach", "detach_", "data", "item", "tolist", "numpy", "__float__", "__array__", "__deepcopy__"}
-_LEAVE_THE_GRAPH |= {"tensor", "new_tensor", "requires_grad_", "register_hook"}
 # A whole layer behind one call, in which several things may be to blame.
 _LAYERS = (nn.functional.multi_head_attention_forward,)
-
-
-class Origin(IntFlag):
-    NONE = 0
-    BATCHED = 1
-    TANGENT = 2
-    """Forward mode follows it."""
-    GRADIENT = 4
-    """Reverse mode follows it."""
-    CAPTURED = 8
-    """It existed before the call, or is a view of what did."""
-    VARIABLE = 16
-    """It depends on an argument, a parameter or captured state."""
-
-
 _INHERITED = Origin.BATCHED | Origin.TANGENT | Origin.VARIABLE
+_CHECKPOINT = "utils.checkpoint.checkpoint"
 
 
-@dataclass(eq=False)
-class Call:
-    """A function with copies of its arguments. Calls that differ only in their tensors' values share one."""
-
-    function: Callable[..., Any]
-    operator: str | None
-    arguments: tuple[Any, Any]
-    tensors: list[Tensor]
-    origins: list[Origin]
-    grad_enabled: bool
-    custom: bool
-    """An `autograd.Function`."""
-    returns_tensors: bool = True
-
-    def invoke(self, tensors: list[Tensor]) -> Any:
-        args, kwargs = substituted(self.arguments, self.tensors, tensors)
-        with torch.set_grad_enabled(self.grad_enabled):
-            result = self.function(*args, **kwargs)
-        return args[0] if result is None and args else result  # `__setitem__` returns nothing
+def _checkpointed(tensor: Tensor) -> Any:
+    return checkpoint(torch.sin, tensor, use_reentrant=False)
 
 
-@dataclass
-class Recording:
-    steps: list[tuple[Call, Site]] = field(default_factory=list)
-    error: Exception | None = None
-    bends_gradients: Site | None = None
-    """The first place where autograd is told not to follow the function, as by `detach`."""
-    pauses_autograd: bool = False
-    """Whether there is a `no_grad` block that forward mode passes through and reverse mode does not."""
+def _with_saved_tensor_hooks(tensor: Tensor) -> Tensor:
+    with saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        return tensor.sin()
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, subject: Subject, every_value: bool = False) -> None:
+    def __init__(self, checked: CheckedModel, every_value: bool = False) -> None:
         super().__init__()
-        self.recording = Recording()
-        self._subject = subject
+        self.recording = CallRecording()
+        self._checked = checked
         self._every_value = every_value
-        self._calls: dict[Any, Call] = {}
-        self._origins: dict[int, Origin] = {}
-        self._alive: list[Tensor] = []  # or a new tensor could get the key of a dead one
-        self._outside_autograd: set[int] = set()
+        self._calls: dict[Any, RecordedCall] = {}
+        self._origins: dict[object, Origin] = {}
+        self._parameters = {storage_key(parameter) for parameter in checked.module.parameters()}
+        self._outside_autograd: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._temporary_modules: list[nn.Module] = []
         self._busy = False
 
     def record(
-        self, problem: Problem, sample: int = 0, track: bool = True, dims: list[int | None] | None = None
-    ) -> Recording:
-        """Run `problem`, or one sample of it.
-
-        Without `track`, nothing requires a gradient, as under `jvp`. `dims` says which tensors count as batched.
-        """
-        one = problem.sample(sample)
-        one.reset()
-        tensors = [each.detach() for each in one.tensors]
-        for index, dim in enumerate(dims or problem.dims):
-            origin = Origin.VARIABLE | (Origin.NONE if dim is None else Origin.BATCHED)
-            if index in problem.wrt:
+        self, invocation: Invocation, sample: int = 0, track: bool = True, batched: set[int] | None = None
+    ) -> CallRecording:
+        """Run one sample. Without `track`, nothing requires a gradient, as under `jvp`."""
+        invocation.reset()
+        tensors = [tensor.detach() for tensor in invocation.sample(sample)]
+        batched = batched or invocation.batched
+        for index, tensor in enumerate(tensors):
+            origin = Origin.VARIABLE | (Origin.BATCHED if index in batched else Origin.NONE)
+            if index in invocation.wrt:
                 origin |= Origin.TANGENT
-                tensors[index] = tensors[index].requires_grad_(track).clone()
+                tensor.requires_grad_(track)
+            if index in invocation.written:
+                tensors[index] = tensor.clone()  # a leaf refuses to be written to
             self._mark(tensors[index], origin)
-        hook = nn.modules.module.register_module_forward_pre_hook(self._meet_module)
         try:
-            with warnings.catch_warnings(), self._seeing_custom_functions(), self:
+            with (
+                warnings.catch_warnings(),
+                without_compiling(),
+                nn.modules.module.register_module_forward_pre_hook(self._meet_module),
+                before_method(nn.Module, "__init__", self._temporary_modules.append),
+                before_method(saved_tensors_hooks, "__enter__", self._meet_saved_tensor_hooks),
+                seeing_custom_functions(self._meet_custom_function),
+                self,
+            ):
                 warnings.simplefilter("ignore")
-                one.function(tensors)
+                invocation.function(tensors)
         except Exception as error:
             self.recording.error = error
-        finally:
-            hook.remove()
         return self.recording
 
     @contextlib.contextmanager
@@ -127,8 +105,12 @@ class Recorder(TorchFunctionMode):
         if key not in self._origins:
             self._mark(tensor, Origin.CAPTURED | Origin.VARIABLE)
         origin = self._origins[key]
-        if origin & Origin.CAPTURED and not tensor.grad_fn:
-            self._subject.state.watch_tensor(tensor)
+        with outside_transforms():
+            if is_transform_wrapper(tensor):
+                origin |= Origin.INNER if active_derivatives([tensor]) else Origin.NONE
+                tensor = unwrapped(tensor)
+            if origin & Origin.CAPTURED and not tensor.grad_fn:
+                self._checked.state.watch_tensor(tensor)
         if origin & Origin.TANGENT and tensor.requires_grad:
             return origin | Origin.GRADIENT
         return origin if id(tensor) in self._outside_autograd else origin & ~Origin.TANGENT
@@ -136,23 +118,40 @@ class Recorder(TorchFunctionMode):
     def _mark(self, tensor: Tensor, origin: Origin) -> None:
         key = storage_key(tensor)
         self._origins[key] = self._origins.get(key, Origin.NONE) | origin
-        self._alive.append(tensor)
 
     def _meet_module(self, module: nn.Module, args: Any) -> None:
         """A module that the search of closures and globals did not find."""
-        if self._subject.places.name_of(module) is None and not type(module).__module__.startswith(__package__):
-            with self.paused():
-                self._subject.places.adopt(module, type(module).__name__)
-                self._subject.state.watch(module)
+        places = self._checked.places
+        if places.name_of(module) is not None or type(module).__module__.startswith(__package__):
+            return
+        if not any(module is temporary for temporary in self._temporary_modules):  # such as `nn.MSELoss()(y, target)`
+            with self.paused(), outside_transforms():
+                places.adopt(module, type(module).__name__)
+                self._checked.state.watch(module)
+
+    def _meet_saved_tensor_hooks(self, hooks: object) -> None:
+        """Reverse mode refuses the hooks themselves, so a small call with the same hooks stands in for the block."""
+        if self._busy:
+            return
+        trail = self._checked.places.trail(live_frames())
+        function = _checkpointed if trail.operator == _CHECKPOINT else _with_saved_tensor_hooks
+        if function not in self._calls:
+            with self.paused(), outside_transforms():
+                self._calls[function] = stand_in(function, trail.operator)
+        self.recording.steps.append((self._calls[function], trail.site))
+
+    def _meet_custom_function(self, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if self._busy:
+            return run()
+        return self._note(function.apply, f"{function.__name__}.apply", args, kwargs, run, custom=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            name = getattr(func.__self__, "__name__", "")
-            if name not in _TENSOR_PROPERTIES:
-                return func(*args, **kwargs)
-        if self._busy or name in _METADATA:
+        name = call_name(func)
+        is_metadata = (
+            name not in _TENSOR_PROPERTIES if getattr(func, "__name__", "") == "__get__" else name in _METADATA
+        )
+        if self._busy or is_metadata:
             return func(*args, **kwargs)
         if func in _LAYERS and hasattr(torch.overrides, "redispatch_function"):
             with self:
@@ -164,96 +163,48 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         with self.paused():
             tensors = distinct_tensors((args, kwargs))
-            origins = [self.origin(each) for each in tensors]
-            grad_enabled = custom or torch.is_grad_enabled()
-            key = (function, grad_enabled, signature((args, kwargs)), *origins)
-            call = None if self._every_value else self._calls.get(key)
-            if call is None:
-                copies = [each.detach().clone() for each in tensors]
-                arguments = substituted((args, kwargs), tensors, copies)
-                operator = name if custom else operator_name(function)
-                if name.startswith("_") and not name.endswith("__"):  # a public function may have called it
-                    operator = self._subject.places.trail(live_frames()).operator or operator
-                call = self._calls[key] = Call(function, operator, arguments, copies, origins, grad_enabled, custom)
-            site = self._subject.places.site(live_frames())
-            self.recording.steps.append((call, site))
+            origins = [self.origin(tensor) for tensor in tensors]
+            call = None
+            if custom or not is_torch_func_plumbing(function, live_frames()):
+                call = self._call(function, name, (args, kwargs), tensors, origins, custom)
+                self.recording.steps.append((call, self._checked.places.site(live_frames())))
             result = run()
             outputs = tensors_in(result)
-            call.returns_tensors = bool(outputs)
             inherited = functools.reduce(Origin.__or__, origins, Origin.NONE) & _INHERITED
+            if name in BATCH_REDUCTIONS:
+                inherited &= ~Origin.BATCHED
             for output in tensors[:1] if name == "__setitem__" else outputs:
                 # A view of one argument, such as `expand_as` makes, owes nothing to the others.
-                written = any(output is each for each in tensors) and (name.endswith("_") or "out" in kwargs)
+                written = any(output is tensor for tensor in tensors) and (name.endswith("_") or "out" in kwargs)
                 if written or storage_key(output) not in self._origins:
                     self._mark(output, inherited)
-            if inherited & Origin.TANGENT:
-                self._note_autograd(name, call, outputs, site)
+            if call:
+                call.returns_tensors = bool(outputs)
+                if not call.grad_enabled and name not in ("detach", "data"):  # forward mode passes through no_grad
+                    self._outside_autograd.update((id(output), output) for output in outputs)
             return result
 
-    def _note_autograd(self, name: str, call: Call, outputs: list[Tensor], site: Site) -> None:
-        followed = [each for each in outputs if is_inexact(each)]
-        pauses = bool(followed) and not call.grad_enabled and name not in _LEAVE_THE_GRAPH
-        if pauses:
-            self._outside_autograd.update(map(id, followed))
-            self._alive.extend(followed)
-            self.recording.pauses_autograd = True
-        kwargs = call.arguments[1]
-        rescales = kwargs.get("padding_idx") is not None or kwargs.get("scale_grad_by_freq")
-        has_statistics = len({each.requires_grad for each in followed}) > 1  # outputs that have no derivative
-        if (
-            pauses
-            or rescales
-            or has_statistics
-            or call.custom
-            or name in _LEAVE_THE_GRAPH
-            or name.startswith("fake_quantize")
-        ):
-            self.recording.bends_gradients = self.recording.bends_gradients or site
-
-    @contextlib.contextmanager
-    def _seeing_custom_functions(self) -> Iterator[None]:
-        """No mode sees `Function.apply`, and callers keep bound copies of it. But `forward` is looked up anew."""
-        classes = list(dict.fromkeys(_subclasses(torch.autograd.Function)))
-        own = [vars(each).get("forward") for each in classes]
-        replacements = [staticmethod(self._noting_forward(each, each.forward)) for each in classes]
-        try:
-            for each, replacement in zip(classes, replacements, strict=True):
-                each.forward = replacement
-            yield
-        finally:
-            for each, original in zip(classes, own, strict=True):
-                if original is not None:
-                    each.forward = original
-                elif "forward" in vars(each):
-                    del each.forward
-
-    def _noting_forward(self, function: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(forward)
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            if self._busy:
-                return forward(*args, **kwargs)
-            given = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
-            name = f"{function.__name__}.apply"
-            return self._note(function.apply, name, given, kwargs, lambda: forward(*args, **kwargs), custom=True)
-
-        return noting
-
-
-def _subclasses(base: Any) -> Iterator[Any]:
-    for each in base.__subclasses__():
-        yield each
-        yield from _subclasses(each)
-
-
-def signature(value: Any) -> Any:
-    """Equal for arguments that differ only in the values of their tensors."""
-    if isinstance(value, Tensor):
-        strided = value.layout == torch.strided and not value.is_nested
-        return (value.shape, value.stride(), value.dtype, value.device) if strided else id(value)
-    if isinstance(value, tuple | list):
-        return tuple(map(signature, value))
-    if isinstance(value, dict):
-        return tuple((key, signature(each)) for key, each in value.items())
-    if isinstance(value, slice):
-        return (slice, *map(signature, (value.start, value.stop, value.step)))
-    return (type(value), value) if isinstance(value, int | float | str | torch.device) else id(value)
+    def _call(
+        self, function: Any, name: str, arguments: Any, tensors: list[Tensor], origins: list[Origin], custom: bool
+    ) -> RecordedCall:
+        grad_enabled = custom or torch.is_grad_enabled()
+        inner_steps = active_derivatives(tensors)
+        kinds = {tensor.device.type for tensor in tensors}
+        autocast = tuple(
+            (kind, torch.get_autocast_dtype(kind))
+            for kind in kinds
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        )
+        key = (function, grad_enabled, inner_steps, autocast, signature(arguments), *origins)
+        if self._every_value or key not in self._calls:
+            with outside_transforms():
+                plain = [unwrapped(tensor).detach() for tensor in tensors]
+                copies = [tensor if storage_key(tensor) in self._parameters else tensor.clone() for tensor in plain]
+            operator = name if custom else operator_name(function)
+            if name.startswith("_") and not name.endswith("__"):  # a public function may have called it
+                operator = self._checked.places.trail(live_frames()).operator or operator
+            arguments = substituted(arguments, tensors, copies)
+            self._calls[key] = RecordedCall(
+                function, operator, arguments, copies, origins, grad_enabled, custom, inner_steps, autocast
+            )
+        return self._calls[key]

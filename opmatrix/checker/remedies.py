@@ -1,16 +1,20 @@
 """The changes that `check` knows to try: when each is worth it, how it is applied, and the code that does the same."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from opmatrix.checker.checked import CheckedModel, Setup
 from opmatrix.checker.findings import Blocker
-from opmatrix.checker.subject import Setup, Subject
-from opmatrix.internals.instruments import BATCH_NORM_CLASS, is_batch_norm
+from opmatrix.checker.patching import patched
+from opmatrix.internals.instruments import BATCH_NORM_CLASS, NOISE_FUNCTION, is_batch_norm, set_backend_flag
+from opmatrix.model.advice import advise
+from opmatrix.model.causes import Cause
 
 _PASS_BUFFERS = """\
 buffers = {{name: buffer for name, buffer in {model}.named_buffers() if name.rpartition(".")[2] in {names}}}
@@ -25,9 +29,16 @@ _RANDOMNESS = """\
 vmap = functools.partial(torch.func.vmap, randomness="{mode}")  # use this in place of torch.func.vmap"""
 _JACOBIAN_RANDOMNESS = """
 jacfwd = functools.partial(torch.func.jacfwd, randomness="same")  # the Hessian is jacfwd(torch.func.jacrev(f))"""
+_NORMAL_FAMILIES = ("normal", "multivariate_normal", "lowrank_multivariate_normal", "studentT")
+_NOISE = f"""\
+def standard_normal(shape, dtype, device):  # torch's own fills a tensor in place, which has no batch
+    return torch.randn(shape, dtype=dtype, device=device)
+
+for name in {_NORMAL_FAMILIES}:
+    getattr(torch.distributions, name).{NOISE_FUNCTION} = standard_normal"""
 
 
-class Code(NamedTuple):
+class Snippet(NamedTuple):
     statements: str = ""
     imports: str = ""
     context: str = ""
@@ -40,40 +51,83 @@ class Remedy:
     """Remedies of one group are alternatives."""
     title: str
     changes: str
-    code: Code
+    code: Snippet
     apply: Callable[[Setup], Setup]
+    changes_meaning: bool = False
 
 
 def _preparing(prepare: Callable[[nn.Module], object]) -> Callable[[Setup], Setup]:
     return lambda setup: replace(setup, prepare=(*setup.prepare, prepare))
 
 
+def _within(context: Callable[[], Any]) -> Callable[[Setup], Setup]:
+    return lambda setup: replace(setup, contexts=(*setup.contexts, context))
+
+
 def _randomness(mode: str, jacobians: bool) -> Remedy:
-    changes = "Each sample draws its own random numbers." if mode == "different" else "All samples share one draw."
-    code = Code(_RANDOMNESS.format(mode=mode) + _JACOBIAN_RANDOMNESS * jacobians, "import functools")
+    same = mode == "same"
+    changes = "Every sample gets the same noise." if same else "Each sample draws its own random numbers."
+    code = Snippet(_RANDOMNESS.format(mode=mode) + _JACOBIAN_RANDOMNESS * jacobians, "import functools")
     title = f'pass randomness="{mode}"'
-    return Remedy(f"randomness_{mode}", "randomness", title, changes, code, lambda old: replace(old, randomness=mode))
-
-
-def _math_attention() -> Remedy:
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
     return Remedy(
-        "math_attention",
-        "attention",
-        "use the math attention backend",
-        "Attention builds its whole score matrix, which takes more time and memory on long sequences.",
-        Code(imports="from torch.nn.attention import SDPBackend, sdpa_kernel", context="sdpa_kernel(SDPBackend.MATH)"),
-        lambda setup: replace(setup, contexts=(*setup.contexts, lambda: sdpa_kernel(SDPBackend.MATH))),
+        f"randomness_{mode}", "randomness", title, changes, code, lambda old: replace(old, randomness=mode), same
     )
 
 
+def _only_math_attention(model: nn.Module) -> None:
+    for backend in ("flash", "mem_efficient", "cudnn", "math"):
+        getattr(torch.backends.cuda, f"enable_{backend}_sdp")(backend == "math")
+
+
+@contextlib.contextmanager
+def _noise_out_of_place() -> Iterator[None]:
+    def standard_normal(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.randn(shape, dtype=dtype, device=device)
+
+    with contextlib.ExitStack() as stack:
+        for name in _NORMAL_FAMILIES:
+            stack.enter_context(patched(getattr(torch.distributions, name), NOISE_FUNCTION, standard_normal))
+        yield
+
+
+_NOISE_OUT_OF_PLACE = Remedy(
+    "noise_out_of_place",
+    "noise",
+    "draw the noise of rsample out of place",
+    "Normal distributions draw with torch.randn throughout the process.",
+    Snippet(_NOISE),
+    _within(_noise_out_of_place),
+)
+_MATH_ATTENTION = Remedy(
+    "math_attention",
+    "attention",
+    "use the math attention backend",
+    "Attention builds its whole score matrix, which takes more time and memory on long sequences.",
+    Snippet(imports="from torch.nn.attention import SDPBackend, sdpa_kernel", context="sdpa_kernel(SDPBackend.MATH)"),
+    _preparing(_only_math_attention),
+)
+POLYFILL = Remedy(
+    "polyfill",
+    "polyfill",
+    "use opmatrix.polyfill()",
+    "Under a transform, the rules run in place of torch's own code, which can take more memory.",
+    Snippet(imports="import opmatrix", context="opmatrix.polyfill()"),
+    lambda setup: replace(setup, rules=(*setup.rules, "default")),
+)
+_STATIC_BRANCHES = Remedy(
+    "static_branches",
+    "branches",
+    "turn on the polyfill rule static_branches",
+    "Under a transform torch.compiler.is_compiling() is true, so libraries skip checks that read tensors' values.",
+    Snippet(imports="import opmatrix", context='opmatrix.polyfill("default", "static_branches")'),
+    lambda setup: replace(setup, rules=(*setup.rules, "static_branches")),
+)
 _NO_FAST_PATH = Remedy(
     "no_fast_path",
     "fast path",
     "turn off the transformer fast path",
     "Transformer layers in eval mode run unfused, and slower, throughout the process.",
-    Code("torch.backends.mha.set_fastpath_enabled(False)"),
+    Snippet("torch.backends.mha.set_fastpath_enabled(False)"),
     _preparing(lambda _: torch.backends.mha.set_fastpath_enabled(False)),
 )
 _NO_MKLDNN = Remedy(
@@ -81,19 +135,27 @@ _NO_MKLDNN = Remedy(
     "mkldnn",
     "turn off mkldnn",
     "Convolutions and recurrent layers on the CPU use slower kernels throughout the process.",
-    Code("torch.backends.mkldnn.enabled = False"),
-    _preparing(lambda _: setattr(torch.backends.mkldnn, "enabled", False)),
+    Snippet("torch.backends.mkldnn.enabled = False"),
+    _preparing(lambda _: set_backend_flag(torch.backends.mkldnn, "enabled", False)),
+)
+_NO_CUDNN = Remedy(
+    "no_cudnn",
+    "cudnn",
+    "turn off cuDNN",
+    "Convolutions and recurrent layers on CUDA use slower kernels throughout the process.",
+    Snippet("torch.backends.cudnn.enabled = False"),
+    _preparing(lambda _: set_backend_flag(torch.backends.cudnn, "enabled", False)),
 )
 
 
-def _variables(subject: Subject, holds: Callable[[nn.Module], bool]) -> list[str]:
+def _variables(checked: CheckedModel, holds: Callable[[nn.Module], bool]) -> list[str]:
     """What the user's code calls the outermost modules with such a layer inside."""
-    names = [name for name, root in subject.places.roots.items() if any(map(holds, root.modules()))]
+    names = [name for name, root in checked.places.roots.items() if any(map(holds, root.modules()))]
     return [name if re.fullmatch(r"[A-Za-z_]\w*(\[\d+\])*", name) and name != "self" else "model" for name in names]
 
 
-def _pass_buffers(subject: Subject, names: frozenset[str]) -> Remedy:
-    models = _variables(subject, lambda layer: any(name in names for name, _ in layer.named_buffers(recurse=False)))
+def _pass_buffers(checked: CheckedModel, names: frozenset[str]) -> Remedy:
+    models = _variables(checked, lambda layer: any(name in names for name, _ in layer.named_buffers(recurse=False)))
     listed = "{" + ", ".join(f'"{name}"' for name in sorted(names)) + "}"
     others = f"\n# and likewise for {', '.join(models[1:])}" if models[1:] else ""
     return Remedy(
@@ -101,7 +163,7 @@ def _pass_buffers(subject: Subject, names: frozenset[str]) -> Remedy:
         "state",
         "pass the buffers as arguments",
         "Updates go to copies of the buffers, so the model's own, such as running statistics, stay as they are.",
-        Code(_PASS_BUFFERS.format(model=models[0], names=listed) + others),
+        Snippet(_PASS_BUFFERS.format(model=models[0], names=listed) + others),
         lambda setup: replace(setup, passed_buffers=setup.passed_buffers | names),
     )
 
@@ -111,15 +173,16 @@ def _freeze(model: nn.Module) -> None:
         layer.eval()
 
 
-def _batch_norm(subject: Subject) -> Iterator[Remedy]:
-    models = _variables(subject, is_batch_norm)
+def _batch_norm(checked: CheckedModel) -> Iterator[Remedy]:
+    models = _variables(checked, is_batch_norm)
     yield Remedy(
         "replace_batch_norm",
         "state",
         "drop batch norm's running statistics",
         "Batch norm loses its running statistics for good, and uses those of the batch in eval mode too.",
-        Code("\n".join(f"torch.func.replace_all_batch_norm_modules_({model})" for model in models)),
+        Snippet("\n".join(f"torch.func.replace_all_batch_norm_modules_({model})" for model in models)),
         _preparing(torch.func.replace_all_batch_norm_modules_),
+        changes_meaning=True,
     )
     loop = "for layer in {}.modules():\n    if isinstance(layer, " + BATCH_NORM_CLASS + "):\n        layer.eval()"
     yield Remedy(
@@ -127,32 +190,40 @@ def _batch_norm(subject: Subject) -> Iterator[Remedy]:
         "state",
         "put batch norm in eval mode",
         "Batch norm uses its running statistics and stops updating them, so the outputs change.",
-        Code("\n".join(map(loop.format, models))),
+        Snippet("\n".join(map(loop.format, models))),
         _preparing(_freeze),
+        changes_meaning=True,
     )
 
 
-def remedies_for(blocker: Blocker, subject: Subject, setup: Setup, jacobians: bool) -> Iterator[Remedy]:
+def remedies_for(blocker: Blocker, checked: CheckedModel, setup: Setup, jacobians: bool) -> Iterator[Remedy]:
     """What may help against a blocker that appeared with `setup`."""
-    clues = f"{blocker.operator} {blocker.kernel} {blocker.message}"
-    if blocker.cause == "randomness" and setup.randomness != "same":
+    clues = f"{blocker.operator} {blocker.kernel}"
+    blamed = [checked.places.modules[name] for name in blocker.modules]
+    if blocker.cause is Cause.RANDOMNESS and setup.randomness != "same":
         yield _randomness("different" if setup.randomness == "error" else "same", jacobians)
-    if blocker.cause == "fast_path":
+    if blocker.cause is Cause.RANDOMNESS and setup.randomness == "different" and blocker.operator == "normal_":
+        yield _NOISE_OUT_OF_PLACE
+    if blocker.cause is Cause.DATA_DEPENDENT and setup.rules:
+        yield _STATIC_BRANCHES
+    if blocker.cause is Cause.FAST_PATH:
         yield _NO_FAST_PATH
+    if advise(blocker.message, cause=blocker.cause, kernel=blocker.kernel).topic == "cudnn":
+        yield _NO_CUDNN
     if "scaled_dot_product" in clues:
-        yield _math_attention()
+        yield _MATH_ATTENTION
     if "mkldnn" in clues:
         yield _NO_MKLDNN
-    blamed = [subject.places.modules[name] for name in blocker.modules]
     buffers = frozenset(name for module in blamed for name, _ in module.named_buffers(recurse=False))
-    if blocker.cause == "mutation" and buffers:
-        yield _pass_buffers(subject, buffers | setup.passed_buffers)
+    if blocker.cause is Cause.MUTATION and buffers:
+        yield _pass_buffers(checked, buffers | setup.passed_buffers)
     if any(map(is_batch_norm, blamed)):
-        yield from _batch_norm(subject)
+        yield from _batch_norm(checked)
 
 
 def as_code(remedies: list[Remedy]) -> str:
-    codes = [remedy.code for remedy in remedies]
+    covered = POLYFILL if _STATIC_BRANCHES in remedies else None
+    codes = [remedy.code for remedy in remedies if remedy is not covered]
     imports = sorted(
         {"import torch", *(code.imports for code in codes if code.imports)}, key=lambda line: (line[0] == "f", line)
     )

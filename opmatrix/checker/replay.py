@@ -7,137 +7,151 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opmatrix.checker.events import Event, watch
-from opmatrix.checker.places import Places, Trail, enter
-from opmatrix.checker.problem import Problem, default_loss, directions, real_outputs
-from opmatrix.checker.recording import Call, Origin
-from opmatrix.checker.references import Judgement, judge
-from opmatrix.checker.transforms import Transform
-from opmatrix.engine.compare import is_inexact
-from opmatrix.engine.nested import tensors_in
+from opmatrix.checker.calls import Origin, RecordedCall
+from opmatrix.checker.events import Event, watch, wrong_result
+from opmatrix.checker.invocation import Invocation, Plan, flat_outputs
+from opmatrix.checker.places import Places, enter
+from opmatrix.engine.compose import bind, jacobian_entries
+from opmatrix.engine.derivative_steps import Vjp, inexact
+from opmatrix.engine.directions import tangents_at
+from opmatrix.engine.judge import Judge
+from opmatrix.engine.judgement import Judgement, Mismatch, inconclusive
 from opmatrix.engine.observe import observe
+from opmatrix.engine.precision import is_inexact
+from opmatrix.engine.problem import Problem, Result, Tensors
+from opmatrix.engine.references import by_autograd
+from opmatrix.engine.steps import default_loss
 from opmatrix.internals.instruments import kernels_of
 from opmatrix.model.causes import Cause
+from opmatrix.model.reasons import Reason
 
-_FULL_JACOBIAN_SIZE = 64
+_FULL_JACOBIAN_ENTRIES = 4096
 _TAGS_BY_CAUSE = {
-    "randomness": {"nondeterministic_seeded"},
-    "mutation": {"mutates"},
-    "data_dependent": {"data_dependent_output", "dynamic_output_shape"},
+    Cause.RANDOMNESS: {"nondeterministic_seeded"},
+    Cause.MUTATION: {"mutates"},
+    Cause.DATA_DEPENDENT: {"data_dependent_output", "dynamic_output_shape"},
 }
 _BOOKKEEPING = ("aten::empty", "aten::detach", "aten::lift_fresh", "aten::alias")
 
 
-def _problem(samples: Sequence[Call], transform: Transform, randomness: str) -> Problem:
-    """The call as the transform would meet it. `samples` is the same call for each member of a batch."""
-    call = samples[0]
-    followed = Origin.TANGENT if transform.forward else Origin.GRADIENT if transform.reverse else Origin.NONE
-    tensors: list[Tensor] = []
-    dims: list[int | None] = []
-    wrt = [index for index, origin in enumerate(call.origins) if origin & followed and is_inexact(call.tensors[index])]
-    for index, origin in enumerate(call.origins):
-        batched = transform.batched and origin & Origin.BATCHED
-        tensor = torch.stack([each.tensors[index] for each in samples]) if batched else call.tensors[index].clone()
-        tensors.append(torch.view_as_real(tensor) if index in wrt and tensor.is_complex() else tensor)
-        dims.append(0 if batched else None)
-
-    def function(given: list[Tensor]) -> Any:
-        *values, anchor = given
-        for index, origin in enumerate(call.origins):
-            if index in wrt and call.tensors[index].is_complex():
-                values[index] = torch.view_as_complex(values[index].contiguous())
-            if index in wrt or dims[index] is not None or not origin & Origin.CAPTURED:
-                values[index] = values[index].clone()  # made inside the transform, as the real one was
-        return tensors_in(enter(call.invoke, (values,), {})), anchor
-
-    # The anchor gives every call something to batch and to differentiate, and batches the gradient that reaches it.
-    device = call.tensors[0].device if call.tensors else None
-    anchor = torch.ones((len(samples), 1) if transform.batched else (1,), device=device)
-    problem = Problem(
-        function,
-        [*tensors, anchor],
-        [*wrt, len(tensors)],
-        [*dims, 0 if transform.batched else None],
-        loss=lambda output: (default_loss(output) * output[1]).sum(),
-        randomness=randomness,
+def followed(call: RecordedCall, plan: Plan) -> tuple[int, ...]:
+    """The call's tensors that the transform differentiates."""
+    flag = Origin.TANGENT if plan.forward else Origin.GRADIENT if plan.reverse else Origin.NONE
+    return tuple(
+        index for index, origin in enumerate(call.origins) if origin & flag and is_inexact(call.tensors[index])
     )
-    return _projected(problem) if transform.entries else problem
 
 
-def _projected(problem: Problem) -> Problem:
-    """A problem with a small Jacobian, along two directions and onto one sum for each output, if its own is large."""
-    sizes = [each.numel() for each in (*problem.primals, *real_outputs(problem.run()))]
-    if sum(sizes) <= _FULL_JACOBIAN_SIZE:
-        return problem
-    count = len(problem.primals)
-    ways = directions(problem.primals * 2)
+def _invocation(samples: Sequence[RecordedCall], plan: Plan) -> Invocation:
+    """The call as the transform would meet it. `samples` is the same call for each member of a batch."""
+    call, wrt, depth = samples[0], followed(samples[0], plan), len(plan.batching)
+    batched = [index for index, origin in enumerate(call.origins) if depth and origin & Origin.BATCHED]
+    # The anchor gives every call something to batch and to differentiate, and batches the gradient that reaches it.
+    like = next((tensor for tensor in call.tensors if tensor.is_floating_point()), None)
+    device = call.tensors[0].device if call.tensors else "cpu"
+    anchor = torch.ones(1, dtype=like.dtype if like is not None and like.element_size() > 1 else None, device=device)
+    tensors, batched = [*call.tensors, anchor], [*batched, len(call.tensors)]
+    for index in batched if depth else ():
+        members = [anchor if tensors[index] is anchor else sample.tensors[index] for sample in samples]
+        tensors[index] = torch.stack(members)
+        for _ in range(depth - 1):
+            tensors[index] = torch.stack([tensors[index], tensors[index].flip(0)])
+    # A captured tensor stays captured. Any other is made inside the transform, as the real one was.
+    captured = [
+        index
+        for index, origin in enumerate(call.origins)
+        if origin & Origin.CAPTURED and not origin & Origin.INNER and index not in (*wrt, *batched)
+    ]
+    kept = {index: call.tensors[index].clone() for index in captured}
 
     def function(given: list[Tensor]) -> Any:
-        (steps,) = given
-        moved = [
-            primal + (steps[0] * ways[index] + steps[1] * ways[count + index]).to(primal.dtype)
-            for index, primal in enumerate(problem.primals)
-        ]
-        return [default_loss(each) for each in problem.outputs_at(*moved)]
+        values = [kept[index] if index in kept else given[index].clone() for index in range(len(given) - 1)]
+        return flat_outputs(enter(call.invoke, (values,), {})), given[-1]
 
-    start = torch.zeros(2, dtype=problem.primals[0].dtype, device=problem.primals[0].device)
-    return replace(problem, function=function, tensors=[start], wrt=[0], dims=[None], loss=default_loss)
+    def reset() -> None:
+        kept.update((index, call.tensors[index].clone()) for index in captured)
+
+    dims = [0 if index in batched else None for index in range(len(tensors))]
+    return Invocation(function, tensors, (*wrt, len(call.tensors)), [dims] * depth, reset=reset)
 
 
-def predict(call: Call, transform: Transform, randomness: str, values: bool) -> tuple[Event, ...]:
-    """The call's errors and fallbacks, and with `values` its wrong results.
+def _with_inner_steps(call: RecordedCall, plain: Problem) -> Problem:
+    inner = tuple(index for index, origin in enumerate(call.origins) if origin & Origin.INNER)
+    for step in reversed(call.inner_steps):
+        plain = bind(step, wrt=(*inner, len(call.tensors))).apply(plain)
+    return plain
 
-    A call that cannot be repeated without the transform predicts nothing.
-    """
-    problem = observe(lambda: _problem([call, call], transform, randomness)).value
+
+def _anchored_loss(output: Any) -> Tensors:
+    return ((default_loss([*output[0], output[1]]) * output[1]).sum(),)
+
+
+def _projected(invocation: Invocation) -> Invocation:
+    """The call along two directions, and onto one sum for each output, so that its Jacobian is small."""
+    sample = invocation.sample()
+    primals = [sample[index] for index in invocation.wrt]
+    ways = dict(zip(invocation.wrt, zip(tangents_at(primals), tangents_at(primals, 1), strict=True), strict=True))
+
+    def function(given: list[Tensor]) -> Any:
+        *tensors, steps = given
+        for index, (first, second) in ways.items():
+            tensors[index] = tensors[index] + (steps[0] * first + steps[1] * second).to(first.dtype)
+        outputs, anchor = invocation.function(tensors)
+        return [default_loss([output]) for output in inexact(outputs)], anchor
+
+    start = torch.zeros(2, dtype=primals[0].real.dtype, device=primals[0].device)
+    levels = [[*dims, None] for dims in invocation.levels]
+    return replace(
+        invocation, function=function, tensors=[*invocation.tensors, start], wrt=(len(sample),), levels=levels
+    )
+
+
+def _problem(samples: Sequence[RecordedCall], plan: Plan, randomness: str, backend: str = "") -> Problem:
+    call, invocation = samples[0], _invocation(samples, plan)
+
+    def transformed(invocation: Invocation) -> Problem:
+        plain = invocation.plain(_anchored_loss if plan.of_loss else flat_outputs)
+        _ = plain.outputs  # a call that fails alone predicts nothing
+        return invocation.transformed(plan, _with_inner_steps(call, plain), randomness, backend)
+
+    problem = transformed(invocation)
+    return transformed(_projected(invocation)) if jacobian_entries(problem) > _FULL_JACOBIAN_ENTRIES else problem
+
+
+def predict(call: RecordedCall, plan: Plan, randomness: str, values: bool, backend: str = "") -> tuple[Event, ...]:
+    """The call's errors and fallbacks, and with `values` its wrong derivatives."""
+    problem = observe(lambda: _problem([call, call], plan, randomness, backend)).value
     if problem is None:
         return ()
-    run = watch(lambda: transform.apply(problem), Places())
-    if run.error:
-        return () if observe(problem.sample(0).run).error else run.events
-    # A batch of copies has nothing to mix up, and no_grad is meant to part the two modes.
-    if values and transform.forward and call.grad_enabled and len(problem.wrt) > 1:
-        own = observe(lambda: judge(transform, problem, run.value, thorough=False)).value
-        if own and own.certain and not own.of_types:
-            return (*run.events, Event("wrong", Cause.WRONG_RESULT, None, own.miss, Trail()))
-    return run.events
+    run = watch(problem.run, Places())
+    if not values or not call.grad_enabled or not followed(call, plan):
+        return run.events
+    miss = None
+    if run.error and call.custom and plan.reverse:
+        miss = observe(lambda: _wrong_backward(call, plan)).value
+    elif not run.error and (plan.forward or call.custom):  # torch's own first-order gradients are autograd's
+        miss = Judge()(problem, run.value).mismatch
+    return (*run.events, wrong_result(miss.describe())) if miss and not miss.comparison.of_types else run.events
 
 
-def judge_call(samples: Sequence[Call], transform: Transform, randomness: str, thorough: bool) -> Judgement:
-    def attempt() -> Judgement:
-        problem = _problem(samples, transform, randomness)
-        return judge(transform, problem, transform.apply(problem), thorough=thorough)
-
-    return observe(attempt).value or Judgement()
-
-
-def has_surrogate_gradient(call: Call) -> bool:
-    """Whether an `autograd.Function` is of a kind whose gradient is not meant to be its derivative.
-
-    Those return their input (gradient reversal), are steps (quantisers), or pass the gradient straight through.
-    """
-
-    def attempt() -> bool:
-        leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in call.tensors]
-        outputs = real_outputs(call.invoke([each.clone() for each in leaves]))
-        nudged = real_outputs(call.invoke([each * 1.0001 if each.is_floating_point() else each for each in leaves]))
-        steady = torch.cat([(one == other)[one != 0] for one, other in zip(outputs, nudged, strict=True)])
-        returns_input = all(any(torch.equal(output, leaf) for leaf in leaves) for output in outputs)
-        if returns_input or not steady.float().mean() < 0.9 or not all(each.requires_grad for each in outputs):
-            return True
-        weights = directions(outputs[:1])
-        tracked = [leaf for leaf in leaves if leaf.requires_grad]
-        gradients = torch.autograd.grad(outputs[:1], tracked, weights, materialize_grads=True)
-        return any(torch.equal(gradient, weights[0]) for gradient in gradients)
-
-    return observe(attempt).value is not False
+def _wrong_backward(call: RecordedCall, plan: Plan) -> Mismatch | None:
+    """Of a custom function that torch.func refuses, and ordinary autograd takes."""
+    plain = _invocation([call], Plan.named("vjp")).plain()
+    problem = Vjp().apply(plain)
+    gradients = by_autograd(plain, plain.wrt, problem.inputs[len(plain.inputs) :])
+    return Judge()(problem, Result(gradients, inexact(plain.outputs))).mismatch
 
 
-def kernel_behind(call: Call, cause: str) -> str | None:
+def judge_call(samples: Sequence[RecordedCall], plan: Plan, randomness: str) -> Judgement:
+    judged: Judgement | None = observe(lambda: Judge()(_problem(samples, plan, randomness))).value
+    return judged or inconclusive(Reason.NO_REFERENCE)
+
+
+def kernel_behind(call: RecordedCall, cause: Cause) -> str | None:
     """The kernel to blame where torch's message names none."""
-    if call.custom:
+    if call.custom or call.stands_in:
         return None
-    copies = [each.clone() for each in call.tensors]
+    copies = [tensor.clone() for tensor in call.tensors]
     seen = observe(lambda: kernels_of(lambda: call.invoke(copies))).value or []
     tagged = [name for name, tags in seen if tags & _TAGS_BY_CAUSE.get(cause, set())]
     working = list(dict.fromkeys(name for name, _ in seen if not name.startswith(_BOOKKEEPING)))

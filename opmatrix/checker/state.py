@@ -1,19 +1,25 @@
 """Everything that running a model may change, saved once and put back before each run and at the end."""
 
+import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
 from torch import nn
 
 from opmatrix.engine.nested import attributes
+from opmatrix.internals.instruments import is_transform_wrapper, set_backend_flag
+from opmatrix.internals.tensors import write_count
 
 _SEARCH_DEPTH = 6
 _SEARCH_WIDTH = 10_000
+_ALWAYS_COMPARED = 10_000
+"""Elements. Comparing larger tensors before every run would take longer than the runs."""
 
 
 def reachable(start: Any) -> Iterator[tuple[str, Any]]:
@@ -44,17 +50,17 @@ def _held_by(name: str, value: Any) -> Iterator[tuple[str, Any]]:
                 yield variable, cell.cell_contents
             except ValueError:  # not assigned yet
                 continue
-        yield from ((each, value.__globals__[each]) for each in _names_in(value.__code__) if each in value.__globals__)
-        yield from ((name, each) for each in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()))
+        yield from ((key, value.__globals__[key]) for key in _names_in(value.__code__) if key in value.__globals__)
+        yield from ((name, held) for held in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()))
     elif isinstance(value, MethodType):
         yield from ((name, value.__self__), (name, value.__func__))
     elif isinstance(value, functools.partial):
-        yield from ((name, each) for each in (value.func, *value.args))
+        yield from ((name, held) for held in (value.func, *value.args))
         yield from value.keywords.items()
     elif isinstance(value, dict):
-        yield from ((key if isinstance(key, str) else name, each) for key, each in list(value.items()))
+        yield from ((key if isinstance(key, str) else name, held) for key, held in list(value.items()))
     elif isinstance(value, list | tuple):
-        yield from ((f"{name}[{index}]" if name else "", each) for index, each in enumerate(value[:_SEARCH_WIDTH]))
+        yield from ((f"{name}[{index}]" if name else "", held) for index, held in enumerate(value[:_SEARCH_WIDTH]))
     else:
         yield from list((getattr(value, "__dict__", {}) if callable(value) else attributes(value)).items())
 
@@ -66,19 +72,25 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-class _SavedTensor(NamedTuple):
+@dataclass
+class _SavedTensor:
     tensor: torch.Tensor
     alias: torch.Tensor
     """Its memory and layout. Writing through this does not disturb a graph that the user still holds."""
     values: torch.Tensor
     requires_grad: bool
     grad: torch.Tensor | None
+    writes: int
+    suspect: bool
+    """Whether its values are compared before every run. Writes through `.data` leave no other trace."""
 
-    def restore(self) -> None:
+    def restore(self, thorough: bool) -> None:
         tensor, alias = self.tensor, self.alias
         if _layout(tensor) != _layout(alias):
             tensor.data = alias
-        if alias.layout == torch.strided and not alias.is_meta and not torch.equal(alias, self.values):
+        compared = thorough or self.suspect or _write_count(tensor) != self.writes
+        if compared and alias.layout == torch.strided and not alias.is_meta and not torch.equal(alias, self.values):
+            self.suspect = True
             with torch.inference_mode(alias.is_inference()):
                 # An expanded tensor refuses `copy_`, since its elements share memory.
                 once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in alias.stride())
@@ -92,6 +104,10 @@ class _SavedTensor(NamedTuple):
             tensor.detach_()  # an in-place operation tied it to a graph
 
 
+def _write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else write_count(tensor)
+
+
 def _layout(tensor: torch.Tensor) -> object:
     return tensor.layout == torch.strided and (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
 
@@ -103,11 +119,15 @@ def _attribute(owner: Any, name: str) -> _Accessors:
     return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
 
 
+def _backend_flag(backend: Any, name: str) -> _Accessors:
+    return functools.partial(getattr, backend, name), functools.partial(set_backend_flag, backend, name)
+
+
 def _switches() -> list[_Accessors]:
     backends = torch.backends
     return [
-        _attribute(backends.mkldnn, "enabled"),
-        *(_attribute(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+        _backend_flag(backends.mkldnn, "enabled"),
+        *(_backend_flag(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
         (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
         *(
             (getattr(backends.cuda, f"{name}_sdp_enabled"), getattr(backends.cuda, f"enable_{name}_sdp"))
@@ -117,7 +137,7 @@ def _switches() -> list[_Accessors]:
     ]
 
 
-class State:
+class SavedState:
     def __init__(self) -> None:
         self._tensors: dict[int, _SavedTensor] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}
@@ -127,8 +147,11 @@ class State:
         self._watch_generator(torch.get_rng_state, torch.set_rng_state)
         self._watch_generator(random.getstate, random.setstate)
         self._watch_generator(numpy.random.get_state, numpy.random.set_state)
-        if torch.cuda.is_initialized():
-            self._watch_generator(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)
+        self._devices = {torch.device("cpu")}
+        self.watch_device(torch.get_default_device())
+        for kind in ("cuda", "xpu"):
+            if (module := torch.get_device_module(kind)).is_initialized():
+                self._watch_generator(module.get_rng_state_all, module.set_rng_state_all)
 
     def watch(self, start: Any, *, containers: bool = False) -> None:
         """Save the modules, tensors and generators in reach; with `containers`, also what lists and objects hold."""
@@ -146,12 +169,33 @@ class State:
             elif containers and (held := value if isinstance(value, dict | list) else attributes(value)) is not None:
                 self._containers.setdefault(id(held), (held, held.copy()))
 
+    def watch_device(self, device: torch.device) -> None:
+        if device not in self._devices:
+            self._devices.add(device)
+            with contextlib.suppress(RuntimeError, AttributeError):  # a backend need not have a generator
+                module = torch.get_device_module(device)
+                self._watch_generator(
+                    lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
+                )
+
     def watch_tensor(self, tensor: torch.Tensor) -> None:
+        # What a finished transform left in a module, as in an LSTM's list of weights, has no memory to save.
+        if is_transform_wrapper(tensor):
+            return
         if id(tensor) in self._tensors or nn.parameter.is_lazy(tensor) or tensor.is_nested:
             return
+        self.watch_device(tensor.device)
         grad = tensor.grad if tensor.is_leaf else None
         alias = tensor.data
-        self._tensors[id(tensor)] = _SavedTensor(tensor, alias, alias.clone(), tensor.requires_grad, grad)
+        self._tensors[id(tensor)] = _SavedTensor(
+            tensor,
+            alias,
+            alias.clone(),
+            tensor.requires_grad,
+            grad,
+            _write_count(tensor),
+            suspect=tensor.numel() <= _ALWAYS_COMPARED,
+        )
         if grad is not None:
             self.watch_tensor(grad)
 
@@ -176,7 +220,8 @@ class State:
         """Whether any generator has moved since the last `restore`."""
         return not all(_equal(read(), saved) for read, _, saved in self._generators)
 
-    def restore(self) -> None:
+    def restore(self, thorough: bool = False) -> None:
+        """Only `thorough` finds a first write to a large tensor through `.data`. Later ones are always found."""
         for held, saved in self._containers.values():
             if not held and not saved:
                 continue
@@ -185,8 +230,8 @@ class State:
             elif list(held) != list(saved) or any(held[key] is not value for key, value in saved.items()):
                 held.clear()
                 held.update(saved)
-        for each in self._tensors.values():
-            each.restore()
+        for tensor in self._tensors.values():
+            tensor.restore(thorough)
         for read, write, value in self._switches:
             if read() != value:
                 write(value)

@@ -6,14 +6,13 @@ from typing import Any
 
 import click
 
-from opmatrix.checker.limits import MAX_JACOBIAN
-from opmatrix.cli.options import examples, format_option, output_option
-from opmatrix.cli.output import emit
+from opmatrix.checker.limits import MAX_JACOBIAN, parse_names
+from opmatrix.checker.render import report_page
+from opmatrix.cli.options import RUNNING, examples, format_option, output_option, with_settings
+from opmatrix.cli.pages import emit_page
+from opmatrix.cli.supervise import supervised
+from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.terminal import Terminal
-from opmatrix.views.formats import format_of
-
-_FORMATS = ("text", "markdown", "json")
 
 
 def _in_dims(text: str) -> int | dict[str, int | None]:
@@ -33,6 +32,7 @@ def _in_dims(text: str) -> int | dict[str, int | None]:
     epilog=examples(
         "opmatrix check net.py:build",
         "opmatrix check net.py:build --transforms per_sample_grad,hvp --strict",
+        "opmatrix check net.py:build --transforms 'vmap(hessian)' --wrt x --polyfill",
         "opmatrix check my_package.models:small --in-dims mask=none --format json",
     )
 )
@@ -41,14 +41,17 @@ def _in_dims(text: str) -> int | dict[str, int | None]:
     "--transforms",
     multiple=True,
     metavar="NAME,...",
-    help="grad, vmap, per_sample_grad, jvp, hvp and export (the default), jacrev, jacfwd, hessian, or `all`.",
+    help="Names such as jacrev and ensemble, expressions such as vmap(hessian), or `all` "
+    "(default: grad, vmap, per_sample_grad, jvp, hvp and export).",
 )
 @click.option("--strict", is_flag=True, help="Exit with status 1 for a slow fallback too.")
 @click.option("--fixes/--no-fixes", default=True, help="Whether to search for fixes (default: yes).")
 @click.option(
     "--wrt",
-    type=click.Choice(["parameters", "inputs", "all"], case_sensitive=False),
-    help="What derivatives are by (default: a module's parameters, a function's inputs).",
+    multiple=True,
+    metavar="GLOB,...",
+    help="What derivatives are by: parameters, inputs, all, or names such as x and '*.lora_*' "
+    "(default: a module's parameters, a function's inputs).",
 )
 @click.option(
     "--in-dims",
@@ -79,14 +82,17 @@ def _in_dims(text: str) -> int | dict[str, int | None]:
     default=MAX_JACOBIAN,
     show_default=True,
     metavar="N",
-    help="The most entries that jacrev, jacfwd and hessian may build.",
+    help="The most entries that a transform with a full Jacobian may build.",
 )
-@format_option(*_FORMATS)
+@with_settings(RUNNING)
+@format_option("text", "markdown", "html", "json")
 @output_option
 def command(
     factory: str,
     transforms: tuple[str, ...],
     strict: bool,
+    wrt: tuple[str, ...],
+    settings: Settings,
     in_dims: str,
     loss: str | None,
     output_format: str | None,
@@ -99,24 +105,19 @@ def command(
     (callable, args, kwargs). Exit status: 1 if a transform raises or is wrong, 2 if the model fails without one.
     """
     dims = _in_dims(in_dims)
-    from opmatrix.checker.factory import Loader, users_code
-    from opmatrix.checker.render import as_text
-    from opmatrix.checker.run import check
-    from opmatrix.checker.transforms import parse_names
-
     names = parse_names(transforms) if transforms else None
-    with users_code():
-        loader = Loader()
-        model, args, kwargs = loader.build(factory)
-        report = check(
-            model, args, kwargs, names, in_dims=dims, loss=loader.function(loss) if loss else None, **options
-        )
-    match output_format or format_of(output, _FORMATS):
-        case "json":
-            emit(report.to_json(), output)
-        case "markdown":
-            emit(report.to_markdown(), output)
-        case _:
-            emit(as_text(report, Terminal.for_output(output)), output)
+    with supervised("check") as announce:
+        from opmatrix.checker.factory import Loader, users_code
+        from opmatrix.checker.run import check, on_stage
+
+        on_stage.set(announce)
+        with users_code():
+            announce(f"while loading {factory}")
+            loader = Loader()
+            model, args, kwargs = loader.build(factory)
+            options |= {"polyfill": settings.polyfill, "compile_backend": settings.compile_backend}
+            options |= {"wrt": wrt or None, "in_dims": dims, "loss": loader.function(loss) if loss else None}
+            report = check(model, args, kwargs, names, **options)
+        emit_page(report, report_page(report), output_format, 0, output)
     if not report.passed(strict):
         click.get_current_context().exit(1)

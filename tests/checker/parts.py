@@ -1,5 +1,6 @@
 """Small pieces that the tests of `check` build models from."""
 
+import inspect
 import linecache
 
 import torch
@@ -58,3 +59,12 @@ def source(blocker):
     file, _, line = blocker.where.rpartition(":")
     linecache.checkcache()
     return linecache.getline(file, int(line)).strip()
+
+
+def pasted(fix, model, work):
+    """Run a fix's code with `work` in its hole. `work` is given the names of that code which it asks for."""
+    hole, statement = "...  # run the transform here", "result = work(*map(globals().get, wanted))"
+    code = fix.code.replace(hole, statement) if hole in fix.code else f"{fix.code}\n{statement}"
+    namespace = {"__name__": "pasted", "model": model, "work": work, "wanted": inspect.signature(work).parameters}
+    exec(code, namespace)
+    return namespace["result"]

@@ -108,7 +108,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"transforms": "jpv"}, "Did you mean jvp"),
+        ({"transforms": "jpv"}, "Did you mean .*jvp"),
         ({"transforms": []}, "no transform to check"),
         ({"model": Layer}, "Pass an instance"),
         ({"args": {"x": 1}}, "args must be a tuple"),

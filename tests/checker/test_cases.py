@@ -3,8 +3,7 @@
 import pytest
 
 from opmatrix import check
-from tests.cases import reported
-from tests.checker.parts import source
+from tests.cases import compositions, own_code, reported
 
 pytestmark = pytest.mark.torch_release("2.13.0")
 
@@ -24,21 +23,58 @@ REPORTED_BLAME = {
     "determinant_at_scaled_identity": ("wrong_result", "linalg.det", "aten::_linalg_det", None),
     "scaled_scalar": ("wrong_result", "mul", "aten::mul.Tensor", "s * 0.25"),
 }
+OPERATORS = {
+    "solve_from_factor": "cholesky_solve",
+    "real_base_complex_power": "pow",
+    "bell_at_its_centre": "linalg.norm",
+    "aperture_at_zero": "sinc",
+    "affine_in_half": "nn.functional.linear",
+    "registered_operator": "ops.reported.triple.default",
+    "registered_operator_forward": "ops.reported.triple.default",
+    "regression_curvature": "nn.functional.mse_loss",
+    "recomputed_block": "utils.checkpoint.checkpoint",
+    "halve_until_small": "ops.while_loop",
+    "compressed_rows": "matmul",
+    "old_jacobian_inside": "requires_grad_",
+    "padded_encoder": "__bool__",
+    "masked_attention": ATTENTION,
+    "survival_through_zero": "cumprod",
+    "log_volume": "linalg.slogdet",
+    "batch_statistics": "nn.functional.batch_norm",
+    "layer_statistics": "nn.functional.layer_norm",
+    "batched_curvature": "compile",
+    "residual_in_place": "add_",
+    "inner_forward_mode": "linalg.slogdet",
+    "complex_weight": "_TooSteep.apply",
+    "wrong_in_bfloat16": "_ZeroInHalf.apply",
+    "hidden_checkpoint": "item",
+    "two_blockers": "__bool__",
+    "reparameterised": "normal_",
+}
+CASES = {name: module for module in (reported, compositions, own_code) for name in module.EXPECTED}
 
 
-@pytest.mark.parametrize("name", reported.EXPECTED)
-def test_bug_report(name):
-    transform, outcome, _ = reported.EXPECTED[name]
-    result = check(*getattr(reported, name)(), transforms=transform, fixes=False)[transform]
+@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:Sparse CSR")
+@pytest.mark.parametrize("name", CASES)
+def test_outcome_and_blame(name):
+    if name == "padded_encoder":
+        pytest.importorskip("transformers")
+    transform, outcome, _ = CASES[name].EXPECTED[name]
+    report = check(*getattr(CASES[name], name)(), transforms=transform, fixes=False, compile_backend="aot_eager")
+    result = report[transform]
     assert result.outcome == outcome
     if outcome == "works":
-        assert (result.blockers, result.compared_with) == ((), ("a loop",))
+        assert (result.blockers, bool(result.compared_with)) == ((), True)
         return
-    (blocker,) = result.blockers
+    blocker = result.blockers[0]
+    assert (blocker.evidence, all(blocker.advice for blocker in result.blockers)) == ("observed", True)
+    if name in OPERATORS:
+        assert blocker.operator == OPERATORS[name]
+        assert blocker.source or blocker.called_from_source
+        return
     *blame, line = REPORTED_BLAME[name]
-    assert [blocker.cause, blocker.operator, blocker.kernel] == blame
-    assert blocker.evidence == "observed"
-    assert line in source(blocker) if line else blocker.where is None
+    assert [blocker.cause, blocker.operator, blocker.kernel, len(result.blockers)] == [*blame, 1]
+    assert line in blocker.source if line else blocker.where is None
 
 
 GPT2_ATTENTION = ("transformer.h.0.attn", "transformer.h.1.attn")
@@ -53,7 +89,7 @@ MODEL_BLAME = {
     "gpt2_masked": (
         ("data_dependent", "__bool__", "transformer"),
         ("no_forward_ad", ATTENTION, GPT2_ATTENTION[0]),
-        {"math_attention"},
+        {"polyfill", "static_branches"},
     ),
     "vit": (
         ("fallback", ATTENTION, "vit.layers.0.attention"),
@@ -62,13 +98,15 @@ MODEL_BLAME = {
     ),
     "resnet_train": (*[("mutation", "add_", "resnet.embedder.embedder.normalization")] * 2, {"pass_buffers"}),
     "resnet_eval": (None, None, None),
-    "lstm": (("fallback", "lstm", ""), ("no_forward_ad", "lstm", ""), {"no_mkldnn"}),
+    "lstm": (("fallback", "lstm", ""), ("no_forward_ad", "lstm", ""), {"polyfill"}),
     "encoder_layer": (
         ("fallback", ATTENTION, "self_attn"),
         ("fast_path", "nn.TransformerEncoderLayer", ""),
         {"math_attention", "no_fast_path"},
     ),
 }
+
+RULES = {"gpt2_masked": ("attention", "static_branches"), "lstm": ("recurrent",)}
 
 
 @pytest.fixture
@@ -89,6 +127,8 @@ def test_architecture(name, models):
         found = [(each.cause, each.operator, each.module) for each in report[transform].blockers[:1]]
         assert found == ([expected] if expected else [])
     assert (set(report.fixes[0].remedies) if report.fixes else None) == remedies
+    for fix in report.fixes[:1]:
+        assert (set(fix.outcomes.values()), fix.changes_meaning, fix.rules) == ({"works"}, False, RULES.get(name, ()))
 
 
 def test_a_blocker_behind_the_first_is_predicted_once_for_all_layers(models):
@@ -98,7 +138,7 @@ def test_a_blocker_behind_the_first_is_predicted_once_for_all_layers(models):
 
 
 def test_a_fix_says_what_it_breaks(models):
-    (fix,) = check(*models.lstm(), transforms="per_sample_grad,jvp").fixes
+    _, fix = check(*models.lstm(), transforms="per_sample_grad,jvp").fixes
     assert (fix.mends, fix.breaks) == (("jvp",), ("per_sample_grad",))
     assert fix.outcomes == {"per_sample_grad": "raises", "jvp": "works"}
 

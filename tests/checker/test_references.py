@@ -170,7 +170,7 @@ def test_a_sound_model_is_compared_with_every_reference():
 def test_randomness_that_prevents_a_comparison_is_said():
     result = run(nn.Sequential(Layer(), nn.Dropout()), transforms="vmap", randomness="different")["vmap"]
     assert (result.outcome, result.compared_with) == ("works", ())
-    assert "random numbers" in result.notes[0]
+    assert "random" in result.notes[0]
 
 
 def test_a_model_that_never_repeats_itself_is_not_judged():

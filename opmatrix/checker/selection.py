@@ -1,0 +1,99 @@
+"""Which arguments are batched, and which tensors are differentiated: the meaning of `in_dims` and `wrt`."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from opmatrix.engine.nested import named_tensors
+from opmatrix.engine.precision import is_inexact
+from opmatrix.system.errors import OpmatrixError, did_you_mean
+from opmatrix.system.text import first_few
+
+KINDS = ("parameters", "inputs", "all")
+
+
+def argument_names(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+    """Each tensor's path, such as `0.mask`. A positional argument also goes by its name in the signature."""
+    declared: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):  # builtins have no signature
+        parameters = inspect.signature(target.forward if isinstance(target, nn.Module) else target).parameters
+        declared = [name for name, spec in parameters.items() if spec.kind <= spec.POSITIONAL_OR_KEYWORD]
+    everything = {**dict(enumerate(args)), **kwargs, **dict(zip(declared, args, strict=False))}
+    return [(".".join(map(str, path)), tensor) for path, tensor in named_tensors(everything)]
+
+
+def _prefixes(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+
+def _hint(word: str, names: Iterable[str]) -> str:
+    choices = list(dict.fromkeys(names))
+    return did_you_mean(word, choices) or f" The tensors are {first_few(choices, 12) or 'none'}."
+
+
+def matching(pattern: str, named: list[tuple[str, Tensor]]) -> list[Tensor]:
+    """The differentiable tensors that a glob names, or that lie inside the submodule or argument that it names."""
+    found = [
+        tensor
+        for name, tensor in named
+        if any(prefix == pattern or fnmatchcase(prefix, pattern) for prefix in _prefixes(name))
+    ]
+    if not found:
+        hint = did_you_mean(pattern, KINDS) or _hint(pattern, (name for name, _ in named))
+        raise OpmatrixError(
+            f"wrt has {pattern!r}, which matches no argument or parameter. "
+            f"It takes names, globs, and the words parameters, inputs and all.{hint}"
+        )
+    if not any(map(is_inexact, found)):
+        raise OpmatrixError(
+            f"wrt has {pattern!r}, which matches only tensors of {found[0].dtype}: they have no derivative."
+        )
+    return list(filter(is_inexact, found))
+
+
+def batch_dims(
+    in_dims: Any, named: list[tuple[str, Tensor]], inputs: list[Tensor]
+) -> tuple[list[int | None], list[str]]:
+    """The batch dimension of each input, and the names of those that cannot have the usual one."""
+    paths: dict[int, str] = {}
+    chosen: dict[int, int | None] = {}
+    wanted = {} if isinstance(in_dims, int) else dict(_dims_by_path(in_dims))
+    unused = set(wanted)
+    for path, tensor in named:
+        paths.setdefault(id(tensor), path)
+        unused -= set(_prefixes(path))
+        chosen.update({id(tensor): wanted[prefix] for prefix in _prefixes(path) if prefix in wanted})
+    for path in sorted(unused):
+        if wanted[path] is not None or not re.fullmatch(r"\d+", path.partition(".")[0]):
+            raise OpmatrixError(f"in_dims names {path!r}, which holds no tensor.{_hint(path, dict(named))}")
+    usual = in_dims if isinstance(in_dims, int) else 0
+    dims: list[int | None] = [None] * len(inputs)
+    size, shared = None, []
+    for index, tensor in sorted(enumerate(inputs), key=lambda pair: id(pair[1]) not in chosen):
+        dim = chosen.get(id(tensor), usual)
+        if dim is None:
+            continue
+        if -tensor.dim() <= dim < tensor.dim() and tensor.shape[dim] and size in (None, tensor.shape[dim]):
+            size, dims[index] = tensor.shape[dim], dim % tensor.dim()
+        elif id(tensor) in chosen:
+            needed = f"a batch of {size}" if size else "a batch"
+            shape = f"{paths[id(tensor)]!r}, of shape {tuple(tensor.shape)},"
+            raise OpmatrixError(f"argument {shape} does not have {needed} along dimension {dim}. Fix in_dims.")
+        else:
+            shared.append(paths.get(id(tensor), "?"))
+    return dims, shared
+
+
+def _dims_by_path(in_dims: Any, prefix: str = "") -> list[tuple[str, int | None]]:
+    if isinstance(in_dims, Mapping | tuple | list):
+        items = in_dims.items() if isinstance(in_dims, Mapping) else enumerate(in_dims)
+        return [pair for key, value in items for pair in _dims_by_path(value, f"{prefix}{key}.")]
+    if not prefix or isinstance(in_dims, bool) or not isinstance(in_dims, int | None):
+        raise OpmatrixError(f"in_dims holds {in_dims!r}. Give a dimension, or a tuple or dict of dimensions and None.")
+    return [(prefix[:-1], in_dims)]
