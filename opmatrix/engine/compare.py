@@ -29,6 +29,7 @@ class Comparison(NamedTuple):
     floor: float = 0.0
     """The magnitude that was added to each element's own, to measure its error against."""
     reference_is_finite: bool = True
+    of_dtypes: bool = False
 
     @property
     def same(self) -> bool:
@@ -92,14 +93,21 @@ def compare_types(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Compa
         if one.shape != other.shape:
             return Comparison(Agreement.DIFFERENT, math.inf, f"shape {tuple(one.shape)}", str(tuple(other.shape)))
         if one.dtype != other.dtype:
-            return Comparison(Agreement.DIFFERENT, math.inf, f"dtype {one.dtype}", str(other.dtype))
+            return Comparison(Agreement.DIFFERENT, math.inf, f"dtype {one.dtype}", str(other.dtype), of_dtypes=True)
     return SAME
 
 
 def compare(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: Tolerance | None = None) -> Comparison:
     """Compare shapes, dtypes and values."""
     types = compare_types(actual, expected)
-    return compare_values(actual, expected, tolerance or tolerance_for(*expected)) if types.same else types
+    if not types.same or all(map(_equal, actual, expected)):
+        return types
+    return compare_values(actual, expected, tolerance or tolerance_for(*expected))
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    dense = one.layout == other.layout == torch.strided
+    return dense and one.is_cpu and other.is_cpu and one.element_size() > 1 and torch.equal(one, other)
 
 
 def compare_values(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: Tolerance) -> Comparison:
@@ -152,7 +160,7 @@ def _compare_finite(pairs: Sequence[tuple[Tensor, Tensor]], largest: float, tole
     floor = max(largest * tolerance.share, tolerance.floor)
     worst, place = 0.0, None
     for got, wanted in _chunks(pairs):
-        errors = (got - wanted).abs().div_(wanted.abs().add_(floor))
+        errors = (got - wanted).abs() / (wanted.abs() + floor)
         error = errors.max().item()
         if not error <= worst:  # NaN too
             worst, place = (error if error < 1e30 else 1e30), (got, wanted, errors)

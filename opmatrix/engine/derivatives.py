@@ -9,7 +9,7 @@ from opmatrix.engine.compare import DOUBLE, all_finite, compare_types, compare_v
 from opmatrix.engine.deliberate import Intent, gradient_intent
 from opmatrix.engine.derivative_steps import Derivative, Jacobian, inexact
 from opmatrix.engine.direct import PRIMAL, Check, Pair, Runner, accuse, is_plainly_equal, judge_directly
-from opmatrix.engine.directions import directions, keeping_structure
+from opmatrix.engine.directions import directions, is_hermitian, keeping_structure
 from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.precision import widen
@@ -152,8 +152,11 @@ def _settle(first: Trial, runner: Runner) -> Judgement:
     trial = _steadiest(first)
     if trial.miss.same:
         return passed(Reference.DIFFERENCES)
-    # Where the other mode matches finite differences, the direction lies in the domain.
-    if not (_is_gross(trial) and trial.other_mode_is_right()):
+    # Where the other mode matches finite differences, the direction lies in the domain. But the gradient by a
+    # symmetric matrix is made symmetric, which one mode may do and the other not.
+    if any(map(is_hermitian, trial.step.primals(trial.inner))) or not (
+        _is_gross(trial) and trial.other_mode_is_right()
+    ):
         is_unsteady = False
         for candidate in filter(None, _in_domain(first, runner)):
             trial = _steadiest(candidate)

@@ -134,7 +134,7 @@ def judge_directly(problem: Problem, result: Result, check: Check, runner: Runne
         return inconclusive(doubt) if doubt else _accuse(wide, check, settled[0], settled[2])
     if narrow.different:
         # The dtype picks the kernel, so a pass in double precision does not excuse a gross miss.
-        doubt = _doubt(source, narrow) or (Reason.SENSITIVE if doubts.loses_precision(source, narrow) else None)
+        doubt = _doubt(source, narrow) or (Reason.SENSITIVE if _is_noisy(problem, source, check, narrow) else None)
         if not doubt:
             return _accuse(problem, check, narrow, tolerance)
         if doubt is not Reason.SENSITIVE or not (settled and settled[0].same):
@@ -142,6 +142,16 @@ def judge_directly(problem: Problem, result: Result, check: Check, runner: Runne
     if settled[0].same if settled else narrow.same:
         return passed(check.reference, reason=None if narrow.same else Reason.ROUNDING)
     return inconclusive(Reason.SLIGHT if narrow.reference_is_finite else Reason.NOT_FINITE)
+
+
+def _is_noisy(problem: Problem, source: Problem, check: Check, miss: Comparison) -> bool:
+    """Either side may be the one that loses digits: a transform decomposes kernels that compute in more bits."""
+
+    def actual(inputs: Tensors) -> Tensors:
+        result = problem.at(inputs).run()
+        return result.primals if check is PRIMAL and result.primals else result.outputs
+
+    return doubts.loses_precision(source, miss) or doubts.is_sensitive(problem, miss, actual)
 
 
 def _doubt(source: Problem, miss: Comparison) -> Reason | None:

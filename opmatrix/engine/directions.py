@@ -83,6 +83,10 @@ def structures_of(point: Tensor) -> set[int]:
     return {index for index, keep in kinds if keep(point, point) is not None}
 
 
+def is_hermitian(point: Tensor) -> bool:
+    return _has_structure(point) and _hermitian(point, point) is not None
+
+
 def keeping_structure(points: Sequence[Tensor], tangents: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
     """Tangents along which symmetric and triangular matrices stay so, and log-probabilities still sum to one.
 

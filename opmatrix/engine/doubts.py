@@ -1,6 +1,6 @@
 """Reasons not to trust a reference. They are looked for after a miss, before anything is called wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -38,16 +38,17 @@ def _agree(one: Tensors, other: Tensors) -> bool:
     return compare(one, other).same or (len(one) == len(other) and all(map(identical, one, other)))
 
 
-def is_sensitive(problem: Problem, miss: Comparison) -> bool:
+def is_sensitive(problem: Problem, miss: Comparison, compute: Callable[[Tensors], Tensors] | None = None) -> bool:
     """Whether moving the inputs by a rounding error, either way, moves the result about as far as the miss."""
-    tolerance = tolerance_for(*problem.inputs, *problem.outputs)
+    outputs = compute(problem.inputs) if compute else problem.outputs
+    tolerance = tolerance_for(*problem.inputs, *outputs)
     for seed in (1, 2):
         for sign in (1, -1):
-            nudged = [_nudged(tensor, seed + 2 * index, sign) for index, tensor in enumerate(problem.inputs)]
-            again = attempt(problem.call, nudged)
-            if again is None or all(map(identical, again, problem.outputs)):
+            nudged = tuple(_nudged(tensor, seed + 2 * index, sign) for index, tensor in enumerate(problem.inputs))
+            again = attempt(compute or problem.call, nudged)
+            if again is None or all(map(identical, again, outputs)):
                 continue
-            moved = compare(again, problem.outputs, tolerance)
+            moved = compare(again, outputs, tolerance)
             if not moved.same and explains(moved.error, miss):
                 return True
     return False

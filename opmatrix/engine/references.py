@@ -33,7 +33,7 @@ class Differences:
 
     def with_step(self, step: float, tangents: Sequence[Tensor] | None = None) -> Tensors:
         ahead, behind = (self._at(signed, tangents or self._tangents) for signed in (step, -step))
-        return tuple((one - other).div_(2 * step) for one, other in zip(ahead, behind, strict=True))
+        return tuple((one - other) / (2 * step) for one, other in zip(ahead, behind, strict=True))
 
     @cached_property
     def central(self) -> Tensors | None:

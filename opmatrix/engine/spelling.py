@@ -66,7 +66,8 @@ def spell(value: Any, tensor: SpellTensor) -> str:
 
 def tensor_type(tensor: torch.Tensor) -> str:
     """Such as `float32[3, 4]`."""
-    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+    layout = "" if tensor.layout == torch.strided else f"{str(tensor.layout).removeprefix('torch.')} "
+    return f"{layout}{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
 def spell_tensor(tensor: torch.Tensor, fidelity: Fidelity = Fidelity.EXACT) -> str:

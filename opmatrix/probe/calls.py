@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -152,3 +153,45 @@ class ModuleCall:
     def in_double(self) -> "ModuleCall":
         dtype = torch.complex128 if self.dtype.is_complex else torch.float64
         return replace(self, module=copy.deepcopy(self.module).to(dtype), dtype=dtype)
+
+
+@dataclass(frozen=True)
+class ChangedCall:
+    """A call whose tensors are changed first, or that runs under autocast."""
+
+    call: Call
+    changes: dict[int, str]
+    """For a tensor's index, an expression in which `{}` stands for it. Running it and writing it are then one thing."""
+    autocast_device: str = ""
+
+    def _changed(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        return [_expression(self.changes[i])(x) if i in self.changes else x for i, x in enumerate(tensors)]
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        if not self.autocast_device:
+            return self.call(self._changed(tensors))
+        with torch.autocast(self.autocast_device, dtype=torch.bfloat16):
+            return self.call(self._changed(tensors))
+
+    def describe(self, tensors: Sequence[torch.Tensor]) -> str:
+        changed = self._changed(tensors)
+        numbers = [f"{value} for tensor {index + 1}" for index, value in enumerate(changed) if isinstance(value, float)]
+        return ", with ".join([self.call.describe(tensors), *numbers])
+
+    def source(self, tensors: Sequence[torch.Tensor]) -> Source:
+        setup, body = self.call.source(tensors)
+        if self.autocast_device:
+            context = f"with torch.autocast({self.autocast_device!r}, dtype=torch.bfloat16):"
+            body = [context, *(f"    {line}" for line in body)]
+        return Source(
+            setup, [*(f"x{index} = {text.format(f'x{index}')}" for index, text in self.changes.items()), *body]
+        )
+
+    def in_double(self) -> "ChangedCall":
+        return replace(self, call=self.call.in_double())
+
+
+@cache
+def _expression(text: str) -> Callable[[torch.Tensor], Any]:
+    function: Callable[[torch.Tensor], Any] = eval(f"lambda x: {text.format('x')}")
+    return function

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from opmatrix.engine.compare import is_inexact
 from opmatrix.engine.naming import torch_attribute
 from opmatrix.engine.nested import tensors_in
+from opmatrix.engine.precision import is_inexact
 from opmatrix.model.forms import Form, parse_form, shipped_forms
 from opmatrix.model.forms import is_form as is_form
 from opmatrix.model.names import short_name

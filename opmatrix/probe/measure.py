@@ -1,33 +1,77 @@
 """Measuring one row: its samples' outcomes, added up for each column."""
 
+import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from opmatrix.engine.naming import dtype_name
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.engine.observe import OutOfMemory, raise_if_out_of_memory
+from opmatrix.model.causes import Cause
+from opmatrix.model.forms import is_form
 from opmatrix.model.messages import brief
-from opmatrix.model.records import Failure, Measurement, ProbeSettings
-from opmatrix.model.transforms import TRANSFORMS, Transform
-from opmatrix.probe.outcome import Finding, Outcome, Status
-from opmatrix.probe.posing import Posed
-from opmatrix.probe.runners import SampleRun
-from opmatrix.probe.samples import draw_samples
+from opmatrix.model.reasons import Reason, describe_reason
+from opmatrix.model.records import Measurement, ProbeSettings
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS, Transform, transform_named
+from opmatrix.probe.failures import Failures, Found, size_of
+from opmatrix.probe.known_issues import EdgeSearch
+from opmatrix.probe.outcome import SampleOutcome
+from opmatrix.probe.protocol import Task, unmeasured
+from opmatrix.probe.sample_run import SampleRun, batching_inside
+from opmatrix.probe.samples import Sample, draw_samples
 from opmatrix.probe.subjects import Subjects
-from opmatrix.probe.watch import HANG, Casualty, Watch
+from opmatrix.probe.suite import unmet_demands
+from opmatrix.probe.watch import HANG, Watch, WorkerDied
+from opmatrix.probe.ways import Steps
 
-_CALL_WIDTH = 300
+_DEEP_SAMPLES = 3
+_WORTH_A_NOTE = (Reason.MODES_DIFFER, Reason.DELIBERATE)
 
 
-def measure_row(
-    subjects: Subjects, row: str, transforms: Sequence[str], settings: ProbeSettings, watch: Watch
-) -> dict[str, Measurement]:
+def measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch: Watch) -> dict[str, Measurement]:
+    try:
+        return _measure_row(subjects, task, settings, watch)
+    except OutOfMemory:
+        return dict.fromkeys(task.transforms, unmeasured(Reason.OUT_OF_MEMORY))
+
+
+class _Samples(NamedTuple):
+    runs: list[SampleRun]
+    trouble: str
+    edges: EdgeSearch
+
+
+def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch: Watch) -> dict[str, Measurement]:
+    failures = Failures()
+    with_edges = task.edges and not is_form(task.row)
+
+    @cache
+    def samples(differentiates: bool) -> _Samples:
+        runs, trouble = _sample_runs(subjects, task.row, differentiates, settings, watch)
+        return _Samples(runs, trouble, EdgeSearch(runs))
+
     found = {}
-    for differentiates in (False, True):
-        columns = [TRANSFORMS[name] for name in transforms if TRANSFORMS[name].differentiates == differentiates]
-        if columns:
-            runs, trouble = _sample_runs(subjects, row, differentiates, settings, watch)
-            for column in columns:
-                found[column.name] = _measure_cell(runs, column, trouble, watch)
+    for column in map(transform_named, task.transforms):
+        own, inside = samples(column.differentiates), batching_inside(column.steps)
+        pairs = _outcomes(own.runs, column.steps)
+        if inside:
+            batched = _outcomes(samples(False).runs, inside)
+            pairs += [(run, dataclasses.replace(each, faults=each.failures)) for run, each in batched if each.failures]
+        cell = _measure_cell(pairs, column, failures) if pairs else unmeasured(Reason.NO_SAMPLES, own.trouble)
+        if with_edges:
+            faults = own.edges.faults(column.steps) + (samples(False).edges.faults(inside) if inside else [])
+            rules = sorted({*cell.rules, *own.edges.rules(column.steps)})
+            cell = replace(cell, edges=True, issues=failures.issues(faults, column.steps), rules=tuple(rules))
+        found[column.name] = cell
+    if with_edges and not settings.polyfill:
+        with contextlib.suppress(WorkerDied):
+            watch.begin(f"{task.row}, PyTorch's tests")
+            for name, unmet in unmet_demands(subjects, task.row, found.keys() & set(DEFAULT_TRANSFORMS)).items():
+                found[name] = replace(found[name], suite=unmet)
     return found
 
 
@@ -35,86 +79,89 @@ def _sample_runs(
     subjects: Subjects, row: str, differentiates: bool, settings: ProbeSettings, watch: Watch
 ) -> tuple[list[SampleRun], str]:
     runs: list[SampleRun] = []
-    trouble = f"it has no samples for {settings.device}"
+    trouble = f"on {settings.device}"
     for number, subject in enumerate(subjects.of(row)):
         place = f"{row}, variant {number}, {'derivatives' if differentiates else 'batching'}"
         try:
             watch.begin(f"{place}, drawing")
             samples = draw_samples(subject, for_derivatives=differentiates, thorough=settings.thorough)
         except Exception as error:
-            trouble = f"its samples cannot be drawn ({brief(error, 100)})"
-        except Casualty as casualty:
-            trouble = f"drawing its samples {'hung' if casualty.fate == HANG else 'ended the process'}"
+            raise_if_out_of_memory(error)
+            trouble = brief(error, 100)
+        except WorkerDied as death:
+            trouble = f"drawing them {'hung' if death.ending == HANG else 'ended the process'}"
         else:
+            deep = range(len(samples)) if settings.thorough else _deep_samples(samples)
             runs += [
-                SampleRun(subject, sample, f"{place}, sample {index}", settings.device, watch)
+                SampleRun(subject, sample, f"{place}, sample {index}", settings, watch, index in deep, index)
                 for index, sample in enumerate(samples)
             ]
     return runs, trouble
 
 
-def _outcomes(runs: Sequence[SampleRun], column: Transform) -> list[tuple[SampleRun, Outcome]]:
+def _deep_samples(samples: Sequence[Sample]) -> list[int]:
+    """The few that are transformed in every way: the smallest that is no scalar, and others with the most to vary."""
+    sizes = [size_of(sample) for sample in samples]
+    count = 1 if any(sample.parameter_count for sample in samples) else _DEEP_SAMPLES
+    full = [index for index, (is_empty, elements, tensors) in enumerate(sizes) if not is_empty and elements > tensors]
+    by_size = sorted(full or range(len(samples)), key=sizes.__getitem__)
+    richest = sorted(by_size, key=lambda index: (-sizes[index][2], -min(_rank(samples[index]), 3)))
+    return list(dict.fromkeys([*richest[:1], *by_size[:1], *richest[len(richest) // 2 :], *richest]))[:count]
+
+
+def _rank(sample: Sample) -> int:
+    return max((tensor.dim() for tensor in sample.first), default=0)
+
+
+def _outcomes(runs: Sequence[SampleRun], steps: Steps) -> list[tuple[SampleRun, SampleOutcome]]:
     found = []
     for run in runs:
-        outcome = run.outcome(column.runner)
-        found.append((run, outcome))
-        if outcome.status is Status.TIMED_OUT or any(each.cause is Cause.CRASH for each in outcome.findings):
+        outcome = run.outcome(steps)
+        if outcome.failures or run.covers(steps):
+            found.append((run, outcome))
+        if outcome.cause in (Cause.TIMEOUT, Cause.CRASH):
             break  # each further one would cost a worker
     return found
 
 
-def _measure_cell(runs: Sequence[SampleRun], column: Transform, trouble: str, watch: Watch) -> Measurement:
-    outcomes = _outcomes(runs, column)
-    counts: Counter[Status] = Counter()
-    findings: list[tuple[SampleRun, Finding]] = []
-    for run, outcome in outcomes:
-        own = [each for each in outcome.findings if column.forbids_fallback or each.cause is not Cause.FALLBACK]
-        counts[Status.FAILED if own else outcome.status] += 1
-        findings += [(run, finding) for finding in own]
-    doubts = [(run, outcome) for run, outcome in outcomes if outcome.status is Status.INCONCLUSIVE]
-    disputes = [outcome for _, outcome in doubts if outcome.is_disputed]
-    notes = Counter(outcome.note for outcome in disputes or [outcome for _, outcome in doubts])
+def _measure_cell(
+    pairs: Sequence[tuple[SampleRun, SampleOutcome]], column: Transform, failures: Failures
+) -> Measurement:
+    outcomes = [outcome for _, outcome in pairs]
+    counts: Counter[Cause | None] = Counter()
+    found: list[Found] = []
+    for run, outcome in pairs:
+        faults = outcome.faults if column.forbids_fallback else outcome.failures
+        counts[None if faults else outcome.cause] += 1
+        found += [(run, fault) for fault in faults]
+    unjudged = [(run, outcome) for run, outcome in pairs if outcome.cause is Cause.UNTESTED]
+    disputed = [outcome for _, outcome in unjudged if outcome.reason is Reason.NOT_REPRODUCED]
     # A constant sample does not speak for differentiable ones that could not be judged.
-    unjudged = (
-        counts[Status.NOT_DIFFERENTIABLE]
-        and not counts[Status.PASSED]
-        and any(run.was_differentiated for run, _ in doubts)
+    only_constants = counts[Cause.NOT_DIFFERENTIABLE] and not counts[Cause.PASSED]
+    in_doubt = bool(disputed or (only_constants and any(run.differentiable for run, _ in unjudged)))
+    noted = (
+        [outcome for outcome in outcomes if outcome.cause is Cause.TIMEOUT]
+        or disputed
+        or [outcome for outcome in outcomes if outcome.reason in _WORTH_A_NOTE]
+        or [outcome for _, outcome in unjudged]
     )
-    note = notes.most_common(1)[0][0] + "." if counts[Status.INCONCLUSIVE] else "" if outcomes else trouble + "."
-    partial = any(each.works_somehow_fast if column.forbids_fallback else each.works_somehow for _, each in outcomes)
+    reason, detail = Counter((each.reason, each.detail) for each in noted).most_common(1)[0][0] if noted else (None, "")
+    failure = failures.simplest(found, column.steps) if found else None
+    partial = any(each.works_somehow_fast if column.forbids_fallback else each.works_somehow for each in outcomes)
     return Measurement(
-        passed=counts[Status.PASSED],
-        failed=counts[Status.FAILED],
-        inconclusive=counts[Status.INCONCLUSIVE] + counts[Status.TIMED_OUT],
-        not_differentiable=counts[Status.NOT_DIFFERENTIABLE],
-        timed_out=bool(counts[Status.TIMED_OUT]),
-        in_doubt=bool(disputes or unjudged),
-        dtype="/".join(dict.fromkeys(dtype_name(run.subject.dtype) for run in runs)),
-        kernels=tuple(sorted({kernel for _, finding in findings for kernel in finding.kernels})),
-        conditions=tuple(sorted({condition for _, outcome in outcomes for condition in outcome.conditions})),
-        note="A sample ran past the time limit; --timeout raises it." if counts[Status.TIMED_OUT] else note,
-        failure=_simplest_failure(findings, partial, f"{column.name}, reproducing", watch) if findings else None,
+        passed=counts[Cause.PASSED],
+        failed=counts[None],
+        inconclusive=counts[Cause.UNTESTED] + counts[Cause.TIMEOUT],
+        not_differentiable=counts[Cause.NOT_DIFFERENTIABLE],
+        timed_out=bool(counts[Cause.TIMEOUT]),
+        in_doubt=in_doubt,
+        dtype="/".join(dict.fromkeys(dtype_name(run.subject.dtype) for run, _ in pairs)),
+        kernels=tuple(sorted({kernel for _, fault in found for kernel in fault.kernels})),
+        conditions=tuple(sorted({condition for outcome in outcomes for condition in outcome.conditions})),
+        note=f"{describe_reason(reason, detail)}." if reason else "",
+        reason=reason,
+        failure=failure and replace(failure, partial=partial),
+        types_only=any(outcome.reason is Reason.TYPES_ONLY for outcome in outcomes),
+        drops_derivative=any(outcome.drops_derivative for outcome in outcomes),
+        rules=tuple(sorted({rule for outcome in outcomes for rule in outcome.rules})),
     )
-
-
-def _simplest_failure(
-    findings: Sequence[tuple[SampleRun, Finding]], partial: bool, stage: str, watch: Watch
-) -> Failure:
-    def rank(pair: tuple[SampleRun, Finding]) -> tuple[object, ...]:
-        run, finding = pair
-        assert isinstance(run.posed, Posed)
-        return FAILURES_WORST_FIRST.index(finding.cause), not finding.kernels, run.posed.size
-
-    ranked = sorted(findings, key=rank)
-    run, finding = ranked[0]
-    call, script = "", ""
-    try:
-        watch.begin(f"{run.subject.row}, {stage}")
-        for other_run, other in ranked:
-            if other.cause is finding.cause and (script := other.repro()):
-                run, finding = other_run, other
-                break
-        call = brief(run.describe(), _CALL_WIDTH)
-    except (Exception, Casualty):
-        pass  # the failure stands without its script
-    return Failure(finding.cause, finding.message, call, run.subject.variant, script, partial)

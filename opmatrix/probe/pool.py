@@ -13,8 +13,9 @@ from queue import Empty, SimpleQueue
 
 import msgspec
 
+from opmatrix.model.reasons import Reason
 from opmatrix.model.records import Measurement, ProbeSettings
-from opmatrix.probe.protocol import Reply, Start, Task
+from opmatrix.probe.protocol import Reply, Start, Task, unmeasured
 from opmatrix.probe.watch import HANG, SIZE, read_position
 from opmatrix.system.children import last_stderr_line, start_child
 from opmatrix.system.errors import OpmatrixError
@@ -160,11 +161,17 @@ class Pool:
             raise OpmatrixError(f"a worker ended ({ending}) while loading torch: {words} Check that torch imports.")
         if task is None:
             return
-        if position in task.fates or len(task.fates) >= _MOST_DEATHS_OF_A_ROW:
-            yield task.row, dict.fromkeys(task.transforms, Measurement(note=f"its workers keep ending ({ending})."))
+        if ending == "SIGKILL" and not worker.has_hung:  # how the system ends a process when memory runs out
+            yield task.row, dict.fromkeys(task.transforms, unmeasured(Reason.OUT_OF_MEMORY, "its worker was killed"))
+            return
+        if position in task.crashed_steps or len(task.crashed_steps) >= _MOST_DEATHS_OF_A_ROW:
+            yield (
+                task.row,
+                dict.fromkeys(task.transforms, unmeasured(Reason.REFERENCE_CRASHED, f"{ending}, repeatedly")),
+            )
             return
         # A crash counts once a fresh worker repeats it: an earlier operator may have corrupted this one's memory.
         if worker.has_hung or position in self._first_crashes:
-            task.fates[position] = HANG if worker.has_hung else ending
+            task.crashed_steps[position] = HANG if worker.has_hung else ending
         self._first_crashes.add(position)
         self._waiting.appendleft(task)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from opmatrix.model.reasons import Reason, describe_reason
 from opmatrix.model.records import Measurement, ProbeSettings
 
 
@@ -13,10 +14,15 @@ class Start(Struct):
 class Task(Struct):
     row: str
     transforms: list[str]
-    fates: dict[str, str] = {}
-    """The positions at which earlier workers died or hung."""
+    edges: bool = False
+    crashed_steps: dict[str, str] = {}
+    """The positions at which earlier workers died or hung, and how."""
 
 
 class Reply(Struct):
     cells: dict[str, Measurement] = {}
     error: str = ""
+
+
+def unmeasured(reason: Reason, detail: str = "") -> Measurement:
+    return Measurement(note=f"{describe_reason(reason, detail)}.", reason=reason)

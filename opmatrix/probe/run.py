@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
+from opmatrix.model.reasons import Reason
 from opmatrix.model.records import Measurements, ProbeSettings
 from opmatrix.probe.journal import Journal
 from opmatrix.probe.protocol import Task
@@ -13,6 +14,7 @@ from opmatrix.system.progress import progress
 DEFAULT_TIMEOUT = 60.0
 _MOST_JOBS_BY_DEFAULT = 8
 _ROWS_WORTH_A_WORKER = 8
+_DECIDING_FILES = ("probe", "engine", "catalog", "polyfills", "internals", "model", "data")
 
 
 def probe(
@@ -22,17 +24,18 @@ def probe(
     installation: str,
     jobs: int | None = None,
     timeout: float | None = None,
+    edges: bool = False,
 ) -> Measurements:
-    """`cells` holds the transforms to measure for each row."""
+    """`cells` holds the transforms to measure for each row. With `edges`, known issues are looked for too."""
     timeout = timeout or DEFAULT_TIMEOUT
-    key = (installation, settings, own_files("probe", "engine", "catalog", "internals", "model"))
+    key = (installation, settings, edges, own_files(*_DECIDING_FILES))
     # A time-out holds for that limit only.
     journal, timeouts = Journal(cache.path("probe", key)), Journal(cache.path("timeouts", (key, timeout)))
     known = timeouts.read()
     for row, measured in journal.read().items():
         known.setdefault(row, {}).update(measured)
     tasks = [
-        Task(row, lacking)
+        Task(row, lacking, edges)
         for row in cells
         if (lacking := [name for name in cells[row] if name not in known.get(row, ())])
     ]
@@ -42,7 +45,8 @@ def probe(
         pool = Pool(settings, jobs or _default_jobs(len(tasks)), timeout)
         with progress("Probing operators", len(tasks)) as advance, closing(pool.run(tasks)) as results:
             for row, measured in results:
-                journal.add(row, {name: cell for name, cell in measured.items() if not cell.timed_out})
+                lasting = {name: cell for name, cell in measured.items() if cell.reason is not Reason.OUT_OF_MEMORY}
+                journal.add(row, {name: cell for name, cell in lasting.items() if not cell.timed_out})
                 if hung := {name: cell for name, cell in measured.items() if cell.timed_out}:
                     timeouts.add(row, hung)
                 known.setdefault(row, {}).update(measured)

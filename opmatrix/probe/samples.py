@@ -10,7 +10,8 @@ from typing import Any
 import numpy
 import torch
 
-from opmatrix.engine.compare import is_inexact
+from opmatrix.engine.precision import is_inexact
+from opmatrix.engine.problem import merged
 from opmatrix.probe.calls import Call
 from opmatrix.probe.choosing import choose
 
@@ -49,6 +50,25 @@ class Sample:
     second: tuple[torch.Tensor, ...]
     differentiable: tuple[int, ...]
     parameter_count: int
+    is_ordinary: bool = True
+    """False for an edge input, which is transformed in fewer ways."""
+    has_values: bool = True
+    """False where only shapes and dtypes can be judged, whatever the call does."""
+    keeps_outputs: bool = False
+    """Whether outputs that autograd takes for constants are judged too."""
+
+    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor], indices: Sequence[int] | None = None) -> "Sample":
+        """Both draws, with all their tensors or those at `indices` changed."""
+        first, second = (
+            tuple(
+                change(tensor) if indices is None or index in indices else tensor for index, tensor in enumerate(draw)
+            )
+            for draw in (self.first, self.second)
+        )
+        return replace(self, first=first, second=second)
+
+    def with_input(self, index: int, first: torch.Tensor, second: torch.Tensor) -> "Sample":
+        return replace(self, first=merged(self.first, [index], [first]), second=merged(self.second, [index], [second]))
 
 
 def reseed(*key: object) -> None:
@@ -86,6 +106,11 @@ def draw_samples(subject: Subject, *, for_derivatives: bool, thorough: bool) -> 
         index: _paired(firsts[index], seconds[index] if index < len(seconds) else firsts[index]) for index in indices
     }
     return [*samples.values(), *(_magnified(samples[index]) for index in chosen if thorough)]
+
+
+def paired_with_itself(call: Call, tensors: Sequence[torch.Tensor]) -> Sample:
+    draw = Draw((), [tensor.detach() for tensor in tensors], lambda: (call, ()))
+    return _paired(draw, draw)
 
 
 def _paired(one: Draw, other: Draw) -> Sample:
@@ -130,10 +155,5 @@ def _distinct(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _magnified(sample: Sample) -> Sample:
-    def scaled(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return tuple(
-            tensor * _LARGE_MAGNITUDE if index in sample.differentiable and tensor.element_size() > 1 else tensor
-            for index, tensor in enumerate(tensors)
-        )
-
-    return replace(sample, first=scaled(sample.first), second=scaled(sample.second))
+    scalable = [index for index in sample.differentiable if sample.first[index].element_size() > 1]
+    return sample.mapped(lambda tensor: tensor * _LARGE_MAGNITUDE, scalable)

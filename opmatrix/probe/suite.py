@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.func import jvp, vmap
 
-from opmatrix.engine.compare import compare, identical, is_inexact
+from opmatrix.engine.compare import compare, identical
 from opmatrix.engine.nested import tensors_in, with_tensors
 from opmatrix.engine.observe import Observation, observe
+from opmatrix.engine.precision import is_inexact
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import classify
 from opmatrix.model.records import OP_DB

@@ -11,11 +11,11 @@ HANG = "hang"
 _IN_TRANSFORM = " in a transform"
 
 
-class Casualty(BaseException):
+class WorkerDied(BaseException):
     """An earlier worker died or hung at this very step. It passes through the handlers for torch's errors."""
 
-    def __init__(self, fate: str, script: Callable[[], str] | None) -> None:
-        self.fate = fate
+    def __init__(self, ending: str, script: Callable[[], str] | None) -> None:
+        self.ending = ending
         """HANG, or how the process ended."""
         self.script = script
         """None when no transform was running."""
@@ -34,7 +34,7 @@ class Watch:
         self._before_step = before_step
         self._stage = ""
         self._step = 0
-        self.fates: Mapping[str, str] = {}
+        self.crashed_steps: Mapping[str, str] = {}
 
     def begin(self, stage: str) -> None:
         self._stage, self._step = stage, 0
@@ -51,6 +51,6 @@ class Watch:
         self._before_step()
         self._step += 1
         position = f"{self._stage}, step {self._step}{suffix}"[-SIZE // 4 :]
-        if position in self.fates:
-            raise Casualty(self.fates[position], script)
+        if position in self.crashed_steps:
+            raise WorkerDied(self.crashed_steps[position], script)
         self._memory[:] = position.encode().ljust(SIZE, b"\0")

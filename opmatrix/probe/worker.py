@@ -36,13 +36,13 @@ def main() -> None:
     except Exception as error:
         send(Reply(error=str(error) if isinstance(error, OpmatrixError) else f"torch failed to load: {brief(error)}"))
         return
-    watch = Watch(Path(os.fsdecode(start.position_file)), partial(_end_if_spoilt, start.settings.device))
+    watch = Watch(Path(os.fsdecode(start.position_file)), partial(_exit_if_device_failed, start.settings.device))
     lines = _lines_from_parent()  # not before the imports: on Windows, loading a DLL waits for a pending read
     send(Reply())
     while True:
         task = msgspec.json.decode(lines.get(), type=Task)
-        watch.fates = task.fates
-        send(Reply(measure_row(subjects, task.row, task.transforms, start.settings, watch)))
+        watch.crashed_steps = task.crashed_steps
+        send(Reply(measure_row(subjects, task, start.settings, watch)))
 
 
 def _lines_from_parent() -> "SimpleQueue[bytes]":
@@ -74,12 +74,16 @@ def _prepare(settings: ProbeSettings) -> None:
             "An out-of-tree backend needs --import MODULE; --evidence declared needs no device."
         ) from None
     enable_fallback_warnings()
+    if settings.polyfill:
+        from opmatrix.polyfills.switch import polyfill
+
+        polyfill().enable()
     use_device(settings.device)
     torch.set_num_threads(1)
     gc.freeze()  # the collector would walk all of torch's objects again and again
 
 
-def _end_if_spoilt(device: str) -> None:
+def _exit_if_device_failed(device: str) -> None:
     """A device-side assert fails every later call in the process, so it counts as a crash of the step before."""
     if device_type(device) != "cpu":
         import torch

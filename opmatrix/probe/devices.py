@@ -1,0 +1,55 @@
+"""What is asked of a plain call on another device than the CPU: that it has a kernel, and gives the CPU's result."""
+
+import torch
+
+from opmatrix.engine import doubts, scripts
+from opmatrix.engine.compare import compare, compare_values, flat, tolerance_for
+from opmatrix.engine.direct import accuse
+from opmatrix.engine.judgement import Mismatch
+from opmatrix.engine.observe import attempt
+from opmatrix.engine.problem import Tensors
+from opmatrix.engine.spelling import spell_tuple
+from opmatrix.engine.steps import spell_call
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import brief
+from opmatrix.model.reasons import Reason, Reference
+from opmatrix.probe.outcome import SampleOutcome, failed, faults_of, inconclusive, raised
+from opmatrix.probe.prepare import PreparedSample
+from opmatrix.probe.samples import Sample
+
+
+def plain_call_failed(sample: Sample, error: Exception, device: str) -> SampleOutcome:
+    fault = raised(error, scripts.showing_error(PreparedSample(sample).problem, error), (), device)
+    return failed(fault) if fault.cause is Cause.MISSING_KERNEL else inconclusive(Reason.PLAIN_FAILS, brief(error, 100))
+
+
+def against_cpu(prepared: PreparedSample, device: str) -> SampleOutcome | None:
+    """A transform that is faithful to a wrong kernel is still wrong."""
+    problem = prepared.problem
+    if torch.device(device).type == "cpu" or not problem.has_values or doubts.has_repeated_indices(problem.inputs):
+        return None
+    on_cpu = problem.at([tensor.cpu() for tensor in problem.inputs])
+    expected = attempt(lambda: on_cpu.outputs)
+    tolerance = tolerance_for(*problem.inputs, *problem.outputs)
+    miss = attempt(compare, problem.outputs, expected, tolerance) if expected else None
+    if not (expected and miss and miss.different) or miss.of_types:
+        return None
+    # Factors and selections are unique only up to their signs and their order.
+    if (
+        len(expected) > 1
+        and not compare_values(_magnitudes(problem.outputs), _magnitudes(expected), tolerance).different
+    ):
+        return None
+    if doubts.arbitrary_result(on_cpu) or doubts.is_sensitive(on_cpu, miss) or doubts.loses_precision(on_cpu, miss):
+        return None
+    ending = [
+        f"actual = [t.cpu() for t in {spell_call(problem)}]",
+        f"expected = [t.cpu() for t in f(*(x.cpu() for x in {spell_tuple(list(problem.names))}))]",
+    ]
+    judgement = accuse(Mismatch(problem, Reference.CPU, miss, "plain result"), lambda: ending, tolerance)
+    faults = faults_of(judgement, problem, (), device, "")
+    return failed(faults[0]) if faults else inconclusive(Reason.NOT_REPRODUCED, judgement.detail)
+
+
+def _magnitudes(outputs: Tensors) -> Tensors:
+    return tuple(flat(output).mul(1.0).abs().sort().values for output in outputs)

@@ -1,0 +1,214 @@
+"""The ways in which one transform can be applied to a sample: what is batched and how, and what is differentiated."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
+from typing import NamedTuple
+
+import torch
+
+from opmatrix.engine.compare import compare_types
+from opmatrix.engine.compose import bind
+from opmatrix.engine.directions import tangents_at
+from opmatrix.engine.observe import attempt
+from opmatrix.engine.problem import Problem, Tensors
+from opmatrix.engine.steps import Vmap
+from opmatrix.model.transforms import BATCHING_STEPS, FORWARD_STEPS, REVERSE_STEPS, Step
+from opmatrix.probe.prepare import PreparedSample
+
+Steps = tuple[Step, ...]
+Indices = tuple[int, ...]
+_ROLES = {"x": "tensor", "u": "cotangent", "t": "tangent"}
+_LARGEST_BATCH = 6
+_MOST_ALONE = 4
+
+
+class Batching(NamedTuple):
+    batched: frozenset[int]
+    place: str = "first"
+    """Where the batch dimension lies: `first`, `middle` or `last`."""
+    size: int = 2
+
+
+class Way(NamedTuple):
+    problem: Problem
+    second: Tensors
+    """Other inputs of the same shapes, for the second member of a batch."""
+    words: tuple[str, ...] = ()
+    """What sets it apart from batching or differentiating everything."""
+    is_ragged: bool = False
+    """Whether the two draws give results of different shapes, which not even a loop can stack."""
+
+    @property
+    def context(self) -> str:
+        return f"with {' and '.join(self.words)}, " if self.words else ""
+
+
+def differentiates(step: Step) -> bool:
+    return step in FORWARD_STEPS or step in REVERSE_STEPS
+
+
+def _named(problem: Problem, indices: Sequence[int]) -> str:
+    names, words = problem.names, []
+    for index in sorted(indices):
+        letter = names[index][0]
+        words.append(f"{_ROLES[letter]} {sum(name[0] == letter for name in names[: index + 1])}")
+    return ", ".join(words if len(words) < 4 else [*words[:2], "..."])
+
+
+@dataclass
+class Ways:
+    """`deep` adds the ways that only a few samples of an operator get. Inner problems are built once and shared."""
+
+    prepared: PreparedSample
+    deep: bool
+    backend: str = ""
+    turn: int = 0
+    _chains: dict[tuple[Steps, Indices | None], Way] = field(default_factory=dict)
+    _members: dict[tuple[Problem, frozenset[int]], tuple[Problem, bool]] = field(default_factory=dict)
+    _alone: list[Indices] | None = None
+
+    def of(self, steps: Steps) -> Iterator[Way]:
+        outer, inner = steps[0], steps[1:]
+        if outer is Step.VMAP and inner[:1] == (Step.VMAP,):
+            yield from self._nested(steps)
+        elif outer is Step.VMAP:
+            below = self._chain(inner, None)
+            for batching in dict.fromkeys(self._batchings(below.problem)):
+                yield self._batched(below, batching)
+        else:
+            yield self._chain(steps, None)
+        if not self.deep or not any(map(differentiates, steps)):
+            return
+        for wrt in self.alone:
+            # With one input, differentiating it alone is new only in that the vectors of inner steps are held.
+            if wrt != self.prepared.problem.wrt or sum(map(differentiates, steps)) > 1:
+                yield self._chain(steps, wrt)
+        if inner[:1] == (Step.VMAP,) and differentiates(outer) and len(self.prepared.groups) > 1:
+            below = self._chain(inner[1:], None)
+            yield self._applied(outer, self._batched(below, Batching(self._closed(below.problem, (0,)))), None)
+
+    @property
+    def alone(self) -> list[Indices]:
+        """Each differentiable input by itself, and each input that the sample treats as a constant."""
+        if self._alone is None:
+            prepared, marked = self.prepared, self.prepared.problem.wrt
+            groups = [own for group in prepared.groups if (own := tuple(index for index in group if index in marked))]
+            constants = [(index,) for index in prepared.constants[:_MOST_ALONE] if prepared.differentiates_by(index)]
+            self._alone = [*groups[: _MOST_ALONE - 1], *groups[_MOST_ALONE - 1 :][-1:], *constants]
+        return self._alone
+
+    def _chain(self, steps: Steps, wrt: Indices | None, traced: bool = False) -> Way:
+        """Every step applied to everything, or with `wrt` to those inputs alone."""
+        traced = traced or Step.COMPILE in steps or Step.EXPORT in steps
+        if not steps:
+            plain = self.prepared.traceable if traced else self.prepared.problem
+            words = (f"only {_named(plain, wrt)} differentiated",) if wrt and wrt != plain.wrt else ()
+            return Way(plain, self.prepared.second, words)
+        if traced:
+            return self._applied(steps[0], self._chain(steps[1:], wrt, traced), wrt)
+        if (steps, wrt) not in self._chains:
+            self._chains[steps, wrt] = self._applied(steps[0], self._chain(steps[1:], wrt), wrt)
+        return self._chains[steps, wrt]
+
+    def _applied(self, step: Step, below: Way, wrt: Indices | None) -> Way:
+        inner = below.problem
+        count = len(inner.inputs)
+        if step in BATCHING_STEPS:
+            batched = range(count) if step is Step.VMAP else self._closed(inner, self._weights)
+            return self._batched(below, Batching(frozenset(batched)))
+        # As in PyTorch's tests, the vectors of inner steps are differentiated too.
+        wrt = wrt or (*inner.wrt, *range(count - len(inner.added), count))
+        problem = bind(step, self._randomness, self.backend, wrt).apply(inner)
+        return below._replace(problem=problem, second=below.second + tangents_at(problem.inputs[count:], seed=-7))
+
+    @property
+    def _weights(self) -> Indices:
+        """What the members of an ensemble do not share: a module's parameters, or all arguments but the first."""
+        groups = self.prepared.groups
+        return groups[-1] if self.prepared.sample.parameter_count else sum(groups[1:], ()) or groups[0]
+
+    @property
+    def _randomness(self) -> str:
+        return "different" if self.prepared.is_random else "error"
+
+    def _closed(self, problem: Problem, indices: Sequence[int]) -> frozenset[int]:
+        """What the call writes to has to be batched whenever anything is, and so has its tangent."""
+        written = self.prepared.written
+        return frozenset(
+            {*indices, *written, *(index for index, moved in problem.tangent_of.items() if moved in written)}
+        )
+
+    def _groups(self, problem: Problem) -> list[frozenset[int]]:
+        groups = list(self.prepared.groups)
+        tangents = [tuple(t for t, moved in problem.tangent_of.items() if moved in group) for group in groups]
+        others = [(index,) for index, name in enumerate(problem.names) if name[0] == "u"]
+        return [self._closed(problem, group) for group in (*groups, *tangents, *others) if group]
+
+    def _batchings(self, problem: Problem) -> Iterator[Batching]:
+        sets = list(dict.fromkeys([frozenset(range(len(problem.inputs))), *self._groups(problem)]))
+        if not self.prepared.sample.is_ordinary:
+            yield from map(Batching, [sets[0], sets[-1]] if problem.step else sets)
+            return
+        for turn, batched in enumerate(sets, self.turn):
+            # Around a derivative each run costs more, so the samples take turns at the two places.
+            for place in ("first", "last") if batched is sets[0] or not problem.step else [("first", "last")[turn % 2]]:
+                yield Batching(batched, place if any(problem.inputs[index].dim() for index in batched) else "first")
+        if not self.deep:
+            return
+        yield Batching(sets[0], size=1)
+        for batched in sets:
+            if any(problem.inputs[index].dim() > 1 for index in batched) and not problem.step:
+                yield Batching(batched, "middle")
+            # A rule may take the batch for a dimension of the same size, above all in an argument that is shared.
+            shapes = [
+                tensor.shape for index, tensor in sorted(enumerate(problem.inputs), key=lambda pair: pair[0] in batched)
+            ]
+            sizes = [size for shape in shapes for size in shape if 2 < size <= _LARGEST_BATCH]
+            if sizes and (batched is sets[0] or not problem.step):
+                yield Batching(batched, size=sizes[0])
+        if problem.step and any(tensor.dim() > 1 for tensor in problem.inputs):
+            yield Batching(sets[0], "middle")
+
+    def _nested(self, steps: Steps) -> Iterator[Way]:
+        """Two levels, on the same arguments and on different ones."""
+        yield self._chain(steps, None)
+        below = self._chain(steps[2:], None)
+        groups = list(dict.fromkeys(self._groups(below.problem)))[:3] if self.deep else []
+        for first, second in permutations(groups, 2):
+            way = self._batched(self._batched(below, Batching(first)), Batching(second, size=3))
+            levels = (
+                f"{_named(way.problem, tuple(second))} batched outside",
+                f"{_named(way.problem, tuple(first))} inside",
+            )
+            yield way._replace(words=levels)
+
+    def _second_member(self, below: Way, batched: frozenset[int]) -> tuple[Problem, bool]:
+        """The second draw's batched inputs among the first's. It repeats the first where that is no valid call."""
+        first = below.problem
+        if (first, batched) not in self._members:
+            pairs = enumerate(zip(first.inputs, below.second, strict=True))
+            second = first.at([other if index in batched else own for index, (own, other) in pairs])
+            outputs = attempt(lambda: (first.outputs, second.outputs))
+            is_ragged = outputs is not None and not compare_types(*outputs).same
+            self._members[first, batched] = (first if outputs is None or is_ragged else second, is_ragged)
+        return self._members[first, batched]
+
+    def _batched(self, below: Way, batching: Batching) -> Way:
+        first, (batched, place, size) = below.problem, batching
+        second, is_ragged = self._second_member(below, batched)
+        members = [first, second, second, second, first, second][:size]
+        batch, others = {}, list(below.second)
+        for index in sorted(batched):
+            rank = first.inputs[index].dim()
+            dim = {"first": 0, "middle": (rank + 1) // 2 if rank > 1 else 0, "last": rank}[place]
+            batch[index] = (torch.stack([member.inputs[index] for member in members], dim), dim)
+            others[index] = batch[index][0].roll(1, dim) if batch[index][0].layout == torch.strided else batch[index][0]
+        words = list(below.words)
+        if len(batched) < len(first.inputs) or place != "first":
+            which = "all tensors" if len(batched) == len(first.inputs) else f"only {_named(first, tuple(batched))}"
+            along = {"first": "", "middle": " along a middle dimension", "last": " along the last dimension"}[place]
+            words.append(f"{which} batched{along}")
+        words += [f"a batch of {size}"] * (size != 2)
+        problem = Vmap(batch, self._randomness, members=members).apply(first)
+        return Way(problem, tuple(others), tuple(words), is_ragged or below.is_ragged)
