@@ -1,15 +1,14 @@
 """Whether two results agree. Between rounding and a gross miss lies a band in which nothing is claimed."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opmatrix.engine.precision import is_inexact as is_inexact
-from opmatrix.engine.precision import widen as widen
+from opmatrix.engine.precision import is_inexact
 
 _CHUNK = 1 << 18
 
@@ -175,10 +174,3 @@ def graded(error: float, tolerance: Tolerance, actual: complex, expected: comple
     error = error if error < 1e30 else 1e30  # NaN too
     agreement = Agreement((error > tolerance.rounding) + (error >= tolerance.miss))
     return Comparison(agreement, error, f"{actual:.4g}", f"{expected:.4g}", floor)
-
-
-def central_difference(
-    function: Callable[..., Sequence[Tensor]], primals: Sequence[Tensor], tangents: Sequence[Tensor], step: float
-) -> list[Tensor]:
-    ahead, behind = (function(*(x + h * v for x, v in zip(primals, tangents, strict=True))) for h in (step, -step))
-    return [(one - other) / (2 * step) for one, other in zip(ahead, behind, strict=True)]

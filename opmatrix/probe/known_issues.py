@@ -7,9 +7,11 @@ from functools import cached_property
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
-from opmatrix.engine.compare import compare, identical
+from torch import Tensor
+
+from opmatrix.engine.compare import SINGLE, compare_types, compare_values, identical
 from opmatrix.engine.observe import OutOfMemory, attempt
-from opmatrix.engine.problem import merged
+from opmatrix.engine.problem import Tensors, merged
 from opmatrix.internals.kernels import KernelCall, record_kernels
 from opmatrix.model.causes import Cause
 from opmatrix.model.reasons import Reason
@@ -106,9 +108,13 @@ def _valid_edges(runs: Sequence[SampleRun]) -> Iterator[EdgeRun]:
     is_pointwise = all(call.is_pointwise for call in kernels)
     for turn, run in enumerate(runs[:_MOST_SAMPLES]):
         own: dict[str, list[EdgeRun]] = {}
+        written = run.prepared.written if isinstance(run.prepared, PreparedSample) else frozenset()
         for number, (trigger, sample) in enumerate(_changes(run, is_pointwise)):
             edge = replace(
-                run, sample=replace(sample, is_ordinary=False), place=f"{run.place}, edge {number}", deep=False
+                run,
+                sample=replace(sample, is_ordinary=False, written=written),
+                place=f"{run.place}, edge {number}",
+                deep=False,
             )
             own.setdefault(trigger, []).append(EdgeRun(trigger, edge, run))
         for trigger, listed in own.items():
@@ -139,46 +145,44 @@ def _changes(run: SampleRun, is_pointwise: bool) -> Iterator[edges.Edge]:
 
 def _is_valid(edge: EdgeRun) -> bool:
     """Whether the plain call works, and not by accident."""
-    before, after = edge.original.sample, edge.run.sample
-    changed = [
-        index
-        for index, pair in enumerate(zip(before.first, after.first, strict=True))
-        if pair[0].shape != pair[1].shape
-    ]
-    assert isinstance(edge.original.prepared, PreparedSample)
-    if changed and not edges.is_well_formed(before, after):
-        return False
-    if len(changed) == 1 and len(before.first) > 1:
-        if changed[0] in edge.original.prepared.written - {0}:
-            return False  # a kernel that trusts its size would write past its end
-        try:
-            edge.run.begin("validity")
-            if not attempt(_is_meant, edge, changed[0]):
-                return False
-        except (WorkerDied, OutOfMemory):
+    try:
+        edge.run.begin("validity")
+        if not attempt(_has_meant_shapes, edge):
             return False
-    prepared = edge.run.prepared
+        prepared = edge.run.prepared
+    except (WorkerDied, OutOfMemory):
+        return False
     return isinstance(prepared, PreparedSample) and all(output.numel() for output in prepared.problem.outputs)
 
 
-def _is_meant(edge: EdgeRun, index: int) -> bool:
+def _has_meant_shapes(edge: EdgeRun) -> bool:
     """Kernels that do not check a shape ignore part of a larger argument, or read past the end of a smaller one."""
     assert isinstance(edge.original.prepared, PreparedSample)
     original, inputs = edge.original.prepared.problem, edge.run.sample.first
+    changed = [index for index, old in enumerate(original.inputs) if old.shape != inputs[index].shape]
+    if not changed or len(inputs) == 1:
+        return True
+    reranked = [index for index in changed if inputs[index].dim() != original.inputs[index].dim()]
+    if edge.original.prepared.written.intersection(reranked if len(changed) > 1 else changed) - {0}:
+        return False  # a kernel that trusts its size would write past its end
+    if not edges.is_well_formed(edge.original.sample, edge.run.sample):
+        return False
     outputs = original.call(inputs)
-    if [output.shape for output in outputs] != [output.shape for output in original.outputs] or not original.has_values:
+
+    def with_input(index: int, tensor: Tensor) -> Tensors | None:
+        return attempt(original.call, merged(inputs, [index], [tensor]))
+
+    if grown := [index for index in reranked if inputs[index].dim() > original.inputs[index].dim()]:
+        part = with_input(grown[0], inputs[grown[0]][0])
+        return part is None or not (
+            all(map(identical, outputs, part)) if original.has_values else compare_types(outputs, part).same
+        )
+    if len(changed) > 1 or [output.shape for output in outputs] != [output.shape for output in original.outputs]:
         return True
-    old, new = original.inputs[index], inputs[index]
-    if new.numel() > old.numel():
-        return not all(map(identical, outputs, original.outputs))
-    expanded = attempt(
-        lambda: original.call(merged(inputs, [index], [new.expand(old.shape).to(old.dtype).contiguous()]))
-    )
-    if new.dtype != old.dtype or new.numel() == old.numel():
-        return True
-    return expanded is not None and (
-        compare(outputs, expanded).same or not all(map(identical, outputs, original.outputs))
-    )
+    # With results of the same shapes, the smaller argument has to act as if it were broadcast.
+    index = changed[0]
+    expanded = with_input(index, inputs[index].expand(original.inputs[index].shape).contiguous())
+    return expanded is not None and (not original.has_values or not compare_values(outputs, expanded, SINGLE).different)
 
 
 def _own_faults(edge: EdgeRun, steps: Steps) -> list[Fault]:

@@ -138,7 +138,7 @@ class PreparedSample:
 
     @cached_property
     def traceable(self) -> Problem:
-        """The problem as its script defines it. A compiler would give up on the probe's own plumbing, and run eagerly."""
+        """The problem as its script defines it. A compiler would give up on the probe's plumbing, and run eagerly."""
         namespace: dict[str, Any] = {"torch": torch, "__name__": "sample"}
         exec("\n".join(self._source()), namespace)
         return replace(self.problem, function=namespace["f"])
@@ -190,7 +190,7 @@ def prepare(sample: Sample, device: str, in_domain: Callable[[Call], Call] | Non
     with _Allocations(0) as allocations:
         result = sample.call(copies)
     is_random = not all(map(torch.equal, before, _random_states(device)))
-    written = frozenset(
+    written = sample.written | frozenset(
         index
         for index, (copy, original) in enumerate(zip(copies, sample.first, strict=True))
         if write_count(copy) != counts[index] or not identical(copy, original)

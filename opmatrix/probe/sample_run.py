@@ -49,7 +49,7 @@ def batching_inside(steps: Steps) -> Steps:
 
 
 def simpler_than(steps: Steps) -> list[Steps]:
-    """The transforms whose failure on a sample is this one's too, so that a faithful loop over a wrong jvp is no Yes."""
+    """The transforms whose failure on a sample is this one's too: a faithful loop over a wrong jvp is no Yes."""
     one_direction = tuple(_ONE_DIRECTION.get(step, step) for step in steps if step is not Step.LOSS)
     unbatched = tuple(step for step in steps if step not in BATCHING_STEPS)
     # Batching inside a derivative is measured on other samples: see `batching_inside`.

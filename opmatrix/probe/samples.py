@@ -52,6 +52,8 @@ class Sample:
     parameter_count: int
     is_ordinary: bool = True
     """False for an edge input, which is transformed in fewer ways."""
+    written: frozenset[int] = frozenset()
+    """Inputs that the call is known to write to, although an edge's copy may hide that."""
     has_values: bool = True
     """False where only shapes and dtypes can be judged, whatever the call does."""
     keeps_outputs: bool = False

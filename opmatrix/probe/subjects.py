@@ -15,9 +15,10 @@ from opmatrix.catalog.own_samples import model_calls
 from opmatrix.catalog.own_samples.inputs import Make
 from opmatrix.catalog.own_samples.opinfos import FLOATING_DTYPES, opinfo_for
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, live_opinfos
-from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.naming import dtype_name, torch_attribute
 from opmatrix.engine.nested import tensors_in
+from opmatrix.engine.precision import is_inexact
+from opmatrix.engine.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
 from opmatrix.internals import opinfos
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
 from opmatrix.model.records import OP_DB, OWN_SAMPLES, ProbeSettings, device_type
@@ -25,7 +26,6 @@ from opmatrix.probe.calls import Call, FunctionCall, ModuleCall
 from opmatrix.probe.choosing import novel
 from opmatrix.probe.forms import form_subject, is_form, model_subject
 from opmatrix.probe.samples import Draw, Subject
-from opmatrix.engine.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
