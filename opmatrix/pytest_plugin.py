@@ -58,10 +58,13 @@ class _Tracer:
             except OpmatrixError as error:
                 pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
-    def pytest_sessionfinish(self, session: pytest.OpenTrace) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._trace:
+            from opmatrix.tracer.saving import save_everything
+
             try:
                 self._trace.close()
+                save_everything()  # xdist does not wait for a worker's `atexit`
             except OpmatrixError as error:
                 self._notes[f"error: {error}"] = None
                 self._failed = True

@@ -35,7 +35,13 @@ _SEQUENCES = (tuple, list, torch.Size)
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _OPTIONS = frozenset({bool, type(None), type(...), *_CONSTANTS})
 
-_DATA_POSITIONS = {"torch.tensor": 0, "torch.as_tensor": 0, "torch.asarray": 0, "torch.Tensor.new_tensor": 1}
+_DATA_POSITIONS = {
+    "torch.tensor": 0,
+    "torch.as_tensor": 0,
+    "torch.asarray": 0,
+    "torch.Tensor.new_tensor": 1,
+    "torch.Tensor.new": 1,
+}
 """Where these functions take a tensor's contents as Python lists."""
 
 Sighting = tuple[Hashable, Example]
@@ -80,7 +86,7 @@ def _without_contents(position: int, args: Any, kwargs: dict[str, Any]) -> tuple
             return [blank(item) for item in data[:2]]
         return type(data)(1) if isinstance(data, int | float) else data
 
-    keywords = {name: value if name in ("requires_grad", "copy") else blank(value) for name, value in kwargs.items()}
+    keywords = {name: value if isinstance(value, bool) else blank(value) for name, value in kwargs.items()}
     return (*args[:position], *map(blank, args[position:])), keywords
 
 
@@ -91,7 +97,7 @@ def _keyword_kinds(kwargs: dict[str, Any], sizes: list[int]) -> Hashable:
 
 def _kinds(values: Any, sizes: list[int]) -> tuple[Hashable, ...]:
     """Tells apart at least what `Form.signature` does, at a fraction of the cost. This runs for every call."""
-    kinds: list[Hashable] = []
+    kinds: list[Any] = []
     for value in values:
         kind = type(value)
         if kind in _TENSORS:
@@ -164,7 +170,8 @@ def _tensor_form(tensor: torch.Tensor) -> TensorForm:
     layout = _layout(tensor)
     order = dims = tuple(range(tensor.dim()))
     if layout in ("channels_last", "noncontiguous"):
-        order = tuple(sorted(dims, key=lambda dim: -(tensor.stride(dim) or math.inf)))
+        strides = tensor.stride()
+        order = tuple(sorted(dims, key=lambda dim: -(strides[dim] or math.inf)))
     try:
         low, high, ascending = _value_range(unwrapped(tensor))
     except (RuntimeError, TypeError):  # a dtype or a layout without these reductions

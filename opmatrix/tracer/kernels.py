@@ -4,8 +4,10 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
+from typing import Any
 
 from opmatrix.internals.tracing import KernelCall, graph_task, kernel_calls
 from opmatrix.tracer.counter import CallCounter
@@ -13,7 +15,7 @@ from opmatrix.tracer.database import Callee
 from opmatrix.tracer.saving import SECONDS_BETWEEN_SAVES
 
 _CALLS_BETWEEN_DRAINS = 1000
-_INSIDE_AN_OPERATOR = {("torch.autograd.function", "apply"), ("opmatrix.tracer.patches", "_call_torchscript")}
+_INSIDE_AN_OPERATOR = {("torch.autograd.function", "apply"), (__name__, "inside_torchscript")}
 
 
 class KernelProfiler:
@@ -61,6 +63,11 @@ class KernelProfiler:
 
     def _count(self, call: KernelCall) -> None:
         self._counter.add(Callee("aten", call.name, "backward" if call.backward else "forward"), call.within)
+
+
+def inside_torchscript(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Its frame shows that any Python code further down may be an operator's."""
+    return call(*args, **kwargs)
 
 
 def _is_inside_an_operator() -> bool:

@@ -264,3 +264,9 @@ def calling_between_calls(callback: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _watch.api.between_calls = before
+
+
+def run_between_calls() -> None:
+    """For a call that no mode sees."""
+    if _watch.api.between_calls and FUNCTION_MODES.top() is _watch.api:
+        _watch.api.between_calls()

@@ -17,8 +17,9 @@ from opmatrix.internals import tracing as internals
 from opmatrix.internals.tracing import FUNCTION_MODES
 from opmatrix.tracer import unseen
 from opmatrix.tracer.counter import CallCounter, TracePlan
-from opmatrix.tracer.modes import ApiMode, paused, watched_by, watching
-from opmatrix.tracer.saving import SECONDS_TO_WAIT_AT_A_SIGNAL, save_everything
+from opmatrix.tracer.kernels import inside_torchscript
+from opmatrix.tracer.modes import ApiMode, paused, run_between_calls, watched_by, watching
+from opmatrix.tracer.saving import SECONDS_TO_WAIT_WHEN_ENDED, save_everything
 
 Resume = Callable[[Sequence[TracePlan]], AbstractContextManager[Any]]
 """Opens the parent's traces in a worker. It is pickled, so it is a module's function."""
@@ -73,13 +74,17 @@ def _install(undo: ExitStack, resume: Resume) -> None:
     wrap(threading.Thread, "start", _start_thread)
     wrap(BaseProcess, "start", functools.partial(_start_process, resume))
     wrap(subprocess.Popen, "__init__", _start_program)
-    wrap(os, "_exit", lambda end, status: save_everything(then=lambda: end(status)))
+    wrap(os, "_exit", lambda end, status: _save_before(lambda: end(status)))
     for name in ("execv", "execve"):  # the other `exec` functions call these
         wrap(os, name, _replace_process)
     for module, name in internals.data_loader_signal_setup():
         wrap(module, name, _set_up_loader_worker)
     for kind in internals.script_callables():
         wrap(kind, "__call__", _call_torchscript)
+
+
+def _save_before(end: Callable[[], Any]) -> None:
+    save_everything(end, SECONDS_TO_WAIT_WHEN_ENDED)
 
 
 def _has_torch_function_but_ours(arguments: Any) -> bool:
@@ -107,7 +112,8 @@ def _call_torchscript(call: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     for counter in watched_by():
         if counter.plan.level != "aten":
             counter.note(unseen.TORCHSCRIPT)
-    return call(*args, **kwargs)
+    run_between_calls()
+    return inside_torchscript(call, args, kwargs)
 
 
 def _start_program(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -123,7 +129,7 @@ def _replace_process(execute: Callable[..., None], /, *args: Any, **kwargs: Any)
     if args and _RUNS_PYTHON.search(str(args[0])):
         for counter in watched_by():
             counter.note(unseen.OTHER_PYTHON)
-    save_everything(then=lambda: execute(*args, **kwargs))
+    _save_before(lambda: execute(*args, **kwargs))
 
 
 def _put_back_run(worker: Any, own_run: Any) -> None:
@@ -176,9 +182,7 @@ def _set_up_loader_worker(set_up: Callable[[], None]) -> None:
     """A persistent worker gets SIGTERM when its parent exits. Torch's handler ends it quietly, and so does ours."""
     set_up()
     if watched_by():
-        signal.signal(
-            signal.SIGTERM, lambda number, frame: save_everything(lambda: os._exit(0), SECONDS_TO_WAIT_AT_A_SIGNAL)
-        )
+        signal.signal(signal.SIGTERM, lambda number, frame: _save_before(lambda: os._exit(0)))
 
 
 @contextmanager
@@ -191,7 +195,7 @@ def _saving_on_termination() -> Iterator[None]:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
 
-        save_everything(end, SECONDS_TO_WAIT_AT_A_SIGNAL)
+        _save_before(end)
 
     numbers = _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     for number in numbers:

@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -19,7 +20,8 @@ from opmatrix.tracer.database import Batch, Destination
 
 SECONDS_BETWEEN_SAVES = 1.0
 SECONDS_TO_WAIT_AT_EXIT = 30.0
-SECONDS_TO_WAIT_AT_A_SIGNAL = 5.0
+SECONDS_TO_WAIT_WHEN_ENDED = 5.0
+"""At a signal, `exec` or `os._exit`, where another process may be waiting for this one."""
 _SECONDS_TO_WAIT_IN_THE_BACKGROUND = 0.05  # a fork waits for the save
 
 
@@ -50,6 +52,8 @@ class Saver:
             _thread.start_new_thread(self._keep_saving, ())
 
     def _keep_saving(self) -> None:
+        if hasattr(signal, "pthread_sigmask"):  # signals are the program's
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while self in _Process.savers:
             time.sleep(SECONDS_BETWEEN_SAVES)
             # The batch stays open while the database refuses earlier ones, so that memory does not grow meanwhile.
@@ -77,9 +81,7 @@ class Saver:
         self.before_exit()
         self._end_batch()
         try:
-            try:
-                self._write(self.destination, seconds)
-            except DatabaseLocked:
+            if not self._write_within(seconds):
                 path = self.destination.path
                 handle, spare = tempfile.mkstemp(path.suffix, f"{path.stem}-", path.parent)
                 os.close(handle)
@@ -87,6 +89,16 @@ class Saver:
                 _tell(f"warning: {path} stayed locked, so the last counts are in {spare}. Give --usage both files.")
         except (OpmatrixError, OSError) as error:
             _tell(f"error: {error}")
+
+    def _write_within(self, seconds: float) -> bool:
+        """In short tries, since SQLite does not hear Ctrl-C while it waits."""
+        deadline = time.monotonic() + seconds
+        with suppress(KeyboardInterrupt):
+            while time.monotonic() < deadline:
+                with suppress(DatabaseLocked):
+                    self._write(self.destination, min(seconds, 1))
+                    return True
+        return not self.unsaved
 
     def _write(self, destination: Destination, seconds: float) -> None:
         with _uninterrupted():
@@ -114,14 +126,14 @@ def _uninterrupted() -> Iterator[None]:
                 after_save()
 
 
-def save_everything(then: Callable[[], Any] = lambda: None, seconds: float | None = None) -> None:
+def save_everything(then: Callable[[], Any] = lambda: None, seconds: float = SECONDS_TO_WAIT_AT_EXIT) -> None:
     """Save all of a process's counts before `then`, which may end it."""
     if _Process.saving_thread == threading.get_ident():  # a signal's handler, in the middle of a save
         _Process.after_save = lambda: save_everything(then, seconds)
         return
     try:
         for saver in _Process.savers[:]:
-            saver.save_at_exit(SECONDS_TO_WAIT_AT_EXIT if seconds is None else seconds)
+            saver.save_at_exit(seconds)
     finally:
         then()
 

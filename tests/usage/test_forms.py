@@ -61,10 +61,11 @@ def test_the_example_is_the_smallest_call_that_ran_in_any_trace(db):
 
 def test_no_contents_are_stored(db):
     with opmatrix.trace(db):
-        salary, account = torch.tensor(73519.25), torch.tensor(data=[48213977])
+        salary, account = torch.tensor(73519.25), torch.tensor(data=[48213977], pin_memory=False)
         salary.neg(), account.neg(), salary.new_tensor([[0.615731, 2.0]]).exp()
     stored = str(query(db, "SELECT * FROM forms"))
     assert len(examples(db)) == 6
+    assert "pin_memory=False" in stored
     assert [secret for secret in ("735", "482", "615", "616") if secret in stored] == []
 
 

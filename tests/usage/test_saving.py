@@ -112,6 +112,18 @@ def test_every_ending_keeps_the_counts_and_the_status(tmp_path):
         assert counts(tmp_path / f"{name}.db") == {"torch.ones": 1}, name
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore:TorchScript ran")
+def test_the_profiler_is_emptied_between_calls_of_torchscript(db, quick, monkeypatch):
+    monkeypatch.setattr(kernels, "_CALLS_BETWEEN_DRAINS", 0)
+    x = torch.ones(2)
+    script = torch.jit.trace(torch.erf, x)
+    with opmatrix.trace(db, level="kernels"):
+        script(x), script(x)
+        wait_until(lambda: counts(db, "aten") == {"aten::erf": 1})
+    assert counts(db, "aten") == {"aten::erf": 2}
+
+
 def test_a_network_share_reaches_sqlite_as_a_path_that_it_takes(monkeypatch):
     class Share(PureWindowsPath):
         def absolute(self):
