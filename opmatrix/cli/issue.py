@@ -16,8 +16,8 @@ from opmatrix.tracker.limits import BODY_LIMIT, MAX_WAIT
 from opmatrix.tracker.markers import DEFAULT_NAME, block_name
 
 if TYPE_CHECKING:
+    from opmatrix.system.github import Client
     from opmatrix.tracker.address import Address
-    from opmatrix.tracker.client import Client
     from opmatrix.tracker.merge import Merger
     from opmatrix.tracker.publish import Body
 
@@ -107,8 +107,8 @@ def _say(text: str) -> None:
 
 
 def _connect(target: str, create: bool, write: bool, max_wait: int) -> "tuple[Address, Client]":
+    from opmatrix.system.github import Client
     from opmatrix.tracker.address import choose_server, find_token, parse_address
-    from opmatrix.tracker.client import Client
 
     address = parse_address(target)
     if create and address.number:
@@ -161,12 +161,12 @@ def _update(body: "Body", merger: "Merger", write: bool, comment: bool) -> str:
 def _create(
     client: "Client", address: "Address", merger: "Merger", title: str, labels: tuple[str, ...], write: bool
 ) -> None:
-    from opmatrix.tracker.issues import create_issue, find_twin
+    from opmatrix.tracker.issues import create_issue, find_duplicate
     from opmatrix.tracker.publish import Update, diff_text
 
-    if write and (twin := find_twin(client, address, title, merger.name)):
+    if write and (duplicate := find_duplicate(client, address, title, merger.name)):
         _say(
-            f"{address}#{twin} is open already, with this title and block, so nothing was created. "
+            f"{address}#{duplicate} is open already, with this title and block, so nothing was created. "
             "Name it to update it, or choose another --title."
         )
         return

@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 from pathlib import Path
-from urllib.parse import urljoin, urlsplit
 
 from opmatrix.skiplists.locate import (
     ADDITIONAL_OPINFOS,
@@ -19,24 +18,13 @@ from opmatrix.skiplists.locate import (
 )
 from opmatrix.system.cache import seal, unseal
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.files import MEGABYTE, write_atomically
-from opmatrix.system.http import (
-    GITHUB_API,
-    REDIRECT_LIMIT,
-    REDIRECTS,
-    TOKEN_VARIABLES,
-    USER_AGENT,
-    chosen_api,
-    connection_pool,
-    is_loopback,
-    is_secure,
-    is_token,
-    origin,
-    read_body,
-)
+from opmatrix.system.files import write_atomically
+from opmatrix.system.github import Client
+from opmatrix.system.github_hosts import selected_server, server_at, token_from_environment
 
 REPOSITORY = "pytorch/pytorch"
 _MANIFEST = "manifest"
+_MAX_WAIT = 5
 _OFFLINE = "Or give a checkout with --pytorch-root DIR."
 
 
@@ -75,10 +63,11 @@ def _is_intact(root: Path) -> bool:
 
 
 def _fetch_all(commit: str) -> dict[str, bytes]:
-    server = _Server(commit)
+    server = selected_server(os.environ) or server_at("github.com")
+    client = Client(server, token_from_environment(server, os.environ), _MAX_WAIT, raw=True, size_limit=SIZE_LIMIT)
     files = {}
     for name in (f"{TEST_FOLDER}/{name}" for name in TEST_FILES):
-        if (data := server.fetch(name)) is None:
+        if (data := _fetch(client, commit, name)) is None:
             raise OpmatrixError(
                 f"{server.host} has no {name} at commit {commit} of {REPOSITORY}. "
                 "If this torch was built from a fork, give its checkout with --pytorch-root DIR."
@@ -87,62 +76,21 @@ def _fetch_all(commit: str) -> dict[str, bytes]:
     pages = [[f"{DOCS_FOLDER}/{page}{suffix}" for suffix in DOCS_SUFFIXES] for page in DOCS_PAGES]
     for spellings in ([f"{TEST_FOLDER}/{ADDITIONAL_OPINFOS}"], [VERSION_FILE], *pages):
         for name in spellings:
-            if (data := server.fetch(name)) is not None:
+            if (data := _fetch(client, commit, name)) is not None:
                 files[name] = data
                 break
     return files
 
 
-class _Server:
-    def __init__(self, commit: str) -> None:
-        self._commit = commit
-        self._api = chosen_api(os.environ) or GITHUB_API
-        self.host = urlsplit(self._api).netloc
-        token = next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), "").strip()
-        # These variables hold tokens for github.com, and the files are public, so no other remote host gets one.
-        wanted = self._api == GITHUB_API or is_loopback(self._api)
-        self._token = token if wanted and is_token(token) else ""
-        self._pool = connection_pool(self._api)
-
-    def fetch(self, name: str) -> bytes | None:
-        """A file's bytes, or None when the commit lacks it."""
-        url = f"{self._api}/repos/{REPOSITORY}/contents/{name}?ref={self._commit}"
-        for _ in range(REDIRECT_LIMIT):
-            status, headers, data = self._get(url, name)
-            if status not in REDIRECTS:
-                break
-            url = urljoin(url, headers.get("location", ""))
-            if not is_secure(url):
-                raise OpmatrixError(f"{self.host} redirects {name} to an address that is not https. {_OFFLINE}")
-        if status == 404:
-            return None
-        if status != 200:
-            raise OpmatrixError(f"{self.host} answered {status} for {name}. {_remedy(status, headers)} {_OFFLINE}")
-        if data is None:
-            raise OpmatrixError(f"{self.host}: {name} is larger than the limit of {SIZE_LIMIT // MEGABYTE} MB.")
-        if headers.get("content-type", "").startswith(("text/html", "application/json")):
-            raise OpmatrixError(f"{self.host} sent a page in place of {name}. Check for a proxy's sign-in. {_OFFLINE}")
-        return data
-
-    def _get(self, url: str, name: str) -> tuple[int, dict[str, str], bytes | None]:
-        from urllib3.exceptions import HTTPError
-
-        headers = {"Accept": "application/vnd.github.raw", "User-Agent": USER_AGENT}
-        own_host = origin(url) == origin(self._api)
-        if self._token and own_host:
-            headers["Authorization"] = f"Bearer {self._token}"
-        try:
-            pool = self._pool if own_host else connection_pool(url)
-            reply = pool.request("GET", url, headers=headers, redirect=False, preload_content=False)
-            data = read_body(reply, SIZE_LIMIT)
-        except (HTTPError, OSError) as error:
-            raise OpmatrixError(
-                f"cannot fetch {name} from {self.host} ({type(error).__name__}). Check the network. {_OFFLINE}"
-            ) from None
-        return reply.status, {key.lower(): value for key, value in reply.headers.items()}, data
-
-
-def _remedy(status: int, headers: dict[str, str]) -> str:
-    if status == 429 or headers.get("x-ratelimit-remaining") == "0" or "retry-after" in headers:
-        return "Its rate limit is reached: wait, or set GH_TOKEN for a higher one."
-    return "Renew or unset the token in GH_TOKEN or GITHUB_TOKEN." if status == 401 else "Try again later."
+def _fetch(client: Client, commit: str, name: str) -> bytes | None:
+    """A file's bytes, or None when the commit lacks it."""
+    reply = client.request("GET", f"{client.server.api}/repos/{REPOSITORY}/contents/{name}?ref={commit}")
+    if reply.status == 404:
+        return None
+    if not reply.ok:
+        raise OpmatrixError(f"{client.error(reply, f'cannot fetch {name}')} {_OFFLINE}")
+    if reply.headers.get("content-type", "").startswith(("text/html", "application/json")):
+        raise OpmatrixError(
+            f"{client.server.host} sent a page in place of {name}. Check for a proxy's sign-in. {_OFFLINE}"
+        )
+    return reply.data

@@ -1,21 +1,10 @@
-"""What the commands that use the network share."""
+"""Connections: which addresses are safe for a token, proxies, and replies of a bounded size."""
 
-import re
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.version import __version__
-
 if TYPE_CHECKING:
     import urllib3
-
-USER_AGENT = f"opmatrix/{__version__}"
-GITHUB_API = "https://api.github.com"
-TOKEN_VARIABLES = ("GH_TOKEN", "GITHUB_TOKEN")
-REDIRECTS = (301, 302, 303, 307, 308)
-REDIRECT_LIMIT = 5
 
 
 def is_loopback(url: str) -> bool:
@@ -36,21 +25,6 @@ def origin(url: str) -> tuple[str, str]:
     """A token follows a redirect only within one origin."""
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
-
-
-def chosen_api(environment: Mapping[str, str]) -> str:
-    """The server that GITHUB_API_URL selects, or nothing."""
-    api = environment.get("GITHUB_API_URL", "").strip().rstrip("/")
-    if api and (not is_secure(api) or set(api) & set("@?# ")):
-        raise OpmatrixError(
-            f"GITHUB_API_URL must look like {GITHUB_API} or https://HOST/api/v3, without a password. "
-            "Plain http:// would expose the token, so it is for localhost only."
-        )
-    return api
-
-
-def is_token(text: str) -> bool:
-    return bool(re.fullmatch(r"[!-~]+", text))
 
 
 def connection_pool(url: str) -> "urllib3.PoolManager":

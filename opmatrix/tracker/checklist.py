@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.rule import Cell
-from opmatrix.model.transforms import TRANSFORMS, transform_named
+from opmatrix.model.transforms import NAMES, transform_named
 from opmatrix.model.verdict import Source, Support
 from opmatrix.system.text import code_span, first_few, markdown_text, one_line, plural
 from opmatrix.tracker.markers import begin_marker, defuse, end_marker
@@ -120,7 +120,7 @@ class Checklists:
 
     def _heading(self, transform: str) -> str:
         title = code_span(transform)
-        if transform in TRANSFORMS:
+        if transform in NAMES:
             title += f" ({markdown_text(transform_named(transform).meaning)})"
         return marked_line("###", transform, title, self._notes.get(heading_of(transform), _NO_NOTE).text)
 

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from opmatrix.system.errors import warn
+from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.github import Client, Reply
 from opmatrix.tracker.address import Address, pull_request_error
-from opmatrix.tracker.client import Client, Reply
 from opmatrix.tracker.markers import begin_marker
 
 
@@ -33,6 +33,8 @@ class IssueBody:
     def read(self) -> str:
         self._client.pace()  # now, so that no wait falls between this read and the write
         reply = self._client.request("GET", self._url)
+        if not reply.ok:
+            raise _error(self._client, reply, self.place)
         issue = self._client.decode(reply, _Issue, self.place)
         if issue.pull_request is not None:
             raise pull_request_error(self.place)
@@ -50,16 +52,18 @@ class IssueBody:
         if reply.ok:
             self._url = reply.url
         elif not self._client.wait_to_retry(reply, self._attempt):
-            raise self._client.error(reply, self.place)
+            raise _error(self._client, reply, self.place)
         return reply.ok
 
     def comment(self, text: str) -> None:
         reply = self._client.request("POST", f"{self._url.partition('?')[0]}/comments", {"body": text})
         if not reply.ok:
-            raise self._client.error(reply, f"{self.place} was updated, but posting the comment failed", _doubt(reply))
+            raise _error(
+                self._client, reply, f"{self.place} was updated, but posting the comment failed", _doubt(reply)
+            )
 
 
-def find_twin(client: Client, address: Address, title: str, block: str) -> int | None:
+def find_duplicate(client: Client, address: Address, title: str, block: str) -> int | None:
     """The number of an open issue with this title and block, among the newest hundred."""
     reply = client.request("GET", f"{_issues_url(client, address)}?state=open&per_page=100")
     if reply.status == 404:
@@ -75,11 +79,23 @@ def create_issue(client: Client, address: Address, title: str, body: str, labels
     payload = {"title": title, "body": body, **({"labels": labels} if labels else {})}
     reply = client.request("POST", _issues_url(client, address), payload)
     if not reply.ok:
-        raise client.error(reply, str(address), _doubt(reply))
+        raise _error(client, reply, str(address), _doubt(reply))
     issue = client.decode(reply, _Issue, str(address))
     if labels and not issue.labels:
         warn("GitHub dropped the labels: setting them takes push access.")
     return issue.number, client.redact(issue.html_url)
+
+
+def _error(client: Client, reply: Reply, place: str, remedy: str = "") -> OpmatrixError:
+    variable = client.server.token_variables[0]
+    access = "that the token can see the repository" if client.token else f"set {variable} for a private repository"
+    remedies = {
+        403: "The token needs write access to issues: in Actions, `permissions: issues: write`.",
+        404: f"Check the name and the number, and {access}.",
+        410: "The issue was deleted, or the repository has issues turned off. Open another with --create.",
+        422: "If the body is too long for this server, pass a lower --limit.",
+    }
+    return client.error(reply, place, remedy or ("" if reply.rate_limited else remedies.get(reply.status, "")))
 
 
 def _doubt(reply: Reply) -> str:

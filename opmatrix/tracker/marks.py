@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opmatrix.tracker.markers import defuse
 from opmatrix.tracker.state import Key, checksum
 
-_MARK = re.compile(r"<!--(?P<transform>[a-z_]+) (?P<words>[0-9]{1,3})\.(?P<digest>[A-Za-z0-9+/]{6})-->")
+_MARK = re.compile(r"<!--(?P<transform>[a-z_()]+) (?P<words>[0-9]{1,3})\.(?P<digest>[A-Za-z0-9+/]{6})-->")
 _START = re.compile(r"\s*(?:(?P<heading>#{1,6})|(?:[-*+]|[0-9]{1,9}[.)])(?:\s+\[(?P<box>[ xX]?)\])?)\s+")
 _CODE_SPAN = re.compile(r"(?<!`)(`{1,8})(?!`)(.{1,200}?)(?<!`)\1(?!`)")
 

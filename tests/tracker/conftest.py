@@ -32,7 +32,7 @@ def waits(monkeypatch):
     """The client's clock stands still at 1000, and its waits are recorded."""
     recorded = []
     clock = types.SimpleNamespace(sleep=recorded.append, time=lambda: 1000.0, monotonic=lambda: 1000.0)
-    monkeypatch.setattr("opmatrix.tracker.client.time", clock)
+    monkeypatch.setattr("opmatrix.system.github.time", clock)
     return recorded
 
 

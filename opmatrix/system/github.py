@@ -1,4 +1,4 @@
-"""HTTP for GitHub's REST API: headers, redirects, rate limits, and what may be sent twice."""
+"""The client of GitHub's REST API: headers, redirects, rate limits, and what may be sent twice."""
 
 import contextlib
 import time
@@ -10,17 +10,17 @@ import msgspec
 
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import MEGABYTE
-from opmatrix.system.http import REDIRECT_LIMIT, REDIRECTS, USER_AGENT, connection_pool, origin, read_body
+from opmatrix.system.github_hosts import Server
+from opmatrix.system.http import connection_pool, is_secure, origin, read_body
 from opmatrix.system.text import one_line
-from opmatrix.tracker.address import Server
-from opmatrix.tracker.limits import MAX_WAIT
+from opmatrix.system.version import __version__
 
 T = TypeVar("T")
 
 API_VERSIONS = ("2022-11-28", "2026-03-10")
 """Enterprise Servers know the first. The second takes over when GitHub retires it."""
 TRIES = 5
-_REPLY_LIMIT = 32 * MEGABYTE
+_REDIRECT_LIMIT = 5
 _BETWEEN_WRITES = 1.0
 _NO_REPLY = 0
 
@@ -54,28 +54,32 @@ class Reply(NamedTuple):
         if self.status == _NO_REPLY:
             return self.data.decode()
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            problem = msgspec.json.decode(self.data, type=_Problem)
-            details = [each if isinstance(each, str) else each.message or each.code for each in problem.errors or ()]
+            problem = msgspec.json.decode(self.data, type=_ErrorBody)
+            details = [item if isinstance(item, str) else item.message or item.code for item in problem.errors or ()]
             return "; ".join(filter(None, [problem.message, *details]))
         return ""
 
 
-class _Detail(msgspec.Struct):
+class _ErrorDetail(msgspec.Struct):
     code: str = ""
     message: str = ""
 
 
-class _Problem(msgspec.Struct):
+class _ErrorBody(msgspec.Struct):
     message: str = ""
-    errors: list[_Detail | str] | None = None
+    errors: list[_ErrorDetail | str] | None = None
 
 
 class Client:
-    def __init__(self, server: Server, token: str, max_wait: float = MAX_WAIT) -> None:
+    def __init__(
+        self, server: Server, token: str, max_wait: float, *, raw: bool = False, size_limit: int = 32 * MEGABYTE
+    ) -> None:
+        """`raw` asks for the bytes of files. They may lie on another host, which is then asked without the token."""
         self.server = server
-        self._token = token
+        self.token = token
         self._max_wait = max_wait
-        self._pool = connection_pool(server.api)
+        self._raw = raw
+        self._size_limit = size_limit
         self._versions = list(API_VERSIONS)
         self._last_write: float | None = None
 
@@ -89,20 +93,20 @@ class Client:
             attempt += 1
 
     def send(self, method: str, url: str, payload: object = None) -> Reply:
-        """One try, which follows redirects within the server."""
+        """One try, which follows redirects."""
         if method != "GET":
             self.pace()
-        for _ in range(REDIRECT_LIMIT + 1):
+        for _ in range(_REDIRECT_LIMIT + 1):
             reply = self._exchange(method, url, payload)
             if reply.status in (400, 410) and "version" in reply.message.lower() and len(self._versions) > 1:
                 del self._versions[0]
-            elif reply.status in (REDIRECTS if method == "GET" else (301, 307, 308)):
+            elif reply.status in ((301, 302, 303, 307, 308) if method == "GET" else (301, 307, 308)):
                 url = self._redirected(reply)
             else:
                 if method != "GET":
                     self._last_write = time.monotonic()
                 return reply
-        raise OpmatrixError(f"{self.server.host} redirects in a circle. Open the issue in a browser, and use that URL.")
+        raise OpmatrixError(f"{self.server.host} redirects in a circle. Open the address in a browser to see why.")
 
     def pace(self) -> None:
         """Keep writes a second apart, as GitHub asks."""
@@ -138,7 +142,7 @@ class Client:
 
     def redact(self, text: str) -> str:
         """Make a server's words fit for a log."""
-        return one_line(text.replace(self._token, "[token]") if self._token else text)[:300]
+        return one_line(text.replace(self.token, "[token]") if self.token else text)[:300]
 
     def _said(self, reply: Reply) -> str:
         message = self.redact(reply.message).rstrip(".")
@@ -149,55 +153,49 @@ class Client:
     def _remedy(self, reply: Reply) -> str:
         variable = self.server.token_variables[0]
         if reply.rate_limited:
-            more = "" if self._token else f", or set {variable} for a higher limit"
+            more = "" if self.token else f", or set {variable} for a higher limit"
             wait = _seconds_to_wait(reply, 1)
             return (
                 f"This is a rate limit, which asks for a wait of {wait:.0f} s. Run again later, raise --max-wait{more}."
             )
         if reply.in_doubt:
             return "Check the network and GITHUB_API_URL, and run again."
-        access = "that the token can see the repository" if self._token else f"set {variable} for a private repository"
-        return {
-            401: "The token is wrong or has expired. Renew it.",
-            403: "The token needs write access to issues: in Actions, `permissions: issues: write`.",
-            404: f"Check the name and the number, and {access}.",
-            410: "The issue was deleted, or the repository has issues turned off. Open another with --create.",
-            422: "If the body is too long for this server, pass a lower --limit.",
-        }.get(reply.status, "Check the address and GITHUB_API_URL.")
+        if reply.status == 401:
+            return "The token is wrong or has expired. Renew it, or unset it."
+        return "Check the address and GITHUB_API_URL."
 
     def _exchange(self, method: str, url: str, payload: object) -> Reply:
         import urllib3
 
         headers = {
-            "Accept": "application/vnd.github+json",
-            "User-Agent": USER_AGENT,
+            "Accept": "application/vnd.github.raw" if self._raw else "application/vnd.github+json",
+            "User-Agent": f"opmatrix/{__version__}",
             "X-GitHub-Api-Version": self._versions[0],
         }
-        if self._token:
-            headers["Authorization"] = f"Bearer {self._token}"
+        if self.token and origin(url) == origin(self.server.api):
+            headers["Authorization"] = f"Bearer {self.token}"
         if payload is not None:
             headers["Content-Type"] = "application/json"
         body = None if payload is None else msgspec.json.encode(payload)
         try:
-            response = self._pool.request(method, url, body, headers=headers, redirect=False, preload_content=False)
-            data = read_body(response, _REPLY_LIMIT)
+            # The server may close an idle connection, and a POST that meets that could not be sent again.
+            with connection_pool(url) as pool:
+                response = pool.request(method, url, body, headers=headers, redirect=False, preload_content=False)
+                data = read_body(response, self._size_limit)
         except (urllib3.exceptions.HTTPError, OSError) as error:
             return Reply(_NO_REPLY, {}, str(error.__cause__ or error).encode(errors="replace"), url)
-        finally:
-            # The server may close an idle connection, and a POST that meets that could not be sent again.
-            self._pool.clear()
         if data is None:
-            raise OpmatrixError(f"{self.server.api} sends more than {_REPLY_LIMIT // MEGABYTE} MB in one reply.")
+            raise OpmatrixError(f"{self.redact(url)}: larger than the limit of {self._size_limit // MEGABYTE} MB.")
         return Reply(response.status, response.headers, data, url)
 
     def _redirected(self, reply: Reply) -> str:
         with contextlib.suppress(ValueError):
             url = urljoin(reply.url, reply.headers.get("location", ""))
-            if origin(url) == origin(self.server.api):
+            if origin(url) == origin(self.server.api) or (self._raw and is_secure(url)):
                 return url
         raise OpmatrixError(
-            f"{self.server.api} redirects to another host, where the token must not go, so nothing was sent there. "
-            "If the server has moved, set GITHUB_API_URL."
+            f"{self.server.api} redirects to another host, or to an address that is not https, so nothing was sent "
+            "there. If the server has moved, set GITHUB_API_URL."
         )
 
 
