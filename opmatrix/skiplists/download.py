@@ -20,7 +20,8 @@ from opmatrix.system.cache import seal, unseal
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import write_atomically
 from opmatrix.system.github import Client
-from opmatrix.system.github_hosts import selected_server, server_at, token_from_environment
+from opmatrix.system.github_hosts import Server, selected_server, server_at, token_from_environment
+from opmatrix.system.http import is_loopback
 
 REPOSITORY = "pytorch/pytorch"
 _MANIFEST = "manifest"
@@ -35,7 +36,7 @@ def download_checkout(commit: str, directory: Path) -> Path:
     root = directory / commit
     if _is_intact(root):
         return root
-    files = _fetch_all(commit)
+    files = _fetch_from_any(commit)
     try:
         for name, data in files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -62,16 +63,34 @@ def _is_intact(root: Path) -> bool:
     return False
 
 
-def _fetch_all(commit: str) -> dict[str, bytes]:
-    server = selected_server(os.environ) or server_at("github.com")
+def _servers() -> list[Server]:
+    """Actions on an Enterprise Server sets GITHUB_API_URL to that server, which may or may not mirror PyTorch."""
+    public, selected = server_at("github.com"), selected_server(os.environ)
+    if selected is None or selected.host == public.host:
+        return [selected or public]
+    # There, GITHUB_TOKEN is the Enterprise Server's, and must not go to github.com.
+    return [selected] if is_loopback(selected.api) else [selected, public._replace(token_variables=())]
+
+
+def _fetch_from_any(commit: str) -> dict[str, bytes]:
+    *mirrors, last = _servers()
+    for mirror in mirrors:
+        with contextlib.suppress(OpmatrixError):
+            return _fetch_all(mirror, commit)
+    return _fetch_all(last, commit)
+
+
+def _fetch_all(server: Server, commit: str) -> dict[str, bytes]:
     client = Client(server, token_from_environment(server, os.environ), _MAX_WAIT, raw=True, size_limit=SIZE_LIMIT)
     files = {}
     for name in (f"{TEST_FOLDER}/{name}" for name in TEST_FILES):
         if (data := _fetch(client, commit, name)) is None:
-            raise OpmatrixError(
-                f"{server.host} has no {name} at commit {commit} of {REPOSITORY}. "
+            remedy = (
                 "If this torch was built from a fork, give its checkout with --pytorch-root DIR."
+                if server.host == "github.com"
+                else f"GITHUB_API_URL selects that server: unset it to fetch from github.com. {_OFFLINE}"
             )
+            raise OpmatrixError(f"{server.host} has no {name} at commit {commit} of {REPOSITORY}. {remedy}")
         files[name] = data
     pages = [[f"{DOCS_FOLDER}/{page}{suffix}" for suffix in DOCS_SUFFIXES] for page in DOCS_PAGES]
     for spellings in ([f"{TEST_FOLDER}/{ADDITIONAL_OPINFOS}"], [VERSION_FILE], *pages):
@@ -88,7 +107,7 @@ def _fetch(client: Client, commit: str, name: str) -> bytes | None:
     if reply.status == 404:
         return None
     if not reply.ok:
-        raise OpmatrixError(f"{client.error(reply, f'cannot fetch {name}')} {_OFFLINE}")
+        raise client.error(reply, f"cannot fetch {name}", also=_OFFLINE)
     if reply.headers.get("content-type", "").startswith(("text/html", "application/json")):
         raise OpmatrixError(
             f"{client.server.host} sent a page in place of {name}. Check for a proxy's sign-in. {_OFFLINE}"

@@ -1,6 +1,7 @@
 """The client of GitHub's REST API: headers, redirects, rate limits, and what may be sent twice."""
 
 import contextlib
+import re
 import time
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
@@ -11,7 +12,7 @@ import msgspec
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import MEGABYTE
 from opmatrix.system.github_hosts import Server
-from opmatrix.system.http import connection_pool, is_secure, origin, read_body
+from opmatrix.system.http import advice_for_final, connection_pool, is_secure, origin, read_body
 from opmatrix.system.text import one_line
 from opmatrix.system.version import __version__
 
@@ -43,9 +44,9 @@ class Reply(NamedTuple):
 
     @property
     def rate_limited(self) -> bool:
-        if self.status != 403:
-            return self.status == 429
         said = self.message.lower()
+        if self.status != 403:
+            return self.status == 429 or (self.status == 422 and "submitted too quickly" in said)
         spent = self.headers.get("x-ratelimit-remaining") == "0"
         return spent or "retry-after" in self.headers or "rate limit" in said or "abuse detection" in said
 
@@ -53,16 +54,31 @@ class Reply(NamedTuple):
     def message(self) -> str:
         if self.status == _NO_REPLY:
             return self.data.decode()
-        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            problem = msgspec.json.decode(self.data, type=_ErrorBody)
-            details = [item if isinstance(item, str) else item.message or item.code for item in problem.errors or ()]
-            return "; ".join(filter(None, [problem.message, *details]))
-        return ""
+        body = self._error_body()
+        return "; ".join(filter(None, [body.message, *map(str, body.errors or ())]))
+
+    @property
+    def invalid_fields(self) -> list[str]:
+        """The fields that a 422 objects to."""
+        return [detail.field for detail in self._error_body().errors or () if not isinstance(detail, str)]
+
+    def _error_body(self) -> "_ErrorBody":
+        try:
+            return msgspec.json.decode(self.data, type=_ErrorBody)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return _ErrorBody()
 
 
 class _ErrorDetail(msgspec.Struct):
     code: str = ""
     message: str = ""
+    resource: str = ""
+    field: str = ""
+    value: object = None
+
+    def __str__(self) -> str:
+        subject = " ".join(filter(None, [self.resource, self.field, "" if self.value is None else repr(self.value)]))
+        return ": ".join(filter(None, [subject[:100], self.message or self.code]))
 
 
 class _ErrorBody(msgspec.Struct):
@@ -101,7 +117,7 @@ class Client:
             if reply.status in (400, 410) and "version" in reply.message.lower() and len(self._versions) > 1:
                 del self._versions[0]
             elif reply.status in ((301, 302, 303, 307, 308) if method == "GET" else (301, 307, 308)):
-                url = self._redirected(reply)
+                url = self._checked(reply, reply.headers.get("location", ""))
             else:
                 if method != "GET":
                     self._last_write = time.monotonic()
@@ -137,8 +153,13 @@ class Client:
                 f"{place}: the reply of {self.server.api} is not what GitHub's API sends. Check GITHUB_API_URL."
             ) from None
 
-    def error(self, reply: Reply, place: str, remedy: str = "") -> OpmatrixError:
-        return OpmatrixError(f"{place}: {self._said(reply)}. {remedy or self._remedy(reply)}")
+    def next_page(self, reply: Reply) -> str | None:
+        link = re.search(r'<([^>]+)>; *rel="next"', reply.headers.get("link", ""))
+        return self._checked(reply, link[1]) if link else None
+
+    def error(self, reply: Reply, place: str, remedy: str = "", also: str = "") -> OpmatrixError:
+        """`remedy` replaces the usual advice, and `also` follows it."""
+        return OpmatrixError(f"{place}: {self._said(reply)}. {remedy or self._remedy(reply)} {also}".rstrip())
 
     def redact(self, text: str) -> str:
         """Make a server's words fit for a log."""
@@ -151,15 +172,13 @@ class Client:
         return f"GitHub answered {reply.status}" + (f" ({message})" if message else "")
 
     def _remedy(self, reply: Reply) -> str:
-        variable = self.server.token_variables[0]
         if reply.rate_limited:
-            more = "" if self.token else f", or set {variable} for a higher limit"
+            variables = () if self.token else self.server.token_variables
+            more = f", or set {variables[0]} for a higher limit" if variables else ""
             wait = _seconds_to_wait(reply, 1)
-            return (
-                f"This is a rate limit, which asks for a wait of {wait:.0f} s. Run again later, raise --max-wait{more}."
-            )
+            return f"This is a rate limit, which asks for a wait of {wait:.0f} s. Run again later{more}."
         if reply.in_doubt:
-            return "Check the network and GITHUB_API_URL, and run again."
+            return "Check the network, HTTPS_PROXY and GITHUB_API_URL, and run again."
         if reply.status == 401:
             return "The token is wrong or has expired. Renew it, or unset it."
         return "Check the address and GITHUB_API_URL."
@@ -183,14 +202,18 @@ class Client:
                 response = pool.request(method, url, body, headers=headers, redirect=False, preload_content=False)
                 data = read_body(response, self._size_limit)
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            return Reply(_NO_REPLY, {}, str(error.__cause__ or error).encode(errors="replace"), url)
+            said = str(error.__cause__ or error)
+            if advice := advice_for_final(error):
+                raise OpmatrixError(f"cannot connect to {self.server.host} ({self.redact(said)}). {advice}") from None
+            return Reply(_NO_REPLY, {}, said.encode(errors="replace"), url)
         if data is None:
             raise OpmatrixError(f"{self.redact(url)}: larger than the limit of {self._size_limit // MEGABYTE} MB.")
         return Reply(response.status, response.headers, data, url)
 
-    def _redirected(self, reply: Reply) -> str:
+    def _checked(self, reply: Reply, target: str) -> str:
+        """Where a redirect or a link leads, if it is safe to go there."""
         with contextlib.suppress(ValueError):
-            url = urljoin(reply.url, reply.headers.get("location", ""))
+            url = urljoin(reply.url, target)
             if origin(url) == origin(self.server.api) or (self._raw and is_secure(url)):
                 return url
         raise OpmatrixError(

@@ -2,13 +2,15 @@
 
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 
-from opmatrix.skiplists.download import download_checkout
+from opmatrix.skiplists.download import _servers, download_checkout
 from opmatrix.skiplists.locate import SIZE_LIMIT
 from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.github_hosts import Server
 from tests.builders import catalog
 from tests.skiplists.support import write_checkout
 
@@ -56,6 +58,7 @@ def start(tmp_path):
 def server(start, monkeypatch):
     server = start()
     monkeypatch.setenv("GITHUB_API_URL", server.url)
+    monkeypatch.setattr("opmatrix.system.github.time", SimpleNamespace(sleep=lambda seconds: None))
     return server
 
 
@@ -86,23 +89,47 @@ def test_a_damaged_missing_or_unwritable_cache_costs_time_only(cli, small, tmp_p
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ((404, {}, b""), "If this torch was built from a fork"),
-        ((403, {"X-RateLimit-Remaining": "0"}, b""), "rate limit is reached"),
-        ((401, {}, b""), "Renew or unset the token"),
-        ((503, {}, b""), "answered 503 for test/functorch/test_vmap.py"),
+        ((404, {}, b""), "GITHUB_API_URL selects that server"),
+        ((403, {"X-RateLimit-Remaining": "0"}, b""), "set GH_ENTERPRISE_TOKEN for a higher limit"),
+        ((401, {}, b""), "Renew it, or unset it"),
+        ((503, {}, b""), "test_vmap.py: GitHub answered 503"),
         ((200, {"Content-Length": 999}, b"class"), "cannot fetch test/functorch/test_vmap.py"),
         ((200, {"Content-Type": "text/html"}, b"<html>"), "sent a page in place of"),
         ((200, {}, b"#" * (SIZE_LIMIT + 1)), "larger than the limit of 4 MB"),
-        ((302, {"Location": "test_vmap.py"}, b""), "answered 302"),
+        ((302, {"Location": "test_vmap.py"}, b""), "in a circle"),
         ((302, {"Location": "ftp://127.0.0.1/x"}, b""), "not https"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.filterwarnings("ignore::opmatrix.system.errors.OpmatrixWarning")
 def test_a_failure_names_its_cause_and_keeps_nothing(server, tmp_path, fault, message):
     server.fault = lambda path: fault if "test_vmap.py" in path else None
     with pytest.raises(OpmatrixError, match=message):
         download_checkout(COMMIT, tmp_path / "cache")
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_server_error_is_tried_again(server, tmp_path):
+    server.fault = lambda path: (502, {}, b"") if len(server.requests) == 2 else None
+    with pytest.warns(UserWarning, match="answered 502"):
+        assert (download_checkout(COMMIT, tmp_path / "cache") / "test/functorch/test_ops.py").is_file()
+
+
+def test_after_an_enterprise_server_comes_github_com_without_the_token(monkeypatch):
+    monkeypatch.setenv("GITHUB_API_URL", "https://git.example/api/v3")
+    mirror, public = _servers()
+    assert (mirror.host, public.api, public.token_variables) == ("git.example", "https://api.github.com", ())
+
+
+def test_the_next_server_answers_for_one_that_lacks_pytorch(server, start, tmp_path, monkeypatch):
+    public = start()
+    servers = [Server(server.url, "git.example", ()), Server(public.url, "github.com", ())]
+    monkeypatch.setattr("opmatrix.skiplists.download._servers", lambda: servers)
+    server.fault = lambda path: (404, {}, b"")
+    assert (download_checkout(COMMIT, tmp_path / "cache") / "version.txt").is_file()
+    public.fault = server.fault
+    with pytest.raises(OpmatrixError, match=r"github\.com has no .* built from a fork"):
+        download_checkout(COMMIT, tmp_path / "other")
 
 
 def test_the_token_does_not_follow_a_redirect_to_another_server(server, start, tmp_path, monkeypatch):

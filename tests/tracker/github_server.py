@@ -35,17 +35,21 @@ class Fault:
     then: Callable | None = None
     """Runs once the reply is decided, like a person who edits at that moment."""
     raw: bytes | None = None
+    errors: list | None = None
 
 
 class GitHub:
-    def __init__(self, description=None, prefix=""):
+    def __init__(self, description=None, prefix="", tls=None):
         self.issues, self.comments, self.requests, self.faults, self.problems = {}, [], [], [], []
         self.renamed = False
         self.transfers = {}
         self.may_label = True
         self._description, self._prefix = description, prefix
         self._server = HTTPServer(("127.0.0.1", 0), _handler(self))
-        self.url = f"http://127.0.0.1:{self._server.server_port}{prefix}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.port = self._server.server_port
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}{prefix}"
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True)
         self._thread.start()
 
@@ -94,7 +98,8 @@ class GitHub:
             status, reply, headers = self._serve(request)
             reply = json.loads(json.dumps(reply))
         if fault and fault.status is not None:
-            status, reply, headers = fault.status, _error(fault.message), fault.headers
+            details = {"errors": fault.errors} if fault.errors else {}
+            status, reply, headers = fault.status, {**_error(fault.message), **details}, fault.headers
         if fault and fault.then:
             fault.then()
         if fault and fault.raw is not None:
@@ -120,6 +125,8 @@ class GitHub:
             return 301, _error("Moved Permanently"), {"Location": location}
         if number and number not in self.issues:
             return 404, _error("Not Found"), {}
+        if request.method == "GET" and route[4]:
+            return self._list_comments(number, int(request.query.get("page", ["1"])[0]))
         if request.method == "GET":
             return 200, self.issues[number] if number else list(reversed(self.issues.values())), {}
         if len(request.json["body"]) > 65536:
@@ -127,12 +134,21 @@ class GitHub:
             return 422, {**_error("Validation Failed"), "errors": [detail]}, {}
         return self._store(request.json, number, bool(route[4]))
 
+    def _comment(self, number, body):
+        urls = dict.fromkeys(["url", "html_url", "issue_url"], self.issues[number]["url"])
+        times = dict.fromkeys(["created_at", "updated_at"], _TIME)
+        return {"id": 1, "node_id": "C_1", "user": None, "body": body, **urls, **times}
+
+    def _list_comments(self, number, page):
+        """Two to a page."""
+        found = [self._comment(number, body) for issue, body in self.comments if issue == number]
+        link = f'<{self.url}/repositories/7/issues/{number}/comments?page={page + 1}>; rel="next"'
+        return 200, found[2 * page - 2 : 2 * page], {"Link": link} if len(found) > 2 * page else {}
+
     def _store(self, fields, number, is_comment):
         if is_comment:
             self.comments.append((number, fields["body"]))
-            urls = dict.fromkeys(["url", "html_url", "issue_url"], self.issues[number]["url"])
-            times = dict.fromkeys(["created_at", "updated_at"], _TIME)
-            return 201, {"id": 1, "node_id": "C_1", "user": None, "body": fields["body"], **urls, **times}, {}
+            return 201, self._comment(number, fields["body"]), {}
         if number:
             self.issues[number].update(fields)
             return 200, self.issues[number], {}
