@@ -72,9 +72,11 @@ def command(
 ) -> None:
     """Rewrite one marked block of a GitHub issue: the summary, then a checklist for each transform.
 
-    Text outside the block is left alone, and notes added to an item follow it. The token comes from GH_TOKEN,
-    GITHUB_TOKEN or `gh auth token`, and GITHUB_API_URL selects the server.
+    Text outside the block is left alone, and notes added to an item follow it. The block remembers its operators,
+    transforms and ranking. The token comes from GH_TOKEN, GITHUB_TOKEN or `gh auth token`, and GITHUB_API_URL selects
+    the server.
     """
+    from opmatrix.tracker.issues import IssueBody
     from opmatrix.tracker.publish import FileBody
 
     block = block_name(block)
@@ -82,24 +84,19 @@ def command(
         raise OpmatrixError("name either an issue, as OWNER/REPO#NUMBER or by its URL, or a file, with --body-file.")
     if (title is not None or labels) and not (create and target):
         raise OpmatrixError("--title and --label describe a new issue. Use them with OWNER/REPO and --create.")
+    body: Body
     if body_file is not None:
         body = FileBody(body_file, create=create)
-        body.read()  # a wrong path should not cost a probe
-        merger = _merger(settings, block, limit, write, force)
-        if _update(body, merger, write, comment) and write:
-            _say("A file takes no comments, so the comment was only printed.")
-        return
-    from opmatrix.tracker.issues import IssueBody
-
-    address, client = _connect(target or "", create, write, max_wait)
-    merger = _merger(settings, block, limit, write, force)
-    if create:
-        _create(client, address, merger, (title or "").strip() or _TITLE, labels, write)
-        return
-    issue = IssueBody(client, address)
-    if (text := _update(issue, merger, write, comment)) and write:
-        issue.comment(text)
-        _say("Posted the comment.")
+    else:
+        address, client = _connect(target or "", create, write, max_wait)
+        if create:
+            merger = _merger(settings, block, limit, write, force)
+            _create(client, address, merger, (title or "").strip() or _TITLE, labels, write)
+            return
+        body = IssueBody(client, address)
+    text = body.read()
+    settings = _with_remembered(settings, text, body.place, block)
+    _update(body, text, _merger(settings, block, limit, write, force), write, comment)
 
 
 def _say(text: str) -> None:
@@ -123,39 +120,78 @@ def _connect(target: str, create: bool, write: bool, max_wait: int) -> "tuple[Ad
     return address, Client(server, token, max_wait)
 
 
-def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool) -> "Merger":
-    from opmatrix.project.workspace import Workspace
-    from opmatrix.tracker.merge import Merger, refusal_to_publish
+def _with_remembered(settings: Settings, text: str, place: str, block: str) -> Settings:
+    from opmatrix.tracker.merge import remembered_selection
+    from opmatrix.tracker.selection import BlockSelection
 
-    matrix = Workspace(settings).matrix()
+    completed = remembered_selection(text, place, block).complete(settings, place)
+    if flags := BlockSelection.of(completed).flags_beyond(BlockSelection.of(settings)):
+        _say(f"Keeping the block's selection: {flags}")
+    if completed.ops and not settings.ops:
+        from msgspec.structs import replace
+
+        from opmatrix.model.names import is_glob
+        from opmatrix.operators import OperatorSet
+
+        # This torch may lack an operator that an earlier one had.
+        names = OperatorSet.from_settings(completed).workspace.names
+        known = tuple(name for name in completed.ops if is_glob(name) or names.resolve(name))
+        completed = replace(completed, ops=known or completed.ops)
+    return completed
+
+
+def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool) -> "Merger":
+    from opmatrix.operators import OperatorSet
+    from opmatrix.tracker.merge import Merger, refusal_to_publish
+    from opmatrix.tracker.selection import BlockSelection
+
+    matrix = OperatorSet.from_settings(settings).matrix()
     if refusal := "" if force else refusal_to_publish(matrix):
         if write:
             raise OpmatrixError(refusal)
         warn(refusal)
-    return Merger(matrix, block, limit)
+    return Merger(matrix, block, limit, BlockSelection.of(settings))
 
 
-def _update(body: "Body", merger: "Merger", write: bool, comment: bool) -> str:
-    """Print the diff and what came of it. Return the comment, if one is wanted and there is something to say."""
-    from opmatrix.tracker.changes import comment_text
-    from opmatrix.tracker.publish import diff_text, update
+def _update(body: "Body", text: str, merger: "Merger", write: bool, comment: bool) -> None:
+    """Print the diff and the comment, and with `write` store the one and post the other."""
+    from opmatrix.tracker.comments import comment_text
+    from opmatrix.tracker.issues import IssueBody
+    from opmatrix.tracker.publish import Update, diff_text, post_comments, store
 
-    done = update(body, merger, write=write)
+    issue = body if isinstance(body, IssueBody) else None
+    warned: set[str] = set()
+
+    def plan(text: str) -> Update:
+        merged = merger.merge(text, body.place, comment=comment and issue is not None)
+        for warning in merged.warnings:
+            if warning not in warned:
+                warn(warning)
+        warned.update(merged.warnings)
+        return Update(text, merged)
+
+    done = plan(text)
+    if write and done.changed:
+        done = store(body, done, plan)
     merged = done.merged
-    if merged.flagged:
-        warn(f"{body.place}: {plural(merged.flagged, 'item')} ticked by hand, where the evidence says No.")
-    if not done.changed:
+    said = comment_text(merged.changes, merger.matrix, merger.name) if comment and done.changed else ""
+    if done.changed:
+        emit(diff_text(done, body.place, Terminal.of_stdout()) + (f"\nComment:\n\n{said}" if said else ""))
+        facts = [
+            merged.changes.describe() or "no cell changed" + (", so there is no comment" if comment else ""),
+            f"{plural(merged.folded, 'row')} folded" if merged.folded else "",
+        ]
+        outcome = f"{body.place} ({'; '.join(filter(None, facts))})."
+        _say(f"Updated {outcome}" if write else f"Would update {outcome} Nothing was written; add --write.")
+    else:
         _say(f"{body.place} is up to date.")
-        return ""
-    text = comment_text(merged.changes, merger.matrix, merger.name) if comment else ""
-    emit(diff_text(done, body.place, Terminal.of_stdout()) + (f"\nComment:\n\n{text}" if text else ""))
-    facts = [
-        merged.changes.describe() or "no cell changed" + (", so there is no comment" if comment else ""),
-        f"{plural(merged.folded, 'row')} folded" if merged.folded else "",
-    ]
-    outcome = f"{body.place} ({'; '.join(filter(None, facts))})."
-    _say(f"Updated {outcome}" if write else f"Would update {outcome} Nothing was written; add --write.")
-    return text
+    if issue and write:
+        if posted := post_comments(issue, done):
+            _say("Posted the comment." if posted == 1 else f"Posted {posted} comments.")
+    elif issue and any(packed in text for packed in merged.unposted):
+        _say("An earlier run's comment may not have been posted. The next run with --write sees to it.")
+    elif write and said:
+        _say("A file takes no comments, so the comment was only printed.")
 
 
 def _create(

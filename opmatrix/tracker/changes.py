@@ -1,79 +1,102 @@
-"""What changed between two runs, and the comment that says so."""
+"""From one run to the next: how each cell stands now, and what changed."""
 
 from typing import NamedTuple
 
-from opmatrix.model.matrix import Matrix
-from opmatrix.system.text import code_span, markdown_text, plural
-from opmatrix.tracker.checklist import reason
-from opmatrix.tracker.state import ABSENT, FAILING, FIXED, OPEN, REGRESSED, Key, State
-from opmatrix.views.templating import render
+from msgspec.structs import replace
 
-_TITLES = ("Regressed", "Fixed", "Newly listed", "Unknown now")
-_LINES_PER_KIND = 40
-_COMMENT_LIMIT = 60_000
+from opmatrix.analysis.regressions import CellChange, CellRun, ChangeKind, Method, cell_change, method_of, run_of
+from opmatrix.model.causes import Cause
+from opmatrix.model.matrix import Matrix
+from opmatrix.model.rule import Cell
+from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.tracker.selection import BlockSelection
+from opmatrix.tracker.state import (
+    ABSENT,
+    BY_DESIGN,
+    FAILING,
+    FIXED,
+    KNOWN_ISSUES,
+    NEVER_KNOWN,
+    OPEN,
+    REGRESSED,
+    TICKED,
+    WORKS,
+    Key,
+    State,
+)
+
+_TITLES = _REGRESSED, _FIXED, _NEWLY_LISTED, _UNKNOWN_NOW = ("Regressed", "Fixed", "Newly listed", "Unknown now")
 
 
 class Changes(NamedTuple):
-    """Cells by the kind of their change, most used first."""
-
     before: State
-    cells: dict[str, list[Key]]
+    after: State
+    cells: dict[str, dict[Key, CellChange | None]]
+    """By the heading that they get in a comment, most used first."""
+    new_issues: list[Key]
 
     def describe(self) -> str:
-        return ", ".join(f"{len(keys):,} {title.lower()}" for title, keys in self.cells.items())
+        counts = {title.lower(): len(keys) for title, keys in self.cells.items()}
+        counts["new among the known issues"] = len(self.new_issues)
+        return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 
 
-def find_changes(before: State, after: State, matrix: Matrix) -> Changes:
-    cells: dict[str, list[Key]] = {title: [] for title in _TITLES}
-    columns = [(name, before.standings.get(name, {}), after.standings[name]) for name in matrix.transforms]
+def advance(
+    before: State, matrix: Matrix, selection: BlockSelection, issues: list[Key], noted: dict[Key, str]
+) -> Changes:
+    """Of what the matrix lacks, only the `noted` items are remembered. Each comes with the operator that it names."""
+    method = method_of(matrix.basis)
+    same_torch = (before.torch, before.device) == (matrix.basis.build.version, matrix.basis.device)
+    methods = (before.method or Method(method.build if same_torch else ""), method)
+    variants = {row.name: row.variants for row in matrix.rows if any(row.variants)}
+    after = State(matrix.basis.build.version, matrix.basis.device, {}, {}, variants, method, selection)
+    cells: dict[str, dict[Key, CellChange | None]] = {title: {} for title in _TITLES}
     for row in matrix.rows:
-        for transform, old, new in columns:
-            was, now = old.get(row.name, ABSENT), new[row.name]
-            if was != now and (title := _kind(was, now)):
-                cells[title].append(Key(transform, row.name))
-    return Changes(before, {title: keys for title, keys in cells.items() if keys})
+        new_variants = set(row.variants) - set(before.variants.get(row.name, [""])) if before.method else set()
+        for transform, cell in row.cells.items():
+            key, run = Key(transform, row.name), run_of(cell)
+            was, stored = before.standing(key), replace(run, passed=0)
+            old = before.runs.get(key) or _run_from_letter(was, cell, run)
+            change = cell_change(old, run, methods, new_variants) if old and old != stored else None
+            now = _next_standing(was, cell.verdict, bool(change and change.kind is ChangeKind.REGRESSED))
+            after.standings[key], after.runs[key] = now, stored
+            if title := _title(was, now, change):
+                cells[title][key] = change
+    after.standings.update(dict.fromkeys(issues, OPEN))
+    with_edges = {key.operator for key, run in after.runs.items() if run.edges}
+    for key, operator in noted.items():
+        if key not in after.standings and (was := before.standing(key)) != ABSENT:
+            after.standings[key] = FIXED if key.transform == KNOWN_ISSUES and operator in with_edges else was
+            if key in before.runs:
+                after.runs[key] = before.runs[key]
+    new_issues = [key for key in issues if before.standing(key) != OPEN]
+    return Changes(before, after, {title: keys for title, keys in cells.items() if keys}, new_issues)
 
 
-def _kind(was: str, now: str) -> str:
-    regressed, fixed, newly_listed, unknown_now = _TITLES
-    if now == FIXED:
-        return fixed if was.lower() in FAILING else ""
-    if now == REGRESSED and was.lower() != REGRESSED:
-        return regressed
-    if now in (OPEN, REGRESSED):
-        return newly_listed
-    return unknown_now if now.isupper() and was != ABSENT else ""
+def _run_from_letter(standing: str, cell: Cell, run: CellRun) -> CellRun | None:
+    """Format 1 kept only the support, so a cell that still has it counts as unchanged."""
+    support = Support.YES if standing in TICKED else Support.NO if standing in FAILING else Support.UNKNOWN
+    if standing == ABSENT or support is cell.verdict.support:
+        return None
+    source = Source.EXEMPTION if cell.exemption else run.source
+    return CellRun(support, Cause.PASSED if support else Cause.OTHER, source)
 
 
-def comment_text(changes: Changes, matrix: Matrix, block: str) -> str:
-    """The comment for these changes, or nothing when no cell changed."""
-    lines = _LINES_PER_KIND
-    while len((text := _comment(changes, matrix, block, lines)).encode()) > _COMMENT_LIMIT and lines:
-        lines //= 2
-    return text if changes.cells else ""
+def _next_standing(before: str, verdict: Verdict, regressed: bool) -> str:
+    last_known = before.lower()
+    if verdict.support is Support.YES:
+        return FIXED if last_known in (FIXED, *FAILING) else WORKS
+    if verdict.support is Support.UNKNOWN:
+        return REGRESSED.upper() if regressed else NEVER_KNOWN if before == ABSENT else before.upper()
+    return BY_DESIGN if verdict.by_design else REGRESSED if regressed or last_known == REGRESSED else OPEN
 
 
-def _comment(changes: Changes, matrix: Matrix, block: str, lines: int) -> str:
-    rows = {row.name: row for row in matrix.rows}
-
-    def line(key: Key) -> str:
-        why = reason(rows[key.operator].cells[key.transform])
-        return f"{code_span(key.operator)} under {code_span(key.transform)}" + (f" \N{EM DASH} {why}" if why else "")
-
-    kinds = [
-        {
-            "title": title,
-            "count": plural(len(keys), "cell"),
-            "lines": list(map(line, keys[:lines])),
-            "more": keys[lines:],
-        }
-        for title, keys in changes.cells.items()
-    ]
-    before, basis = changes.before, matrix.basis
-    context = {
-        "block": block,
-        "now": markdown_text(f"torch {basis.build.version} on {basis.device}"),
-        "before": markdown_text(f"torch {before.torch} on {before.device}") if before.torch else "",
-        "kinds": kinds,
-    }
-    return render("issue-comment.md.j2", context)
+def _title(was: str, now: str, change: CellChange | None) -> str:
+    kind = change.kind if change else None
+    if kind is ChangeKind.REGRESSED:
+        return _REGRESSED
+    if kind is ChangeKind.FIXED or (now == FIXED and was.lower() in FAILING):
+        return _FIXED
+    if now in FAILING and was not in FAILING:
+        return _NEWLY_LISTED
+    return _UNKNOWN_NOW if now.isupper() and was.islower() else ""

@@ -1,11 +1,19 @@
 """GitHub issues as bodies that can be read and replaced."""
 
+import contextlib
+from collections.abc import Iterator
+
 import msgspec
 
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.github import Client, Reply
 from opmatrix.tracker.address import Address, pull_request_error
-from opmatrix.tracker.markers import begin_marker
+
+_MAY_EXIST = "It may have been created all the same, so it was not sent again. Look on GitHub."
+
+
+class _Comment(msgspec.Struct):
+    body: str | None = None
 
 
 class _Issue(msgspec.Struct):
@@ -29,6 +37,9 @@ class IssueBody:
         self._url = f"{_issues_url(client, address)}/{address.number}"
         self._first_read = True
         self._attempt = 0
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # GitHub has no lock, and no conditional PATCH
 
     def read(self) -> str:
         self._client.pace()  # now, so that no wait falls between this read and the write
@@ -55,12 +66,22 @@ class IssueBody:
             raise _error(self._client, reply, self.place)
         return reply.ok
 
-    def comment(self, text: str) -> None:
-        reply = self._client.request("POST", f"{self._url.partition('?')[0]}/comments", {"body": text})
+    def post(self, comment: str) -> None:
+        reply = self._client.request("POST", self._comments_url, {"body": comment})
         if not reply.ok:
-            raise _error(
-                self._client, reply, f"{self.place} was updated, but posting the comment failed", _doubt(reply)
-            )
+            place = f"{self.place} was updated, but posting the comment failed"
+            raise _error(self._client, reply, place, "The next run with --write posts it, unless it has arrived.")
+
+    def comments(self) -> Iterator[str]:
+        url: str | None = f"{self._comments_url}?per_page=100"
+        while url:
+            reply = self._client.request("GET", url)
+            yield from (comment.body or "" for comment in self._client.decode(reply, list[_Comment], self.place))
+            url = self._client.next_page(reply)
+
+    @property
+    def _comments_url(self) -> str:
+        return f"{self._url.partition('?')[0]}/comments"
 
 
 def find_duplicate(client: Client, address: Address, title: str, block: str) -> int | None:
@@ -69,7 +90,11 @@ def find_duplicate(client: Client, address: Address, title: str, block: str) -> 
     if reply.status == 404:
         return None  # creating it will fail too, with the better message
     for issue in client.decode(reply, list[_Issue], str(address)):
-        if issue.pull_request is None and issue.title == title and begin_marker(block) in (issue.body or ""):
+        if (
+            issue.pull_request is None
+            and issue.title == title
+            and f"opmatrix:begin name={block} " in (issue.body or "")
+        ):
             return issue.number
     return None
 
@@ -79,24 +104,31 @@ def create_issue(client: Client, address: Address, title: str, body: str, labels
     payload = {"title": title, "body": body, **({"labels": labels} if labels else {})}
     reply = client.request("POST", _issues_url(client, address), payload)
     if not reply.ok:
-        raise _error(client, reply, str(address), _doubt(reply))
+        raise _error(client, reply, str(address), _MAY_EXIST if reply.in_doubt else "")
     issue = client.decode(reply, _Issue, str(address))
     if labels and not issue.labels:
         warn("GitHub dropped the labels: setting them takes push access.")
     return issue.number, client.redact(issue.html_url)
 
 
-def _error(client: Client, reply: Reply, place: str, remedy: str = "") -> OpmatrixError:
+def _error(client: Client, reply: Reply, place: str, also: str = "") -> OpmatrixError:
+    if reply.rate_limited:
+        return client.error(reply, place, also=f"A higher --max-wait waits longer. {also}")
     variable = client.server.token_variables[0]
     access = "that the token can see the repository" if client.token else f"set {variable} for a private repository"
     remedies = {
         403: "The token needs write access to issues: in Actions, `permissions: issues: write`.",
         404: f"Check the name and the number, and {access}.",
         410: "The issue was deleted, or the repository has issues turned off. Open another with --create.",
-        422: "If the body is too long for this server, pass a lower --limit.",
+        422: _remedy_for_invalid(reply),
     }
-    return client.error(reply, place, remedy or ("" if reply.rate_limited else remedies.get(reply.status, "")))
+    return client.error(reply, place, remedies.get(reply.status, ""), also)
 
 
-def _doubt(reply: Reply) -> str:
-    return "It may have been created all the same, so it was not sent again. Look on GitHub." if reply.in_doubt else ""
+def _remedy_for_invalid(reply: Reply) -> str:
+    fields = set(reply.invalid_fields)
+    if fields & {"labels", "name"}:
+        return "Check each --label."
+    if "title" in fields:
+        return "Choose another --title."
+    return "Pass a lower --limit." if "too long" in reply.message.lower() else "GitHub refuses it as it is."

@@ -1,14 +1,14 @@
 """Finding the marked blocks of a Markdown body."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from opmatrix.system.errors import OpmatrixError
+from opmatrix.tracker.quoting import Fence, Quoting, find_quoting
 
-VERSION = 1
+VERSION = 2
 DEFAULT_NAME = "default"
-REMEDY = "Mend the markers by hand, or restore them from the edit history. Nothing was written."
+REMEDY = "Fix the markers by hand, or restore them from the edit history. Nothing was written."
 
 _NAME = r"[a-z0-9]+(?:[._-][a-z0-9]+)*"
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -17,12 +17,18 @@ _MARKER = re.compile(
     r"(?:\s+version=(?P<version>[0-9]{1,9}))?\s*-->",
     re.IGNORECASE,
 )
-STATE = re.compile(r"\s*<!--\s*opmatrix:state(?P<folded>\s+folded)?\s+(?P<data>[A-Za-z0-9+/=]+)\s*-->", re.IGNORECASE)
+STATE = re.compile(
+    r"\s*<!--\s*opmatrix:state(?P<folded>\s+folded)?\s+(?P<data>[A-Za-z0-9+/=]+)"
+    r"(?P<unposted>(?:\s+unposted=[A-Za-z0-9+/=]+)*)\s*-->",
+    re.IGNORECASE,
+)
 _ATTEMPT = re.compile(
-    r"(?:^[\s!-]{0,16}|<[\s!/-]{0,16})opmatrix:(?:begin|end|state)\b|<!--\s{0,16}/?opmatrix:", re.IGNORECASE
+    r"<[\s!/-]{0,16}opmatrix:(?:begin|end|state)\b|<!--\s{0,16}/?opmatrix:(?!comment)"
+    r"|^[\s!-]{0,16}opmatrix:(?:begin|end|state)\b.*>\s*$",
+    re.IGNORECASE,
 )
 _CODE_SPAN = re.compile(r"`[^`]+`")
-_FENCE = re.compile(r" {0,3}(?:`{3,}(?=[^`]*$)|~{3,})")
+_STRAY_FENCE_LIMIT = 8
 
 
 class Block(NamedTuple):
@@ -34,12 +40,16 @@ class Block(NamedTuple):
     inside: str
     line: int
     newline: str
+    quoted: frozenset[int] = frozenset()
+    """The lines of `inside` that are code or a quote."""
 
 
 class Layout(NamedTuple):
     blocks: dict[str, Block]
     open_fence: str
     """The line that would close a code fence which the body leaves open, or nothing."""
+    fenced: dict[str, int]
+    """Copies of blocks in code fences: the fence's line, by the block's name."""
 
 
 def block_name(name: str) -> str:
@@ -65,73 +75,101 @@ def defuse(generated: str) -> str:
 
 
 def find_blocks(body: str, place: str) -> Layout:
-    """Locate every block. Markers in a closed code fence or in a code span are examples, and do not count."""
+    """Locate every block. Markers in code or in a quote are a person's text, and do not count."""
     lines = _LINE.findall(body)
+    quoting = _quoting_without_strays(lines)
     blocks: dict[str, Block] = {}
-    fences = _Fences(lines)
     opened: Block | None = None
     offset = inside_start = 0
     for number, line in enumerate(lines, 1):
         start, offset = offset, offset + len(line)
-        quoted = opened is None and fences.quotes(number - 1)
-        if "opmatrix" not in line.lower():
-            continue
-        if quoted:
-            if STATE.match(line):
-                raise _broken(place, number, "a code fence encloses a block; close the fence above the block")
+        if "opmatrix" not in line.lower() or number - 1 in quoting.lines:
             continue
         marker = _MARKER.match(line)
         if marker is None:
-            if not (opened and STATE.match(line)) and _ATTEMPT.search(_CODE_SPAN.sub("", line)):
+            # Within a block, a damaged marker shows as one that is missing.
+            if not opened and _ATTEMPT.search(_CODE_SPAN.sub("", line)):
                 raise _broken(place, number, "this marker is damaged, outside its block, or not at the line's start")
             continue
-        name = (marker["name"] or DEFAULT_NAME).lower()
+        name = _name_in(line)
         rest = line[marker.end() :]
         if _ATTEMPT.search(_CODE_SPAN.sub("", rest)):
             raise _broken(place, number, "two markers share this line")
         if marker["kind"].lower() == "end":
             if opened is None or opened.name != name:
                 raise _broken(place, number, f"the block {name!r} ends here, but is not open")
-            blocks[name] = opened._replace(end=start + marker.end(), inside=body[inside_start:start])
+            quoted = frozenset(at - opened.line + 1 for at in range(opened.line, number) if at in quoting.lines)
+            blocks[name] = opened._replace(end=start + marker.end(), inside=body[inside_start:start], quoted=quoted)
             opened = None
             continue
         if opened:
             raise _broken(place, number, f"a block begins before {opened.name!r} (line {opened.line}) has ended")
         if name in blocks:
             raise _broken(place, number, f"the block {name!r} is doubled; it began on line {blocks[name].line} too")
-        if (version := int(marker["version"] or VERSION)) != VERSION:
+        if not 1 <= (version := int(marker["version"] or VERSION)) <= VERSION:
             raise OpmatrixError(
-                f"{place}:{number}: this block has format version {version}, and this opmatrix reads {VERSION}. "
+                f"{place}:{number}: this block has format version {version}, and this opmatrix reads up to {VERSION}. "
                 "Upgrade opmatrix. Nothing was written."
             )
         opened = Block(name, start + line.index("<"), 0, "", number, line[len(line.rstrip("\r\n")) :])
         inside_start = start + marker.end()
     if opened:
         raise _broken(place, opened.line, f"the block {opened.name!r} has no `{end_marker(opened.name)}`")
-    return Layout(blocks, fences.left_open)
+    return Layout(blocks, quoting.missing_close, _fenced_blocks(lines, quoting))
 
 
 def _broken(place: str, line: int, problem: str) -> OpmatrixError:
     return OpmatrixError(f"{place}:{line}: broken markers: {problem}. {REMEDY}")
 
 
-class _Fences:
-    """Code fences, read from the top down. One that never closes quotes nothing, or it would hide our own block."""
+def _kind_of_marker(line: str) -> str:
+    marker = _MARKER.match(line)
+    return marker["kind"].lower() if marker else "state" if STATE.match(line) else ""
 
-    def __init__(self, lines: list[str]) -> None:
-        self._lines = lines
-        self._quoted_until = -1
-        self.left_open = ""
 
-    def quotes(self, index: int) -> bool:
-        if index > self._quoted_until and not self.left_open and (fence := _FENCE.match(self._lines[index])):
-            closing = next(self._closings(fence[0].strip(), index + 1), None)
-            if closing is None:
-                self.left_open = fence[0]
-            else:
-                self._quoted_until = closing
-        return index <= self._quoted_until
+def _name_in(line: str) -> str:
+    marker = _MARKER.match(line)
+    return ((marker and marker["name"]) or DEFAULT_NAME).lower()
 
-    def _closings(self, fence: str, start: int) -> Iterator[int]:
-        closing = re.compile(rf" {{0,3}}{fence[0]}{{{len(fence)},}}\s*")
-        return (index for index in range(start, len(self._lines)) if closing.fullmatch(self._lines[index]))
+
+def _quoting_without_strays(lines: list[str]) -> Quoting:
+    """A fence that someone forgot to close would otherwise swallow the rest of the block."""
+    markers = {index: kind for index, line in enumerate(lines) if (kind := _kind_of_marker(line))}
+    strays: list[int] = []
+    while True:
+        quoting = find_quoting(lines, strays)
+        stray = next((fence for fence in quoting.fences if _is_stray(fence, markers, quoting, lines)), None)
+        if stray is None or len(strays) == _STRAY_FENCE_LIMIT:
+            return quoting
+        strays.append(stray.lines.start)
+
+
+def _is_stray(fence: Fence, markers: dict[int, str], quoting: Quoting, lines: list[str]) -> bool:
+    """Whether it hides a marker that the body needs."""
+    hidden = [index for index in fence.lines if index in markers]
+    if not hidden:
+        return False
+    live = [index for index in markers if index not in quoting.lines]
+    before = next((markers[index] for index in reversed(live) if index < hidden[0]), "end")
+    after = next((markers[index] for index in live if index > hidden[0]), "begin")
+    if before == "end":
+        following = next((kind for index, kind in markers.items() if index > hidden[-1]), "")
+        if (markers[hidden[-1]], following) in (("begin", "state"), ("state", "end")):
+            return True  # it closes in the middle of a block
+        names = {_name_in(lines[index]) for index in live if markers[index] == "begin"}
+        begins = [index for index in hidden if markers[index] == "begin"]
+        return bool(fence.missing_close) and any(_name_in(lines[index]) not in names for index in begins)
+    return after == "begin" or (before, markers[hidden[0]], after) == ("begin", "state", "end")
+
+
+def _fenced_blocks(lines: list[str], quoting: Quoting) -> dict[str, int]:
+    """The line of the fence around each fenced block that has a state."""
+    found = {}
+    for fence in quoting.fences:
+        name = ""
+        for index in fence.lines:
+            if (kind := _kind_of_marker(lines[index])) == "begin":
+                name = _name_in(lines[index])
+            elif kind == "state" and name:
+                found[name] = fence.lines.start + 1
+    return found

@@ -2,20 +2,29 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from packaging.version import InvalidVersion, Version
+
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.verdict import Support
-from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import unix_lines
-from opmatrix.tracker.changes import Changes, find_changes
+from opmatrix.system.text import one_line, plural
+from opmatrix.tracker.changes import Changes, advance
 from opmatrix.tracker.checklist import Checklists, summary_lines
+from opmatrix.tracker.comments import comment_text, with_id
+from opmatrix.tracker.failures import unlisted_roots
+from opmatrix.tracker.items import Items
 from opmatrix.tracker.limits import BODY_LIMIT
 from opmatrix.tracker.markers import DEFAULT_NAME, STATE, Block, Layout, block_name, find_blocks
-from opmatrix.tracker.notes import is_item, read_block
-from opmatrix.tracker.state import FAILING, Key, Memory, advance, pack
+from opmatrix.tracker.notes import Notes, is_item, read_block, stored_memory
+from opmatrix.tracker.selection import BlockSelection
+from opmatrix.tracker.state import FAILING, Key, Memory, State, pack, pack_comment
 
+_ROOM_FOR_AN_ID = 100
 _FILLED = 0.85
 """Generated rows stop here, so that people can still add notes, or another block."""
 
@@ -25,74 +34,117 @@ class Merged(NamedTuple):
     """The very text that came in, when nothing but line ends would change."""
     changes: Changes
     folded: int
-    flagged: int
-    """Boxes that are ticked by hand while the evidence says No."""
+    warnings: list[str]
+    unposted: tuple[str, ...]
+    """The packed comments that the body holds, because they are still to be posted."""
 
 
 class Merger:
     """Writes one matrix into one named block, of as many versions of a body as it is given."""
 
-    def __init__(self, matrix: Matrix, name: str = DEFAULT_NAME, limit: int = BODY_LIMIT) -> None:
+    def __init__(
+        self, matrix: Matrix, name: str = DEFAULT_NAME, limit: int = BODY_LIMIT, selection: BlockSelection | None = None
+    ) -> None:
         self.matrix = matrix
         self.name = block_name(name)
         self._limit = limit
+        self._selection = selection or BlockSelection()
         self._rows = {row.name: row for row in matrix.rows}
+        self._roots = unlisted_roots(matrix)
 
     @cached_property
     def _summary(self) -> list[str]:
         return summary_lines(self.matrix)
 
-    def merge(self, body: str, place: str) -> Merged:
+    def merge(self, body: str, place: str, *, comment: bool = False) -> Merged:
+        """With `comment`, the body also holds the comment on its changes, so that no failure can lose it."""
         layout = find_blocks(body, place)
-        block = layout.blocks.get(self.name)
+        block = live_block(layout, self.name, place)
         memory, notes = read_block(block, place, self._support)
-        before = memory.state
-        after = advance(before, self.matrix, list(filter(is_item, notes)))
-        if before.device not in ("", after.device):
-            warn(
-                f"{place}: the block {self.name!r} tracked {before.device}, and now tracks {after.device}. "
-                "To keep both, give each device its own --block."
-            )
-        memory = memory if after == before else Memory(after, pack(after), ())
-        checklists = Checklists(self.name, self.matrix, self._summary, memory, notes)
+        noted = {key: note.subject or key.operator for key, note in notes.items() if is_item(key)}
+        changes = advance(memory.state, self.matrix, self._selection, list(self._roots), noted)
+        state, unposted = changes.after, memory.unposted
+        memory = memory if state == memory.state else Memory(state, pack(state))
+        items = Items(self.matrix, state, self._roots)
+        checklists = Checklists(self.name, self.matrix.transforms, self._summary, items, memory, notes)
 
         newline = block.newline if block else _first_newline(body)
         head, tail = (body[: block.start], body[block.end :]) if block else (_lead_in(body, layout, newline), newline)
-        text, shown = self._fit(checklists, head + tail.rstrip(), layout, place)
+        outside = head + tail.rstrip()
+        shown, terse = self._fit(checklists, outside, layout, place)
+        text = checklists.text(shown, terse=terse, unposted=unposted)
+        room = (self._limit or BODY_LIMIT) - _size(outside + text) - _ROOM_FOR_AN_ID
+        if comment and (said := comment_text(changes, self.matrix, self.name, room)):
+            unposted += (pack_comment(with_id(said)),)
+            text = checklists.text(shown, terse=terse, unposted=unposted)
         if not (block and text == unix_lines(body[block.start : block.end])):
             body = head + text.replace("\n", newline) + tail
-            find_blocks(body, f"{place}, as it would be written")
-        flagged = sum(note.ticked_by_hand and after.standing(*key) in FAILING for key, note in notes.items())
-        return Merged(body, find_changes(before, after, self.matrix), len(checklists.foldable) - shown, flagged)
+            after = f"{place}, as it would be written"
+            live_block(find_blocks(body, after), self.name, after)
+        warnings = [f"{place}: {warning}" for warning in self._warnings(changes.before, state, notes)]
+        return Merged(body, changes, len(checklists.foldable) - shown, warnings, unposted)
+
+    def _warnings(self, before: State, after: State, notes: Notes) -> Iterator[str]:
+        if _is_older(after.torch, before.torch):
+            yield (
+                f"the block {self.name!r} describes torch {one_line(before.torch)}, and this run goes back to the "
+                f"older {after.torch}, so later fixes will open again. To track both, give each its own --block."
+            )
+        if before.device not in ("", after.device):
+            yield (
+                f"the block {self.name!r} tracked {one_line(before.device)}, and now tracks {after.device}. "
+                "To keep both, give each device its own --block."
+            )
+        if flagged := sum(note.ticked_by_hand and after.standing(key) in FAILING for key, note in notes.items()):
+            yield f"{plural(flagged, 'item')} ticked by hand, where the evidence says No."
 
     def _support(self, key: Key) -> Support:
         row = self._rows.get(key.operator)
         cell = row.cells.get(key.transform) if row else None
         return cell.verdict.support if cell else Support.UNKNOWN
 
-    def _fit(self, checklists: Checklists, outside: str, layout: Layout, place: str) -> tuple[str, int]:
-        """The block with as many rows as there is room for, and how many foldable rows that is."""
+    def _fit(self, checklists: Checklists, outside: str, layout: Layout, place: str) -> tuple[int, bool]:
+        """How many foldable rows there is room for, and whether the reasons must go too."""
         everything = len(checklists.foldable)
         if not self._limit:
-            return checklists.text(everything), everything
+            return everything, False
         room = int(self._limit * _FILLED) - _size(outside)
         # Blocks that want more room share it evenly. Otherwise the first would keep it all.
         rivals = [block for block in layout.blocks.values() if block.name != self.name and _wants_room(block)]
         room = min(room, (room + sum(_size(block.inside) for block in rivals)) // (len(rivals) + 1))
         at_most = checklists.rows_within(room)
-        if at_most == everything and _size(text := checklists.text(everything)) <= room:
-            return text, everything
+        if at_most == everything and _size(checklists.text(everything)) <= room:
+            return everything, False
         shown = max(bisect_right(range(at_most), room, key=lambda count: _size(checklists.text(count))) - 1, 0)
-        text = checklists.text(shown)
-        if _size(outside) + _size(text) > self._limit:
-            text = checklists.text(shown, terse=True)
-        if (length := len(unix_lines(outside)) + len(text)) > self._limit:
+        terse = _size(outside) + _size(checklists.text(shown)) > self._limit
+        if (length := len(unix_lines(outside)) + len(checklists.text(shown, terse=terse))) > self._limit:
             raise OpmatrixError(
-                f"{place}: with every generated row folded, the body would still hold {length:,} characters, and the "
-                f"limit is {self._limit:,}. Move some notes or blocks elsewhere, track fewer --transforms, or for a "
-                "file that is no issue, pass --limit 0. Nothing was written."
+                f"{place}: with every generated row folded but the wrong results, the body would still hold "
+                f"{length:,} characters, and the limit is {self._limit:,}. Move some notes or blocks elsewhere, "
+                "track fewer --transforms, or for a file that is no issue, pass --limit 0. Nothing was written."
             )
-        return text, shown
+        return shown, terse
+
+
+def live_block(layout: Layout, name: str, place: str) -> Block | None:
+    """A block that lies only in a fence may have got there by mistake, and a new one would lack its notes."""
+    if name not in layout.blocks and name in layout.fenced:
+        raise OpmatrixError(
+            f"{place}:{layout.fenced[name]}: a code fence encloses the only block {name!r}. Close the fence above the "
+            "block, or if that is a copy, type the two markers where the block belongs. Nothing was written."
+        )
+    return layout.blocks.get(name)
+
+
+def remembered_selection(body: str, place: str, name: str) -> BlockSelection:
+    return stored_memory(live_block(find_blocks(body, place), name, place), place).state.selection
+
+
+def _is_older(version: str, other: str) -> bool:
+    try:
+        return Version(Version(version).public) < Version(Version(other).public)
+    except InvalidVersion:
+        return False
 
 
 def _size(text: str) -> int:
@@ -102,7 +154,8 @@ def _size(text: str) -> int:
 
 
 def _wants_room(block: Block) -> bool:
-    state = next(filter(None, map(STATE.match, block.inside.splitlines())), None)
+    lines = [line for index, line in enumerate(unix_lines(block.inside).split("\n")) if index not in block.quoted]
+    state = next(filter(None, map(STATE.match, lines)), None)
     return state is None or bool(state["folded"])
 
 

@@ -8,10 +8,12 @@ from opmatrix.model.verdict import Support
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import unix_lines
 from opmatrix.tracker.markers import REMEDY, STATE, Block
-from opmatrix.tracker.marks import Marked, read_hand_written, read_marked, without_marks
-from opmatrix.tracker.state import LISTED, NO_MEMORY, TICKED, Key, Memory, State, checksum, read_memory
+from opmatrix.tracker.marks import Emphasis, Marked, read_hand_written, read_marked, without_marks
+from opmatrix.tracker.quoting import Quoting, find_quoting
+from opmatrix.tracker.state import LISTED, TICKED, Key, Memory, State, checksum, read_memory
 
 TOP, AFTER_SUMMARY, BOTTOM = Key("", "top"), Key("", "summary"), Key("", "bottom")
+_NO_MEMORY = Memory(State(), b"")
 
 
 def heading_of(transform: str) -> Key:
@@ -31,9 +33,12 @@ class Note:
     lines: list[str] = field(default_factory=list)
     """Under it."""
     ticked_by_hand: bool = False
+    emphasis: Emphasis | None = None
+    subject: str = ""
+    """The operator that the line named. A known issue that has gone is still shown by it."""
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.lines or self.ticked_by_hand)
+        return bool(self.text or self.lines or self.ticked_by_hand or self.emphasis)
 
 
 Notes = dict[Key, Note]
@@ -47,16 +52,23 @@ def is_item(key: Key) -> bool:
 def read_block(block: Block | None, place: str, now: Supports) -> tuple[Memory, Notes]:
     """Return the block's memory, and every note in it. `now` gives each cell's support in this run."""
     if block is None:
-        return NO_MEMORY, {}
+        return _NO_MEMORY, {}
     lines = unix_lines(block.inside).split("\n")
-    marked = [read_marked(line) for line in lines]
-    memory = _memory(lines, any(marked), block, place)
-    owners = _owners(marked)
+    marked = [None if index in block.quoted else read_marked(line) for index, line in enumerate(lines)]
+    memory = stored_memory(block, place)
+    if any(marked) and not memory.packed:
+        raise OpmatrixError(
+            f"{place}:{block.line}: broken markers: the block {block.name!r} has lost its opmatrix:state comment, "
+            f"without which its own ticks cannot be told from people's. {REMEDY}"
+        )
+    owners = _owners(marked, lines)
     unseen = Counter(memory.fixed_lines)
     notes: Notes = defaultdict(Note)
     anchor, section = TOP, ""
     for index, (line, item) in enumerate(zip(lines, marked, strict=True)):
-        if item and index in owners:
+        if index in block.quoted:
+            notes[anchor].lines.append(line)
+        elif item and index in owners:
             anchor, section = item.key, item.key.transform
             notes[anchor] = _note_on(item, memory.state, now)
         elif state := STATE.match(line):
@@ -68,6 +80,9 @@ def read_block(block: Block | None, place: str, now: Supports) -> tuple[Memory, 
         else:
             notes[anchor].lines.append(without_marks(line))
     notes = _trimmed(notes)
+    for key, note in notes.items():
+        # Left open, a fence would show the rest of the block as code.
+        note.lines += filter(None, [_quoting(key, note.lines).missing_close])
     # Adopting a line can leave the item above it without a note, and so free to be claimed in turn.
     while sum(_adopt(key, notes, memory.state, now) for key in list(notes) if key.transform):
         notes = _trimmed(notes)
@@ -76,40 +91,38 @@ def read_block(block: Block | None, place: str, now: Supports) -> tuple[Memory, 
 
 def _note_on(item: Marked, state: State, now: Supports) -> Note:
     """A tick is a person's when the last run did not put it there, and this one would not."""
-    ours = state.standing(*item.key) in TICKED or now(item.key) is Support.YES
-    return Note(item.note, [], item.ticked and not ours)
+    ours = state.standing(item.key) in TICKED or now(item.key) is Support.YES
+    return Note(item.note, [], item.ticked and not ours, item.emphasis, item.subject)
 
 
-def _memory(lines: list[str], has_items: bool, block: Block, place: str) -> Memory:
-    states = [(block.line + index, state) for index, line in enumerate(lines) if (state := STATE.match(line))]
+def stored_memory(block: Block | None, place: str) -> Memory:
+    if block is None:
+        return _NO_MEMORY
+    lines = enumerate(unix_lines(block.inside).split("\n"))
+    states = [(index, state) for index, line in lines if index not in block.quoted and (state := STATE.match(line))]
+    if not states:
+        return _NO_MEMORY
+    index, state = states[-1]
     if len(states) > 1:
-        raise OpmatrixError(f"{place}:{states[1][0]}: broken markers: the opmatrix:state comment is doubled. {REMEDY}")
-    if has_items and not states:
         raise OpmatrixError(
-            f"{place}:{block.line}: broken markers: the block {block.name!r} has lost its opmatrix:state comment, "
-            f"without which its own ticks cannot be told from people's. {REMEDY}"
+            f"{place}:{block.line + index}: broken markers: the opmatrix:state comment is doubled. {REMEDY}"
         )
-    return read_memory(states[0][1]["data"], f"{place}:{states[0][0]}") if states else NO_MEMORY
+    return read_memory(state["data"], state["unposted"], f"{place}:{block.line + index}")
 
 
-def _owners(marked: list[Marked | None]) -> set[int]:
-    """The line that stands for each item. Copies of it are a person's text."""
-    chosen: dict[Key, int] = {}
-    for wants_intact in (True, False):
-        for index, item in enumerate(marked):
-            if item and item.intact == wants_intact:
-                chosen.setdefault(item.key, index)
-    return set(chosen.values())
+def _owners(marked: list[Marked | None], lines: list[str]) -> set[int]:
+    """The line that stands for each item: an intact one at the margin, if any. Copies of it are a person's text."""
+    items = [(not item.intact, lines[at][:1].isspace(), at, item.key) for at, item in enumerate(marked) if item]
+    return set({key: at for _, _, at, key in sorted(items, reverse=True)}.values())
 
 
 def _adopt(anchor: Key, notes: Notes, state: State, now: Supports) -> int:
     """Turn the hand-written items under `anchor` into notes on their cells: the way to claim a folded row."""
     lines, others = notes[anchor].lines, list[str]()
-    target, fenced, adopted = others, False, 0
-    for line in lines:
-        fenced ^= line.startswith(("```", "~~~"))
-        item = None if fenced else read_hand_written(line, anchor.transform)
-        listed = item and (now(item.key) is Support.NO or state.standing(*item.key) in LISTED)
+    target, quoted, adopted = others, _quoting(anchor, lines).lines, 0
+    for index, line in enumerate(lines, 1):
+        item = None if index in quoted else read_hand_written(line, anchor.transform)
+        listed = item and (now(item.key) is Support.NO or state.standing(item.key) in LISTED)
         if item and listed and item.note and item.key not in notes:
             notes[item.key] = _note_on(item, state, now)
             target, adopted = notes[item.key].lines, adopted + 1
@@ -119,6 +132,11 @@ def _adopt(anchor: Key, notes: Notes, state: State, now: Supports) -> int:
         target.append(line)
     lines[:] = others
     return adopted
+
+
+def _quoting(anchor: Key, lines: list[str]) -> Quoting:
+    """The lines as they read in their place, where they are numbered from 1."""
+    return find_quoting(["- item" if is_item(anchor) else "", *lines])
 
 
 def _trimmed(notes: Notes) -> Notes:

@@ -1,6 +1,9 @@
 """Updating a body that others may be editing, in a file or on GitHub."""
 
+import contextlib
+import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -8,15 +11,22 @@ from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE, Decoded, decode, read_bytes, unix_lines, write_atomically
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import printable
-from opmatrix.tracker.merge import Merged, Merger
+from opmatrix.tracker.comments import id_of
+from opmatrix.tracker.issues import IssueBody
+from opmatrix.tracker.merge import Merged
+from opmatrix.tracker.state import unpack_comment, unposted_field
 
 FILE_LIMIT = 4 * MEGABYTE
 _ROUNDS = 12
-_STATE_DATA = re.compile(r"(?<=opmatrix:state )((?:folded )?[A-Za-z0-9+/]{24})[A-Za-z0-9+/=]+")
+_LOCK_WAIT = 60
+_STATE_DATA = re.compile(r"(?<=opmatrix:state )((?:folded )?[A-Za-z0-9+/]{24})[A-Za-z0-9+/=]+(?: unposted=\S+)*")
 
 
 class Body(Protocol):
     place: str
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Keep other runs from writing, where that can be done."""
 
     def read(self) -> str: ...
 
@@ -32,6 +42,28 @@ class FileBody:
         self._path = path
         self._create = create
         self._decoded = Decoded("", "utf-8", b"")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        from filelock import SoftFileLock, Timeout
+
+        # A soft lock leaves no file behind, and holds on a network drive.
+        real = Path(os.path.realpath(self._path))
+        lock = SoftFileLock(real.with_name(f".{real.name[:60]}.opmatrix-lock"))
+        try:
+            if not real.parent.is_dir():
+                raise OpmatrixError(f"{self.place}: cannot write: there is no such folder. Nothing was changed.")
+            lock.acquire(timeout=_LOCK_WAIT)
+        except Timeout:
+            raise OpmatrixError(
+                f"{self.place} is locked by another run. If none is running, delete {lock.lock_file}."
+            ) from None
+        except OSError as error:
+            raise OpmatrixError(f"{self.place}: cannot write: {error.strerror}. Nothing was changed.") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
     def read(self) -> str:
         if self._path.exists():
@@ -54,24 +86,42 @@ class Update(NamedTuple):
         return self.merged.body != self.before
 
 
-def update(body: Body, merger: Merger, *, write: bool) -> Update:
-    """Merge, and with `write` store the result, but only straight after a read that found the body as it was."""
-    text = body.read()
-    planned = Update(text, merger.merge(text, body.place))
-    if not (write and planned.changed):
-        return planned
+def store(body: Body, planned: Update, plan_again: Callable[[str], Update]) -> Update:
+    """Write, but only straight after a read that found the body as it was. Otherwise plan again."""
     sent: Update | None = None
-    for _ in range(_ROUNDS):
-        text = body.read()
-        if text == planned.before:
-            if body.write(planned.merged.body):
+    with body.locked():
+        for _ in range(_ROUNDS):
+            text = body.read()
+            if text != planned.before:
+                planned = plan_again(text)
+            elif body.write(planned.merged.body):
                 return planned
-            sent = planned
-            continue
-        planned = Update(text, merger.merge(text, body.place))
-        if not planned.changed:
-            return sent or planned  # a write can take effect although its reply is lost
+            else:
+                sent = planned
+            if not planned.changed:
+                return sent or planned  # a write can take effect although its reply is lost
     raise OpmatrixError(f"{body.place} keeps changing while it is being merged. Run again in a moment.")
+
+
+def post_comments(issue: IssueBody, done: Update) -> int:
+    """Post the comments that the body holds, unless they have arrived, and then drop them from it."""
+    posted = 0
+    for packed in done.merged.unposted:
+        comment = unpack_comment(packed)
+        left_over = packed in done.before
+        if not (left_over and any(id_of(comment) in found for found in issue.comments())):
+            issue.post(comment)
+            posted += 1
+
+    def without_comments(text: str) -> Update:
+        cleared = text
+        for packed in done.merged.unposted:
+            cleared = cleared.replace(unposted_field(packed), "")
+        return Update(text, done.merged._replace(body=cleared))
+
+    if done.merged.unposted:
+        store(issue, without_comments(done.merged.body), without_comments)
+    return posted
 
 
 def diff_text(update: Update, place: str, terminal: Terminal) -> str:

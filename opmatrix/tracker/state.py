@@ -1,27 +1,32 @@
-"""What a block remembers from one run to the next, in a hidden comment: how each cell stood."""
+"""What a block remembers from one run to the next, in a hidden comment."""
 
 import base64
 import zlib
-from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from opmatrix.model.matrix import Matrix
-from opmatrix.model.verdict import Support
+from opmatrix.analysis.regressions import CellRun, Method
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE
 from opmatrix.tracker.markers import REMEDY
+from opmatrix.tracker.selection import BlockSelection
+
+T = TypeVar("T")
 
 # A cell's standing is one letter. While the cell is Unknown, the letter that it last had is kept as a capital.
-WORKS, FIXED, OPEN, REGRESSED, NEVER_KNOWN, ABSENT = "y", "f", "n", "r", "U", "-"
+WORKS, FIXED, OPEN, REGRESSED, BY_DESIGN, NEVER_KNOWN, ABSENT = "y", "f", "n", "r", "d", "U", "-"
 TICKED = (WORKS, FIXED)
 FAILING = (OPEN, REGRESSED)
 LISTED = (FIXED, *FAILING, FIXED.upper(), OPEN.upper(), REGRESSED.upper())
 """A cell is on its checklist from the first time that it is No."""
 
+KNOWN_ISSUES = "issues"
+"""Stands in a key for the list of known issues, whose items have an id in place of an operator."""
+
 _UNPACKED_LIMIT = 16 * MEGABYTE
+_DAMAGE = (ValueError, IndexError, RecursionError, zlib.error, msgspec.DecodeError)
 
 
 class Key(NamedTuple):
@@ -29,74 +34,81 @@ class Key(NamedTuple):
     operator: str
 
 
-Standings = dict[str, dict[str, str]]
-"""By transform, then by operator."""
+class State(Struct, frozen=True):
+    torch: str = ""
+    device: str = ""
+    standings: dict[Key, str] = {}
+    runs: dict[Key, CellRun] = {}
+    """What the regression rule compares. Format 1 has none."""
+    variants: dict[str, tuple[str, ...]] = {}
+    """For the operators that have named ones."""
+    method: Method | None = None
+    selection: BlockSelection = BlockSelection()
 
-
-class State(NamedTuple):
-    torch: str
-    device: str
-    standings: Standings
-
-    def standing(self, transform: str, operator: str) -> str:
-        return self.standings.get(transform, {}).get(operator, ABSENT)
-
-
-NO_STATE = State("", "", {})
+    def standing(self, key: Key) -> str:
+        return self.standings.get(key, ABSENT)
 
 
 class _Stored(Struct, array_like=True):
+    """Format 1 has the first four fields."""
+
     torch: str
     device: str
     transforms: list[str]
     operators: dict[str, list[str]]
-    """By their letters, one for each transform. Most rows are alike, so this is small."""
-
-
-@cache
-def _next_standing(before: str, support: Support) -> str:
-    if support is Support.UNKNOWN:
-        return NEVER_KNOWN if before == ABSENT else before.upper()
-    last_known = before.lower()
-    if support is Support.YES:
-        return FIXED if last_known in (FIXED, *FAILING) else WORKS
-    return REGRESSED if last_known in (REGRESSED, *TICKED) else OPEN
-
-
-def advance(before: State, matrix: Matrix, kept: list[Key]) -> State:
-    """The state after this matrix. Of the cells that it lacks, only those in `kept` are remembered."""
-    standings: Standings = {}
-    for transform in matrix.transforms:
-        old = before.standings.get(transform, {})
-        standings[transform] = {
-            row.name: _next_standing(old.get(row.name, ABSENT), row.cells[transform].verdict.support)
-            for row in matrix.rows
-        }
-    for key in kept:
-        if (standing := before.standing(*key)) != ABSENT:
-            standings.setdefault(key.transform, {}).setdefault(key.operator, standing)
-    return State(matrix.basis.build.version, matrix.basis.device, standings)
+    """By a letter for each transform, then the numbers of their runs. Most rows are alike, so this is small."""
+    runs: list[CellRun | None] = []
+    issues: dict[str, list[str]] = {}
+    """Their ids, by letter."""
+    variants: dict[str, tuple[str, ...]] = {}
+    method: Method | None = None
+    selection: BlockSelection | None = None
 
 
 def pack(state: State) -> bytes:
-    columns = list(state.standings.values())
-    groups: dict[str, list[str]] = {}
-    for operator in sorted(set().union(*columns)):
-        groups.setdefault("".join([column.get(operator, ABSENT) for column in columns]), []).append(operator)
-    return zlib.compress(msgspec.json.encode(_Stored(state.torch, state.device, list(state.standings), groups)), 9)
+    cells = [key for key in state.standings if key.transform != KNOWN_ISSUES]
+    transforms = sorted({key.transform for key in cells})
+    numbers: dict[CellRun | None, int] = {}
+    operators: dict[str, list[str]] = {}
+    for operator in sorted({key.operator for key in cells}):
+        keys = [Key(transform, operator) for transform in transforms]
+        runs = [str(numbers.setdefault(state.runs.get(key), len(numbers))) for key in keys]
+        operators.setdefault(" ".join(["".join(map(state.standing, keys)), *runs]), []).append(operator)
+    issues: dict[str, list[str]] = {}
+    for key in sorted(state.standings.keys() - cells):
+        issues.setdefault(state.standings[key], []).append(key.operator)
+    rest = (list(numbers), issues, state.variants, state.method, state.selection)
+    return _compress(_Stored(state.torch, state.device, transforms, operators, *rest))
 
 
 def unpack(packed: bytes) -> State:
+    stored = _decompress(packed, _Stored)
+    if len(stored.transforms) * sum(map(len, stored.operators.values())) > _UNPACKED_LIMIT // 16:
+        raise ValueError("too many cells")
+    standings = {Key(KNOWN_ISSUES, name): letter for letter, names in stored.issues.items() for name in names}
+    runs: dict[Key, CellRun] = {}
+    for row, operators in stored.operators.items():
+        letters, *numbers = row.split()
+        for column, (transform, letter) in enumerate(zip(stored.transforms, letters, strict=True)):
+            keys = [Key(transform, operator) for operator in operators if letter != ABSENT]
+            standings.update(dict.fromkeys(keys, letter))
+            if numbers and (run := stored.runs[int(numbers[column])]):
+                runs.update(dict.fromkeys(keys, run))
+    names = tuple(sorted(name for names in stored.operators.values() for name in names))
+    selection = stored.selection or BlockSelection(ops=names, transforms=tuple(stored.transforms))
+    return State(stored.torch, stored.device, standings, runs, stored.variants, stored.method, selection)
+
+
+def _compress(value: object) -> bytes:
+    return zlib.compress(msgspec.json.encode(value), 9)
+
+
+def _decompress(packed: bytes, kind: type[T]) -> T:
     unpacker = zlib.decompressobj()
-    stored = msgspec.json.decode(unpacker.decompress(packed, _UNPACKED_LIMIT), type=_Stored)
+    data = unpacker.decompress(packed, _UNPACKED_LIMIT)
     if not unpacker.eof:
         raise ValueError("cut short")
-    standings: Standings = {transform: {} for transform in stored.transforms}
-    for letters, operators in stored.operators.items():
-        for transform, letter in zip(stored.transforms, letters, strict=True):
-            if letter != ABSENT:
-                standings[transform].update(dict.fromkeys(operators, letter))
-    return State(stored.torch, stored.device, standings)
+    return msgspec.json.decode(data, type=kind)
 
 
 class Memory(NamedTuple):
@@ -105,15 +117,27 @@ class Memory(NamedTuple):
     state: State
     packed: bytes
     """`state` as it was stored. Builds of zlib pack differently, so an unchanged state keeps its bytes."""
-    fixed_lines: tuple[bytes, ...]
+    fixed_lines: tuple[bytes, ...] = ()
     """The checksums of the generated lines that carry no mark: the summary, and each checklist's last line."""
+    unposted: tuple[str, ...] = ()
+    """The comments that are still to be posted, oldest first, each as `pack_comment` gives it."""
 
     def comment(self, *, folded: bool) -> str:
         data = bytes([len(self.fixed_lines)]) + b"".join(self.fixed_lines) + self.packed
-        return f"<!-- opmatrix:state {'folded ' if folded else ''}{base64.b64encode(data).decode()} -->"
+        unposted = "".join(map(unposted_field, self.unposted))
+        return f"<!-- opmatrix:state {'folded ' if folded else ''}{base64.b64encode(data).decode()}{unposted} -->"
 
 
-NO_MEMORY = Memory(NO_STATE, b"", ())
+def unposted_field(packed: str) -> str:
+    return f" unposted={packed}"
+
+
+def pack_comment(text: str) -> str:
+    return base64.b64encode(_compress(text)).decode()
+
+
+def unpack_comment(packed: str) -> str:
+    return _decompress(base64.b64decode(packed, validate=True), str)
 
 
 def checksum(text: str) -> bytes:
@@ -121,10 +145,13 @@ def checksum(text: str) -> bytes:
     return zlib.crc32(" ".join(text.split()).encode()).to_bytes(4, "big")
 
 
-def read_memory(encoded: str, place: str) -> Memory:
+def read_memory(encoded: str, unposted_fields: str, place: str) -> Memory:
+    unposted = tuple(field.partition("=")[2] for field in unposted_fields.split())
     try:
+        for packed in unposted:
+            unpack_comment(packed)
         data = base64.b64decode(encoded, validate=True)
         end = 1 + 4 * data[0]
-        return Memory(unpack(data[end:]), data[end:], tuple(data[at : at + 4] for at in range(1, end, 4)))
-    except (ValueError, IndexError, zlib.error, msgspec.DecodeError):
+        return Memory(unpack(data[end:]), data[end:], tuple(data[at : at + 4] for at in range(1, end, 4)), unposted)
+    except _DAMAGE:
         raise OpmatrixError(f"{place}: broken markers: the opmatrix:state comment is damaged. {REMEDY}") from None

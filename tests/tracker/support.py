@@ -7,13 +7,14 @@ from functools import cache
 import cmarkgfm
 import pytest
 from cmarkgfm.cmark import Options
+from msgspec.structs import replace
 
 from opmatrix.model.matrix import Basis, Matrix, Row
 from opmatrix.model.measured import measured_verdict
-from opmatrix.model.records import Build, Measurement
+from opmatrix.model.records import Build, Measurement, ProbeSettings
 from opmatrix.model.rule import Cell
 from opmatrix.tracker.merge import Merger
-from tests.builders import failed, passed
+from tests.builders import failed, issue, passed
 
 YES = passed()
 NO = failed("raises", "RuntimeError: no rule")
@@ -28,9 +29,31 @@ def missing(reason):
     pytest.skip(reason)
 
 
+WRONG = failed("wrong_result", "off by 3", passed=2)
+
+
+class ByDesign(Measurement, frozen=True):
+    """A measurement whose failure an exemption calls intended."""
+
+
+BY_DESIGN = ByDesign(failed=1, dtype="float32", failure=NO.failure)
+
+
+def with_failure(measurement, **fields):
+    return replace(measurement, failure=replace(measurement.failure, **fields))
+
+
+def with_issues(*issues):
+    """Each issue is a cause, a trigger and a root."""
+    found = tuple(
+        issue(cause, trigger, "off by 1", root=root, call="torch.op(float32[])") for cause, trigger, root in issues
+    )
+    return passed(edges=True, issues=found)
+
+
 @cache
 def _cell(measurement):
-    verdict = measured_verdict(measurement)
+    verdict = replace(measured_verdict(measurement), by_design=isinstance(measurement, ByDesign))
     return Cell(verdict, verdict, None, verdict, measurement, None)
 
 
@@ -41,7 +64,10 @@ def matrix(cells, transforms=("vmap",), version="2.99.0", device="cpu"):
         each = found if isinstance(found, tuple) else [found] * len(transforms)
         usage = len(cells) - rank
         rows.append(Row(name, usage, usage, True, dict(zip(transforms, map(_cell, each), strict=True))))
-    basis = Basis(Build(version, "", ""), device, "float32", "measured", "all", "a made-up count", "", ())
+    settings = ProbeSettings(device, "float32")
+    basis = Basis(
+        Build(version, "", ""), device, "float32", "measured", "all", "a made-up count", "", (), settings, "0.2.0"
+    )
     return Matrix(basis, tuple(transforms), tuple(rows), 1.0)
 
 

@@ -1,12 +1,18 @@
 """The command on a Markdown file."""
 
 import codecs
+import shutil
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import pytest
 
-from tests.tracker.support import edit, item
+from opmatrix.tracker.merge import Merger
+from opmatrix.tracker.publish import FileBody, Update, store
+from tests.builders import write_snapshot
+from tests.tracker.support import NO, edit, item, matrix
 
 
 @pytest.fixture
@@ -54,6 +60,76 @@ def test_a_file_that_cannot_be_merged_is_left_alone(issue, readme, data, message
     readme.write_bytes(data)
     result = issue("--body-file", readme, "--write")
     assert (result.exit_code, message in result.stderr, readme.read_bytes()) == (2, True, data)
+
+
+def test_parallel_runs_keep_every_block(readme):
+    """The first run is held between its last read and its write, for long enough that the second could slip in."""
+    other = Merger(matrix({"sort": NO}), "other")
+    second = threading.Thread(target=_store, args=(FileBody(readme), other))
+
+    class Slow(FileBody):
+        def write(self, text):
+            second.start()
+            second.join(0.3)
+            return super().write(text)
+
+    _store(Slow(readme), Merger(matrix({"cat": NO})))
+    second.join()
+    assert readme.read_text(encoding="utf-8").count("opmatrix:begin") == 2
+    assert [path.name for path in readme.parent.iterdir()] == [readme.name]
+
+
+def _store(body, merger):
+    def plan(text):
+        return Update(text, merger.merge(text, body.place))
+
+    store(body, plan(body.read()), plan)
+
+
+def test_a_lock_that_stays_is_named(issue, readme, monkeypatch):
+    monkeypatch.setattr("opmatrix.tracker.publish._LOCK_WAIT", 0)
+    with FileBody(readme).locked():
+        result = issue("--body-file", readme, "--write")
+    assert (result.exit_code, "opmatrix-lock" in result.stderr, readme.read_bytes()) == (2, True, b"# Project\n")
+
+
+def test_a_block_remembers_its_selection(cli, readme, snapshots):
+    def run(*flags, release=0):
+        return cli("issue", "--body-file", readme, "--write", "--snapshot", snapshots[release], *flags)
+
+    run("--top", 2, "--transforms", "vmap,vmap(grad)")
+    assert "selection: --top 2 --transforms vmap, vmap(grad)\n" in run(release=1).stderr
+    assert "Open under `vmap(grad)`: 0 of 2 operators" in readme.read_text(encoding="utf-8")
+    run("--ops", "bincount", release=1)
+    assert "is up to date" in run(release=1).stderr
+    assert "Open under `vmap`: 0 of 1 operator." in readme.read_text(encoding="utf-8")
+    assert "goes back to the older 2.98.0" in run("--all").stderr
+    assert "Open under `vmap`: 1 of 3 operators." in readme.read_text(encoding="utf-8")
+
+
+def test_a_usage_file_must_be_named_again(issue, readme, tmp_path):
+    (usage := tmp_path / "calls.csv").write_text("name,count\nsort,5\n", encoding="utf-8")
+    issue("--body-file", readme, "--write", "--usage", usage)
+    result = issue("--body-file", readme, "--write")
+    assert (result.exit_code, "Give that --usage again" in result.stderr) == (2, True)
+    assert issue("--body-file", readme, "--write", "--usage", "github").exit_code == 0
+
+
+def test_a_remembered_operator_that_torch_has_dropped(issue, cli, readme, tmp_path):
+    issue("--body-file", readme, "--write", "--ops", "cat,sort")
+    later = write_snapshot(tmp_path / "later.json", {"cat": {}})
+    assert cli("issue", "--body-file", readme, "--write", "--snapshot", later).exit_code == 0
+    assert "0 of 1 operator." in readme.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_blocks_keep_their_notes_and_their_selection(cli, readme, snapshots, version):
+    shutil.copy(Path(__file__).parents[1] / "fixtures" / "formats" / f"issue-block-{version}.md", readme)
+    assert cli("issue", "--body-file", readme, "--write", "--snapshot", snapshots[1]).exit_code == 0
+    text = readme.read_text(encoding="utf-8")
+    assert "--> fixed by example/backend#7\n  - [x] stable sort\n" in text
+    assert item(text, "bincount").startswith("- [x] `bincount` \N{EM DASH} **ticked by hand")
+    assert (text.count("| Transform |"), text.count("### `")) == (1, 2)
 
 
 def test_a_missing_file_needs_create(issue, tmp_path):

@@ -73,7 +73,7 @@ def test_the_comment_says_what_changed(issue, github, tracker, waits):
     assert issue("o/r#1", "--write", "--comment", release=1).exit_code == 0
     [(_, comment)] = github.comments
     assert_expected_inline(
-        comment.replace("\N{EM DASH}", "--"),
+        comment.rpartition("\n<!--")[0].replace("\N{EM DASH}", "--"),
         """\
 The checklists now describe torch 2.99.0 on cpu, after torch 2.98.0 on cpu.
 
@@ -86,7 +86,7 @@ The checklists now describe torch 2.99.0 on cpu, after torch 2.98.0 on cpu.
 - `sort` under `vmap`
 """,
     )
-    assert waits == [1]
+    assert (waits, "unposted" in tracker["body"]) == ([1, 1], False)
 
 
 def test_no_comment_when_no_cell_changed(issue, github, tracker):
@@ -174,7 +174,7 @@ def test_refusals_are_explained_and_not_retried(issue, github, tracker, waits, m
 def test_a_body_that_the_server_finds_too_long(issue, github):
     github.add_issue("x" * 65_000)
     result = issue("o/r#1", "--write", "--limit", 0)
-    assert (result.exit_code, "Validation Failed; body is too long" in result.stderr) == (2, True)
+    assert (result.exit_code, "body is too long). Pass a lower --limit" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -190,18 +190,75 @@ def test_a_failed_read_is_tried_again(issue, github, tracker, waits, fault):
 def test_a_patch_in_doubt_is_checked_by_reading(issue, github, tracker, takes_effect):
     github.inject("PATCH", 503, takes_effect=takes_effect)
     assert issue("o/r#1", "--write", "--comment").exit_code == 0
-    assert github.methods.count("PATCH") == (1 if takes_effect else 2)
+    assert github.methods.count("PATCH") == (2 if takes_effect else 3)  # the last drops the comment from the body
     assert (tracker["body"].count("opmatrix:begin"), len(github.comments)) == (1, 1)
 
 
 @pytest.mark.parametrize("status", [502, DROP])
-@pytest.mark.parametrize("arguments", [("o/r", "--create"), ("o/r#1", "--comment")])
-def test_a_post_in_doubt_is_never_sent_again(issue, github, tracker, status, arguments):
+def test_an_issue_in_doubt_is_never_opened_again(issue, github, status):
+    arguments = ("o/r", "--create")
     github.inject("POST", status, takes_effect=True)
     result = issue(*arguments, "--write")
     assert (result.exit_code, "may have been created" in result.stderr) == (2, True)
     assert issue(*arguments, "--write").exit_code == 0
     assert github.methods.count("POST") == 1
+
+
+@pytest.mark.parametrize(("status", "arrived"), [(502, False), (502, True), (DROP, True), (403, False)])
+@pytest.mark.parametrize("flags", [(), ("--comment",)])
+def test_the_next_run_posts_a_failed_comment_once(issue, github, tracker, status, arrived, flags):
+    issue("o/r#1", "--write")
+    github.comments += [(1, "A person's comment.")] * 3
+    github.inject("POST", status, takes_effect=arrived)
+    failed = issue("o/r#1", "--write", "--comment", release=1)
+    assert (failed.exit_code, "The next run with --write posts it" in failed.stderr) == (2, True)
+    tracker["body"] = edit(tracker["body"], "cat", lambda line: line + " @me").replace("\n", "\r\n")
+    assert "may not have been posted" in issue("o/r#1", release=1).stderr
+    for _ in range(2):
+        assert issue("o/r#1", "--write", *flags, release=1).exit_code == 0
+    assert ["**Regressed** (1 cell)" in body for _, body in github.comments[3:]] == [True]
+    assert ("unposted" in tracker["body"], "@me" in tracker["body"]) == (False, True)
+
+
+def test_an_interrupted_comment_is_posted_before_the_next_one(issue, github, tracker, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    issue("o/r#1", "--write")
+    with monkeypatch.context() as patch:
+        patch.setattr("opmatrix.tracker.issues.IssueBody.post", interrupt)
+        assert issue("o/r#1", "--write", "--comment", release=1).exit_code == 130
+    assert "Posted 2 comments" in issue("o/r#1", "--write", "--comment").stderr
+    assert [body.split()[5] for _, body in github.comments] == ["2.99.0", "2.98.0"]
+
+
+def test_a_comment_is_not_posted_again_when_the_body_could_not_forget_it(issue, github, tracker):
+    github.inject("PATCH")
+    github.inject("PATCH", 403)
+    assert issue("o/r#1", "--write", "--comment").exit_code == 2
+    assert issue("o/r#1", "--write", "--comment").exit_code == 0
+    assert (len(github.comments), "unposted" in tracker["body"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        ({"resource": "Label", "field": "name", "code": "invalid", "value": "a,b"}, "name 'a,b': invalid). Check each --label"),
+        ({"resource": "Issue", "field": "title", "code": "missing_field"}, "Choose another --title"),
+        ({"resource": "Issue", "code": "custom", "message": "is spam"}, "is spam). GitHub refuses it"),
+    ],
+)  # fmt: skip
+def test_a_422_names_its_field_and_value(issue, github, error, said):
+    github.inject("POST", 422, message="Validation Failed", errors=[error])
+    result = issue("o/r", "--create", "--write", "--label", "a,b")
+    assert (result.exit_code, said in result.stderr, "--limit" in result.stderr) == (2, True, False)
+
+
+def test_submitted_too_quickly_is_waited_out(issue, github, tracker, waits):
+    error = {"resource": "IssueComment", "field": "base", "code": "custom", "message": "was submitted too quickly"}
+    github.inject("POST", 422, message="Validation Failed", errors=[error])
+    assert issue("o/r#1", "--write", "--comment").exit_code == 0
+    assert (len(github.comments), 60 in waits) == (1, True)
 
 
 def test_create(issue, github):

@@ -5,16 +5,17 @@ import pytest
 from expecttest import assert_expected_inline
 
 from opmatrix.model.records import Measurement
-from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
-from opmatrix.tracker.changes import comment_text
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.tracker.comments import comment_text
 from opmatrix.tracker.merge import Merger
 from tests.builders import failed
 from tests.tracker.support import NO, SLOW, UNKNOWN, YES, checklists, edit, item, matrix, merge, rendered, tick
 
 CELLS = {"cat": YES, "sort": NO, "bincount": SLOW}
-BEGIN, END = "<!-- opmatrix:begin name=default version=1 -->", "<!-- opmatrix:end name=default -->"
-MANY = {f"operator{number}": NO for number in range(600)}
+BEGIN, END = "<!-- opmatrix:begin name=default version=2 -->", "<!-- opmatrix:end name=default -->"
 THREE = ("vmap", "jvp", "vjp")
+APART = tuple(failed("raises", f"RuntimeError: no {name} rule") for name in ("vmap", "jvp", "vjp"))
+MANY = {f"operator{number}": APART for number in range(600)}
 
 
 def test_a_new_block():
@@ -31,11 +32,11 @@ Open under `vmap`: 2 of 5 operators. Unknown: `odd`.
 
 ### `jvp` (forward mode)
 
+- [ ] `solve` -- **wrong result** (some arguments): `torch.op(float32[3]): off by 3`
 - [ ] `sort` -- raises: `RuntimeError: no rule`
 - [ ] `bincount` -- fallback: `aten::slow`
-- [ ] `solve` -- **wrong result** (partial): `torch.op(float32[3]): off by 3`
 
-Open under `jvp`: 3 of 5 operators. Silently wrong: `solve`. Unknown: `odd`.
+Open under `jvp`: 3 of 5 operators. Unknown: `odd`.
 """,
     )
 
@@ -55,9 +56,9 @@ def test_the_life_of_an_item():
 - [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` | @me
 - [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` | @me
 - [x] `sort` -- **ticked by hand, but the evidence says No**; **regressed**; raises: `RuntimeError: no rule` | @me
-- [x] `sort` -- **ticked by hand, but the evidence says Unknown**; untested: No sample was conclusive: not finite | @me
+- [x] `sort` -- **ticked by hand, but the evidence says Unknown**; **regressed**; untested: No sample was conclusive: not finite | @me
 - [x] `sort` -- fixed | @me
-- [ ] `sort` -- Unknown now; untested: No sample was conclusive: not finite | @me
+- [ ] `sort` -- **regressed**; Unknown now; untested: No sample was conclusive: not finite | @me
 - [ ] `sort` -- **regressed**; fallback: `aten::slow` | @me""",
     )
 
@@ -78,7 +79,7 @@ def test_notes_follow_their_item():
         """\
 ### `vmap` (batching, by any means)
 
-- [ ] `bincount` -- raises: `RuntimeError: no rule`
+- [ ] `bincount` -- **regressed**; raises: `RuntimeError: no rule`
 Lazy line.
 
 - [ ] `new` -- raises: `RuntimeError: no rule`
@@ -119,15 +120,15 @@ def test_a_retyped_item_is_ticked_when_it_is_fixed():
 
 
 def test_notes_on_one_transform_stay_there():
-    body = edit(merge("", CELLS, THREE), "sort", lambda line: line + " only vmap")
-    lists = merge(body, CELLS, THREE[::-1]).split("### ")[1:]
+    body = edit(merge("", {"sort": APART}, THREE), "sort", lambda line: line + " only vmap")
+    lists = merge(body, {"sort": APART[::-1]}, THREE[::-1]).split("### ")[1:]
     assert ["only vmap" in each for each in lists] == [False, False, True]
 
 
 def test_notes_outside_items_keep_their_places():
     body = merge("", CELLS).replace(BEGIN, BEGIN + "\nOn top.").replace(END, "At the bottom.\n" + END)
     body = re.sub("(### .*)", r"Under the summary.\n\1 (mine)\nUnder the heading.", body)
-    body = re.sub("(Open under.*)", r"\1\nUnder the list.", body).replace("| 1 | 0 | 2 |", "| one | 0 | 2 |")
+    body = re.sub("(Open under.*)", r"\1\nUnder the list.", body).replace("means | 1 |", "means | one |")
     merged = merge(body, {**CELLS, "bincount": YES})
     parts = ["On top.", "## Function", "| one |", "Under the summary.", "--> (mine)", "Under the heading.", "`sort`"]
     places = [merged.index(part) for part in [*parts, "Open under", "Under the list.", "At the bottom.", END]]
@@ -195,8 +196,22 @@ def test_named_blocks_share_a_body():
 
 
 def test_another_device_in_the_same_block_warns():
-    with pytest.warns(OpmatrixWarning, match="tracked cpu, and now tracks xpu"):
-        Merger(matrix(CELLS, device="xpu")).merge(merge("", CELLS), "body")
+    [warning] = Merger(matrix(CELLS, device="xpu")).merge(merge("", CELLS), "body").warnings
+    assert "tracked cpu, and now tracks xpu" in warning
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "warns"),
+    [
+        ("2.16.0", "2.9.1+cpu", True),
+        ("2.9.0", "2.16.0", False),
+        ("2.9.0+cu128", "2.9.0+cpu", False),
+        ("?", "2.9", False),
+    ],
+)
+def test_going_back_to_an_older_torch_warns(before, now, warns):
+    body = Merger(matrix(CELLS, version=before)).merge("", "body").body
+    assert ("goes back to the older" in str(Merger(matrix(CELLS, version=now)).merge(body, "body").warnings)) == warns
 
 
 @pytest.mark.parametrize(
@@ -218,7 +233,7 @@ def test_another_device_in_the_same_block_warns():
         (lambda body: re.sub("(<!-- opmatrix:state.*\n)", r"\1\1", body), "state comment is doubled"),
         (lambda body: re.sub(r"(opmatrix:state \S+)\S{8} ", r"\1 ", body), "state comment is damaged"),
         (lambda body: f"```\n{body}```\n", "code fence encloses"),
-        (lambda body: body.replace("version=1", "version=2"), "Upgrade opmatrix"),
+        (lambda body: body.replace("version=2", "version=3"), "Upgrade opmatrix"),
     ],
 )
 def test_broken_markers_are_an_error(damage, message):
@@ -241,10 +256,10 @@ def test_the_least_used_rows_are_folded_but_never_notes():
 
 def test_a_folded_row_can_be_claimed_and_its_changes_are_reported():
     body = merge("", MANY, THREE).replace("\n\n### `jvp`", "\n- [ ] `operator590` @me\n  - soon\n\n### `jvp`")
-    changed = matrix({**MANY, "operator599": (YES, NO, NO)}, THREE)
+    changed = matrix({**MANY, "operator599": (YES, *APART[1:])}, THREE)
     merged = Merger(changed).merge(body, "body")
     assert re.search(r"- \[ \] `operator590` . raises: .*--> @me\n  - soon\n", merged.body)
-    assert merged.changes.cells == {"Fixed": [("vmap", "operator599")]}
+    assert {title: list(keys) for title, keys in merged.changes.cells.items()} == {"Fixed": [("vmap", "operator599")]}
 
 
 def test_a_tick_that_the_evidence_confirms_no_longer_holds_a_row_open():
@@ -253,11 +268,12 @@ def test_a_tick_that_the_evidence_confirms_no_longer_holds_a_row_open():
 
 
 def test_reasons_go_before_notes_do():
-    body = re.sub(r"(?m)^(- \[ \].*)$", r"\1 mine", merge("", MANY, limit=0))
-    merged = merge(body, MANY, limit=37_000)
-    assert (merged.count(" mine\n"), "raises" in merged, len(merged) <= 37_000) == (600, False, True)
+    cells = dict.fromkeys(MANY, NO)
+    body = re.sub(r"(?m)^(- \[ \].*)$", r"\1 mine", merge("", cells, limit=0))
+    merged = merge(body, cells, limit=38_000)
+    assert (merged.count(" mine\n"), "raises" in merged, len(merged) <= 38_000) == (600, False, True)
     with pytest.raises(OpmatrixError, match="with every generated row folded"):
-        merge(body, MANY, limit=20_000)
+        merge(body, cells, limit=20_000)
 
 
 def test_blocks_that_want_room_come_to_share_it():
@@ -296,26 +312,25 @@ def test_html_in_a_note_does_not_swallow_the_next_item():
 
 def test_a_block_of_format_1_is_read():
     path = Path(__file__).parents[1] / "fixtures" / "formats" / "issue-block-1.md"
-    merged = merge(path.read_text(encoding="utf-8"), {"cat": NO, "sort": NO, "bincount": SLOW}, ("vmap", "fast_vmap"))
+    cells = matrix({"cat": NO, "sort": NO, "bincount": SLOW}, ("vmap", "fast_vmap"), version="2.100.0")
+    merged = Merger(cells).merge(path.read_text(encoding="utf-8"), "body").body
     assert merged.count("| Transform |") == 1
     assert_expected_inline(
         checklists(merged),
         """\
 ### `vmap` (batching, by any means)
 
-- [ ] `cat` -- **regressed**; raises: `RuntimeError: no rule`
-- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule` | fixed by example/backend#7
+- [ ] `cat` -- **regressed**; raises: `RuntimeError: no rule`; also blocks `fast_vmap`
+- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule`; also blocks `fast_vmap` | fixed by example/backend#7
   - [x] stable sort
-- [ ] `bincount` -- **regressed**; fallback: `aten::slow`
+- [ ] `bincount` -- **regressed**; fallback: `aten::slow`; also blocks `fast_vmap`
 
 Open under `vmap`: 3 of 3 operators.
 
 ### `fast_vmap` (batching without the per-sample fallback)
 
-- [ ] `cat` -- **regressed**; raises: `RuntimeError: no rule`
-- [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule`
-- [x] `bincount` -- **ticked by hand, but the evidence says No**; fallback: `aten::slow`
+- [x] `bincount` -- **ticked by hand, but the evidence says No**; listed under `vmap`
 
-Open under `fast_vmap`: 3 of 3 operators.
+Open under `fast_vmap`: 3 of 3 operators (3 listed under a simpler transform).
 """,
     )

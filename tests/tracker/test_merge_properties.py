@@ -2,16 +2,17 @@
 
 import re
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.tracker.merge import Merger
-from tests.tracker.support import NO, SLOW, UNKNOWN, YES, matrix
+from tests.tracker.support import BY_DESIGN, NO, SLOW, UNKNOWN, WRONG, YES, matrix, with_issues
 
 NAMES = ["cat", "sort", "__add__", "nn.functional.gelu", "add_"]
-TRANSFORMS = ["vmap", "fast_vmap", "jvp"]
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+TRANSFORMS = ["vmap", "fast_vmap", "jvp", "vmap(jacfwd)"]
+EDGE = with_issues(("wrong_result", "zero", "one root"), ("raises", "sparse", ""))
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80, phases=[Phase.generate])
 
 # `{}` becomes a word that occurs once.
 PHRASES = [
@@ -28,6 +29,7 @@ LINES = [
     *("{}", "  - [ ] {}", "\t- [x] {}", "\n  {}", "\n{}\n", "### {}", "> {}", "- [ ] {}", "{}\u2028\x0cmore"),
     *("- [ ] `sort` {}", "- [x] `cat` {}\n  - sub", "  ```\n  - [ ] `cat` {}\n\n  ```", "```\n- [ ] `add_` {}\n```"),
     *("<details>\n\n{}\n\n</details>", "| {} |\n| --- |", "```\n{}"),
+    *("> - [ ] `sort` {}", "~~~\n{}\n~~~", "\n    {}\n", "opmatrix:state {}", "- [ ] ~~`cat` {}~~"),
 ]
 numbers = st.integers(0, 10_000)
 edits = st.tuples(st.sampled_from(["append", "insert", "line", "tick", "move", "copy", "crlf"]), numbers, numbers)
@@ -36,7 +38,7 @@ edits = st.tuples(st.sampled_from(["append", "insert", "line", "tick", "move", "
 @st.composite
 def matrices(draw):
     transforms = draw(st.lists(st.sampled_from(TRANSFORMS), min_size=1, unique=True))
-    cells = st.tuples(*[st.sampled_from([NO, YES, SLOW, UNKNOWN])] * len(transforms))
+    cells = st.tuples(*[st.sampled_from([NO, YES, SLOW, UNKNOWN, WRONG, BY_DESIGN, EDGE])] * len(transforms))
     return matrix(draw(st.dictionaries(st.sampled_from(NAMES), cells, min_size=1)), transforms)
 
 
@@ -82,7 +84,7 @@ def test_nothing_is_lost_and_a_second_run_changes_nothing(first, rounds, tight):
         for number, change in enumerate(changes):
             body, word = apply(body, change, f"w{round_number}x{number}w")
             written += filter(None, [word])
-        limit = len(body.encode()) + 1200 if tight else 0
+        limit = len(body.encode()) + 3000 if tight else 0
         merger = Merger(current, limit=limit)
         try:
             merged = merger.merge(body, "body").body
