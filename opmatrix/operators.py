@@ -225,7 +225,7 @@ class OperatorSet:
         if format == "html":
             from opmatrix.views.html import render_html
 
-            return render_html(matrix, override)
+            return render_html(matrix, override, self.workspace.whole_matrix(matrix), self.workspace.names)
         from opmatrix.views.full import report_csv, report_markdown
 
         return report_csv(matrix) if format == "csv" else report_markdown(matrix, override)

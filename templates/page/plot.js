@@ -4,18 +4,21 @@ const plot = byId("plot");
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS(plot.namespaceURI, tag), attributes, children);
 
-const weighed = operators.filter((operator) => operator.share > 0);
+const weighed = selection.filter((operator) => operator.share > 0 || !data.weighted);
+const totalShare = weighed.reduce((sum, operator) => sum + operator.share, 0);
+const weightOf = (operator) => (data.weighted ? operator.share / totalShare : 1 / weighed.length);
 const reach = [];
-for (const operator of weighed) reach.push((reach.at(-1) ?? 0) + operator.share);
+for (const operator of weighed) reach.push((reach.at(-1) ?? 0) + weightOf(operator));
 
-const curves = transforms.map((transform) => {
+const curves = transforms.slice(0, data.selected).map((transform) => {
   let supported = 0;
   const values = weighed.map((operator, index) => {
-    if (operator.cells[transform.column].support === "yes") supported += operator.share;
+    supported += weightOf(operator) * operator.yes[transform.column];
     return supported / reach[index];
   });
   return { transform, values };
 });
+plot.style.minHeight = `${curves.length * 15 + 60}px`;
 
 let cursor = null;
 
@@ -23,7 +26,7 @@ function drawPlot() {
   const { width, height } = plot.getBoundingClientRect();
   if (!width || !weighed.length) return;
   const roomy = width > 420;
-  const box = { left: 42, right: width - (roomy ? 148 : 98), top: 20, bottom: height - 36 };
+  const box = { left: 42, right: width - (roomy ? 158 : 102), top: 20, bottom: height - 36 };
   const lowest = curves.reduce((low, curve) => curve.values.reduce((a, b) => Math.min(a, b), low), 0.99);
   const step = [0.005, 0.01, 0.02, 0.05, 0.1, 0.25].find((size) => (1 - lowest) / size <= 5);
   const steps = Math.ceil((1 - lowest) / step - 1e-9);
@@ -53,7 +56,7 @@ function drawPlot() {
       ),
     );
   });
-  plot.onpointermove = (event) => {
+  plot.onpointermove = plot.onpointerdown = (event) => {
     const share = (event.clientX - plot.getBoundingClientRect().left - box.left) / (box.right - box.left);
     moveCursor(share > 1 ? null : reach.findIndex((value) => value >= share - 1e-9));
   };
@@ -62,7 +65,7 @@ function drawPlot() {
 
 function readout() {
   if (cursor === null) return "Taking operators from the most used down, the share of their usage that is Yes.";
-  const curve = curves.find((each) => each.transform.name === view.transform);
+  const curve = curves.find(({ transform }) => transform.name === view.transform);
   const value = curve ? ` Yes under ${view.transform}: ${percent(curve.values[cursor])}.` : "";
   return `The top ${count(cursor + 1)}, down to ${weighed[cursor].name}: ${percent(reach[cursor] / reach.at(-1))} of usage.${value}`;
 }
@@ -106,7 +109,7 @@ function moveCursor(index) {
   drawPlot();
 }
 
-plot.addEventListener("pointerleave", () => moveCursor(null));
+plot.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && moveCursor(null));
 plot.addEventListener("blur", () => moveCursor(null));
 plot.addEventListener("keydown", (event) => {
   const at = cursor ?? -1;

@@ -13,11 +13,12 @@ function nameParts(name) {
 }
 
 function tableRow(operator) {
-  const usage = { class: "usage", title: `Count: ${count(operator.usage)}` };
+  const usage = { class: "usage", title: capital(describeUsage(operator)) };
+  const chosen = chosenTransform();
   const cells = operator.cells.map((look, column) => {
     const label = `${operator.name} under ${transforms[column].name}. ${look.spoken}`;
     const button = { type: "button", class: `chip ${look.kind.id}`, tabindex: -1, "aria-label": label, title: label };
-    const dimmed = view.transform && view.transform !== transforms[column].name;
+    const dimmed = chosen && chosen.column !== column;
     return element("td", dimmed ? { class: "aside" } : {}, element("button", button, ...chipParts(look)));
   });
   return element(
@@ -40,18 +41,23 @@ function drawTable() {
   listed = visibleOperators();
   tableBody.replaceChildren();
   showRows(ROWS_AT_A_TIME);
-  setTabStop(chipAt(0, transformNamed(view.transform)?.column ?? 0));
+  setTabStop(chipAt(0, chosenTransform()?.column ?? 0));
   byId("empty").hidden = listed.length > 0;
-  const share = listed.length === operators.length ? 1 : listed.reduce((sum, operator) => sum + operator.share, 0);
-  const usage = data.weighted ? `, ${smallPercent(share)} of usage` : "";
-  byId("count").textContent = `${count(listed.length)} of ${count(operators.length)} operators${usage}`;
+  const among = showsAllRows() ? operators : selection;
+  const share = listed.reduce((sum, operator) => sum + operator.share, 0);
+  const usage = share ? `, ${smallPercent(share > 1 - 1e-9 ? 1 : share)} of all usage` : "";
+  byId("count").textContent = `${count(listed.length)} of ${count(among.length)} operators${usage}`;
+  byId("others").hidden = among.length === operators.length;
+  const lacking = query.transform && !query.transform.found && query.transform.name;
+  byId("no-column").hidden = !lacking;
+  byId("no-column").textContent = `This page has no column for ${lacking}. To measure it, run opmatrix explain NAME --transforms '${lacking}'.`;
   const sort = view.sort || "usage";
   for (const heading of table.tHead.rows[0].cells) {
     const key = heading.dataset.sort;
     const descending = sort.startsWith("-") !== (key === "usage");
     if (sort.replace(/^-/, "") === key) heading.setAttribute("aria-sort", descending ? "descending" : "ascending");
     else heading.removeAttribute("aria-sort");
-    heading.classList.toggle("chosen", key === view.transform);
+    heading.classList.toggle("chosen", key === chosenTransform()?.name);
   }
 }
 
@@ -100,11 +106,20 @@ new IntersectionObserver(
   { rootMargin: "1200px" },
 ).observe(byId("more"));
 
+// Each heading counts the selection, like the bars.
+function drawHeadings() {
+  for (const [column, heading] of [...table.tHead.querySelectorAll(".transform small")].entries()) {
+    const total = (support) => selection.filter(({ cells }) => cells[column].support === support).length;
+    heading.textContent = `✓${total("yes")} ✕${total("no")}`;
+    heading.parentElement.title = `${transforms[column].meaning}: ${total("yes")} Yes, ${total("no")} No, ${total("unknown")} Unknown`;
+  }
+}
+
 function drawLegend() {
   const kinds = KINDS.filter((kind) => looks.some((look) => look.kind === kind)).reverse();
   const marks = MARKS.filter((mark) => looks.some((look) => look[mark.flag]));
   byId("legend").append(
     ...kinds.map((kind) => element("li", {}, element("b", { class: `chip ${kind.id}` }, kind.sign), kind.legend)),
-    ...marks.map((mark) => element("li", {}, element("b", {}, mark.sign), mark.legend)),
+    ...marks.map((mark) => element("li", {}, element("b", { class: mark.flag }, mark.sign), mark.legend)),
   );
 }

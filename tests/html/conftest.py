@@ -3,7 +3,8 @@ import shutil
 import pytest
 
 from opmatrix.cli.main import run
-from opmatrix.model.records import Declaration, Measurement
+from opmatrix.model.causes import Cause
+from opmatrix.model.records import Declaration, Failure, Measurement
 from tests.builders import failed, opinfo, write_snapshot
 from tests.html.sample import REASON, REPRO
 from tests.tracker.support import missing
@@ -56,9 +57,44 @@ link = 'https://example.invalid/"><b>'
 """
     (folder / "exemptions.toml").write_text(exemptions, encoding="utf-8")
     inputs = ["--snapshot", str(folder / "snapshot.json"), "--exemptions", str(folder / "exemptions.toml")]
+    return _write_page(folder, "--ops", "*", *inputs)
+
+
+def _write_page(folder, *flags):
     with pytest.raises(SystemExit, match="0"):
-        run(["report", "--format", "html", "--ops", "*", *inputs, "-o", str(folder / "matrix.html")])
+        run(["report", *map(str, flags), "-o", str(folder / "matrix.html")])
     return folder / "matrix.html"
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    """One operator under one transform is selected. The others have known issues, polyfills and the like."""
+    folder = tmp_path_factory.mktemp("narrow")
+    zero = Failure(Cause.WRONG_RESULT, "0 instead of 3", "prod(x)", repro="edge()\n", trigger="zero", root="divides")
+    sparse = Failure(Cause.RAISES, "RuntimeError: \x1b[31mno strides", "prod(x)", trigger="sparse")
+    cells = {
+        "cat": {},
+        "prod": {"jvpjvp": Measurement(passed=3, edges=True, issues=(zero, sparse))},
+        "cumprod": {"jvpjvp": Measurement(passed=3, edges=True, issues=(zero,))},
+        "nn.LSTM": {"vmap": failed("raises", "RuntimeError: Batching rule not implemented for aten::lstm.input")},
+        "nonzero": {"vmap": failed("raises", "RuntimeError: vmap: operators that can output dynamic shape")},
+        "bessel": {"vjp": Measurement(not_differentiable=1, drops_derivative=True)},
+        "excused": {"vmap": failed("raises", "RuntimeError: no rule", ["aten::hidden_kernel"])},
+    }
+    polyfilled = {"nn.LSTM": {"vmap": Measurement(passed=3, rules=("lstm",))}}
+    write_snapshot(folder / "snapshot.json", cells, usage={"cat": 3, "prod": 1}, polyfilled=polyfilled)
+    (folder / "own.toml").write_text(
+        '[[exempt]]\noperators = ["excused"]\ntransforms = ["vmap"]\nreason = "We accept it."\n'
+        '[[exempt]]\noperators = ["nonzero"]\ntransforms = ["vmap"]\nkind = "by_design"\nreason = "Shapes differ."\n',
+        encoding="utf-8",
+    )
+    inputs = ["--snapshot", folder / "snapshot.json", "--exemptions", folder / "own.toml"]
+    return _write_page(folder, "--ops", "cat", "--transforms", "vmap", *inputs)
+
+
+@pytest.fixture(scope="module")
+def shipped(tmp_path_factory):
+    return _write_page(tmp_path_factory.mktemp("shipped"), "--snapshot", "2.13.0", "--top", 10, "--transforms", "all")
 
 
 @pytest.fixture

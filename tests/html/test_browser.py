@@ -39,7 +39,7 @@ def test_every_cell_has_a_sign_and_a_word(visit):
         """\
 concat | +Yes | +Yes | +Yes | +Yes
 nn.functional.gelu | +Yes | +Yes | +Yes | xRaises partly
-bincount | (+)Trivial | +Yes | ~Fallback | +Yes
+bincount | (+)Trivial | +Yes | ~Slow | +Yes
 cat | +Yes disputed | +Yes | +Yes | +Yes
 solve | +Yes | xRaises | +Yes | !Wrong
 odd | +Yes | xRaises | +Yes | EExempt
@@ -50,7 +50,7 @@ bare | ?Unknown | ?Unknown | ?Unknown | ?Unknown""",
 def test_bars_and_plot_are_weighted_by_usage(visit):
     page = visit()
     bar = page.locator('.bar[data-transform="vmap"]')
-    assert bar.inner_text().split()[2::2] == ["90.0%", "9.0%", "1.0%"]
+    assert bar.inner_text().split() == ["vmap", "90.0%", "9.0%", "1.0%", "2", "0", "0"]
     widths = bar.locator(".weighted span").evaluate_all(
         "parts => parts.map(part => part.getBoundingClientRect().width)"
     )
@@ -92,7 +92,7 @@ def test_filters(visit):
     page.select_option("#transform", "jvp")
     assert (names(page), page.inner_text("#count")) == (
         ["nn.functional.gelu", "solve"],
-        "2 of 7 operators, 25.0% of usage",
+        "2 of 7 operators, 25.0% of all usage",
     )
     page.select_option("#cause", "wrong_result")
     assert names(page) == ["solve"]
@@ -251,7 +251,7 @@ def test_on_a_phone(visit):
 
 def test_without_scripts_the_bars_remain(visit):
     page = visit(java_script_enabled=False)
-    assert (page.locator(".bar:visible").count(), page.is_visible("#search")) == (9, False)
+    assert (page.locator("button.bar:visible").count(), page.is_visible("#search")) == (9, False)
 
 
 def test_every_row_of_a_large_matrix_can_be_reached(visit, tmp_path):

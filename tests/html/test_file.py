@@ -26,6 +26,11 @@ def test_no_text_can_end_the_script():
     assert (page.count("</script>"), page.count("<!--"), page.count("<b id=")) == (2, 0, 0)
 
 
+def test_no_control_character_reaches_the_file():
+    page = render_html(matrix({"\x1b[2J\x9b": NO}, version="\x1b]0;title\x07", device="\x00"))
+    assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", page)
+
+
 def test_a_users_template_can_extend_the_page(tmp_path):
     template = tmp_path / "mine.html.j2"
     template.write_text(
