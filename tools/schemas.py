@@ -20,6 +20,7 @@ RECORDS = {
     "audit": "opmatrix.analysis.audit:Audit",
     "diff": "opmatrix.analysis.diff:Diff",
     "check": "opmatrix.checker.findings:CheckReport",
+    "diagnose": "opmatrix.checker.diagnose_report:DiagnoseReport",
     "usage": "opmatrix.analysis.usage:Overview",
 }
 

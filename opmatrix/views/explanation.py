@@ -18,10 +18,8 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.records import OP_DB, with_variant
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support, Verdict
-from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import first_few
 from opmatrix.views.advice import with_code
-from opmatrix.views.layout import page_text
 from opmatrix.views.page import (
     Block,
     Bullets,
@@ -38,15 +36,12 @@ from opmatrix.views.page import (
     Table,
     Text,
     lines,
+    parts,
 )
 from opmatrix.views.wording import CAUSE_MEANINGS, describe_count, describe_share
 
 _STYLES: dict[Support, Style] = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
 _CANDIDATES_SHOWN = 12
-
-
-def explanation_text(explanation: Explanation, terminal: Terminal) -> str:
-    return page_text(explanation_page(explanation), terminal)
 
 
 def explanation_page(explanation: Explanation) -> Page:
@@ -67,9 +62,9 @@ def explanation_page(explanation: Explanation) -> Page:
 
 def _question_blocks(explanation: Explanation) -> Iterator[Block]:
     yield Facts([("your line", Code(explanation.where or "")), ("code", Code(explanation.source))])
-    about = f"The kernel is `{explanation.kernel}`. " if explanation.kernel else ""
+    about = f"The kernel is {explanation.kernel}. " if explanation.kernel else ""
     unknown = "opmatrix has no particular advice for this message." if explanation.obstacle else ""
-    yield Paragraph(with_code(about + (explanation.meaning or unknown)))
+    yield Paragraph((about, *parts(with_code(explanation.meaning or unknown))))
     if explanation.obstacle:
         yield Section(UNTRIED, [Bullets(list(map(with_code, explanation.advice))), Listing(explanation.advice_code)])
     if others := explanation.other_kernels:

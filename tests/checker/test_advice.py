@@ -106,6 +106,14 @@ def sine(row):
     return row.sin().sum()
 
 
+def branching(row):
+    return sine(row) if row.sum() < 0 else row.sum()
+
+
+def scaled(row):
+    return sine(row) * row.max().item()
+
+
 def halve(row):
     for _ in range(4):
         row = torch.where(row.abs().max() > 1, row / 2, row)
@@ -217,6 +225,8 @@ CASES = [
     ("branch", lambda: vmap(lambda r: r.exp() if r.sum() < 0 else r)(X), lambda: vmap(lambda r: torch.where(r.sum() < 0, r.exp(), r))(X)),
     ("python_value", lambda: vmap(lambda r: torch.tensor([r[0], r[1]]))(X), lambda: vmap(lambda r: torch.stack([r[0], r[1]]))(X)),
     ("python_value", lambda: vmap(lambda r, n: r[:n].sum())(X, COUNTS), lambda: vmap(lambda r, n: (r * (torch.arange(len(r)) < n)).sum())(X, COUNTS)),
+    ("branch", lambda: vmap(grad(branching))(X), lambda: vmap(grad(lambda r: torch.where(r.sum() < 0, sine(r), r.sum())))(X)),
+    ("python_value", lambda: vmap(grad(scaled))(X), lambda: vmap(grad(lambda r: sine(r) * r.max()))(X)),
     ("batch_norm", lambda: vmap(nn.BatchNorm1d(3))(X[None]), lambda: vmap(nn.BatchNorm1d(3).eval())(X[None]), lambda: vmap(torch.func.replace_all_batch_norm_modules_(nn.BatchNorm1d(3)))(X[None])),
     ("batch_norm", lambda: jacrev(nn.BatchNorm1d(3))(X), lambda: jacrev(nn.GroupNorm(1, 3))(X)),
     ("batch_norm", lambda: ensemble(with_buffers=False), lambda: ensemble(with_buffers=True)),
@@ -367,7 +377,9 @@ def test_a_measured_polyfill_comes_first():
 
 
 def test_chunks_take_less_memory():
-    assert advise(observe(lambda: vmap(lambda r: r.expand(10**14, 3).sin())(X)).error).topic == "out_of_memory"
+    with pytest.raises(RuntimeError) as caught:
+        vmap(lambda r: r.expand(10**14, 3).sin())(X)
+    assert advise(caught.value).topic == "out_of_memory"
 
     def largest_allocation(chunk_size):
         with torch.profiler.profile(profile_memory=True) as profile:

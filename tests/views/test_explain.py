@@ -178,6 +178,7 @@ def test_a_message_that_names_no_operator(view):
 def test_a_kernel_of_another_library(view):
     text = view("explain", "we have not yet implemented the batching rule for mylib::blur. Please file")
     assert text.startswith("The kernel is mylib::blur. The kernel has no batching rule")
+    assert "register_vmap" in text
 
 
 @pytest.mark.parametrize(
