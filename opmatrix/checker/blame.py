@@ -44,7 +44,10 @@ class Blame:
         plan: Plan,
         options: tuple[str, str],
         record: Callable[[], CallRecording],
+        sound: set[object],
     ) -> None:
+        """`sound` holds the kinds of call that were replayed without trouble, which a trial of a fix need not repeat."""
+        self._sound = sound
         self._checked = checked
         self._invocation = invocation
         self._plan = plan
@@ -100,7 +103,10 @@ class Blame:
         self._invocation.reset()
         for call, _ in steps:
             if call not in self._replayed:
-                self._replayed[call] = predict(call, self._plan.eager(), self._randomness, values)
+                known = call.key in self._sound
+                self._replayed[call] = () if known else predict(call, self._plan.eager(), self._randomness, values)
+                if call.key and not self._replayed[call]:
+                    self._sound.add(call.key)
         return [
             _Prediction(step, call, site, event)
             for step, (call, site) in enumerate(steps, start)

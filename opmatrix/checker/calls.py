@@ -46,6 +46,8 @@ class RecordedCall:
     inner_steps: tuple[Step, ...] = ()
     """The derivatives that the model's own code takes of it, outermost first."""
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    key: object = None
+    """Equal for calls of the same kind, in other recordings too."""
     stands_in: bool = False
     """It is not the model's own call, but a small one that a transform refuses for the same reason."""
     returns_tensors: bool = True

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -49,9 +50,12 @@ class TransformChecker:
         self.exports: dict[str, bool] = {}
         self.rules_used: dict[str, None] = {}
         self._recordings: dict[object, CallRecording] = {}
+        self._sound: dict[str, set[object]] = defaultdict(set)
 
     def with_setup(self, setup: Setup) -> "TransformChecker":
-        return TransformChecker(self.checked, setup, self.options)
+        other = TransformChecker(self.checked, setup, self.options)
+        other._sound = self._sound
+        return other
 
     @contextlib.contextmanager
     def _set_up(self) -> Iterator[None]:
@@ -110,7 +114,9 @@ class TransformChecker:
         with counting_graph_breaks() if compiles else contextlib.nullcontext([]) as breaks:
             run = watch(self._real_run(invocation, problem), self.checked.places)
         options = (self.setup.randomness, self.options.backend)
-        blame = Blame(self.checked, invocation, plan, options, lambda: self._recording(invocation, plan))
+        blame = Blame(
+            self.checked, invocation, plan, options, lambda: self._recording(invocation, plan), self._sound[plan.name]
+        )
         if compiles and run.error:
             eager = self._result(plan.eager(), judged) if plan.eager().planned else TransformResult("works")
             if eager.outcome == "raises":
@@ -181,9 +187,12 @@ class TransformChecker:
         differs = comparison.different and compare(outputs(original), old).same
         return f"Without any transform, an output is now {comparison.detail}." if differs else ""
 
-    def export_outcome(self) -> Outcome:
-        with self._set_up():
-            return run_export(self.checked, self.setup).outcome
+    def outcome(self, name: str) -> Outcome:
+        """Of the real run alone, with no blame and no comparison."""
+        with self._set_up(), quiet_compiler():
+            if name == EXPORT:
+                return run_export(self.checked, self.setup).outcome
+            return watch(self._real_run(*self.problem(self.options.plans[name])), self.checked.places).outcome
 
     def _export_result(self) -> TransformResult:
         run = run_export(self.checked, self.setup)

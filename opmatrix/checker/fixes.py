@@ -9,7 +9,8 @@ import torch
 
 from opmatrix.checker.checking import TransformChecker
 from opmatrix.checker.findings import OUTCOMES_BEST_FIRST, Fix, TransformResult
-from opmatrix.checker.remedies import POLYFILL, Remedy, as_code, remedies_for
+from opmatrix.checker.limits import EXPORT
+from opmatrix.checker.remedies import POLYFILL, Remedy, as_code, as_title, remedies_for
 from opmatrix.model.transforms import Step, transform_named
 from opmatrix.system.progress import progress
 
@@ -42,14 +43,17 @@ def find_fixes(checker: TransformChecker, results: Results) -> list[tuple[Fix, T
     start = _Trial([], checker, results)
     # The search compares values only where that is the point. Otherwise only its winners are judged.
     judged = any(result.outcome == "wrong" for result in results.values())
-    trials = _useful(_search(start, judged))
-    confirmed = []
-    with progress("Confirming fixes", len(trials)) as advance:
-        for trial in trials:
-            confirmed.append(trial._replace(results=_results(start, trial.checker, judged=True, export=True)))
-            advance()
-    useful = _useful([start, *confirmed])
-    best = [trial for trial in useful if not any(_supersedes(other, trial) for other in useful)]
+    trials = _search(start, judged)
+    candidates = _useful(trials)
+    confirmed: dict[object, _Trial] = {}
+    # When the comparison rejects a fix, the parts that it had superseded get their turn.
+    while waiting := [trial for trial in _best(candidates) if trial.key not in confirmed]:
+        with progress("Confirming fixes", len(waiting)) as advance:
+            for trial in waiting:
+                confirmed[trial.key] = _confirmed(trial, start, judged)
+                advance()
+        candidates = _useful([confirmed.get(trial.key, trial) for trial in trials])
+    best = _best(candidates)
     return sorted(((_as_fix(trial, start, judged), trial.checker) for trial in best), key=lambda pair: _order(pair[0]))
 
 
@@ -62,10 +66,10 @@ def _order(fix: Fix) -> tuple[int, ...]:
 def _search(start: _Trial, judged: bool) -> list[_Trial]:
     trials = {start.key: start}
     # Export is slow, so the search runs it only where a remedy has a chance with it.
-    export = any(_extensions(start._replace(results={"export": start.results.get("export", TransformResult("works"))})))
+    export = any(_extensions(start._replace(results={EXPORT: start.results.get(EXPORT, TransformResult("works"))})))
     pending = [(start, remedies) for remedies in _extensions(start)]
-    failing = [name for name, result in start.results.items() if result.blockers and name != "export"]
-    if failing and not start.checker.setup.rules and hasattr(torch.library, "get_kernel"):
+    failing = [name for name, result in start.results.items() if result.blockers and name != EXPORT]
+    if failing and not start.checker.setup.rules and hasattr(torch.library, "get_kernel"):  # polyfill() needs it
         pending.append((start, [POLYFILL]))
     while level := pending[: MAX_TRIALS - len(trials)]:
         pending = []
@@ -85,15 +89,22 @@ def _search(start: _Trial, judged: bool) -> list[_Trial]:
 
 
 def _results(start: _Trial, checker: TransformChecker, judged: bool, export: bool) -> Results:
+    results = {name: checker.result(name, judged) for name in start.results if name != EXPORT}
+    return {**start.results, **results, **(_export_result(start, checker) if export else {})}
+
+
+def _export_result(start: _Trial, checker: TransformChecker) -> Results:
+    """Nothing, unless it differs from that without the fix."""
     setup, base = checker.setup, start.checker.setup
-    export = export and (setup.prepare, setup.contexts) != (base.prepare, base.contexts)
-    results = dict(start.results)
-    for name, before in start.results.items():
-        if name != "export":
-            results[name] = checker.result(name, judged)
-        elif export and checker.export_outcome() != before.outcome:
-            results[name] = checker.result(name)
-    return results
+    reaches_export = EXPORT in start.results and (setup.prepare, setup.contexts) != (base.prepare, base.contexts)
+    differs = reaches_export and checker.outcome(EXPORT) != start.results[EXPORT].outcome
+    return {EXPORT: checker.result(EXPORT)} if differs else {}
+
+
+def _confirmed(trial: _Trial, start: _Trial, judged: bool) -> _Trial:
+    unjudged = [name for name, result in trial.results.items() if name != EXPORT and result.outcome != "raises"]
+    results = {} if judged else {name: trial.checker.result(name) for name in unjudged}
+    return trial._replace(results={**trial.results, **results, **_export_result(start, trial.checker)})
 
 
 def _extensions(trial: _Trial) -> Iterator[list[Remedy]]:
@@ -138,9 +149,14 @@ def _useful(trials: list[_Trial]) -> list[_Trial]:
     ]
 
 
-def _supersedes(whole: _Trial, part: _Trial) -> bool:
-    no_worse = not _improves(whole.results, part.results) and whole.changes_meaning <= part.changes_meaning
-    return part.key < whole.key and no_worse
+def _best(trials: list[_Trial]) -> list[_Trial]:
+    """Those that are no part of another one which does as well everywhere."""
+
+    def supersedes(whole: _Trial, part: _Trial) -> bool:
+        no_worse = not _improves(whole.results, part.results) and whole.changes_meaning <= part.changes_meaning
+        return part.key < whole.key and no_worse
+
+    return [trial for trial in trials if not any(supersedes(other, trial) for other in trials)]
 
 
 def _needed_rules(trial: _Trial, start: _Trial, judged: bool) -> tuple[str, ...]:
@@ -148,24 +164,28 @@ def _needed_rules(trial: _Trial, start: _Trial, judged: bool) -> tuple[str, ...]
     setup = trial.checker.setup
     if setup.rules == start.checker.setup.rules:
         return ()
+
+    def as_good(checker: TransformChecker, name: str, own: TransformResult) -> bool:
+        if not own.blockers and not judged:
+            return checker.outcome(name) == "works"
+        new = checker.result(name, judged)
+        return new.outcome == own.outcome and not _removes(new, own)
+
     needed = list(trial.checker.rules_used)
     for rule in needed.copy():
         if rest := tuple(other for other in needed if other != rule):
             checker = trial.checker.with_setup(dataclasses.replace(setup, rules=rest))
-            pairs = ((checker.result(name, judged), own) for name, own in trial.results.items() if name != "export")
-            if all(new.outcome == own.outcome and not _removes(new, own) for new, own in pairs):
+            if all(as_good(checker, name, own) for name, own in trial.results.items() if name != EXPORT):
                 needed.remove(rule)
     return tuple(needed)
 
 
 def _as_fix(trial: _Trial, start: _Trial, judged: bool) -> Fix:
     before, after = start.results, trial.results
-    titles = [remedy.title for remedy in trial.remedies]
-    title = " and ".join(filter(None, [", ".join(titles[:-1]), titles[-1]]))
     drift = "" if trial.changes_meaning else trial.checker.difference_from(start.checker)
     return Fix(
         remedies=tuple(remedy.name for remedy in trial.remedies),
-        title=title[0].upper() + title[1:],
+        title=as_title(trial.remedies),
         code=as_code(trial.remedies),
         outcomes={name: result.outcome for name, result in after.items()},
         mends=tuple(name for name in after if _mends(before[name], after[name])),

@@ -1,5 +1,6 @@
 """From Python's stack to the submodule and the line to blame. Reading frames needs no hook, so it changes no run."""
 
+import functools
 import inspect
 import linecache
 import os
@@ -85,20 +86,24 @@ def _is_users(frame: FrameType) -> bool:
         if "__name__" not in frame.f_globals:
             return False
         file = frame.f_globals.get("__file__") or file
+    return _is_outside_torch(file)
+
+
+@functools.cache
+def _is_outside_torch(file: str) -> bool:
     if file.startswith(_STANDARD_LIBRARY) and not file.startswith(_INSTALLED, len(_STANDARD_LIBRARY)):
         return False
     return not file.startswith((_TORCH, _OWN, "<eval_with_key>", "<frozen"))
 
 
+@functools.cache
 def _is_installed(file: str) -> bool:
     return any(f"{os.sep}{folder}{os.sep}" in file for folder in _INSTALLED)
 
 
 def is_own_file(file: str) -> bool:
     """Whether the user wrote it: it is not part of torch, Python, opmatrix or an installed package."""
-    return not file.startswith((_TORCH, _OWN, _STANDARD_LIBRARY, "<eval_with_key>", "<frozen")) and not _is_installed(
-        file
-    )
+    return _is_outside_torch(file) and not _is_installed(file)
 
 
 def is_torch_func_plumbing(function: Any, frames: Frames) -> bool:

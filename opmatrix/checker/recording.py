@@ -5,6 +5,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from torch.utils.checkpoint import checkpoint
 from opmatrix.checker.calls import CallRecording, Origin, RecordedCall, signature, stand_in
 from opmatrix.checker.checked import CheckedModel
 from opmatrix.checker.invocation import Invocation
-from opmatrix.checker.patching import before_method
+from opmatrix.checker.patching import before_method, patched
 from opmatrix.checker.places import is_torch_func_plumbing, live_frames, operator_name
 from opmatrix.engine.deliberate import call_name, seeing_custom_functions
 from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in
+from opmatrix.internals import dispatch
 from opmatrix.internals.instruments import (
     BATCH_REDUCTIONS,
     active_derivatives,
@@ -46,6 +48,11 @@ def _checkpointed(tensor: Tensor) -> Any:
 def _with_saved_tensor_hooks(tensor: Tensor) -> Tensor:
     with saved_tensors_hooks(Tensor.detach, Tensor.detach):
         return tensor.sin()
+
+
+def flatten_parameters(weight: Tensor) -> int:
+    """Fails as the method of that name does, with which a recurrent layer prepares for cuDNN."""
+    return weight.data_ptr()
 
 
 class Recorder(TorchFunctionMode):
@@ -80,6 +87,7 @@ class Recorder(TorchFunctionMode):
             with (
                 warnings.catch_warnings(),
                 without_compiling(),
+                patched(dispatch, "in_transform", lambda: True),  # polyfills that change Python code apply here too
                 nn.modules.module.register_module_forward_pre_hook(self._meet_module),
                 before_method(nn.Module, "__init__", self._temporary_modules.append),
                 before_method(saved_tensors_hooks, "__enter__", self._meet_saved_tensor_hooks),
@@ -120,11 +128,12 @@ class Recorder(TorchFunctionMode):
         self._origins[key] = self._origins.get(key, Origin.NONE) | origin
 
     def _meet_module(self, module: nn.Module, args: Any) -> None:
-        """A module that the search of closures and globals did not find."""
+        """A module with state that the search of closures and globals did not find."""
         places = self._checked.places
         if places.name_of(module) is not None or type(module).__module__.startswith(__package__):
             return
-        if not any(module is temporary for temporary in self._temporary_modules):  # such as `nn.MSELoss()(y, target)`
+        is_temporary = any(module is made for made in self._temporary_modules)  # as in `nn.NLLLoss(weight)(y, target)`
+        if not is_temporary and next(chain(module.parameters(), module.buffers()), None) is not None:
             with self.paused(), outside_transforms():
                 places.adopt(module, type(module).__name__)
                 self._checked.state.watch(module)
@@ -203,8 +212,10 @@ class Recorder(TorchFunctionMode):
             operator = name if custom else operator_name(function)
             if name.startswith("_") and not name.endswith("__"):  # a public function may have called it
                 operator = self._checked.places.trail(live_frames()).operator or operator
+            if name == "data_ptr" and any(frame.f_code.co_name == "flatten_parameters" for frame, _ in live_frames()):
+                function, operator = flatten_parameters, "nn.RNNBase.flatten_parameters"
             arguments = substituted(arguments, tensors, copies)
             self._calls[key] = RecordedCall(
-                function, operator, arguments, copies, origins, grad_enabled, custom, inner_steps, autocast
+                function, operator, arguments, copies, origins, grad_enabled, custom, inner_steps, autocast, key
             )
         return self._calls[key]

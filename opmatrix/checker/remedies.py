@@ -117,7 +117,7 @@ POLYFILL = Remedy(
 _STATIC_BRANCHES = Remedy(
     "static_branches",
     "branches",
-    "turn on the polyfill rule static_branches",
+    "use opmatrix.polyfill() with its opt-in rule static_branches",
     "Under a transform torch.compiler.is_compiling() is true, so libraries skip checks that read tensors' values.",
     Snippet(imports="import opmatrix", context='opmatrix.polyfill("default", "static_branches")'),
     lambda setup: replace(setup, rules=(*setup.rules, "static_branches")),
@@ -148,9 +148,11 @@ _NO_CUDNN = Remedy(
 )
 
 
-def _variables(checked: CheckedModel, holds: Callable[[nn.Module], bool]) -> list[str]:
+def _variables(checked: CheckedModel, holds: Callable[[nn.Module], bool], inside: bool = True) -> list[str]:
     """What the user's code calls the outermost modules with such a layer inside."""
-    names = [name for name, root in checked.places.roots.items() if any(map(holds, root.modules()))]
+    names = [
+        name for name, root in checked.places.roots.items() if any(map(holds, root.modules() if inside else [root]))
+    ]
     return [name if re.fullmatch(r"[A-Za-z_]\w*(\[\d+\])*", name) and name != "self" else "model" for name in names]
 
 
@@ -166,6 +168,24 @@ def _pass_buffers(checked: CheckedModel, names: frozenset[str]) -> Remedy:
         Snippet(_PASS_BUFFERS.format(model=models[0], names=listed) + others),
         lambda setup: replace(setup, passed_buffers=setup.passed_buffers | names),
     )
+
+
+def _library_switch(checked: CheckedModel, name: str, method: str, title: str, changes: str) -> Iterator[Remedy]:
+    """A method of Hugging Face's models, which their wrappers such as PEFT's pass on."""
+    if models := _variables(checked, lambda layer: hasattr(layer, method), inside=False):
+
+        def prepare(_: nn.Module) -> None:
+            for root in checked.places.roots.values():
+                getattr(root, method, int)()
+
+        yield Remedy(
+            name,
+            name,
+            title,
+            changes,
+            Snippet("\n".join(f"{model}.{method}()" for model in models)),
+            _preparing(prepare),
+        )
 
 
 def _freeze(model: nn.Module) -> None:
@@ -210,6 +230,10 @@ def remedies_for(blocker: Blocker, checked: CheckedModel, setup: Setup, jacobian
         yield _NO_FAST_PATH
     if advise(blocker.message, cause=blocker.cause, kernel=blocker.kernel).topic == "cudnn":
         yield _NO_CUDNN
+    if blocker.operator == "requires_grad_":
+        changes = "Outside a transform, reentrant checkpointing of a frozen model then passes no gradients."
+        title = "remove the hook that makes embeddings require gradients"
+        yield from _library_switch(checked, "no_input_hook", "disable_input_require_grads", title, changes)
     if "scaled_dot_product" in clues:
         yield _MATH_ATTENTION
     if "mkldnn" in clues:
@@ -221,9 +245,18 @@ def remedies_for(blocker: Blocker, checked: CheckedModel, setup: Setup, jacobian
         yield from _batch_norm(checked)
 
 
+def _distinct(remedies: list[Remedy]) -> list[Remedy]:
+    return [remedy for remedy in remedies if remedy is not POLYFILL or _STATIC_BRANCHES not in remedies]
+
+
+def as_title(remedies: list[Remedy]) -> str:
+    *others, last = (remedy.title for remedy in _distinct(remedies))
+    title = " and ".join(filter(None, [", ".join(others), last]))
+    return title[0].upper() + title[1:]
+
+
 def as_code(remedies: list[Remedy]) -> str:
-    covered = POLYFILL if _STATIC_BRANCHES in remedies else None
-    codes = [remedy.code for remedy in remedies if remedy is not covered]
+    codes = [remedy.code for remedy in _distinct(remedies)]
     imports = sorted(
         {"import torch", *(code.imports for code in codes if code.imports)}, key=lambda line: (line[0] == "f", line)
     )

@@ -113,13 +113,15 @@ def _blockers(result: TransformResult, shown: set[object]) -> list[Block]:
     for number, blocker in enumerate(result.blockers, 1):
         repeated = (blocker.advice, blocker.advice_code) in shown
         shown.add((blocker.advice, blocker.advice_code))
+        message = "as above" if blocker.message in shown else blocker.message
+        shown.add(blocker.message)
         modules = [name or "the model itself" for name in blocker.modules]
         facts = [
             ("line", _line(blocker.where, blocker.source)),
             ("from", _line(blocker.called_from, blocker.called_from_source)),
             ("module", Code(first_few(modules, _NAMED_MODULES))),
             ("kernel", Code(blocker.kernel or "")),
-            ("message", "" if blocker.outcome == "fallback" else blocker.message),
+            ("message", "" if blocker.outcome == "fallback" else message),
         ]
         advice = "as above." if repeated else " ".join(blocker.advice)
         inner: list[Block | None] = [

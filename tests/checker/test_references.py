@@ -8,6 +8,7 @@ from torch import nn
 
 from opmatrix import check
 from tests.checker.parts import Layer, custom, outcomes, rows
+from tests.engine.faults import CASES
 
 FUNCTION_TRANSFORMS = "grad,vmap,per_sample_grad,jvp,hvp,jacrev,jacfwd,hessian"
 
@@ -178,3 +179,11 @@ def test_a_model_that_never_repeats_itself_is_not_judged():
     result = run(lambda x: x * next(counter), transforms="grad")["grad"]
     assert (result.outcome, result.compared_with) == ("works", ())
     assert "Two plain runs differ" in result.notes[0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_engines_table(name):
+    case = CASES[name]
+    x = torch.randn(3, 4, dtype=case.dtype)
+    expected = dict.fromkeys(case.wrong, "wrong") | dict.fromkeys(case.works, "works")
+    assert outcomes(run(case.function, (x,), list(expected))) == expected
