@@ -107,8 +107,7 @@ class Prober(NamedTuple):
         from opmatrix.probe.run import probe
 
         jobs, timeout = self.settings.jobs, self.settings.timeout
-        more = {"edges": True} if edges else {}
-        found = probe(cells, self.probe_settings, self.cache, self.installation, jobs, timeout, **more)
+        found = probe(cells, self.probe_settings, self.cache, self.installation, jobs, timeout, edges=edges)
         self.out_of_memory.difference_update(found)
         self.out_of_memory.update(
             row for row, measured in found.items() for cell in measured.values() if cell.reason is Reason.OUT_OF_MEMORY
