@@ -41,7 +41,7 @@ class _Entry(Struct, forbid_unknown_fields=True):
     transforms: list[str]
     reason: str
     kind: str = "override"
-    cause: str = ""
+    causes: list[str] = []
     declared: bool = True
     support: str = "yes"
     torch: str = ""
@@ -80,21 +80,21 @@ class Exemption(Struct, frozen=True):
     devices: tuple[str, ...] = ()
     link: str = ""
     kind: Kind = "override"
-    designed_cause: Cause | None = None
-    """For `by_design`: only a failure of this cause is meant, since other calls can be supported."""
+    designed_causes: tuple[Cause, ...] = ()
+    """For `by_design`: only failures of these causes are meant, since other calls can be supported."""
     declared: bool = True
     """Whether it decides the cell under `--evidence declared`."""
 
     def covers(self, measurement: Measurement | None) -> bool:
         """Whether a No is the one that was designed. Without a measurement, the No is a declared one."""
-        if self.kind != "by_design" or self.designed_cause is None:
+        if self.kind != "by_design" or not self.designed_causes:
             return self.kind == "by_design"
         if not (measurement and (failure := measurement.failure)):
             return False
-        if failure.cause is self.designed_cause:
+        if failure.cause in self.designed_causes:
             return True
         # A cell keeps one error, but the kernels of all failures: any other kernel is a gap that must stay in view.
-        return failure.reason is self.designed_cause and set(measurement.kernels) <= {failure.kernel}
+        return failure.reason in self.designed_causes and set(measurement.kernels) <= {failure.kernel}
 
     def applies_to(self, build: Build, device: str) -> bool:
         if self.devices and device_type(device) not in self.devices:
@@ -233,11 +233,11 @@ def _exemption(entry: _Entry, place: str, shipped: bool) -> Exemption:
                 raise OpmatrixError(f"`{key}` is empty. Fill it in.")
         support = _choice(entry.support, Support, "`support`")
         kind = _choice(entry.kind, get_args(Kind), "`kind`")
-        cause = _choice(entry.cause, _DESIGNED_CAUSES, "`cause`") if entry.cause else None
+        causes = tuple(_choice(cause, _DESIGNED_CAUSES, "one of `causes`") for cause in entry.causes)
         if kind != "override" and support is not Support.YES:
             raise OpmatrixError(f'with kind = "{kind}" the run decides the support. Remove `support` or `kind`.')
-        if cause and kind != "by_design":
-            raise OpmatrixError('`cause` says which failure is by design. Add kind = "by_design", or remove it.')
+        if causes and kind != "by_design":
+            raise OpmatrixError('`causes` says which failures are by design. Add kind = "by_design", or remove it.')
         if entry.link and not entry.link.lower().startswith(("https://", "http://")):
             raise OpmatrixError(f"`link` is {entry.link!r}. Give an address that starts with https://.")
         _check_range(entry.torch)
@@ -258,7 +258,7 @@ def _exemption(entry: _Entry, place: str, shipped: bool) -> Exemption:
         devices=devices,
         link=entry.link,
         kind=kind,
-        designed_cause=cause,
+        designed_causes=causes,
         declared=entry.declared,
     )
 

@@ -70,7 +70,7 @@ def test_an_entry_can_stay_out_of_declared_evidence(decide, kind, expected):
     ],
 )
 def test_a_failure_of_another_cause_is_not_by_design(decide, measurement, by_design):
-    assert decide('kind = "by_design"\ncause = "data_dependent"', measurement).by_design == by_design
+    assert decide('kind = "by_design"\ncauses = ["data_dependent"]', measurement).by_design == by_design
 
 
 @pytest.mark.parametrize(
