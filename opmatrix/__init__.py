@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from opmatrix.system.version import __version__
 
 if TYPE_CHECKING:
+    from opmatrix.checker.diagnose import diagnose
+    from opmatrix.checker.diagnose_report import DiagnoseReport
     from opmatrix.checker.findings import Blocker, CheckReport, Fix, ModelError, Submodule, TransformResult
     from opmatrix.checker.run import check
     from opmatrix.model.verdict import Support, Verdict
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Blocker",
     "CheckReport",
+    "DiagnoseReport",
     "Fix",
     "ModelError",
     "Operator",
@@ -33,22 +36,25 @@ __all__ = [
     "Verdict",
     "__version__",
     "check",
+    "diagnose",
     "explain",
     "polyfill",
     "trace",
 ]
 
-# Loaded on first use, since `check` and `trace` import torch.
+# Loaded on first use, since some import torch.
 _HOMES = {
     **dict.fromkeys(
         ("Blocker", "CheckReport", "Fix", "ModelError", "Submodule", "TransformResult"), "opmatrix.checker.findings"
     ),
+    "DiagnoseReport": "opmatrix.checker.diagnose_report",
     "Operator": "opmatrix.operators",
     "OperatorSet": "opmatrix.operators",
     "OpmatrixError": "opmatrix.system.errors",
     "Support": "opmatrix.model.verdict",
     "Verdict": "opmatrix.model.verdict",
     "check": "opmatrix.checker.run",
+    "diagnose": "opmatrix.checker.diagnose",
     "explain": "opmatrix.operators",
     "polyfill": "opmatrix.polyfills.switch",
     "trace": "opmatrix.tracer.tracing",

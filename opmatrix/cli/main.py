@@ -16,7 +16,7 @@ from opmatrix.system.errors import INTERRUPTED, OpmatrixError, OpmatrixWarning, 
 from opmatrix.system.version import __version__
 
 BAD_INPUT = 2
-_RUN_USERS_CODE = ("trace", "check")
+_RUN_USERS_CODE = ("trace", "check", "diagnose")
 
 # Listed here so that `--help` and completion import none of them.
 COMMANDS = {
@@ -33,6 +33,7 @@ COMMANDS = {
     "usage": "List what a trace recorded.",
     "oplist": "Write PyTorch's selective-build YAML.",
     "check": "Find what blocks a transform in your model.",
+    "diagnose": "Run a program, and report on its torch.func calls.",
 }
 
 
