@@ -224,8 +224,10 @@ class OperatorSet:
             return json_text(report_document(matrix))
         if format == "html":
             from opmatrix.views.html import render_html
+            from opmatrix.views.html_data import page_data
 
-            return render_html(matrix, override, self.workspace.whole_matrix(matrix), self.workspace.names)
+            page = page_data(matrix, self.workspace.whole_matrix(matrix), self.workspace.names)
+            return render_html(matrix, override, page)
         from opmatrix.views.full import report_csv, report_markdown
 
         return report_csv(matrix) if format == "csv" else report_markdown(matrix, override)

@@ -145,7 +145,7 @@ def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool
     from opmatrix.tracker.merge import Merger, refusal_to_publish
     from opmatrix.tracker.selection import BlockSelection
 
-    matrix = OperatorSet.from_settings(settings).matrix()
+    matrix = OperatorSet.from_settings(settings).matrix(scripts=False)
     if refusal := "" if force else refusal_to_publish(matrix):
         if write:
             raise OpmatrixError(refusal)

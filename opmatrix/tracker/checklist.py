@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from opmatrix.analysis.phrases import describe_basis
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.transforms import NAMES, transform_named
 from opmatrix.system.text import code_span, markdown_text, plural
@@ -14,8 +15,8 @@ from opmatrix.tracker.marks import marked_line
 from opmatrix.tracker.notes import AFTER_SUMMARY, BOTTOM, TOP, Note, Notes, end_of, heading_of, is_item
 from opmatrix.tracker.reasons import DASH
 from opmatrix.tracker.state import FAILING, FIXED, KNOWN_ISSUES, REGRESSED, Key, Memory, checksum
-from opmatrix.views.summary import summary_context
 from opmatrix.views.templating import render
+from opmatrix.views.wording import describe_selection, describe_weighing
 
 _NO_NOTE = Note()
 
@@ -25,7 +26,14 @@ def summary_lines(matrix: Matrix) -> list[str]:
     basis = replace(
         matrix.basis, measured="", test_files=tuple(PurePath(file).name for file in matrix.basis.test_files)
     )
-    context = {**summary_context(replace(matrix, basis=basis)), "notes": []}
+    context = {
+        "rests_on": describe_basis(basis),
+        "selection": describe_selection(matrix),
+        "weighing": describe_weighing(matrix),
+        "transforms": [transform_named(name) for name in matrix.transforms],
+        "summary": matrix.summary(),
+        "notes": [],
+    }
     return defuse(render("issue.md.j2", context)).strip().split("\n")
 
 

@@ -1,6 +1,7 @@
 """Finding the marked blocks of a Markdown body."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from opmatrix.system.errors import OpmatrixError
@@ -74,6 +75,7 @@ def defuse(generated: str) -> str:
     return re.sub("(?i)(opmatrix)(?=:)", rf"\1{joiner}", generated).replace("<!--", f"<{joiner}!--")
 
 
+@lru_cache(maxsize=1)
 def find_blocks(body: str, place: str) -> Layout:
     """Locate every block. Markers in code or in a quote are a person's text, and do not count."""
     lines = _LINE.findall(body)

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from packaging.version import InvalidVersion, Version
-
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.verdict import Support
 from opmatrix.system.errors import OpmatrixError
@@ -141,6 +139,10 @@ def remembered_selection(body: str, place: str, name: str) -> BlockSelection:
 
 
 def _is_older(version: str, other: str) -> bool:
+    if other in ("", version):
+        return False
+    from packaging.version import InvalidVersion, Version
+
     try:
         return Version(Version(version).public) < Version(Version(other).public)
     except InvalidVersion:

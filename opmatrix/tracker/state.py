@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -145,6 +146,7 @@ def checksum(text: str) -> bytes:
     return zlib.crc32(" ".join(text.split()).encode()).to_bytes(4, "big")
 
 
+@lru_cache(maxsize=1)
 def read_memory(encoded: str, unposted_fields: str, place: str) -> Memory:
     unposted = tuple(field.partition("=")[2] for field in unposted_fields.split())
     try:

@@ -33,7 +33,19 @@ class _Numbers(dict[T, int]):
         return number
 
 
-def page_data(matrix: Matrix, whole: Matrix, names: Names | None) -> dict[str, object]:
+class PageData(msgspec.Struct, frozen=True):
+    columns: tuple[str, ...]
+    json: str
+    """Without a `<`, so that no text in it can end the script element or open a comment."""
+
+
+def page_data(matrix: Matrix, whole: Matrix, names: Names | None = None) -> PageData:
+    """The totals are those of `matrix`. The search reaches all of `whole`, whose first columns are the same."""
+    text = msgspec.json.encode(_document(matrix, whole, names)).decode()
+    return PageData(whole.transforms, text.replace("<", "\\u003c"))
+
+
+def _document(matrix: Matrix, whole: Matrix, names: Names | None) -> dict[str, object]:
     """What the table needs, as plain JSON, and the evidence, which is unpacked when a cell is first opened."""
     looks, evidence = _Numbers[tuple[object, ...]](), _Evidence(whole)
     selected = {row.name: row for row in matrix.rows}
