@@ -19,10 +19,10 @@ from opmatrix.model.records import Failure
 from opmatrix.model.transforms import BATCHING_STEPS
 from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe.calls import FunctionCall
-from opmatrix.probe.edges import is_well_formed
 from opmatrix.probe.outcome import Fault
 from opmatrix.probe.sample_run import SampleRun, column_of
 from opmatrix.probe.samples import Sample, paired_with_itself
+from opmatrix.probe.validity import is_well_formed
 from opmatrix.probe.watch import WorkerDied
 from opmatrix.probe.ways import Steps
 

@@ -1,18 +1,16 @@
 """The search for known issues: which edge inputs are valid, which transforms each is run under, and what is kept."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
-from torch import Tensor
-
-from opmatrix.engine.compare import SINGLE, compare_types, compare_values, identical
+from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.observe import OutOfMemory, attempt
-from opmatrix.engine.problem import Tensors, merged
-from opmatrix.internals.kernels import KernelCall, record_kernels
+from opmatrix.engine.problem import merged
+from opmatrix.internals.kernels import record_kernels
 from opmatrix.model.causes import Cause
 from opmatrix.model.reasons import Reason
 from opmatrix.model.transforms import transform_named
@@ -22,6 +20,8 @@ from opmatrix.probe.failures import Found, size_of
 from opmatrix.probe.outcome import Fault
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.sample_run import SampleRun, simpler_than
+from opmatrix.probe.samples import Sample
+from opmatrix.probe.validity import factors_degenerate_matrix, has_meant_shapes
 from opmatrix.probe.watch import WorkerDied
 from opmatrix.probe.ways import Steps, differentiates
 
@@ -42,8 +42,16 @@ _USUAL_TRIES = 2
 """How many valid edges of one trigger a variant gets."""
 _MANY_KERNELS = 12
 """A call that runs more is made of operators that have rows of their own, and gets one edge of each trigger."""
-_BLIND_TO_SHAPE = ("more_dims", "fewer_dims", "equal_sizes", "transposed", "ties")
-"""What cannot matter to a function of single elements."""
+_POINTLESS_IF_POINTWISE = (
+    "identity",
+    "singular",
+    "fewer_dims",
+    "equal_sizes",
+    "broadcast",
+    "transposed",
+    "channels_last",
+)
+_Candidate = tuple[SampleRun, int, Callable[[], Sample | None]]
 _MOST_SAMPLES = 6
 _MOST_ELEMENTS = 1500
 _NO_DERIVATIVE = (Reason.UNSTEADY, Reason.NOT_FINITE)
@@ -53,10 +61,13 @@ class EdgeRun(NamedTuple):
     trigger: str
     run: SampleRun
     original: SampleRun
+    is_linear: bool
 
     def is_tried(self, steps: Steps) -> bool:
         first, follow_ups = _STEPS[TRIGGERS[self.trigger].family]
         if steps not in first and steps not in follow_ups:
+            return False
+        if self.is_linear and sum(map(differentiates, steps)) > 1:
             return False
         # An edge shows something only where the sample works without it, and where its inner derivative exists.
         if self.original.outcome(steps).cause is not Cause.PASSED:
@@ -103,86 +114,79 @@ class EdgeSearch:
 
 def _valid_edges(runs: Sequence[SampleRun]) -> Iterator[EdgeRun]:
     """The samples take turns, and each starts at another change, so that a few tries cover many options."""
-    by_trigger: dict[str, list[list[EdgeRun]]] = {}
-    kernels = _kernels(runs[0])
-    is_pointwise = all(call.is_pointwise for call in kernels)
+    runs[0].begin("kernels")
+    copies = [tensor.clone() for tensor in runs[0].sample.first]
+    kernels = attempt(record_kernels, lambda: runs[0].sample.call(copies)) or []
+    pointless = _POINTLESS_IF_POINTWISE if kernels and all(call.is_pointwise for call in kernels) else ()
+    by_trigger: dict[str, list[list[_Candidate]]] = {}
     for turn, run in enumerate(runs[:_MOST_SAMPLES]):
-        own: dict[str, list[EdgeRun]] = {}
-        written = run.prepared.written if isinstance(run.prepared, PreparedSample) else frozenset()
-        for number, (trigger, sample) in enumerate(_changes(run, is_pointwise)):
-            edge = replace(
-                run,
-                sample=replace(sample, is_ordinary=False, written=written),
-                place=f"{run.place}, edge {number}",
-                deep=False,
-            )
-            own.setdefault(trigger, []).append(EdgeRun(trigger, edge, run))
+        own: dict[str, list[_Candidate]] = {}
+        for number, (trigger, make) in enumerate(_changes(run)):
+            own.setdefault(trigger, []).append((run, number, make))
         for trigger, listed in own.items():
             start = turn % len(listed)
             by_trigger.setdefault(trigger, []).append(listed[start:] + listed[:start])
+    is_linear = all(map(_is_locally_linear, runs[:_MOST_SAMPLES]))
     for trigger, lists in by_trigger.items():
-        valid = (edge for edge in chain.from_iterable(zip_longest(*lists)) if edge and _is_valid(edge))
-        yield from islice(valid, 1 if len(kernels) > _MANY_KERNELS else _TRIES.get(trigger, _USUAL_TRIES))
+        is_dull = len(kernels) > _MANY_KERNELS or (is_linear and TRIGGERS[trigger].family is Family.VALUES)
+        candidates = filter(None, chain.from_iterable(zip_longest(*lists)) if trigger not in pointless else ())
+        valid = filter(None, (_edge_run(trigger, *candidate, is_linear) for candidate in candidates))
+        yield from islice(valid, 1 if is_dull else _TRIES.get(trigger, _USUAL_TRIES))
 
 
-def _kernels(run: SampleRun) -> list[KernelCall]:
-    copies = [tensor.clone() for tensor in run.sample.first]
-    return attempt(record_kernels, lambda: run.sample.call(copies)) or []
+def _is_locally_linear(run: SampleRun) -> bool:
+    """Such a function has no second derivative to get wrong, and its first depends on values only at kinks."""
+
+    def test() -> bool:
+        assert run.differentiable
+        problem = run.differentiable.problem.in_double() or run.differentiable.problem
+        tangents = tangents_at([problem.inputs[index] for index in problem.wrt])
+        ahead, behind = (
+            problem.call(
+                merged(
+                    problem.inputs,
+                    problem.wrt,
+                    [problem.inputs[i] + step * v for i, v in zip(problem.wrt, tangents, strict=True)],
+                )
+            )
+            for step in (1e-4, -1e-4)
+        )
+        sides = zip(ahead, problem.outputs, behind, strict=True)
+        return all(bool(((a + b - 2 * here).abs() <= 1e-13 * (1 + here.abs())).all()) for a, here, b in sides)
+
+    return run.differentiable is None or bool(attempt(test))
 
 
-def _changes(run: SampleRun, is_pointwise: bool) -> Iterator[edges.Edge]:
+def _changes(run: SampleRun) -> Iterator[edges.Edge]:
     sample, prepared = run.sample, run.prepared
     assert isinstance(prepared, PreparedSample)
-    families = [edges.shape_edges(sample), edges.dtype_edges(sample), edges.layout_edges(sample)]
-    for family in [edges.value_edges(sample, is_pointwise)] * prepared.has_values + families:
-        for trigger, edge in attempt(list, family) or ():
-            if not (is_pointwise and len(sample.first) == 1 and trigger in _BLIND_TO_SHAPE):
-                yield trigger, edge
+    if prepared.has_values:
+        yield from edges.value_edges(sample)
+    yield from chain(edges.shape_edges(sample), edges.dtype_edges(sample), edges.layout_edges(sample))
     for index in prepared.constants:
         if run.differentiable and not run.differentiable.differentiates_by(index):
-            yield "constant_input", replace(sample, differentiable=(index,), keeps_outputs=True)
+            yield "constant_input", partial(replace, sample, differentiable=(index,), keeps_outputs=True)
 
 
-def _is_valid(edge: EdgeRun) -> bool:
-    """Whether the plain call works, and not by accident."""
+def _edge_run(
+    trigger: str, original: SampleRun, number: int, make: Callable[[], Sample | None], is_linear: bool
+) -> EdgeRun | None:
+    """None unless the plain call works, and not by accident."""
+    assert isinstance(original.prepared, PreparedSample)
+    if (sample := attempt(make)) is None:
+        return None
+    sample = replace(sample, is_ordinary=False, written=original.prepared.written)
+    run = replace(original, sample=sample, place=f"{original.place}, edge {number}", deep=False)
     try:
-        edge.run.begin("validity")
-        if not attempt(_has_meant_shapes, edge):
-            return False
-        prepared = edge.run.prepared
+        run.begin("validity")
+        if not attempt(has_meant_shapes, original.prepared, sample) or not isinstance(run.prepared, PreparedSample):
+            return None
     except (WorkerDied, OutOfMemory):
-        return False
-    return isinstance(prepared, PreparedSample) and all(output.numel() for output in prepared.problem.outputs)
-
-
-def _has_meant_shapes(edge: EdgeRun) -> bool:
-    """Kernels that do not check a shape ignore part of a larger argument, or read past the end of a smaller one."""
-    assert isinstance(edge.original.prepared, PreparedSample)
-    original, inputs = edge.original.prepared.problem, edge.run.sample.first
-    changed = [index for index, old in enumerate(original.inputs) if old.shape != inputs[index].shape]
-    if not changed or len(inputs) == 1:
-        return True
-    reranked = [index for index in changed if inputs[index].dim() != original.inputs[index].dim()]
-    if edge.original.prepared.written.intersection(reranked if len(changed) > 1 else changed) - {0}:
-        return False  # a kernel that trusts its size would write past its end
-    if not edges.is_well_formed(edge.original.sample, edge.run.sample):
-        return False
-    outputs = original.call(inputs)
-
-    def with_input(index: int, tensor: Tensor) -> Tensors | None:
-        return attempt(original.call, merged(inputs, [index], [tensor]))
-
-    if grown := [index for index in reranked if inputs[index].dim() > original.inputs[index].dim()]:
-        part = with_input(grown[0], inputs[grown[0]][0])
-        return part is None or not (
-            all(map(identical, outputs, part)) if original.has_values else compare_types(outputs, part).same
-        )
-    if len(changed) > 1 or [output.shape for output in outputs] != [output.shape for output in original.outputs]:
-        return True
-    # With results of the same shapes, the smaller argument has to act as if it were broadcast.
-    index = changed[0]
-    expanded = with_input(index, inputs[index].expand(original.inputs[index].shape).contiguous())
-    return expanded is not None and (not original.has_values or not compare_values(outputs, expanded, SINGLE).different)
+        return None
+    problem = run.prepared.problem
+    if not all(output.numel() for output in problem.outputs) or attempt(factors_degenerate_matrix, problem):
+        return None
+    return EdgeRun(trigger, run, original, is_linear)
 
 
 def _own_faults(edge: EdgeRun, steps: Steps) -> list[Fault]:

@@ -29,7 +29,7 @@ from opmatrix.probe.samples import Sample, Subject, reseed
 from opmatrix.probe.watch import HANG, Watch, WorkerDied
 from opmatrix.probe.ways import Steps, Way, Ways, differentiates
 
-_MOST_JACOBIAN_ENTRIES = 50_000
+_MOST_JACOBIAN_ENTRIES = 500_000
 _WRITES_TO_AN_ARGUMENT = "will be updated in place"  # torch's words
 _ONE_DIRECTION = {Step.GRAD: Step.VJP, Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
 _COSTLY_STEPS = {Step.JACREV, Step.JACFWD, Step.COMPILE, Step.EXPORT}

@@ -80,6 +80,7 @@ def _prepare(settings: ProbeSettings) -> None:
         polyfill().enable()
     use_device(settings.device)
     torch.set_num_threads(1)
+    gc.set_threshold(20_000)
     gc.freeze()  # the collector would walk all of torch's objects again and again
 
 
