@@ -217,17 +217,13 @@ class OperatorSet:
             raise OpmatrixError(f"a report has no format {format!r}.{suggest_choices(format, REPORT_FORMATS)}")
         if template and format in ("csv", "json"):
             raise OpmatrixError(f"--template goes with --format markdown or html, not {format}. Drop one of them.")
-        matrix, override = self.matrix(transforms), Path(template) if template else None
+        matrix, override = self.matrix(transforms, scripts=bool(template)), Path(template) if template else None
         if format == "json":
             from opmatrix.analysis.document import report_document
 
             return json_text(report_document(matrix))
         if format == "html":
-            from opmatrix.views.html import render_html
-            from opmatrix.views.html_data import page_data
-
-            page = page_data(matrix, self.workspace.whole_matrix(matrix), self.workspace.names)
-            return render_html(matrix, override, page)
+            return self._page(matrix, override)
         from opmatrix.views.full import report_csv, report_markdown
 
         return report_csv(matrix) if format == "csv" else report_markdown(matrix, override)
@@ -249,6 +245,18 @@ class OperatorSet:
     def with_rows(self, rows: Iterable[str]) -> OperatorSet:
         """Another set with the same options."""
         return self._of_rows(rows, self.workspace)
+
+    def _page(self, matrix: Matrix, template: Path | None) -> str:
+        from opmatrix.views.html import render_html
+        from opmatrix.views.html_data import PageData, page_data
+
+        workspace = self.workspace
+
+        def collect() -> PageData:
+            return page_data(matrix, workspace.whole_matrix(matrix), workspace.names)
+
+        question = ([row.name for row in matrix.rows], matrix.transforms, matrix.basis.selection)
+        return render_html(matrix, template, workspace.cached("page", question, PageData, collect, "analysis", "views"))
 
     def _explained(self, text: str, transforms: Transforms) -> Explained:
         from opmatrix.views.explained import Explained

@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from types import GenericAlias
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -22,6 +23,7 @@ from opmatrix.system.cache import own_files
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.resources import bundled
 
+T = TypeVar("T")
 _DECIDING_FOLDERS = (
     *("model", "project", "probe", "engine", "polyfills", "catalog", "internals", "skiplists", "rankings", "tracer"),
     *("system", "data"),
@@ -31,11 +33,6 @@ _DECIDING_FOLDERS = (
 class Selection(NamedTuple):
     rows: list[str]
     title: str
-
-
-class _Entry(NamedTuple):
-    matrix: Matrix
-    lasts: bool
 
 
 class Workspace(Inputs):
@@ -109,28 +106,27 @@ class Workspace(Inputs):
             return self._decide(self.select(selectors), names, scripts=scripts)
 
         public = None if selectors.narrowed_to or not self.reads_checkout else sorted(self.checkout.documented or ())
-        return self._cached((selectors.top, selectors.all, selectors.ops, public, names, scripts), decide)
+        return self.cached(
+            "matrix", (selectors.top, selectors.all, selectors.ops, public, names, scripts), Matrix, decide
+        )
 
     def whole_matrix(self, matrix: Matrix) -> Matrix:
         """`matrix`, with every other row and column that is at hand. It probes nothing that `matrix` did not."""
-        names = [row.name for row in matrix.rows]
+        measured = self.measured([row.name for row in matrix.rows], matrix.transforms)
+        shown = columns_for(matrix.transforms)
+        columns = [*matrix.transforms, *(name for name in columns_of(measured.measurements) if name not in shown)]
+        return self._decide(Selection(sorted(self.names.rows), "every operator"), columns, measured)
 
-        def decide() -> Matrix:
-            measured = self.measured(names, matrix.transforms)
-            rows = sorted(self.names.rows)
-            shown = columns_for(matrix.transforms)
-            columns = [*matrix.transforms, *(name for name in columns_of(measured.measurements) if name not in shown)]
-            return self._decide(Selection(rows, "every operator"), columns, measured)
-
-        return self._cached(("whole", names, matrix.transforms), decide)
-
-    def _cached(self, question: object, decide: Callable[[], Matrix]) -> Matrix:
+    def cached(self, topic: str, question: object, kind: type[T], compute: Callable[[], T], *folders: str) -> T:
+        """Keep what is made from this workspace's cells. `folders` hold the other code that makes it."""
         options = replace(self.settings, top=None, all=False, ops=(), transforms=(), jobs=None, cache_dir=None)
         key = (question, ascii(options), None if options.snapshot else ascii(sys.prefix))
-        inputs = self._cache_inputs() if self.cache.directory else None
-        return self.cache.get(
-            "matrix", key, _Entry, lambda: _Entry(decide(), not self.out_of_memory), inputs, lambda entry: entry.lasts
-        ).matrix
+        inputs = (self._cache_inputs(), own_files(*folders)) if self.cache.directory else None
+        entry: Any = GenericAlias(tuple, (kind, bool))
+        kept: tuple[T, bool] = self.cache.get(
+            topic, key, entry, lambda: (compute(), not self.out_of_memory), inputs, is_fresh=lambda pair: pair[1]
+        )
+        return kept[0]
 
     def _cache_inputs(self) -> list[object]:
         """All that decides a matrix, besides the options.
