@@ -20,7 +20,7 @@ from opmatrix.model.transforms import DEFAULT_TRANSFORMS, Transform, transform_n
 from opmatrix.probe.failures import Failures, Found, size_of
 from opmatrix.probe.known_issues import EdgeSearch
 from opmatrix.probe.outcome import SampleOutcome
-from opmatrix.probe.protocol import Task, unmeasured
+from opmatrix.probe.protocol import RULES_REACHED, Task, unmeasured
 from opmatrix.probe.sample_run import SampleRun, batching_inside
 from opmatrix.probe.samples import Sample, draw_samples
 from opmatrix.probe.subjects import Subjects
@@ -54,6 +54,9 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
         runs, trouble = _sample_runs(subjects, task.row, differentiates, settings, watch)
         return _Samples(runs, trouble, EdgeSearch(runs))
 
+    if task.transforms == [RULES_REACHED]:
+        rules = {rule for kind in (False, True) for run in samples(kind).runs for rule in run.rules_reached(kind)}
+        return {RULES_REACHED: Measurement(rules=tuple(sorted(rules)))}
     found = {}
     for column in map(transform_named, task.transforms):
         own, inside = samples(column.differentiates), batching_inside(column.steps)

@@ -5,6 +5,9 @@ from msgspec import Struct
 from opmatrix.model.reasons import Reason, describe_reason
 from opmatrix.model.records import Measurement, ProbeSettings
 
+RULES_REACHED = "rules reached"
+"""In place of a column: no verdict, and only the polyfill rules that the row's samples reach. It costs far less."""
+
 
 class Start(Struct):
     settings: ProbeSettings

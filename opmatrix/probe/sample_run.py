@@ -1,5 +1,6 @@
 """One sample under any transform: every way of applying it goes to the judge, and the judgements are added up."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,7 +8,7 @@ from functools import cached_property
 from opmatrix.engine.compose import jacobian_entries
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import Judgement, Status
-from opmatrix.engine.observe import raise_if_out_of_memory
+from opmatrix.engine.observe import attempt, raise_if_out_of_memory
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.messages import brief, classify
 from opmatrix.model.reasons import Reason, Reference
@@ -33,6 +34,7 @@ _MOST_JACOBIAN_ENTRIES = 500_000
 _WRITES_TO_AN_ARGUMENT = "will be updated in place"  # torch's words
 _ONE_DIRECTION = {Step.GRAD: Step.VJP, Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
 _COSTLY_STEPS = {Step.JACREV, Step.JACFWD, Step.COMPILE, Step.EXPORT}
+_UNDER_DERIVATIVES = [(Step.VMAP, Step.JVP, Step.VJP), (Step.VJP, Step.JVP)]
 _SAYS_NOTHING = (Reason.LOOP_FAILS, Reason.ALIKE)
 
 
@@ -112,6 +114,19 @@ class SampleRun:
     def rules_used(self, steps: Steps) -> frozenset[str]:
         return self._outcomes[steps].rules if steps in self._outcomes else frozenset()
 
+    def rules_reached(self, with_derivatives: bool) -> tuple[str, ...]:
+        """Runs that are not judged, under so many steps at once that any rule's condition holds."""
+        from opmatrix.polyfills.switch import polyfill
+
+        prepared = self.differentiable or self.prepared if with_derivatives else self.prepared
+        if not isinstance(prepared, PreparedSample):
+            return ()
+        with polyfill() as block, contextlib.suppress(WorkerDied):
+            for steps in _UNDER_DERIVATIVES if with_derivatives else [(Step.VMAP, Step.VMAP)]:
+                self.begin(f"{column_of(steps)}, rules")
+                attempt(lambda steps: Ways(prepared, deep=False).everything(steps).run(), steps)
+        return block.used
+
     def _with_rules(self, steps: Steps) -> SampleOutcome:
         from opmatrix.polyfills.switch import polyfill
 
@@ -177,10 +192,10 @@ class SampleRun:
         drops = any(self.outcome(simpler).drops_derivative for simpler in simpler_than(steps))
         if len(steps) == 1 and self.sample.differentiable:
             constant = replace(prepared, kept=prepared.floating_outputs(), has_values=prepared.has_values and self.deep)
-            way = next(Ways(constant, deep=False).of(steps))
-            judgement = self._judge(way.problem)
+            problem = Ways(constant, deep=False).everything(steps)
+            judgement = self._judge(problem)
             drops = judgement.mismatch is not None and judgement.mismatch.reference is Reference.DIFFERENCES
-            if not drops and (faults := faults_of(judgement, way.problem, steps, self.settings.device, "")):
+            if not drops and (faults := faults_of(judgement, problem, steps, self.settings.device, "")):
                 return failed(faults[0])
         return replace(outer, cause=Cause.NOT_DIFFERENTIABLE, reason=None, detail="", drops_derivative=drops)
 

@@ -68,6 +68,9 @@ class Ways:
     _members: dict[tuple[Problem, frozenset[int]], tuple[Problem, bool]] = field(default_factory=dict)
     _alone: list[Indices] | None = None
 
+    def everything(self, steps: Steps) -> Problem:
+        return self._chain(steps, None).problem
+
     def of(self, steps: Steps) -> Iterator[Way]:
         outer, inner = steps[0], steps[1:]
         if outer is Step.VMAP and inner[:1] == (Step.VMAP,):
