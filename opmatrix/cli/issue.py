@@ -127,16 +127,6 @@ def _with_remembered(settings: Settings, text: str, place: str, block: str) -> S
     completed = remembered_selection(text, place, block).complete(settings, place)
     if flags := BlockSelection.of(completed).flags_beyond(BlockSelection.of(settings)):
         _say(f"Keeping the block's selection: {flags}")
-    if completed.ops and not settings.ops:
-        from msgspec.structs import replace
-
-        from opmatrix.model.names import is_glob
-        from opmatrix.operators import OperatorSet
-
-        # This torch may lack an operator that an earlier one had.
-        names = OperatorSet.from_settings(completed).workspace.names
-        known = tuple(name for name in completed.ops if is_glob(name) or names.resolve(name))
-        completed = replace(completed, ops=known or completed.ops)
     return completed
 
 
@@ -155,7 +145,6 @@ def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool
 
 def _update(body: "Body", text: str, merger: "Merger", write: bool, comment: bool) -> None:
     """Print the diff and the comment, and with `write` store the one and post the other."""
-    from opmatrix.tracker.comments import comment_text
     from opmatrix.tracker.issues import IssueBody
     from opmatrix.tracker.publish import Update, diff_text, post_comments, store
 
@@ -163,7 +152,7 @@ def _update(body: "Body", text: str, merger: "Merger", write: bool, comment: boo
     warned: set[str] = set()
 
     def plan(text: str) -> Update:
-        merged = merger.merge(text, body.place, comment=comment and issue is not None)
+        merged = merger.merge(text, body.place, comment=comment, queue=issue is not None)
         for warning in merged.warnings:
             if warning not in warned:
                 warn(warning)
@@ -174,7 +163,7 @@ def _update(body: "Body", text: str, merger: "Merger", write: bool, comment: boo
     if write and done.changed:
         done = store(body, done, plan)
     merged = done.merged
-    said = comment_text(merged.changes, merger.matrix, merger.name) if comment and done.changed else ""
+    said = merged.comment
     if done.changed:
         emit(diff_text(done, body.place, Terminal.of_stdout()) + (f"\nComment:\n\n{said}" if said else ""))
         facts = [

@@ -33,6 +33,7 @@ class Merged(NamedTuple):
     changes: Changes
     folded: int
     warnings: list[str]
+    comment: str
     unposted: tuple[str, ...]
     """The packed comments that the body holds, because they are still to be posted."""
 
@@ -54,8 +55,8 @@ class Merger:
     def _summary(self) -> list[str]:
         return summary_lines(self.matrix)
 
-    def merge(self, body: str, place: str, *, comment: bool = False) -> Merged:
-        """With `comment`, the body also holds the comment on its changes, so that no failure can lose it."""
+    def merge(self, body: str, place: str, *, comment: bool = False, queue: bool = True) -> Merged:
+        """`comment` words the changes. `queue` keeps that in the body until it is posted, so no failure loses it."""
         layout = find_blocks(body, place)
         block = live_block(layout, self.name, place)
         memory, notes = read_block(block, place, self._support)
@@ -72,7 +73,8 @@ class Merger:
         shown, terse = self._fit(checklists, outside, layout, place)
         text = checklists.text(shown, terse=terse, unposted=unposted)
         room = (self._limit or BODY_LIMIT) - _size(outside + text) - _ROOM_FOR_AN_ID
-        if comment and (said := comment_text(changes, self.matrix, self.name, room)):
+        said = comment_text(changes, self.matrix, self.name, room) if comment else ""
+        if said and queue:
             unposted += (pack_comment(with_id(said)),)
             text = checklists.text(shown, terse=terse, unposted=unposted)
         if not (block and text == unix_lines(body[block.start : block.end])):
@@ -80,7 +82,7 @@ class Merger:
             after = f"{place}, as it would be written"
             live_block(find_blocks(body, after), self.name, after)
         warnings = [f"{place}: {warning}" for warning in self._warnings(changes.before, state, notes)]
-        return Merged(body, changes, len(checklists.foldable) - shown, warnings, unposted)
+        return Merged(body, changes, len(checklists.foldable) - shown, warnings, said, unposted)
 
     def _warnings(self, before: State, after: State, notes: Notes) -> Iterator[str]:
         if _is_older(after.torch, before.torch):

@@ -10,6 +10,7 @@ from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Support
 from opmatrix.system.text import code_span, first_few, markdown_text, one_line
 from opmatrix.tracker.failures import measured_failure
+from opmatrix.views.wording import without_implied
 
 DASH = " \N{EM DASH} "
 _REASON_LENGTH = 160
@@ -46,7 +47,7 @@ def issue_reason(root: RootCause, *, terse: bool = False) -> str:
     """What follows the name of the example's operator."""
     example = root.example
     when = f" with {triggers(root.triggers)}" if root.triggers else ""
-    text = f"{_cause(root.cause)} under {names(root.transforms, 1 if terse else 3)}{when}"
+    text = f"{_cause(root.cause)} under {names(without_implied(root.transforms), 1 if terse else 3)}{when}"
     if not terse:
         failure = example.failure
         detail = f"{failure.call}: {failure.message}" if root.cause is Cause.WRONG_RESULT else failure.message

@@ -96,7 +96,7 @@ def unpack(packed: bytes) -> State:
             if numbers and (run := stored.runs[int(numbers[column])]):
                 runs.update(dict.fromkeys(keys, run))
     names = tuple(sorted(name for names in stored.operators.values() for name in names))
-    selection = stored.selection or BlockSelection(ops=names, transforms=tuple(stored.transforms))
+    selection = stored.selection or BlockSelection(ops=names, transforms=tuple(stored.transforms), from_rows=True)
     return State(stored.torch, stored.device, standings, runs, stored.variants, stored.method, selection)
 
 

@@ -132,6 +132,17 @@ def test_stored_blocks_keep_their_notes_and_their_selection(cli, readme, snapsho
     assert (text.count("| Transform |"), text.count("### `")) == (1, 2)
 
 
+@pytest.mark.parametrize(
+    ("others", "selection"), [({}, "(all that"), ({"mm": 1}, "(top 3)"), ({"mm": 100}, "(chosen operators)")]
+)
+def test_the_selection_of_a_format_1_block_is_told_from_its_rows(cli, readme, tmp_path, others, selection):
+    shutil.copy(Path(__file__).parents[1] / "fixtures" / "formats" / "issue-block-1.md", readme)
+    usage = {"cat": 30, "sort": 20, "bincount": 10, **others}
+    snapshot = write_snapshot(tmp_path / "snapshot.json", {name: {} for name in usage}, usage=usage)
+    assert cli("issue", "--body-file", readme, "--write", "--snapshot", snapshot).exit_code == 0
+    assert f"3 operators {selection}" in readme.read_text(encoding="utf-8")
+
+
 def test_a_missing_file_needs_create(issue, tmp_path):
     assert "add --create" in issue("--body-file", tmp_path / "new.md", "--write").stderr
     assert issue("--body-file", tmp_path / "new.md", "--write", "--create").exit_code == 0
