@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from opmatrix.model.records import Measurements
+from opmatrix.model.causes import Cause
+from opmatrix.model.records import Measurement, Measurements
 from opmatrix.model.snapshot import Snapshot, columns_for, new_snapshot
-from opmatrix.project.measuring import Measured, with_rules
+from opmatrix.probe.protocol import RULES_REACHED
+from opmatrix.project.measuring import Measured, Prober, with_rules
 from opmatrix.project.workspace import Workspace
 
 
@@ -27,11 +29,24 @@ def take_snapshot(workspace: Workspace, rows: Sequence[str], shard: tuple[int, i
         return forms
 
     workspace.measured_forms(rows, workspace.transforms, Measured({}, {}, ""), replay)
-    polyfilled = None
-    if workspace.settings.polyfill:
-        polyfilled = with_rules(prober.run(cells | {key: list(columns) for key, columns in forms.items()}))
-        if edges:  # they cost most of a probe, so only the rows that a rule touches get them again
-            polyfilled |= with_rules(prober.run({row: cells[row] for row in polyfilled if row in cells}, edges=True))
+    polyfilled = _polyfilled(prober, measurements, forms) if workspace.settings.polyfill else None
     shards = (shard,) if shard else ()
     rest = {"skip_lists": skip_lists, "shards": shards, "polyfilled": polyfilled, "forms": forms}
     return new_snapshot(workspace.catalog, plain.probe_settings, measurements, **rest)
+
+
+def _polyfilled(prober: Prober, measurements: Measurements, forms: Measurements) -> Measurements:
+    """A second probe of everything would double the cost, so a quick pass first finds what the rules reach."""
+    reached = with_rules(prober.run({key: [RULES_REACHED] for key in (*measurements, *forms)}))
+    found: Measurements = {}
+    for plain, edges in ((measurements, prober.settings.edges), (forms, False)):
+        # A rule for a wrong result may act only at the edge input that shows it.
+        touched = {
+            key: list(cells) for key, cells in plain.items() if key in reached or any(map(_is_wrong, cells.values()))
+        }
+        found |= with_rules(prober.run(touched, edges=edges))
+    return found
+
+
+def _is_wrong(cell: Measurement) -> bool:
+    return any(failure and failure.cause is Cause.WRONG_RESULT for failure in (cell.failure, *cell.issues))

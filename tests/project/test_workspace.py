@@ -121,6 +121,7 @@ def test_probe_writes_the_plain_and_the_polyfilled_run(cli, probes):
     assert (result.exit_code, written.settings.polyfill) == (0, False)
     assert written.measurements == {"cat": {"vjp": replace(failed(), edges=True)}, "abs": {"vjp": passed(edges=True)}}
     assert written.polyfilled == {"cat": {"vjp": replace(WITH_RULE, edges=True)}}
+    assert [cells for cells, polyfill, edges in probes if polyfill and edges] == [{"cat": ["vjp"]}]
 
 
 def test_the_whole_matrix_holds_all_that_is_at_hand():
