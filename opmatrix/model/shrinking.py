@@ -55,6 +55,8 @@ def _reshapes(form: Form) -> Iterator[Form]:
 
 
 def _mapped(form: Form, smaller: Callable[[int], int]) -> Form:
+    sizes = {size for tensor in form.tensors() for size in tensor.shape}
+
     def signed(number: int) -> int:
         return smaller(number) if number >= 0 else -smaller(-number)
 
@@ -64,7 +66,9 @@ def _mapped(form: Form, smaller: Callable[[int], int]) -> Form:
         if isinstance(value, TensorForm):
             value = replace(value, shape=tuple(map(smaller, value.shape)))
             if "int" in value.dtype:
-                value = replace(value, low=signed(int(value.low)), high=signed(int(value.high)))
+                # Not every kernel checks its indices, so they stay below each size that they were below.
+                high = min([signed(int(value.high)), *(smaller(size) - 1 for size in sizes if size > value.high >= 0)])
+                value = replace(value, low=min(signed(int(value.low)), high), high=high)
             return value
         return signed(value) if type(value) is int else value
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from opmatrix.model.forms import Constant, Container, Form, TensorForm, Value
 
 _CONSTANTS = {"Ellipsis": ..., "inf": math.inf, "minus_inf": -math.inf, "nan": math.nan}
+_FACTORISES = re.compile(r"\.(linalg|lu_|cholesky)")
 
 
 def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -19,8 +21,10 @@ def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any,
     mask selects as many entries as the last tensor has rows, as in `x[mask] = values`.
     """
     tensors = form.tensors()
+    if _FACTORISES.search(form.api) and any("int" in tensor.dtype for tensor in tensors):
+        raise ValueError("pivots cannot be made up")
+    strict = strict or "ctc_loss" in form.api  # a wider range would put blanks among its targets
     selected = tensors[-1].shape[0] if strict and tensors and tensors[-1].shape else None
-    takes_matrices = form.api.startswith("torch.linalg.") or "cholesky" in form.api
     is_indexing = form.api.endswith(("__getitem__", "__setitem__"))
 
     def draw(value: Value, may_be_size: bool = False) -> Any:
@@ -32,7 +36,7 @@ def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any,
                 value = _widened(value)
             if is_integer and len(value.shape) > 1 and "sorted" not in form.api:
                 value = replace(value, ascending=False)  # sorted rows would repeat indices down the columns
-            tensor = _laid_out(_values(value, selected, takes_matrices).to(device), value)
+            tensor = _laid_out(_values(value, selected, form.api).to(device), value)
             return tensor.detach().requires_grad_(value.requires_grad)
         if isinstance(value, Container):
             items = [draw(item, value.kind == "slice" or not is_indexing) for item in value.items]
@@ -58,7 +62,7 @@ def _constant(name: str, device: str) -> Any:
     return constant
 
 
-def _values(form: TensorForm, selected: int | None, takes_matrices: bool) -> torch.Tensor:
+def _values(form: TensorForm, selected: int | None, api: str) -> torch.Tensor:
     dtype = _constant(form.dtype, "cpu")
     if dtype is torch.bool:
         return _mask(form.shape, selected)
@@ -66,9 +70,11 @@ def _values(form: TensorForm, selected: int | None, takes_matrices: bool) -> tor
         return _integers(form).to(dtype)
     low, high = _interval(form.low, form.high)
     values = torch.rand(form.shape, dtype=torch.float32, device="cpu") * (high - low) + low
-    if takes_matrices and len(form.shape) > 1 and form.shape[-1] == form.shape[-2]:
+    if _FACTORISES.search(api) and len(form.shape) > 1 and form.shape[-1] == form.shape[-2]:
         # Positive definite and well conditioned, which suits every factorisation.
         values = values @ values.mT / max(form.shape[-1], 1) + torch.eye(form.shape[-1], device="cpu")
+    elif "ctc_loss" in api:
+        values = values.log_softmax(-1)  # its gradient holds for log-probabilities only
     elif form.ascending:
         values = values.sort().values
     elif dtype.is_complex:
@@ -81,8 +87,8 @@ def _interval(low: float, high: float) -> tuple[float, float]:
     if high <= 0 and low < 0:
         mirrored = _interval(-high, -low)
         return -mirrored[1], -mirrored[0]
-    top = 0.9 if max(-low, high) <= 1 and low < 1 else 2.0
-    return -top if low < 0 else 1.1 if low >= 1 else 0.1, top
+    bottom = -2.0 if low < -1 else -0.9 if low < 0 else 0.1 if low < 1 else 1.1
+    return bottom, 0.9 if high <= 1 and low < 1 else 2.0
 
 
 def _integers(form: TensorForm) -> torch.Tensor:

@@ -22,7 +22,7 @@ from opmatrix.probe.samples import Draw, Subject
 MOST_ELEMENTS = 2**17
 MODELS_VARIANT = "models"
 _OVERWRITES = re.compile(r"\.(__setitem__|index_put_?|index_copy_?|put_?|max_unpool.d)$")
-_OPERATOR_HOMES = re.compile(r"torch\._C\._(nn|fft|linalg|special|sparse)")
+_OPERATOR_HOMES = re.compile(r"torch\.(_C\._(nn|fft|linalg|special|sparse)|nn\.functional)")
 
 
 def form_subject(key: str, device: str) -> Subject | None:

@@ -65,6 +65,16 @@ def test_written_indices_do_not_repeat(tmp_path):
     assert all(sorted(replayed(key)[0].args[2].tolist()) == [0, 1, 2, 3] for _ in range(10))
 
 
+@pytest.mark.parametrize("classes", [20, 33, 500])
+def test_targets_stay_among_the_classes_where_no_kernel_checks(tmp_path, classes):
+    scores, targets = floats(50, 2, classes).log_softmax(-1), torch.tensor([[1, classes - 1, 2], [3, 1, 7]])
+    lengths = torch.tensor([50, 50]), torch.tensor([3, 3])
+    found = signatures(tmp_path / "usage.db", lambda: torch.ctc_loss(scores, targets, *lengths))
+    ((scores, targets, *_),) = (call.args for key in found.values() for call in replayed(key))
+    assert 0 < targets.min() <= targets.max() < scores.size(-1)
+    torch.testing.assert_close(scores.exp().sum(-1), torch.ones(scores.shape[:-1]))
+
+
 def key(api, *args, **kwargs):
     return "form:" + json.dumps([api, args, kwargs])
 
