@@ -7,6 +7,9 @@ import torch
 from torch.testing._internal.common_dtype import floating_types
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
+from opmatrix.internals.opinfos import dtype_set
+from tests.engine.faults import CASES
+
 
 def cube(batching=None, backward=3.0, forward=3.0):
     """x**3 as an autograd.Function, with the given batching rule and the given factors in its derivatives."""
@@ -93,7 +96,7 @@ OPERATORS = {
     "assumes_first_dim": cube(batching=lambda x, dim: (x**3, 0)),
     "wrong_backward": cube(backward=3.1),
     "wrong_forward": cube(forward=2.0),
-    "straight_through": cube(backward=1.0, forward=1.0),
+    "wrong_in_both_modes": cube(backward=1.0, forward=1.0),
     "falls_back": lambda x: torch.ops.planted.no_rule(x),
     "crashes": cube(batching=lambda x, dim: os.abort()),
     "hangs": cube(batching=hang),
@@ -104,6 +107,13 @@ OPERATORS = {
 }
 
 
+OPERATORS["runs_out_of_memory"] = cube(batching=lambda x, dim: (x + torch.empty(2**60, dtype=torch.uint8).sum(), dim))
+
+
+def rows(opinfo, device, dtype, requires_grad, **kwargs):
+    yield SampleInput(torch.randn(3, 4, device=device, dtype=dtype, requires_grad=requires_grad))
+
+
 def fixed_samples(opinfo, device, dtype, requires_grad, **kwargs):
     yield SampleInput(torch.zeros(3) if "zeros" in opinfo.name else torch.arange(3))
 
@@ -111,6 +121,16 @@ def fixed_samples(opinfo, device, dtype, requires_grad, **kwargs):
 opinfos = [
     OpInfo(f"planted.{name}", op=function, dtypes=floating_types(), sample_inputs_func=samples, supports_autograd=False)
     for name, function in OPERATORS.items()
+]
+opinfos += [
+    OpInfo(
+        f"table.{name}",
+        op=case.function,
+        dtypes=dtype_set(case.dtype),
+        sample_inputs_func=rows,
+        supports_autograd=False,
+    )
+    for name, case in CASES.items()
 ]
 opinfos += [
     OpInfo(f"planted.swaps_fixed_{kind}", op=swapped_cube, dtypes=floating_types(), sample_inputs_func=fixed_samples)

@@ -11,6 +11,7 @@ from opmatrix.model.measured import measured_verdict
 from opmatrix.model.records import ProbeSettings
 from opmatrix.probe.run import probe
 from opmatrix.system.cache import Cache
+from tests.engine.faults import CASES
 
 SETTINGS = ProbeSettings("cpu", "float32", opinfos=("tests.probe.planted:opinfos",))
 FIRST_ORDER = ["vjp", "jvp", "vmap", "fast_vmap"]
@@ -20,7 +21,7 @@ EXPECTED = {
     "assumes_first_dim": ["passed", "passed", "wrong_result", "wrong_result"],
     "wrong_backward": ["wrong_result", "passed", "passed", "passed"],
     "wrong_forward": ["passed", "wrong_result", "passed", "passed"],
-    "straight_through": ["untested", "untested", "passed", "passed"],
+    "wrong_in_both_modes": ["wrong_result", "wrong_result", "passed", "passed"],
     "crashes": ["passed", "passed", "crash", "crash"],
     "hangs": ["passed", "passed", "timeout", "timeout"],
     "branches": ["passed", "passed", "raises", "raises"],
@@ -40,6 +41,7 @@ def measured():
     cells["planted.lone_wrong_backward"] = ["vjp", "vmapvjp"]
     cells["planted.falls_back"] = ["vmap", "fast_vmap"]
     cells["planted.wrong_forward"] = [*FIRST_ORDER, "vmapjvp", "vmapvjp"]
+    cells |= {f"table.{name}": [*case.wrong, *case.works] for name, case in CASES.items()}
     found = probe(cells, SETTINGS, Cache(None), "", jobs=2, timeout=8)
     return {name.removeprefix("planted."): row for name, row in found.items()}
 
@@ -54,16 +56,33 @@ def test_neither_scratch_memory_nor_fixed_samples_hide_a_swap(measured, name):
     assert measured_verdict(measured[name]["vmap"]).cause == "wrong_result"
 
 
-def test_a_gross_miss_without_a_second_witness_is_neither_yes_nor_no(measured):
+@pytest.mark.parametrize("name", CASES)
+def test_the_table_of_faults(measured, name):
+    expected = dict.fromkeys(CASES[name].wrong, "wrong_result") | dict.fromkeys(CASES[name].works, "passed")
+    assert {column: measured_verdict(cell).cause for column, cell in measured[f"table.{name}"].items()} == expected
+
+
+def test_modes_that_differ_on_purpose_are_said_to(measured):
+    assert "differ on purpose (no_grad)" in measured_verdict(measured["table.no_grad"]["vjp"]).detail
+
+
+def test_a_gross_miss_needs_no_second_mode(measured):
     cells = measured["lone_wrong_backward"]
     assert cells["vjp"].passed == 1
-    assert [measured_verdict(cells[each]).support for each in ("vjp", "vmapvjp")] == ["unknown", "unknown"]
+    assert [measured_verdict(cells[each]).cause for each in ("vjp", "vmapvjp")] == ["wrong_result", "wrong_result"]
+
+
+def test_running_out_of_memory_is_no_verdict_and_is_not_cached(tmp_path):
+    row = "planted.runs_out_of_memory"
+    cell = probe({row: ["vmap"]}, SETTINGS, Cache(tmp_path), "", jobs=1)[row]["vmap"]
+    assert (measured_verdict(cell).support, cell.reason) == ("unknown", "out_of_memory")
+    assert not any(b"vmap" in path.read_bytes() for path in tmp_path.iterdir())
 
 
 def test_a_fallback_fails_the_fast_column_alone_and_names_its_kernel(measured):
     plain, fast = (measured_verdict(measured["falls_back"][each]) for each in ("vmap", "fast_vmap"))
     assert (plain.cause, fast.cause, fast.kernels) == ("passed", "fallback", ("planted::no_rule",))
-    assert measured["falls_back"]["fast_vmap"].failure.repro.endswith("vmap(f, in_dims)(*args)\n")
+    assert measured["falls_back"]["fast_vmap"].failure.repro.endswith("g(x0)\n")
 
 
 def test_a_wrong_derivative_is_wrong_under_vmap_too(measured):

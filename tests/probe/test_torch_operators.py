@@ -1,6 +1,5 @@
 """What the probe finds in torch itself, and what must not fool it."""
 
-import warnings
 
 import pytest
 
@@ -11,8 +10,9 @@ from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
 from opmatrix.probe.run import probe
 from opmatrix.system.cache import Cache
 from tests.conftest import TORCH_RELEASE
+from tests.probe.scripts import error_of
 
-SETTINGS = ProbeSettings("cpu", "float32")
+SETTINGS = ProbeSettings("cpu", "float32", compile_backend="aot_eager")
 TRAPS = [
     *("masked.softmax", "linalg.cholesky", "linalg.eigh", "linalg.eig", "half", "as_strided"),
     *("nn.functional.max_unpool2d", "empty_like", "new_empty", "nn.functional.relu", "sort"),
@@ -32,11 +32,13 @@ OTHERS = [
     *("argmax", "nn.functional.dropout", "nn.functional.batch_norm", "nn.functional.silu", "view_as_complex"),
     *("nn.LSTM", "nn.BatchNorm2d", "nn.LazyConv1d", "floor_divide", "nn.functional.scaled_dot_product_attention"),
 ]
+EXPRESSIONS = ["hessian", "jacfwd(jacfwd)", "vmap(vmap(grad))", "grad(grad(grad))", "export", "compile(vmap(grad))"]
 
 
 @pytest.fixture(scope="module")
 def measured():
-    cells = {**dict.fromkeys(TRAPS + OTHERS, DEFAULT_TRANSFORMS), "sin": tuple(TRANSFORMS)}
+    cells = {**dict.fromkeys(TRAPS + OTHERS, DEFAULT_TRANSFORMS), "sin": (*TRANSFORMS, *EXPRESSIONS)}
+    cells["nn.Linear"] = ["ensemble", "ensemble(grad)"]
     return probe(cells, SETTINGS, Cache(None), "", jobs=2)
 
 
@@ -45,20 +47,16 @@ def verdict(measured):
     return lambda row, transform: measured_verdict(measured[row][transform])
 
 
-def error_of(script):
-    with warnings.catch_warnings(), pytest.raises(Exception) as caught:
-        warnings.simplefilter("ignore")
-        exec(script, {})
-    return caught.value
-
-
 @pytest.mark.parametrize("row", TRAPS)
 def test_no_false_accusation(verdict, row):
-    assert [each for each in DEFAULT_TRANSFORMS if verdict(row, each).cause == "wrong_result"] == []
+    causes = {name: verdict(row, name).cause for name in DEFAULT_TRANSFORMS}
+    assert set(causes.values()) <= {"passed", "not_differentiable", "raises", "fallback"}, causes
+    assert causes["vjp"] in ("passed", "not_differentiable")
 
 
 def test_every_column_has_a_runner(verdict):
-    assert {verdict("sin", each).cause for each in TRANSFORMS} == {"passed"}
+    assert {verdict("sin", each).cause for each in (*TRANSFORMS, *EXPRESSIONS)} == {"passed"}
+    assert {verdict("nn.Linear", each).cause for each in ("ensemble", "ensemble(grad)")} == {"passed"}
 
 
 @pytest.mark.torch_release("2.13.0")
@@ -168,6 +166,7 @@ def test_results_do_not_depend_on_order_columns_or_workers(measured):
 @pytest.mark.torch_release(*shipped_releases())
 def test_every_shipped_wrong_result_reproduces():
     cells = [cell for row in load_shipped(TORCH_RELEASE).measurements.values() for cell in row.values()]
-    scripts = {cell.failure.repro for cell in cells if cell.failure and cell.failure.cause == "wrong_result"}
+    failures = [failure for cell in cells for failure in (cell.failure, *cell.issues) if failure]
+    scripts = {failure.repro for failure in failures if failure.cause == "wrong_result"}
     assert scripts
     assert {type(error_of(script)) for script in scripts} == {AssertionError}
