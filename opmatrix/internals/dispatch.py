@@ -14,6 +14,7 @@ from opmatrix.internals.lookup import require
 
 # Only calls under a function transform pass this key, and they pass it once at each level.
 _KEY = "FuncTorchDynamicLayerFrontMode"
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _TYPE = _functorch.TransformType
 
 CHECKPOINT_GENERATORS = (
@@ -34,7 +35,19 @@ class Overload:
         self.names = [argument.name for argument in arguments if not argument.kwarg_only]
         self._defaults = tuple(argument.default_value for argument in arguments if not argument.kwarg_only)
         self._keywords = {argument.name: argument.default_value for argument in arguments if argument.kwarg_only}
+        self._tensors = [index for index, argument in enumerate(arguments) if str(argument.type) == "Tensor"]
         self.original = current_kernel(operator).call_boxed
+
+    def with_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A number that torch wrapped in a tensor arrives as a number. Wrap it again, so that it promotes alike."""
+        for index in self._tensors:
+            if index < len(args) and isinstance(number := args[index], int | float | complex):
+                tensor = torch.tensor(number, dtype=_WIDEST[type(number)], device="cpu")
+                other = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+                if other is not None and torch.result_type(other, tensor) != torch.result_type(other, number):
+                    tensor = tensor.to(torch.result_type(other, number))
+                args = (*args[:index], tensor, *args[index + 1 :])
+        return args
 
     def with_defaults(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The dispatcher leaves out arguments that equal their defaults."""
@@ -118,6 +131,9 @@ def innermost_vmap() -> Any:
 
 
 def remove_batch(tensor: torch.Tensor, level: int) -> tuple[torch.Tensor, int | None]:
+    # What a finished `vjp` saved for its backward is still wrapped.
+    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
     return _functorch._unwrap_batched(tensor, level)
 
 

@@ -49,6 +49,7 @@ _FAILURES = {
         "batch_norm": "The forward formula of batch and instance norm has wrong derivatives.",
         "running_statistics": "Batch and instance norm write to their buffers in training, which transforms refuse.",
         "group_norm": "group_norm raises for a channels-last input.",
+        "native_group_norm": "The backward of native_group_norm raises when only a moment's cotangent is batched.",
         "weight_norm": "The fused weight norm has no batching rule and no forward mode.",
     },
     "embeddings": {
@@ -83,6 +84,7 @@ _FAILURES = {
         "cholesky_solve": "The tangent of cholesky_inverse is wrong, and for some shapes that of cholesky_solve.",
         "cholesky": "torch.cholesky has no forward mode.",
         "householder": "ormqr has no forward mode, and householder_product can have wrong second derivatives.",
+        "matrix_rank": "matrix_rank raises when only its tolerance is batched.",
         "batched_linalg": "linalg.lu, ormqr and ldl_solve have no batching rule.",
     },
     "products": {
@@ -98,6 +100,7 @@ _FAILURES = {
         "index_select": "index_select with a 0-d index is wrong under vmap.",
         "select_scatter": "The gradient of a batched select_scatter is wrong.",
         "unfold": "The backward of unfold has no batching rule.",
+        "split_points": "tensor_split and narrow raise when a tensor says where to cut.",
         "repeat_interleave": "repeat_interleave falls back when its repeats are batched.",
     },
     "in_place": {"in_place": "Many in-place operators, such as clamp_, addcmul_ and tril_, have no batching rule."},
@@ -123,7 +126,7 @@ _FAILURES = {
         "renorm": "renorm has no batching rule.",
     },
     "counting": {
-        "bincount": "bincount falls back, even where minlength fixes its shape.",
+        "bincount": "bincount has no batching rule.",
         "histc": "histc has no batching rule.",
         "isin": "isin falls back when its test elements are batched.",
         "searchsorted": "searchsorted falls back when it looks for a number.",
@@ -137,7 +140,11 @@ _FAILURES = {
         "static_branches": "Libraries branch on tensors' values unless torch.compiler.is_compiling() is true.",
     },
 }
-_FIXED_IN: dict[str, str] = {}
+_FIXED_IN = {
+    **dict.fromkeys(("group_norm", "native_group_norm", "masked_fill", "view_copies", "searchsorted"), "2.14.1"),
+    **dict.fromkeys(("cholesky",), "2.14.1"),
+    **dict.fromkeys(("det", "slogdet", "solve"), "2.15.0"),
+}
 _OPT_IN = ("static_branches",)
 
 RULES = {

@@ -71,10 +71,22 @@ def called_from(function: Callable[..., Any]) -> bool:
     return any(frame.f_code is function.__code__ for frame, _ in frames)
 
 
+def _readable(tensor: Tensor) -> Tensor | None:
+    whole, _ = dispatch.unwrap(tensor)
+    return whole if type(whole) is Tensor and not whole.is_meta else None
+
+
+def values_in_batch(tensor: Tensor) -> list[Any]:
+    """The elements of all samples, in no fixed order if it is batched. Empty for a tensor without values."""
+    if (whole := _readable(tensor)) is None:
+        return []
+    with dispatch.outside_transforms():
+        return whole.flatten().tolist()
+
+
 def in_any_sample(condition: Tensor) -> bool:
     """Whether a condition holds anywhere in the whole batch. False for tensors without values, as under compile."""
-    whole, _ = dispatch.unwrap(condition)
-    if type(whole) is not Tensor or whole.is_meta:
+    if (whole := _readable(condition)) is None:
         return False
     with dispatch.outside_transforms():
         return bool(torch.any(whole))

@@ -17,7 +17,6 @@ composites.decomposes(
     *("kl_div", "margin_ranking_loss", "triplet_margin_loss", "isclose", "cummaxmin_backward", "chalf"),
     *("diagflat", "column_stack", "chain_matmul", "moveaxis.int", "moveaxis.intlist", "lu_solve", "linalg_tensorsolve"),
     *("stft", "stft.center", "fft_ihfft2", "fft_ihfftn", "conj_physical", "orgqr"),
-    *("linalg_matrix_rank.atol_rtol_tensor", "linalg_matrix_rank.tol_tensor"),
 )
 
 view_copies = Rule("view_copies", lambda values: try_vmap(torch.t_copy, values(2, 3, 3)))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opmatrix.polyfills.calls import batched, in_any_sample
+from opmatrix.polyfills.calls import batched, in_any_sample, values_in_batch
 from opmatrix.polyfills.cases import Values, try_vmap
 from opmatrix.polyfills.rule import Rule
 
@@ -19,12 +19,14 @@ bincount = Rule("bincount", _bincount_case)
 
 @bincount.batches("bincount")
 def count_bins(operator: Any, x: Tensor, weights: Tensor | None, minlength: int) -> Any:
-    """Beyond `minlength`, the shape depends on the data."""
+    """Like the fallback, it needs results of one length, as a large enough `minlength` gives."""
     x = x.long()
-    if x.numel() == 0 or in_any_sample((x < 0) | (x >= minlength)):
+    lengths = {max(top + 1, minlength) for top in values_in_batch(x.amax(1))} if x.numel() else {minlength}
+    if len(lengths) != 1 or in_any_sample(x < 0):
         return NotImplemented
-    bins = x + minlength * torch.arange(len(x), device=x.device)[:, None]
-    return operator(bins.flatten(), None if weights is None else weights.flatten(), len(x) * minlength)
+    size, length = len(x), lengths.pop()
+    bins = x + length * torch.arange(size, device=x.device)[:, None]
+    return operator(bins.flatten(), None if weights is None else weights.flatten(), size * length).view(size, length)
 
 
 histc = Rule("histc", lambda values: try_vmap(lambda x: x.histc(3), values(2, 4)))
@@ -32,7 +34,9 @@ histc = Rule("histc", lambda values: try_vmap(lambda x: x.histc(3), values(2, 4)
 
 @histc.replaces("histc", when=batched)
 def count_in_range(x: Tensor, bins: int, low: Any, high: Any) -> Any:
-    if x.numel() == 0 or not x.is_floating_point():
+    if x.numel() == 0:
+        return x.new_zeros(bins)
+    if not x.is_floating_point():
         return NotImplemented
     x = x.detach().flatten()
     if low == high:
@@ -50,10 +54,10 @@ def count_in_range(x: Tensor, bins: int, low: Any, high: Any) -> Any:
 isin = Rule("isin", lambda values: try_vmap(lambda x: torch.isin(x, x[:1]), values(2, 3)))
 
 
-@isin.replaces("isin.Tensor_Tensor", when=lambda elements, tests, **_: batched(tests))
+@isin.replaces("isin.Tensor_Tensor", when=batched)
 def is_among(elements: Tensor, tests: Tensor, assume_unique: bool, invert: bool) -> Any:
     if tests.numel() == 0:
-        return NotImplemented
+        return torch.full_like(elements, invert, dtype=torch.bool)
     dtype = torch.result_type(elements, tests)
     elements, tests = elements.detach().flatten().to(dtype), tests.detach().flatten().to(dtype)
     if in_any_sample(tests != tests):  # a NaN would mislead the search

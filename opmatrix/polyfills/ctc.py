@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opmatrix.polyfills.calls import reverse_order
+from opmatrix.polyfills.calls import batched, forward_or_second_order, reverse_order, values_in_batch
 from opmatrix.polyfills.cases import Values, try_jvp
 from opmatrix.polyfills.losses import MEAN, NONE
 from opmatrix.polyfills.rule import Rule
@@ -38,7 +38,11 @@ def _log_likelihood(log_probs: Tensor, targets: Tensor, frames: Tensor, lengths:
     return torch.where(ends, alpha, _NEVER).logsumexp(1)
 
 
-@ctc_loss.replaces("ctc_loss.IntList", "ctc_loss.Tensor")
+def _kernel_fails(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *options: Any) -> bool:
+    return forward_or_second_order(log_probs) or batched(frames, lengths)
+
+
+@ctc_loss.replaces("ctc_loss.IntList", "ctc_loss.Tensor", when=_kernel_fails)
 def loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int, reduction: int, zero: bool) -> Any:
     if targets.numel() == 0:
         return NotImplemented
@@ -49,7 +53,9 @@ def loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: i
         for sizes in (frames, lengths)
     )
     targets = targets.to(device, torch.long)
-    position = torch.arange(targets.size(-1), device=device)
+    width = min(targets.size(-1), max([1, *(values_in_batch(lengths) or [targets.size(-1)])]))
+    targets = targets if targets.dim() == 1 else targets[:, :width]
+    position = torch.arange(width, device=device)
     if targets.dim() == 1:  # the targets of the whole batch, end to end
         targets = targets[((lengths.cumsum(0) - lengths)[:, None] + position).clamp_max(len(targets) - 1)]
     losses = -_log_likelihood(
@@ -66,3 +72,32 @@ def loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: i
     if reduction == MEAN:
         return (losses / lengths.clamp_min(1)).mean()
     return losses if reduction == NONE else losses.sum()
+
+
+# At first order, torch's own kernel takes the samples as one large batch.
+ctc_loss.decomposes("ctc_loss.IntList")
+
+
+@ctc_loss.redirects("ctc_loss.Tensor")
+def with_lists(log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, *options: Any) -> Any:
+    lists = values_in_batch(frames), values_in_batch(lengths)
+    if not all(lists) or batched(frames, lengths) or frames.is_floating_point() or lengths.is_floating_point():
+        return NotImplemented
+    return torch.ops.aten.ctc_loss.IntList(log_probs, targets, *lists, *options)
+
+
+def _as_one_batch(log_probs: Tensor, targets: Tensor, frames: list[int], lengths: list[int]) -> tuple[Any, ...]:
+    size = len(targets)
+    return log_probs.transpose(0, 1).flatten(1, 2), targets.flatten(0, 1), frames * size, lengths * size
+
+
+@ctc_loss.batches("_ctc_loss")
+def kernel(operator: Any, *args: Any) -> Any:
+    return operator(*_as_one_batch(*args[:4]), *args[4:])
+
+
+@ctc_loss.batches("_ctc_loss_backward")
+def kernel_backward(operator: Any, upstream: Tensor, *args: Any) -> Any:
+    saved = (tensor.flatten(0, 1).contiguous() for tensor in args[4:6])
+    gradient = operator(upstream.flatten().contiguous(), *_as_one_batch(*args[:4]), *saved, *args[6:])
+    return gradient.unflatten(1, upstream.shape).transpose(0, 1)

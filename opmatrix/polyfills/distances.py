@@ -10,7 +10,7 @@ from torch.func import jacrev
 
 from opmatrix.polyfills.calls import forward_or_second_order, map_tensors
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, with_rank
 
 _MATMUL_FROM = 26
 """The number of points from which torch computes Euclidean distances with a matrix product."""
@@ -27,7 +27,7 @@ def _length(difference: Tensor, p: float) -> Tensor:
     size = difference.abs()
     if p == 0:
         return size.ceil().clamp_max(1).sum(-1)
-    if p == 1:
+    if p == 1 or size.size(-1) == 0:
         return size.sum(-1)
     if p == math.inf:
         # Each of several largest coordinates takes the whole gradient.
@@ -41,8 +41,6 @@ cdist = Rule("cdist", lambda values: try_jvp(lambda x: torch.cdist(x, values(2, 
 
 @cdist.replaces("cdist", when=forward_or_second_order)
 def between(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Any:
-    if 0 in (a.numel(), b.numel()):
-        return NotImplemented
     if p == 2 and (compute_mode == 1 or (not compute_mode and max(a.size(-2), b.size(-2)) >= _MATMUL_FROM)):
         return _power((a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * a @ b.mT, 0.5)
     return _length(a[..., None, :] - b[..., None, :, :], p)
@@ -60,8 +58,7 @@ cdist_backward = Rule("cdist_backward", _backward_case)
 
 @cdist_backward.batches("_cdist_backward")
 def between_backward(operator: Any, upstream: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Any:
-    if not upstream.shape[:-2] == a.shape[:-2] == b.shape[:-2]:
-        return NotImplemented
+    a, b = (with_rank(x, upstream.dim()).expand(*upstream.shape[:-2], -1, -1) for x in (a, b))
     return operator(*map_tensors(Tensor.contiguous, (upstream, a, b, p, distances)))
 
 
@@ -70,7 +67,5 @@ pdist = Rule("pdist", lambda values: try_jvp(F.pdist, values(4, 3)))
 
 @pdist.replaces("pdist")
 def within(x: Tensor, p: float) -> Any:
-    if x.numel() == 0:
-        return NotImplemented
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
     return _length(x.index_select(0, first) - x.index_select(0, second), p)

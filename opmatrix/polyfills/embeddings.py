@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opmatrix.polyfills.calls import batched, batched_innermost, called_from, order, reverse_order
+from opmatrix.polyfills.calls import batched, batched_innermost, called_from, in_any_sample, order, reverse_order
 from opmatrix.polyfills.cases import Values, try_jvp, try_vmap
 from opmatrix.polyfills.rule import Rule
 
@@ -50,6 +50,12 @@ def reduce_bags(
         return NotImplemented  # only here can the gradient stay sparse
     if scale_grad_by_freq and reverse_order(weight):
         return NotImplemented  # torch's kernel scales by other counts than those of `embedding`
+    if in_any_sample(offsets[0] != 0) or in_any_sample(offsets > len(indices)):
+        return NotImplemented
+    if in_any_sample(offsets[1:] < offsets[:-1]) or (
+        include_last_offset and in_any_sample(offsets[-1] != len(indices))
+    ):
+        return NotImplemented
     count = len(offsets) - include_last_offset
     bags = torch.searchsorted(
         offsets.long().contiguous(), torch.arange(len(indices), device=indices.device), right=True

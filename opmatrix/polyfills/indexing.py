@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.func import grad
 
-from opmatrix.polyfills.calls import batched, differentiated, in_any_sample
-from opmatrix.polyfills.cases import Values, expect_equal, try_vmap, try_vmap_grad
+from opmatrix.polyfills.calls import batched, differentiated, in_any_sample, values_in_batch
+from opmatrix.polyfills.cases import Values, expect_equal, try_jvp, try_vmap, try_vmap_grad
 from opmatrix.polyfills.rule import Rule
 
 
@@ -125,7 +125,7 @@ def unfold_backward(operator: Any, upstream: Tensor, sizes: list[int], dim: int,
 
 
 def _repeat_case(values: Values) -> None:
-    try_vmap(lambda repeats: torch.repeat_interleave(repeats, output_size=3), values(2, 3).long() + 1)
+    try_vmap(lambda repeats: torch.repeat_interleave(repeats), values(2, 3).long() + 1)
 
 
 repeat_interleave = Rule("repeat_interleave", _repeat_case)
@@ -134,7 +134,30 @@ repeat_interleave.decomposes("repeat_interleave.self_Tensor", when=lambda x, rep
 
 @repeat_interleave.batches("repeat_interleave.Tensor")
 def repeated_positions(operator: Any, repeats: Tensor, output_size: int | None) -> Any:
-    """Without `output_size`, the shape depends on the data."""
-    if output_size is None or in_any_sample((repeats.sum(1) != output_size) | (repeats < 0).any(1)):
+    """Like the fallback, it needs results of one length."""
+    lengths = set(values_in_batch(repeats.sum(1)))
+    if len(lengths) != 1 or output_size not in (None, *lengths) or in_any_sample(repeats < 0):
         return NotImplemented
-    return operator(repeats.flatten(), output_size=len(repeats) * output_size) % max(repeats.size(1), 1)
+    positions = operator(repeats.flatten(), output_size=len(repeats) * max(lengths))
+    return positions.reshape(len(repeats), max(lengths)) % max(repeats.size(1), 1)
+
+
+def _split_case(values: Values) -> None:
+    try_jvp(lambda x: x.tensor_split(torch.tensor([1])), values(3))
+
+
+split_points = Rule("split_points", _split_case)
+
+
+@split_points.redirects("tensor_split.tensor_indices_or_sections", when=lambda x, points, dim: not batched(points))
+def split_at_numbers(x: Tensor, points: Tensor, dim: int) -> Any:
+    if points.dtype != torch.long or not points.is_cpu or points.dim() > 1 or not (numbers := values_in_batch(points)):
+        return NotImplemented
+    return list(x.tensor_split(numbers if points.dim() else numbers[0], dim))
+
+
+@split_points.redirects("narrow.Tensor", when=lambda x, dim, start, length: batched(x) and not batched(start))
+def narrow_at_number(x: Tensor, dim: int, start: Tensor, length: int) -> Any:
+    if start.dtype not in (torch.int32, torch.int64) or start.dim() or not (numbers := values_in_batch(start)):
+        return NotImplemented
+    return x.narrow(dim, numbers[0], length)

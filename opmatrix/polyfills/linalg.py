@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, linalg
 from torch.func import hessian
 
-from opmatrix.polyfills.calls import forward_mode, in_any_sample, map_tensors, second_order
+from opmatrix.polyfills.calls import batched, differentiated, forward_mode, in_any_sample, map_tensors, second_order
 from opmatrix.polyfills.cases import Values, expect_equal, try_forward, try_forward_twice, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, with_rank
 
 _SMALL = 3
 
@@ -128,7 +128,7 @@ def solve_from_factor(b: Tensor, factor: Tensor, upper: bool) -> Any:
     return linalg.solve_triangular(lower.mH, linalg.solve_triangular(lower, b, upper=False), upper=True)
 
 
-@cholesky_solve.replaces("cholesky_inverse", when=forward_mode)
+@cholesky_solve.replaces("cholesky_inverse", when=differentiated)
 def inverse_from_factor(factor: Tensor, upper: bool) -> Any:
     if in_any_sample(factor.diagonal(0, -2, -1) == 0):
         return NotImplemented
@@ -188,6 +188,24 @@ def with_leading_batch(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 @batched_linalg.batches("linalg_ldl_solve")
 def ldl_solve(operator: Any, factors: Tensor, pivots: Tensor, b: Tensor, hermitian: bool) -> Any:
-    if factors.shape[:-2] != b.shape[:-2]:
-        return NotImplemented
+    rank = max(factors.dim(), b.dim())
+    factors, pivots, b = with_rank(factors, rank), with_rank(pivots, rank - 1), with_rank(b, rank)
     return operator(factors.contiguous(), pivots.contiguous(), b, hermitian=hermitian)
+
+
+def _rank_case(values: Values) -> None:
+    try_vmap(lambda atol: linalg.matrix_rank(_matrix(values), atol=atol), values(2))
+
+
+matrix_rank = Rule("matrix_rank", _rank_case)
+
+
+@matrix_rank.replaces("linalg_matrix_rank.atol_rtol_tensor", when=lambda a, **options: batched(**options))
+def count_singular_values(a: Tensor, atol: Tensor | None, rtol: Tensor | None, hermitian: bool) -> Any:
+    if a.numel() == 0:
+        return a.new_zeros(a.shape[:-2])
+    sizes = linalg.eigvalsh(a.detach()).abs() if hermitian else linalg.svdvals(a.detach())
+    atol = sizes.new_zeros(()) if atol is None else atol
+    if rtol is None:
+        rtol = torch.where(atol > 0, 0.0, torch.finfo(sizes.dtype).eps * max(a.shape[-2:]))
+    return (sizes > torch.maximum(atol, rtol * sizes.amax(-1))[..., None]).sum(-1)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import grad
+from torch.func import grad, jacrev
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import batched, forward_mode, second_order
+from opmatrix.polyfills.calls import batched, differentiated, forward_mode, second_order
 from opmatrix.polyfills.cases import Values, try_forward_twice, try_jvp, try_vmap
 from opmatrix.polyfills.rule import Rule
 
@@ -58,10 +58,24 @@ group_norm = Rule("group_norm", _group_case)
 
 @group_norm.replaces("group_norm", when=lambda x, *args: second_order(x, *args) or not x.is_contiguous())
 def group_norm_output(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool) -> Any:
+    result = native_group_norm(x, weight, bias, len(x), x.size(1), None, groups, eps)
+    return result if result is NotImplemented else result[0]
+
+
+def _moments_case(values: Values) -> None:
+    jacrev(lambda x: torch.native_group_norm(x, None, None, 1, 2, 3, 2, 1e-5)[1])(values(1, 2, 3))
+
+
+group_moments = Rule("native_group_norm", _moments_case)
+
+
+@group_moments.replaces("native_group_norm", when=differentiated)
+def native_group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any) -> Any:
+    size, channels, _, groups, eps = sizes
     if x.numel() == 0:
         return NotImplemented
-    y = _standardized(x.reshape(len(x), groups, -1), (2,), eps)[0]
-    return _affine(y.reshape(x.shape), weight, bias, _per_channel(x))
+    y, mean, variance = _standardized(x.reshape(size, groups, -1), (2,), eps)
+    return _affine(y.reshape(size, channels, -1), weight, bias, (channels, 1)), mean, (variance + eps).rsqrt()
 
 
 def _weight_case(values: Values) -> None:
@@ -149,6 +163,16 @@ def batch_norm_output(x: Tensor, weight: Tensor | None, bias: Tensor | None, *op
     return _affine(_normalized_channels(x, [0, *range(2, x.dim())], *options[:-1]), weight, bias, _per_channel(x))
 
 
+@batch_norm.replaces("native_batch_norm", "_native_batch_norm_legit", when=second_order)
+@running_statistics.replaces("native_batch_norm", "_native_batch_norm_legit", when=_updates_buffers)
+def native_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    training, _, eps = options
+    if not training or x.numel() <= x.size(1):
+        return NotImplemented
+    _, new_mean, new_variance = _standardized(x.detach(), [0, *range(2, x.dim())], eps)
+    return batch_norm_output(x, weight, bias, mean, variance, *options, False), new_mean, (new_variance + eps).rsqrt()
+
+
 @batch_norm.replaces("instance_norm", when=second_order)
 @running_statistics.replaces("instance_norm", when=_instances_update_buffers)
 def instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
@@ -163,13 +187,18 @@ def batch_norm_module(original: Callable[..., Tensor], module: Any, input: Tenso
     if not (module.training and module.track_running_stats) or module.num_batches_tracked is None:
         return NotImplemented
     dispatch.check_batch_norm_input(module, input)
-    counter, own_levels = dispatch.unwrap(module.num_batches_tracked)
-    shared_levels = dispatch.unwrap(input)[1].keys() - own_levels.keys()
-    if module.momentum is None and (shared_levels or own_levels):
-        return NotImplemented
+    counter = _by_level(module.num_batches_tracked)
+    shared_levels = dispatch.unwrap(input)[1].keys() - dispatch.unwrap(module.num_batches_tracked)[1].keys()
     batches = prod(dispatch.vmap_sizes()[level] for level in shared_levels)
     with dispatch.outside_transforms():
         counter.add_(batches)
-        momentum = 1 / int(counter) if module.momentum is None else module.momentum
-    statistics = module.running_mean, module.running_var
-    return F.batch_norm(input, *statistics, module.weight, module.bias, True, momentum, module.eps)
+    buffers = module.running_mean, module.running_var
+    if module.momentum is not None:
+        return F.batch_norm(input, *buffers, module.weight, module.bias, True, module.momentum, module.eps)
+    output = F.batch_norm(input, None, None, module.weight, module.bias, True, 0.0, module.eps)
+    if input.numel():  # without a momentum, the buffers hold the average of all batches so far
+        variance, mean = torch.var_mean(input.detach(), [0, *range(2, input.dim())])
+        for target, source in zip(map(_by_level, buffers), map(_by_level, (mean, variance)), strict=True):
+            with dispatch.outside_transforms():
+                target.add_((source - target).sum_to_size(target.shape) / counter[..., None])
+    return output

@@ -10,7 +10,7 @@ from torch.func import grad, jvp
 
 from opmatrix.polyfills.calls import differentiated, forward_mode, map_tensors, second_order, tensors_in
 from opmatrix.polyfills.cases import Values, expect_equal, try_forward_twice, try_hvp, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, with_rank
 
 special_functions = Rule("special_functions", lambda values: try_vmap(special.log_ndtr, values(2, 3)))
 _POLYNOMIALS = [
@@ -25,7 +25,7 @@ _POLYNOMIALS = [
 )
 def elementwise(operator: Any, *args: Any) -> Any:
     rank = max(tensor.dim() for tensor in tensors_in(args))
-    return operator(*map_tensors(lambda x: x.reshape(len(x), *[1] * (rank - x.dim()), *x.shape[1:]), args))
+    return operator(*map_tensors(lambda x: with_rank(x, rank), args))
 
 
 glu = Rule("glu", lambda values: try_forward_twice(F.glu, values(4)))

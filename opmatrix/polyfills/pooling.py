@@ -37,8 +37,8 @@ def _as_one_batch(x: Tensor, rank: int) -> Tensor:
 
 @fractional_max_pool.batches("fractional_max_pool2d", "fractional_max_pool3d")
 def pool(operator: Any, x: Tensor, window: list[int], output_size: list[int], offsets: Tensor) -> Any:
-    x = _as_one_batch(x, len(window))
-    offsets = offsets.flatten(0, 1).contiguous()
+    size, x = len(x), _as_one_batch(x, len(window))
+    offsets = offsets[:, : len(x) // size].flatten(0, 1).contiguous()  # torch ignores offsets beyond its batch
     return operator(x, window, output_size, offsets) if len(offsets) == len(x) else NotImplemented
 
 

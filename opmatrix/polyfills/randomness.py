@@ -25,10 +25,14 @@ def _gumbel_case(values: Values) -> None:
 shared_input = Rule("noise_for_shared_input", _gumbel_case)
 
 
-@shared_input.redirects("empty_like", when=lambda x, **_: dispatch.draws_differ() and called_from(F.gumbel_softmax))
+def _in_gumbel_softmax(x: Tensor, **options: Any) -> bool:
+    return dispatch.draws_differ() and called_from(F.gumbel_softmax)
+
+
+@shared_input.redirects("empty_like", "zeros_like", when=_in_gumbel_softmax)
 def noise_buffer(x: Tensor, **options: Any) -> Any:
     """Give the buffer the batch of every level whose samples draw their own numbers."""
-    return torch.rand(x.shape, dtype=x.dtype, device=x.device)
+    return torch.rand((), dtype=x.dtype, device=x.device).new_zeros(x.shape)
 
 
 def _rrelu_case(values: Values) -> None:
@@ -42,7 +46,5 @@ rrelu = Rule("rrelu", _rrelu_case)
 def random_leaky_relu(x: Tensor, lower: float, upper: float, training: bool, generator: Any) -> Any:
     if not training:
         return F.leaky_relu(x, (lower + upper) / 2)
-    if not dispatch.draws_differ():
-        return NotImplemented  # torch draws only for negative elements, so samples cannot share its numbers
     slopes = torch.rand(x.shape, dtype=x.dtype, device=x.device, generator=generator) * (upper - lower) + lower
     return torch.where(x > 0, x, x * slopes)

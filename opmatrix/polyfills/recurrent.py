@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import batched
+from opmatrix.polyfills.calls import batched, values_in_batch
 from opmatrix.polyfills.cases import Values, try_vmap
 from opmatrix.polyfills.randomness import dropout
 from opmatrix.polyfills.rule import Rule
@@ -121,10 +120,8 @@ def padded(cell: Cell, x: Tensor, *options: Any) -> Any:
 
 
 def packed(cell: Cell, data: Tensor, sizes: Tensor, *options: Any) -> Any:
-    if batched(sizes):
+    if batched(sizes) or not (counts := values_in_batch(sizes)):
         return NotImplemented
-    with dispatch.outside_transforms():
-        counts = dispatch.unwrap(sizes)[0].tolist()
     return _layers(cell, data, counts, *options)
 
 

@@ -94,7 +94,9 @@ def _run_batched(
         return inner.expand(size, *inner.shape) if dim is None else inner.movedim(dim, 0)
 
     def as_sample(tensor: Tensor, layout: Layout) -> Tensor:
-        return dispatch.add_batch(tensor.reshape(size, *layout.shape), level).to(layout.dtype)
+        if tensor.numel() == size * layout.shape.numel():  # or else the shape depends on the data
+            tensor = tensor.reshape(size, *layout.shape)
+        return dispatch.add_batch(tensor, level).to(layout.dtype)
 
     with vmap.lower():
         keywords = {name: map_tensors(batch_first, arg) for name, arg in kwargs.items()}
@@ -106,3 +108,8 @@ def fold(operator: Any, *args: Any) -> Any:
     """The batching rule of an operator whose tensors all have a batch of their own in front."""
     sizes = next(tensors_in(args)).shape[:2]
     return map_tensors(lambda y: y.unflatten(0, sizes), operator(*map_tensors(lambda x: x.flatten(0, 1), args)))
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """For a batching rule: dimensions of size 1 after the batch, so that samples broadcast as they would alone."""
+    return x.reshape(len(x), *[1] * (rank - x.dim()), *x.shape[1:])

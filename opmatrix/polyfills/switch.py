@@ -132,6 +132,7 @@ def _override(name: str) -> Callable[[], None]:
         return lambda: None
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        args = overload.with_tensors(args)
         all_args, all_kwargs = overload.with_defaults(args, kwargs)
         for rule, _, when, run in _targets(_names).operators.get(name, ()):
             if not when(*all_args, **all_kwargs) or _is_off(rule) or overload in replacing.operators:
