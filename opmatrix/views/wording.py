@@ -3,9 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from opmatrix.analysis.phrases import describe_basis as describe_basis
-from opmatrix.analysis.phrases import describe_verdict as describe_verdict
-from opmatrix.analysis.phrases import remedy_for as remedy_for
+from opmatrix.analysis.phrases import remedy_for
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.rule import Cell
