@@ -79,7 +79,8 @@ def _in_structure(sample: Sample, change: Callable[[Tensor], Tensor], indices: l
 def value_edges(sample: Sample) -> Iterator[Edge]:
     floats = _floats(sample)
     for index in floats[1:2]:
-        if sample.first[index].shape[-1:] == sample.first[floats[0]].shape[-1:]:
+        own, other = sample.first[index], sample.first[floats[0]]
+        if own.shape[-1:] == other.shape[-1:] and (own.min() < 0 or other.min() >= 0):  # it may have to be positive
             yield "ties", partial(sample.with_input, index, sample.first[floats[0]], sample.second[floats[0]])
     for trigger, change in _VALUES:
         for indices in _each_and_all(floats):
@@ -121,6 +122,8 @@ def _element(tensor: Tensor) -> Tensor:
 
 def shape_edges(sample: Sample) -> Iterator[Edge]:
     """Smaller arguments are views, so that a kernel that misreads their size stays within their memory."""
+    if any(tensor.dtype == torch.int32 for tensor in sample.first):
+        return  # pivots and offsets, which kernels trust to fit the other arguments
     inputs = _inputs(sample)
     if len(inputs) == 2 and _floats(sample) == inputs:
         yield "zero_dim", lambda: _changed(replace(sample.mapped(_element, inputs), differentiable=(0,)), {1: "0.25"})

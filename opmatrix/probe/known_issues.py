@@ -21,8 +21,8 @@ from opmatrix.probe.outcome import Fault
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.sample_run import SampleRun, simpler_than
 from opmatrix.probe.samples import Sample
-from opmatrix.probe.validity import factors_degenerate_matrix, has_meant_shapes
-from opmatrix.probe.watch import WorkerDied
+from opmatrix.probe.validity import factors_degenerate_matrix, has_meant_shapes, reports_failure
+from opmatrix.probe.watch import EDGE, WorkerDied, is_in_edge_reference
 from opmatrix.probe.ways import Steps, differentiates
 
 _COLUMNS = {
@@ -162,7 +162,9 @@ def _changes(run: SampleRun) -> Iterator[edges.Edge]:
     assert isinstance(prepared, PreparedSample)
     if prepared.has_values:
         yield from edges.value_edges(sample)
-    yield from chain(edges.shape_edges(sample), edges.dtype_edges(sample), edges.layout_edges(sample))
+    if not any(map(is_in_edge_reference, run.watch.crashed_steps)):  # its kernel trusts shapes, and corrupts memory
+        yield from edges.shape_edges(sample)
+    yield from chain(edges.dtype_edges(sample), edges.layout_edges(sample))
     for index in prepared.constants:
         if run.differentiable and not run.differentiable.differentiates_by(index):
             yield "constant_input", partial(replace, sample, differentiable=(index,), keeps_outputs=True)
@@ -176,7 +178,7 @@ def _edge_run(
     if (sample := attempt(make)) is None:
         return None
     sample = replace(sample, is_ordinary=False, written=original.prepared.written)
-    run = replace(original, sample=sample, place=f"{original.place}, edge {number}", deep=False)
+    run = replace(original, sample=sample, place=f"{original.place}{EDGE}{number}", deep=False)
     try:
         run.begin("validity")
         if not attempt(has_meant_shapes, original.prepared, sample) or not isinstance(run.prepared, PreparedSample):
@@ -186,7 +188,7 @@ def _edge_run(
     problem = run.prepared.problem
     if not all(output.numel() for output in problem.outputs) or attempt(factors_degenerate_matrix, problem):
         return None
-    return EdgeRun(trigger, run, original, is_linear)
+    return None if reports_failure(original.prepared.problem, problem) else EdgeRun(trigger, run, original, is_linear)
 
 
 def _own_faults(edge: EdgeRun, steps: Steps) -> list[Fault]:

@@ -180,6 +180,8 @@ class SampleRun:
             conditions[SAME_SHAPE] = conditions.get(SAME_SHAPE) or way.is_ragged
             judgements.append(judgement)
             faults += faults_of(judgement, way.problem, steps, self.settings.device, way.context)
+        if not judgements:
+            return inconclusive(Reason.NO_REFERENCE if _COSTLY_STEPS.isdisjoint(steps) else Reason.TOO_LARGE)
         held = tuple(condition for condition, holds in conditions.items() if holds and batches)
         return _added_up(judgements, faults, held)
 
@@ -201,8 +203,6 @@ class SampleRun:
 
 
 def _added_up(judgements: list[Judgement], faults: list[Fault], conditions: tuple[str, ...]) -> SampleOutcome:
-    if not judgements:
-        return inconclusive(Reason.TOO_LARGE)
     passes = [judgement for judgement in judgements if judgement.status is Status.PASSED]
     failures = [fault.cause for fault in faults if fault.cause is not Cause.FALLBACK]
     telling = [judgement for judgement in judgements if judgement.reason not in _SAYS_NOTHING] or judgements

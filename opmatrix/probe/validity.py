@@ -49,6 +49,14 @@ def has_meant_shapes(original: PreparedSample, sample: Sample) -> bool:
     return expanded is not None and not (problem.has_values and compare_values(outputs, expanded, SINGLE).different)
 
 
+def reports_failure(original: Problem, changed: Problem) -> bool:
+    """Whether a status, such as the `info` of `cholesky_ex`, has turned from zero to something else."""
+    pairs = zip(original.outputs, changed.outputs, strict=False)
+    return len(original.outputs) > 1 and any(
+        new.dtype == torch.int32 and new.any() and not old.any() for old, new in pairs
+    )
+
+
 def factors_degenerate_matrix(problem: Problem) -> bool:
     """The factors of a matrix with a zero or a repeated singular value are not unique, and have no derivative."""
     matrix, outputs = problem.inputs[0], inexact(problem.outputs)

@@ -8,6 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 SIZE = 512
 HANG = "hang"
+EDGE = ", edge "
 _IN_TRANSFORM = " in a transform"
 
 
@@ -19,6 +20,11 @@ class WorkerDied(BaseException):
         """HANG, or how the process ended."""
         self.script = script
         """None when no transform was running."""
+
+
+def is_in_edge_reference(position: str) -> bool:
+    """A crash there accuses nobody, so it needs no second worker to confirm it."""
+    return EDGE in position and not position.endswith(_IN_TRANSFORM)
 
 
 def read_position(path: Path) -> str:

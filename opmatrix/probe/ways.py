@@ -78,7 +78,8 @@ class Ways:
         elif outer is Step.VMAP:
             below = self._chain(inner, None)
             for batching in dict.fromkeys(self._batchings(below.problem)):
-                yield self._batched(below, batching)
+                if way := attempt(self._batched, below, batching):  # compressed sparse tensors cannot be stacked
+                    yield way
         else:
             yield self._chain(steps, None)
         if not self.deep or not any(map(differentiates, steps)):
