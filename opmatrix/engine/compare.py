@@ -106,7 +106,14 @@ def compare(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: Tol
 
 def _equal(one: Tensor, other: Tensor) -> bool:
     dense = one.layout == other.layout == torch.strided
-    return dense and one.is_cpu and other.is_cpu and one.element_size() > 1 and torch.equal(one, other)
+    return (
+        dense
+        and one.is_cpu
+        and other.is_cpu
+        and one.element_size() > 1
+        and one.dtype != torch.complex32
+        and torch.equal(one, other)
+    )
 
 
 def compare_values(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: Tolerance) -> Comparison:

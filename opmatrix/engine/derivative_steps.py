@@ -4,6 +4,7 @@ from __future__ import annotations  # torch.compile cannot trace an evaluated `t
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, ClassVar
 
 import torch
@@ -249,16 +250,14 @@ class Jacobian(Derivative):
     def pushed(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
         rows = [outputs[start : start + len(tangents)] for start in range(0, len(outputs), len(tangents))]
         reals = [as_real(tangent) for tangent in tangents]
-        sums = (
-            sum(torch.tensordot(b, v.to(b.dtype), v.dim()) for b, v in zip(row, reals, strict=True)) for row in rows
-        )
-        return tuple(_like(torch.as_tensor(total), like) for total, like in zip(sums, cotangents, strict=True))
+        terms = ([torch.tensordot(b, v.to(b.dtype), v.dim()) for b, v in zip(row, reals, strict=True)] for row in rows)
+        return tuple(_like(reduce(torch.add, row), like) for row, like in zip(terms, cotangents, strict=True))
 
     def pulled(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
         columns = [outputs[start :: len(tangents)] for start in range(len(tangents))]
         reals = [as_real(cotangent) for cotangent in cotangents]
-        sums = (sum(torch.tensordot(w.to(b.dtype), b, w.dim()) for b, w in zip(c, reals, strict=True)) for c in columns)
-        return tuple(_like(torch.as_tensor(total), like) for total, like in zip(sums, tangents, strict=True))
+        terms = ([torch.tensordot(w.to(b.dtype), b, w.dim()) for b, w in zip(c, reals, strict=True)] for c in columns)
+        return tuple(_like(reduce(torch.add, column), like) for column, like in zip(terms, tangents, strict=True))
 
     def _spell(self, inner: Problem, has_aux: bool) -> str:
         names, wrt = self.spell_primals(inner), self.indices(inner)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opmatrix.engine import doubts
-from opmatrix.engine.compare import DOUBLE, all_finite, compare_types, compare_values, tolerance_for
+from opmatrix.engine.compare import DOUBLE, all_finite, compare_types, compare_values, flat, tolerance_for
 from opmatrix.engine.deliberate import Intent, gradient_intent
 from opmatrix.engine.derivative_steps import Derivative, Jacobian, inexact
 from opmatrix.engine.direct import PRIMAL, Check, Pair, Runner, accuse, is_plainly_equal, judge_directly
@@ -67,7 +67,7 @@ def _judge_values(narrow: Trial, result: Result, runner: Runner) -> Judgement:
     if not runner.search and narrow.autograd is not None:
         if narrow.against_autograd().same:
             agreed = (Reference.AUTOGRAD,)
-        elif not narrow.step.is_forward:
+        elif not narrow.step.is_forward and not _autograd_stops_short(narrow):
             # Both run the same formulas, so here not even a deliberate gradient may differ.
             unscripted = problem.at(problem.inputs, replace(problem.plain, source=None))
             if (direct := judge_directly(unscripted, result, _AUTOGRAD, runner)).status is Status.WRONG:
@@ -88,6 +88,13 @@ def _judge_values(narrow: Trial, result: Result, runner: Runner) -> Judgement:
     return _against_double(narrow, wide) or judgement
 
 
+def _autograd_stops_short(trial: Trial) -> bool:
+    """Ordinary autograd can miss inputs that a transform reaches, as behind a reentrant checkpoint of a constant."""
+    pairs = zip(trial.pulled or (), trial.autograd or (), strict=True)
+    differing = [other for own, other in pairs if not compare_values([own], [other], trial.tolerance).same]
+    return not any(flat(gradient).any() for gradient in differing)
+
+
 def _in_double(narrow: Trial, runner: Runner) -> Trial:
     wide = narrow.problem.in_double()
     result = runner.result_of(wide) if wide is not narrow.problem else None
@@ -104,7 +111,8 @@ def _against_double(narrow: Trial, wide: Trial) -> Judgement | None:
     if not miss.different or problem.is_random:
         return None
     levels = (problem.plain, narrow.inner)
-    if any(doubts.loses_precision(level, miss) for level in levels) or doubts.is_sensitive(problem, miss):
+    is_noise = any(doubts.loses_precision(level, miss) for level in levels) or doubts.is_sensitive(problem, miss)
+    if is_noise or not doubts.error_persists(problem):
         return passed(Reference.DIFFERENCES, reason=Reason.ROUNDING)
     if doubt := doubts.arbitrary_result(narrow.inner):
         return inconclusive(doubt)
@@ -133,7 +141,7 @@ def _in_domain(trial: Trial, runner: Runner) -> Iterator[Trial | None]:
 
 
 def _steadiest(trial: Trial) -> Trial:
-    if trial.miss.same or not doubts.explains(trial.uncertainty, trial.miss):
+    if trial.miss.same or not trial.is_unsteady:
         return trial
     wider = replace(trial, widened=True)
     # A wide step also steps over kinks, so it is believed only where it is steadier.
@@ -145,7 +153,7 @@ def _steadiest(trial: Trial) -> Trial:
 
 
 def _is_gross(trial: Trial) -> bool:
-    return trial.miss.different and not doubts.explains(trial.uncertainty, trial.miss)
+    return trial.miss.different and not trial.is_unsteady
 
 
 def _settle(first: Trial, runner: Runner) -> Judgement:
@@ -162,10 +170,10 @@ def _settle(first: Trial, runner: Runner) -> Judgement:
             trial = _steadiest(candidate)
             if trial.miss.same:
                 return passed(Reference.DIFFERENCES)
-            is_unsteady = is_unsteady or doubts.explains(trial.uncertainty, trial.miss)
+            is_unsteady = is_unsteady or trial.is_unsteady
         if is_unsteady and _is_gross(trial):
             return _without_differences(trial)
-    if doubts.explains(trial.uncertainty, trial.miss):
+    if trial.is_unsteady:
         return _without_differences(trial)
     if not trial.miss.different:
         worse = next((other for other in _nearby(trial, runner) if other and _is_gross(other)), None)
@@ -225,6 +233,8 @@ def _excuse(trial: Trial) -> Judgement | None:
     inner, is_forward = trial.inner, trial.step.is_forward
     if doubt := doubts.arbitrary_result(inner):
         return inconclusive(doubt)
+    if doubts.resolution(inner.outputs) / trial.differences.step * 6 > trial.miss.error * trial.miss.floor:
+        return _without_differences(trial)  # the step is lost in huge values, such as a mask of finfo.min
     coarse = trial.against(attempt(trial.differences.with_step, _COARSE_STEP))
     if coarse.reference_is_finite and coarse.error * 6 < min(trial.miss.error, 1.0):
         return _without_differences(trial)  # it computes in fewer bits than its dtype has

@@ -129,6 +129,8 @@ def judge_directly(problem: Problem, result: Result, check: Check, runner: Runne
     wide = problem.in_double()
     again = runner.result_of(wide) if wide is not problem else None
     settled = attempt(_worst, wide, again, check) if wide and again else None
+    if settled and settled[0].of_types:
+        settled = None  # widening the tensors does not widen a dtype among the options
     if wide and settled and settled[0].different:
         doubt = _doubt(settled[1], settled[0])
         return inconclusive(doubt) if doubt else _accuse(wide, check, settled[0], settled[2])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from opmatrix.engine.compare import DOUBLE, SINGLE, Comparison, compare, compare_values, identical, tolerance_for
+from opmatrix.engine.compare import DOUBLE, SINGLE, Comparison, compare, compare_values, flat, identical, tolerance_for
 from opmatrix.engine.directions import directions
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.precision import is_inexact
@@ -44,8 +44,7 @@ def is_sensitive(problem: Problem, miss: Comparison, compute: Callable[[Tensors]
     tolerance = tolerance_for(*problem.inputs, *outputs)
     for seed in (1, 2):
         for sign in (1, -1):
-            nudged = tuple(_nudged(tensor, seed + 2 * index, sign) for index, tensor in enumerate(problem.inputs))
-            again = attempt(compute or problem.call, nudged)
+            again = attempt(compute or problem.call, _nudged(problem.inputs, seed, sign))
             if again is None or all(map(identical, again, outputs)):
                 continue
             moved = compare(again, outputs, tolerance)
@@ -62,6 +61,30 @@ def loses_precision(problem: Problem, miss: Comparison) -> bool:
         return False
     lost = compare_values(problem.outputs, outputs, tolerance_for(*problem.inputs, *problem.outputs))
     return not lost.same and explains(lost.error, miss)
+
+
+def error_persists(problem: Problem) -> bool:
+    """Whether the result's gap to double precision is the same at points nearby, as a fault's is and noise's is not."""
+
+    def gap(inputs: Tensors) -> Tensor:
+        narrow = problem.at(inputs)
+        wide = narrow.in_double() or narrow
+        gaps = [flat(one) - flat(other) for one, other in zip(narrow.outputs, wide.outputs, strict=True)]
+        return torch.cat(gaps).nan_to_num(1e30, 1e30, -1e30)
+
+    here = gap(problem.inputs)
+    for seed in (3, 4):
+        for sign in (1, -1):
+            there = attempt(gap, _nudged(problem.inputs, seed, sign, at_least=1e-4))
+            if there is not None and (there - here).abs().max() > here.abs().max() / 4:
+                return False
+    return True
+
+
+def resolution(outputs: Sequence[Tensor]) -> float:
+    """The smallest change that the largest of these values can show."""
+    floats = [output for output in outputs if is_inexact(output) and output.numel()]
+    return max((float(flat(x).abs().nan_to_num(0, 0).max()) * torch.finfo(x.dtype).eps for x in floats), default=0.0)
 
 
 def has_repeated_indices(inputs: Sequence[Tensor]) -> bool:
@@ -115,8 +138,14 @@ def _spread_out(tensor: Tensor) -> Tensor:
     return torch.stack([torch.ones_like(tensor), tensor], dim=-1).contiguous()[..., 1]
 
 
-def _nudged(tensor: Tensor, seed: int, sign: int) -> Tensor:
-    if not is_inexact(tensor) or tensor.layout != torch.strided or tensor.element_size() == 1:
-        return tensor
-    size = {DOUBLE: 1e-11, SINGLE: 1e-6}.get(tolerance_for(tensor)) or torch.finfo(tensor.dtype).eps
-    return tensor + directions([tensor], seed)[0] * (sign * size) * (tensor.abs() + 1e-3)
+def _nudged(inputs: Tensors, seed: int, sign: int, at_least: float = 0.0) -> Tensors:
+    """Each moved by a few of its rounding errors, or by `at_least` of its size."""
+
+    def nudged(index: int, tensor: Tensor) -> Tensor:
+        if not is_inexact(tensor) or tensor.layout != torch.strided or tensor.element_size() == 1:
+            return tensor
+        size = {DOUBLE: 1e-11, SINGLE: 1e-6}.get(tolerance_for(tensor)) or torch.finfo(tensor.dtype).eps
+        magnitude = tensor.abs() if at_least else tensor.abs() + 1e-3  # a zero that is the trigger stays one
+        return tensor + directions([tensor], seed + 8 * index)[0] * (sign * max(size, at_least)) * magnitude
+
+    return tuple(nudged(index, tensor) for index, tensor in enumerate(inputs))

@@ -6,8 +6,9 @@ from functools import cached_property
 
 from torch import Tensor
 
-from opmatrix.engine.compare import Agreement, Comparison, Tolerance, compare_values, tolerance_for
+from opmatrix.engine.compare import Agreement, Comparison, Tolerance, all_finite, compare_values, tolerance_for
 from opmatrix.engine.derivative_steps import Derivative, Jacobian
+from opmatrix.engine.doubts import explains
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Tensors
 from opmatrix.engine.references import STEPS, Differences, by_autograd, by_forward_mode, compare_products, dot
@@ -90,7 +91,14 @@ class Trial:
         # The norm of the terms, since kinks in many elements may cancel in their sum.
         gaps = (dot(self.cotangents, [a - b for a, b in zip(other, central, strict=True)]) for other in others)
         sizes = [max(abs(total), norm) if math.isfinite(total) else math.inf for total, norm in gaps]
-        return max(sizes) / (abs(dot(self.cotangents, central)[0]) + self.miss.floor)
+        total, norm = dot(self.cotangents, central)
+        return max(sizes) / (abs(total) + max(norm, self.tolerance.floor))
+
+    @property
+    def is_unsteady(self) -> bool:
+        """Whether finite differences are too uncertain to show the miss. One kink among many can give a NaN."""
+        limit = self.miss.error if all_finite(self.outputs) else self.tolerance.miss
+        return explains(self.uncertainty, self.miss._replace(error=limit))
 
     @cached_property
     def autograd(self) -> Tensors | None:

@@ -102,6 +102,7 @@ SOUND = {
     "straight_through": Case(custom(torch.round, lambda g, x: g, lambda t, x: t), works=FIRST_ORDER),
     "reversal": Case(custom(torch.clone, lambda g, x: -g, lambda t, x: -t), works=FIRST_ORDER),
     "padding_idx": Case(padded, works=FIRST_ORDER),
+    "huge_mask": Case(lambda x: torch.where(x > 0, x, -1e18), works=("vjp", "jvp", "grad")),
     "through_half": Case(lambda x: x.bfloat16().to(x.dtype) * 2, works=FIRST_ORDER),
 }
 CASES = FAULTS | SOUND
