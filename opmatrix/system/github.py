@@ -26,7 +26,7 @@ _BETWEEN_WRITES = 1.0
 _NO_REPLY = 0
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     status: int
     headers: Mapping[str, str]
     data: bytes
@@ -99,7 +99,7 @@ class Client:
         self._versions = list(API_VERSIONS)
         self._last_write: float | None = None
 
-    def request(self, method: str, url: str, payload: object = None) -> Reply:
+    def request(self, method: str, url: str, payload: object = None) -> Response:
         """GET or POST, with retries. A POST is sent again only when a rate limit has plainly turned it away."""
         attempt = 1
         while True:
@@ -108,7 +108,7 @@ class Client:
                 return reply
             attempt += 1
 
-    def send(self, method: str, url: str, payload: object = None) -> Reply:
+    def send(self, method: str, url: str, payload: object = None) -> Response:
         """One try, which follows redirects."""
         if method != "GET":
             self.pace()
@@ -130,7 +130,7 @@ class Client:
             time.sleep(max(self._last_write + _BETWEEN_WRITES - time.monotonic(), 0))
             self._last_write = None
 
-    def wait_to_retry(self, reply: Reply, attempt: int) -> bool:
+    def wait_to_retry(self, reply: Response, attempt: int) -> bool:
         """Wait as long as the reply calls for. False when another try is of no use."""
         if attempt >= TRIES or not (reply.rate_limited or reply.in_doubt):
             return False
@@ -142,7 +142,7 @@ class Client:
         time.sleep(seconds)
         return True
 
-    def decode(self, reply: Reply, kind: type[T], place: str) -> T:
+    def decode(self, reply: Response, kind: type[T], place: str) -> T:
         """The content of a good reply. Any other becomes an error."""
         if not reply.ok:
             raise self.error(reply, place)
@@ -153,11 +153,11 @@ class Client:
                 f"{place}: the reply of {self.server.api} is not what GitHub's API sends. Check GITHUB_API_URL."
             ) from None
 
-    def next_page(self, reply: Reply) -> str | None:
+    def next_page(self, reply: Response) -> str | None:
         link = re.search(r'<([^>]+)>; *rel="next"', reply.headers.get("link", ""))
         return self._checked(reply, link[1]) if link else None
 
-    def error(self, reply: Reply, place: str, remedy: str = "", also: str = "") -> OpmatrixError:
+    def error(self, reply: Response, place: str, remedy: str = "", also: str = "") -> OpmatrixError:
         """`remedy` replaces the usual advice, and `also` follows it."""
         return OpmatrixError(f"{place}: {self._said(reply)}. {remedy or self._remedy(reply)} {also}".rstrip())
 
@@ -165,13 +165,13 @@ class Client:
         """Make a server's words fit for a log."""
         return one_line(text.replace(self.token, "[token]") if self.token else text)[:300]
 
-    def _said(self, reply: Reply) -> str:
+    def _said(self, reply: Response) -> str:
         message = self.redact(reply.message).rstrip(".")
         if reply.status == _NO_REPLY:
             return f"no reply from {self.server.api} ({message})"
         return f"GitHub answered {reply.status}" + (f" ({message})" if message else "")
 
-    def _remedy(self, reply: Reply) -> str:
+    def _remedy(self, reply: Response) -> str:
         if reply.rate_limited:
             variables = () if self.token else self.server.token_variables
             more = f", or set {variables[0]} for a higher limit" if variables else ""
@@ -183,7 +183,7 @@ class Client:
             return "The token is wrong or has expired. Renew it, or unset it."
         return "Check the address and GITHUB_API_URL."
 
-    def _exchange(self, method: str, url: str, payload: object) -> Reply:
+    def _exchange(self, method: str, url: str, payload: object) -> Response:
         import urllib3
 
         headers = {
@@ -205,12 +205,12 @@ class Client:
             said = str(error.__cause__ or error)
             if advice := advice_for_final(error):
                 raise OpmatrixError(f"cannot connect to {self.server.host} ({self.redact(said)}). {advice}") from None
-            return Reply(_NO_REPLY, {}, said.encode(errors="replace"), url)
+            return Response(_NO_REPLY, {}, said.encode(errors="replace"), url)
         if data is None:
             raise OpmatrixError(f"{self.redact(url)}: larger than the limit of {self._size_limit // MEGABYTE} MB.")
-        return Reply(response.status, response.headers, data, url)
+        return Response(response.status, response.headers, data, url)
 
-    def _checked(self, reply: Reply, target: str) -> str:
+    def _checked(self, reply: Response, target: str) -> str:
         """Where a redirect or a link leads, if it is safe to go there."""
         with contextlib.suppress(ValueError):
             url = urljoin(reply.url, target)
@@ -222,7 +222,7 @@ class Client:
         )
 
 
-def _seconds_to_wait(reply: Reply, attempt: int) -> float:
+def _seconds_to_wait(reply: Response, attempt: int) -> float:
     with contextlib.suppress(KeyError, ValueError):
         return max(int(reply.headers["retry-after"]), 0)
     if reply.headers.get("x-ratelimit-remaining") == "0":

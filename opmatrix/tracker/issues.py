@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from opmatrix.system.errors import OpmatrixError, warn
-from opmatrix.system.github import Client, Reply
+from opmatrix.system.github import Client, Response
 from opmatrix.tracker.address import Address, pull_request_error
 
 _MAY_EXIST = "It may have been created all the same, so it was not sent again. Look on GitHub."
@@ -111,7 +111,7 @@ def create_issue(client: Client, address: Address, title: str, body: str, labels
     return issue.number, client.redact(issue.html_url)
 
 
-def _error(client: Client, reply: Reply, place: str, also: str = "") -> OpmatrixError:
+def _error(client: Client, reply: Response, place: str, also: str = "") -> OpmatrixError:
     if reply.rate_limited:
         return client.error(reply, place, also=f"A higher --max-wait waits longer. {also}")
     variable = client.server.token_variables[0]
@@ -125,7 +125,7 @@ def _error(client: Client, reply: Reply, place: str, also: str = "") -> Opmatrix
     return client.error(reply, place, remedies.get(reply.status, ""), also)
 
 
-def _remedy_for_invalid(reply: Reply) -> str:
+def _remedy_for_invalid(reply: Response) -> str:
     fields = set(reply.invalid_fields)
     if fields & {"labels", "name"}:
         return "Check each --label."

@@ -32,7 +32,7 @@ _CODE_SPAN = re.compile(r"`[^`]+`")
 _STRAY_FENCE_LIMIT = 8
 
 
-class Block(NamedTuple):
+class MarkedBlock(NamedTuple):
     """Offsets into the body. `start` and `end` include the markers."""
 
     name: str
@@ -45,8 +45,8 @@ class Block(NamedTuple):
     """The lines of `inside` that are code or a quote."""
 
 
-class Layout(NamedTuple):
-    blocks: dict[str, Block]
+class ParsedBody(NamedTuple):
+    blocks: dict[str, MarkedBlock]
     open_fence: str
     """The line that would close a code fence which the body leaves open, or nothing."""
     fenced: dict[str, int]
@@ -76,12 +76,12 @@ def defuse(generated: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def find_blocks(body: str, place: str) -> Layout:
+def find_blocks(body: str, place: str) -> ParsedBody:
     """Locate every block. Markers in code or in a quote are a person's text, and do not count."""
     lines = _LINE.findall(body)
     quoting = _quoting_without_strays(lines)
-    blocks: dict[str, Block] = {}
-    opened: Block | None = None
+    blocks: dict[str, MarkedBlock] = {}
+    opened: MarkedBlock | None = None
     offset = inside_start = 0
     for number, line in enumerate(lines, 1):
         start, offset = offset, offset + len(line)
@@ -113,11 +113,11 @@ def find_blocks(body: str, place: str) -> Layout:
                 f"{place}:{number}: this block has format version {version}, and this opmatrix reads up to {VERSION}. "
                 "Upgrade opmatrix. Nothing was written."
             )
-        opened = Block(name, start + line.index("<"), 0, "", number, line[len(line.rstrip("\r\n")) :])
+        opened = MarkedBlock(name, start + line.index("<"), 0, "", number, line[len(line.rstrip("\r\n")) :])
         inside_start = start + marker.end()
     if opened:
         raise _broken(place, opened.line, f"the block {opened.name!r} has no `{end_marker(opened.name)}`")
-    return Layout(blocks, quoting.missing_close, _fenced_blocks(lines, quoting))
+    return ParsedBody(blocks, quoting.missing_close, _fenced_blocks(lines, quoting))
 
 
 def _broken(place: str, line: int, problem: str) -> OpmatrixError:

@@ -17,7 +17,7 @@ from opmatrix.tracker.comments import comment_text, with_id
 from opmatrix.tracker.failures import unlisted_roots
 from opmatrix.tracker.items import Items
 from opmatrix.tracker.limits import BODY_LIMIT
-from opmatrix.tracker.markers import DEFAULT_NAME, STATE, Block, Layout, block_name, find_blocks
+from opmatrix.tracker.markers import DEFAULT_NAME, STATE, MarkedBlock, ParsedBody, block_name, find_blocks
 from opmatrix.tracker.notes import Notes, is_item, read_block, stored_memory
 from opmatrix.tracker.selection import BlockSelection
 from opmatrix.tracker.state import FAILING, Key, Memory, State, pack, pack_comment
@@ -57,8 +57,8 @@ class Merger:
 
     def merge(self, body: str, place: str, *, comment: bool = False, queue: bool = True) -> Merged:
         """`comment` words the changes. `queue` keeps that in the body until it is posted, so no failure loses it."""
-        layout = find_blocks(body, place)
-        block = live_block(layout, self.name, place)
+        parsed = find_blocks(body, place)
+        block = live_block(parsed, self.name, place)
         memory, notes = read_block(block, place, self._support)
         noted = {key: note.subject or key.operator for key, note in notes.items() if is_item(key)}
         changes = advance(memory.state, self.matrix, self._selection, list(self._roots), noted)
@@ -68,9 +68,9 @@ class Merger:
         checklists = Checklists(self.name, self.matrix.transforms, self._summary, items, memory, notes)
 
         newline = block.newline if block else _first_newline(body)
-        head, tail = (body[: block.start], body[block.end :]) if block else (_lead_in(body, layout, newline), newline)
+        head, tail = (body[: block.start], body[block.end :]) if block else (_lead_in(body, parsed, newline), newline)
         outside = head + tail.rstrip()
-        shown, terse = self._fit(checklists, outside, layout, place)
+        shown, terse = self._fit(checklists, outside, parsed, place)
         text = checklists.text(shown, terse=terse, unposted=unposted)
         room = (self._limit or BODY_LIMIT) - _size(outside + text) - _ROOM_FOR_AN_ID
         said = comment_text(changes, self.matrix, self.name, room) if comment else ""
@@ -103,14 +103,14 @@ class Merger:
         cell = row.cells.get(key.transform) if row else None
         return cell.verdict.support if cell else Support.UNKNOWN
 
-    def _fit(self, checklists: Checklists, outside: str, layout: Layout, place: str) -> tuple[int, bool]:
+    def _fit(self, checklists: Checklists, outside: str, parsed: ParsedBody, place: str) -> tuple[int, bool]:
         """How many foldable rows there is room for, and whether the reasons must go too."""
         everything = len(checklists.foldable)
         if not self._limit:
             return everything, False
         room = int(self._limit * _FILLED) - _size(outside)
         # Blocks that want more room share it evenly. Otherwise the first would keep it all.
-        rivals = [block for block in layout.blocks.values() if block.name != self.name and _wants_room(block)]
+        rivals = [block for block in parsed.blocks.values() if block.name != self.name and _wants_room(block)]
         room = min(room, (room + sum(_size(block.inside) for block in rivals)) // (len(rivals) + 1))
         at_most = checklists.rows_within(room)
         if at_most == everything and _size(checklists.text(everything)) <= room:
@@ -126,14 +126,14 @@ class Merger:
         return shown, terse
 
 
-def live_block(layout: Layout, name: str, place: str) -> Block | None:
+def live_block(parsed: ParsedBody, name: str, place: str) -> MarkedBlock | None:
     """A block that lies only in a fence may have got there by mistake, and a new one would lack its notes."""
-    if name not in layout.blocks and name in layout.fenced:
+    if name not in parsed.blocks and name in parsed.fenced:
         raise OpmatrixError(
-            f"{place}:{layout.fenced[name]}: a code fence encloses the only block {name!r}. Close the fence above the "
+            f"{place}:{parsed.fenced[name]}: a code fence encloses the only block {name!r}. Close the fence above the "
             "block, or if that is a copy, type the two markers where the block belongs. Nothing was written."
         )
-    return layout.blocks.get(name)
+    return parsed.blocks.get(name)
 
 
 def remembered_selection(body: str, place: str, name: str) -> BlockSelection:
@@ -157,7 +157,7 @@ def _size(text: str) -> int:
     return len(text.encode()) + text.count("\n")
 
 
-def _wants_room(block: Block) -> bool:
+def _wants_room(block: MarkedBlock) -> bool:
     lines = [line for index, line in enumerate(unix_lines(block.inside).split("\n")) if index not in block.quoted]
     state = next(filter(None, map(STATE.match, lines)), None)
     return state is None or bool(state["folded"])
@@ -168,12 +168,12 @@ def _first_newline(body: str) -> str:
     return found[0] if found else "\n"
 
 
-def _lead_in(body: str, layout: Layout, newline: str) -> str:
+def _lead_in(body: str, parsed: ParsedBody, newline: str) -> str:
     """The body, and what must follow it for a block to start on its own."""
     if body and not body.endswith(("\n", "\r")):
         body += newline
-    if layout.open_fence:
-        body += layout.open_fence + newline
+    if parsed.open_fence:
+        body += parsed.open_fence + newline
     return body + newline if body and not unix_lines(body[-4:]).endswith("\n\n") else body
 
 

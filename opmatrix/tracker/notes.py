@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from opmatrix.model.verdict import Support
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import unix_lines
-from opmatrix.tracker.markers import REMEDY, STATE, Block
+from opmatrix.tracker.markers import REMEDY, STATE, MarkedBlock
 from opmatrix.tracker.marks import Emphasis, Marked, read_hand_written, read_marked, without_marks
 from opmatrix.tracker.quoting import Quoting, find_quoting
 from opmatrix.tracker.state import LISTED, TICKED, Key, Memory, State, checksum, read_memory
@@ -49,7 +49,7 @@ def is_item(key: Key) -> bool:
     return bool(key.transform) and key not in (heading_of(key.transform), end_of(key.transform))
 
 
-def read_block(block: Block | None, place: str, now: Supports) -> tuple[Memory, Notes]:
+def read_block(block: MarkedBlock | None, place: str, now: Supports) -> tuple[Memory, Notes]:
     """Return the block's memory, and every note in it. `now` gives each cell's support in this run."""
     if block is None:
         return _NO_MEMORY, {}
@@ -95,7 +95,7 @@ def _note_on(item: Marked, state: State, now: Supports) -> Note:
     return Note(item.note, [], item.ticked and not ours, item.emphasis, item.subject)
 
 
-def stored_memory(block: Block | None, place: str) -> Memory:
+def stored_memory(block: MarkedBlock | None, place: str) -> Memory:
     if block is None:
         return _NO_MEMORY
     lines = enumerate(unix_lines(block.inside).split("\n"))
