@@ -46,7 +46,7 @@ class Blame:
         record: Callable[[], CallRecording],
         sound: set[object],
     ) -> None:
-        """`sound` holds the kinds of call that were replayed without trouble, which a trial of a fix need not repeat."""
+        """`sound` holds the kinds of call that were replayed without trouble, which a fix's trial need not repeat."""
         self._sound = sound
         self._checked = checked
         self._invocation = invocation

@@ -20,7 +20,8 @@ class CapturedStep(NamedTuple):
     name: str
     """vmap, grad, vjp, jvp, jacrev, jacfwd or hessian."""
     in_dims: Any = 0
-    argnums: int | tuple[int, ...] = 0
+    argnums: int | tuple[int, ...] | None = None
+    """By default every argument for vjp and jvp, and else the first."""
     has_aux: bool = False
     randomness: str = "error"
     chunk_size: int | None = None
@@ -59,8 +60,9 @@ def check_call(
 
 
 def _differentiated(step: CapturedStep, args: Sequence[Any]) -> list[str]:
-    numbers = (step.argnums,) if isinstance(step.argnums, int) else step.argnums
-    positions = range(len(args)) if step.name in ("vjp", "jvp") else [number % len(args) for number in numbers]
+    usual = range(len(args) if step.name in ("vjp", "jvp") else 1)
+    numbers = (step.argnums,) if isinstance(step.argnums, int) else step.argnums or usual
+    positions = [number % len(args) for number in numbers]
     return [str(position) for position in positions if tensors_in(args[position])]
 
 

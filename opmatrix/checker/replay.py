@@ -21,7 +21,7 @@ from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, Result, Tensors
 from opmatrix.engine.references import by_autograd
 from opmatrix.engine.steps import default_loss
-from opmatrix.internals.instruments import kernels_of
+from opmatrix.internals.kernels import record_kernels
 from opmatrix.model.causes import Cause
 from opmatrix.model.reasons import Reason
 
@@ -31,7 +31,6 @@ _TAGS_BY_CAUSE = {
     Cause.MUTATION: {"mutates"},
     Cause.DATA_DEPENDENT: {"data_dependent_output", "dynamic_output_shape"},
 }
-_BOOKKEEPING = ("aten::empty", "aten::detach", "aten::lift_fresh", "aten::alias")
 
 
 def followed(call: RecordedCall, plan: Plan) -> tuple[int, ...]:
@@ -152,7 +151,8 @@ def kernel_behind(call: RecordedCall, cause: Cause) -> str | None:
     if call.custom or call.stands_in:
         return None
     copies = [tensor.clone() for tensor in call.tensors]
-    seen = observe(lambda: kernels_of(lambda: call.invoke(copies))).value or []
-    tagged = [name for name, tags in seen if tags & _TAGS_BY_CAUSE.get(cause, set())]
-    working = list(dict.fromkeys(name for name, _ in seen if not name.startswith(_BOOKKEEPING)))
-    return tagged[0] if tagged else working[0] if len(working) == 1 else None
+    seen = observe(lambda: record_kernels(lambda: call.invoke(copies))).value or []
+    tagged = [kernel.name for kernel in seen if kernel.tags & _TAGS_BY_CAUSE.get(cause, set())]
+    working = [kernel for kernel in seen if not kernel.is_bookkeeping] or seen
+    names = list(dict.fromkeys(kernel.name for kernel in working))
+    return tagged[0] if tagged else names[0] if len(names) == 1 else None

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from opmatrix.internals.lookup import find, require
+from opmatrix.internals.lookup import require
 from opmatrix.model.transforms import Step
 
 FAST_PATH_KERNELS = (
@@ -115,25 +115,3 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 
 def is_backward_frame(function_name: str) -> bool:
     return function_name == "_engine_run_backward"
-
-
-def kernels_of(call: Callable[[], Any]) -> list[tuple[str, set[str]]]:
-    """The kernels that a plain call runs, such as `aten::add.Tensor`, each with its tags and `mutates` if it does."""
-    base = find("torch.utils._python_dispatch.TorchDispatchMode")
-    seen: list[tuple[str, set[str]]] = []
-    if base is None:
-        return seen
-
-    class Listener(base):  # type: ignore[misc, valid-type]
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            return False  # or the first kernel imports torch._dynamo, which takes seconds
-
-        def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            tags = {tag.name for tag in kernel.tags} | ({"mutates"} if kernel._schema.is_mutable else set())
-            seen.append((kernel.name(), tags))
-            return kernel(*args, **(kwargs or {}))
-
-    with Listener():
-        call()
-    return seen
