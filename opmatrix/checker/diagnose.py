@@ -27,9 +27,10 @@ from opmatrix.checker.diagnose_isolation import unnoticed
 from opmatrix.checker.diagnose_report import DiagnosedCall, DiagnoseReport
 from opmatrix.checker.events import merged
 from opmatrix.checker.findings import Blocker, TransformResult
-from opmatrix.checker.places import Places, is_own_file
+from opmatrix.checker.places import Places, enter, is_own_file
 from opmatrix.checker.preflight import require_recent_torch
 from opmatrix.internals.entries import TransformCall, intercepting, is_being_recorded
+from opmatrix.model.messages import brief
 from opmatrix.polyfills import switch
 
 MAX_FORMS = 32
@@ -50,9 +51,9 @@ def diagnose(*, fixes: bool = True, polyfill: bool = False) -> Iterator[Diagnose
     """
     require_recent_torch("diagnose")
     observer = _Observer(fixes, polyfill)
-    with switch.polyfill() if polyfill else contextlib.nullcontext():
-        with intercepting(observer.on_call, lambda: observer.note(_COMPILED)):
-            yield observer.report
+    rules = switch.polyfill() if polyfill else contextlib.nullcontext()
+    with rules, intercepting(observer.on_call, lambda: observer.note(_COMPILED)):
+        yield observer.report
 
 
 class _Judged(NamedTuple):
@@ -142,6 +143,8 @@ class _Observer:
                 _judging.active = True
                 with unnoticed(layers_of(call)[-1].function, call.args, call.kwargs):
                     return self._judge(call, nested=False)
+            except Exception as error:  # whatever it is, the program must go on
+                why = brief(error).rstrip(".")
             finally:
                 _judging.active = False
                 _one_at_a_time.release()
@@ -170,7 +173,8 @@ class _Observer:
                     "wrong", merged([*blockers, *result.blockers]), wrong[0].fixes, (), wrong[0].notes
                 )
         names = names_of(layers_of(call))
-        if nested and not is_own_file(call.caller.f_code.co_filename):
+        caller = call.caller.f_code
+        if nested and caller is not enter.__code__ and not is_own_file(caller.co_filename):
             return _Judged([], result)  # how a library does its work is no part of the composition
         if len(checked_layers(call)) == len(layers_of(call)):
             names += max((judged.names for judged in inner.values()), key=len, default=[])

@@ -26,6 +26,8 @@ from opmatrix.model.transforms import MAX_STEPS
 from opmatrix.system.errors import OpmatrixError
 
 _STEP_NAMES = {"grad_and_value": "grad", "linearize": "jvp"}
+_PRODUCTS = {"jacrev": "vjp", "jacfwd": "jvp"}
+"""What stands in for a Jacobian that is too large to check."""
 _STEP_OPTIONS = ("in_dims", "argnums", "has_aux", "randomness", "chunk_size")
 
 
@@ -118,20 +120,39 @@ def run_one_sample(call: TransformCall) -> None:
 
 def judge_call(call: TransformCall, *, fixes: bool, polyfill: bool) -> TransformResult:
     layers = checked_layers(call)
-    steps = [
-        CapturedStep(
-            _STEP_NAMES.get(layer.name, layer.name),
-            **{option: value for option, value in layer.options.items() if option in _STEP_OPTIONS},
-        )
-        for layer in layers
-    ]
-    try:
+
+    def check(renamed: dict[str, str]) -> TransformResult:
+        steps = [
+            CapturedStep(
+                renamed.get(layer.name, layer.name),
+                **{option: value for option, value in layer.options.items() if option in _STEP_OPTIONS},
+            )
+            for layer in layers
+        ]
         report = check_call(layers[-1].function, call.args, call.kwargs, steps, fixes=fixes, polyfill=polyfill)
+        (result,) = report.results.values()
+        here = site_of(call, places := Places()).where
+        blockers = tuple(
+            blocker if blocker.where else replace(blocker, where=here, source=places.source(here))
+            for blocker in result.blockers
+        )
+        return replace(result, blockers=blockers, fixes=report.fixes, notes=(*report.notes, *result.notes))
+
+    try:
+        return check(_STEP_NAMES)
     except Exception as error:  # whatever it is, the program must go on
-        why = str(error) if isinstance(error, OpmatrixError) else brief(error)
-        return replace(_repeated(call), notes=(f"Its values were not compared: {why}",))
-    (result,) = report.results.values()
-    return replace(result, fixes=report.fixes, notes=(*report.notes, *result.notes))
+        # What follows the first sentence is about the options of `check`.
+        why = str(error).partition(". ")[0] if isinstance(error, OpmatrixError) else brief(error)
+    bare = _repeated(call)
+    if any(layer.name in _PRODUCTS for layer in layers):
+        with contextlib.suppress(Exception):
+            product = check(_STEP_NAMES | _PRODUCTS)
+            if product.outcome != "raises":
+                wrong = tuple(blocker for blocker in product.blockers if blocker.outcome == "wrong")
+                note = f"Only products of its Jacobian with a vector were compared: {why}."
+                outcome = "wrong" if wrong else bare.outcome
+                return TransformResult(outcome, wrong + bare.blockers, (), product.compared_with, (note, *product.notes))
+    return replace(bare, notes=(f"Its values were not compared: {why.rstrip('.')}.",))
 
 
 def _repeated(call: TransformCall) -> TransformResult:

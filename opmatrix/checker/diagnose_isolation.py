@@ -41,7 +41,7 @@ def unnoticed(*roots: Any) -> Iterator[None]:
 
 
 class _Muted:
-    """A stream that ignores one thread. A log handler made meanwhile keeps it, so it stays muted only while in place."""
+    """A stream that ignores one thread. A log handler may keep it, so it is muted only while in place."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -66,7 +66,7 @@ def _saved_variables(roots: Any) -> Iterator[Callable[[], object]]:
                 continue
             seen[id(value)] = value
             if isinstance(value, _CONTAINERS):
-                yield functools.partial(_refill, value, value.copy())
+                yield functools.partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
             elif isinstance(value, FunctionType) and is_own_file(value.__code__.co_filename):
                 for name in _global_names(value):
                     yield functools.partial(value.__globals__.__setitem__, name, value.__globals__[name])

@@ -57,9 +57,9 @@ def command(
         announce(f"while running {program}")
         streams = sys.stdout, sys.stderr
         # A document has stdout to itself.
-        with users_code() if to_stdout and output_format not in (None, "text") else contextlib.nullcontext():
-            with diagnose(fixes=fixes, polyfill=settings.polyfill) as report:
-                report.status = run_program(Program(program, is_module, arguments))
+        diverted = users_code() if to_stdout and output_format not in (None, "text") else contextlib.nullcontext()
+        with diverted, diagnose(fixes=fixes, polyfill=settings.polyfill) as report:
+            report.status = run_program(Program(program, is_module, arguments))
         sys.stdout, sys.stderr = streams
         if report.status:
             report.notes.append(f"The program ended with exit status {report.status}, so it may have more calls.")

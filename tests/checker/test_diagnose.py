@@ -1,4 +1,5 @@
 import json
+import functools
 import logging
 import random
 import shutil
@@ -30,7 +31,7 @@ def with_extra(row):
 
 
 def product(weights, row, scale=1.0):
-    return sine(weights["matrix"] @ row + weights["bias"][0]) * scale
+    return sine((weights["matrix"] @ row + weights["bias"][0]) * scale)
 
 
 class TooSteep(torch.autograd.Function):
@@ -74,6 +75,7 @@ def diagnosed(program, raises=None, **options):
         ("vmap(grad)", lambda: composed_earlier(X)),
         ("vmap(grad)", lambda: vmap(lambda row: row - grad(sine)(row))(X)),
         ("vmap(grad)", lambda: vmap(grad(product), (None, 0))(WEIGHTS, X, scale=2.0)),
+        ("vmap(grad)", lambda: vmap(functools.partial(grad(product), WEIGHTS))(X)),
         ("vmap(grad_and_value)", lambda: vmap(grad_and_value(with_extra, has_aux=True))(X)),
         ("vmap(vmap)", lambda: vmap(vmap(torch.dot, (None, 0)), (0, None))(X, X)),
         ("grad", lambda: grad(product, argnums=(0, 1))(WEIGHTS, x)),
@@ -220,6 +222,13 @@ def test_a_call_that_check_cannot_take_still_shows_its_fallback(monkeypatch):
         ("Its values were not compared: it is too large.",),
     )
     assert call.blockers[0].kernel == "aten::bincount"
+
+
+def test_a_jacobian_that_is_too_large_is_judged_by_its_products(monkeypatch):
+    monkeypatch.setattr("opmatrix.checker.captured.MAX_JACOBIAN", 2)
+    (call,) = diagnosed(lambda: jacrev(TooSteep.apply)(x)).calls
+    assert (call.outcome, call.notes[0].startswith("Only products")) == ("wrong", True)
+    assert diagnosed(lambda: jacrev(lambda a, b: TooSteep.apply(b) * a, argnums=0)(x, x.clone())).passed()
 
 
 def test_a_counter_of_work_counts_the_same():
