@@ -31,4 +31,6 @@ if __name__ == "__main__":
     with opmatrix.diagnose():
         first = seconds_per_step(1)
         later = min(seconds_per_step(STEPS) for _ in range(3))
-    print(f"a plain step {plain * 1000:.2f} ms; the first under diagnose {first:.2f} s; later ones {later / plain:.2f}x")
+    print(
+        f"a plain step {plain * 1000:.2f} ms; the first under diagnose {first:.2f} s; later ones {later / plain:.2f}x"
+    )

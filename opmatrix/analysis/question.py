@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from opmatrix.analysis.kernels import as_kernel, operators_named_after, same_kernel
 from opmatrix.analysis.releases import Release
-from opmatrix.analysis.tracebacks import FailingCode, failing_code
+from opmatrix.analysis.tracebacks import LONGEST_MESSAGE, FailingCode, failing_code
 from opmatrix.model.advice import GENERAL, Advice, advise
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import ANY_KERNEL, classify
@@ -97,7 +97,9 @@ class Reader:
         quoting = {} if kernel else self._quoting(code.message)
         if advice.topic == GENERAL and not (kernel or quoting or (code.calls and re.search(_TRANSFORM_AT_WORK, text))):
             # It may be an error that wraps torch's, or one that has nothing to do with the warnings before it.
-            (obstacle, kernel), advice, code, called = classify(text), advise(text), FailingCode(text), set()
+            obstacle, kernel = classify(text)
+            code, called = FailingCode(text[-LONGEST_MESSAGE:]), set()
+            advice = advise(code.message, cause=obstacle, kernel=kernel)
             if advice.topic == GENERAL and not kernel:
                 raise OpmatrixError(
                     "this is neither one operator's name nor a message that opmatrix knows. Give one name, or paste "

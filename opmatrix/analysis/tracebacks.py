@@ -4,6 +4,9 @@ import re
 import traceback
 from typing import NamedTuple
 
+from opmatrix.model.messages import message_of
+
+LONGEST_MESSAGE = 10_000
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|^\[rank\d+\]: ?", re.MULTILINE)  # colours, and torchrun's prefix
 # Python's frames, IPython's, and pytest's in its short style.
 _FRAME = re.compile(
@@ -30,7 +33,7 @@ class _Frame(NamedTuple):
 
 class FailingCode(NamedTuple):
     message: str
-    """The last error, or the whole text when it holds none."""
+    """The last error, or the end of the text when it holds none."""
     where: str | None = None
     """`file:line` of the innermost frame that is in no installed package."""
     line: str = ""
@@ -50,7 +53,8 @@ def failing_code(log: BaseException | str) -> FailingCode:
     frames = _frames(last)
     after_frames = max((match.end() for match in _FRAME.finditer(last)), default=0)
     error = _ERROR.search(last, after_frames) or _ERROR.search(last)
-    message = last[error.start() :] if error else text
+    words = last[error.start() :][:LONGEST_MESSAGE] if error else text[-LONGEST_MESSAGE:]
+    message = message_of(words, (frame.name for frame in frames))
     frames += _frames(compiled)
     if not frames:
         warning = None if error else _WARNING.search(text)

@@ -151,7 +151,9 @@ def judge_call(call: TransformCall, *, fixes: bool, polyfill: bool) -> Transform
                 wrong = tuple(blocker for blocker in product.blockers if blocker.outcome == "wrong")
                 note = f"Only products of its Jacobian with a vector were compared: {why}."
                 outcome = "wrong" if wrong else bare.outcome
-                return TransformResult(outcome, wrong + bare.blockers, (), product.compared_with, (note, *product.notes))
+                return TransformResult(
+                    outcome, wrong + bare.blockers, (), product.compared_with, (note, *product.notes)
+                )
     return replace(bare, notes=(f"Its values were not compared: {why.rstrip('.')}.",))
 
 

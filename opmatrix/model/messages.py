@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from opmatrix.model.causes import Cause
@@ -46,7 +47,7 @@ _PATTERNS = (
     (Cause.MUTATION, r"would mutate a captured Tensor|running_mean or running_var"),
     (Cause.MUTATION, r"\(self, \*extra_args\) is not possible|out-of-place operators instead of"),
     # With cuDNN, a recurrent layer asks for the addresses of its weights. It reads no values.
-    (Cause.OTHER, rf"in {_CUDNN_FRAME}\b.{{0,600}}{_NO_STORAGE}|{_NO_STORAGE} \(in {_CUDNN_FRAME}"),
+    (Cause.OTHER, rf"{_NO_STORAGE} \(in {_CUDNN_FRAME}"),
     (Cause.DATA_DEPENDENT, r"data-dependent|calling \.item\(\)|(?:output|support) dynamic shape"),
     (Cause.DATA_DEPENDENT, r"differently shaped Tensor|DataDependentOutputException|DynamicOutputShapeException"),
     (Cause.DATA_DEPENDENT, rf"{_NO_STORAGE}|numpy\(\) (?:on Tensor|is not supported)"),
@@ -71,14 +72,16 @@ _BOILERPLATE = re.compile(
 _ADVISES = re.compile(r"\b(?:please|use|try|consider|instead|hint|did you mean|maybe you|you (?:need|can))\b", re.I)
 
 
-def message_of(error: BaseException | str) -> str:
-    """The whole text on one line. Only the stack tells cuDNN's failure from that of `.numpy()`, so that is added."""
-    if isinstance(error, str):
-        return " ".join(error.split())
-    text = " ".join(f"{type(error).__name__}: {error}".split())
-    frames = traceback.walk_tb(error.__traceback__)
-    if text.endswith(_NO_STORAGE) and any(frame.f_code.co_name == _CUDNN_FRAME for frame, _ in frames):
-        return f"{text} (in {_CUDNN_FRAME}, for cuDNN)"
+def message_of(error: BaseException | str, functions: Iterable[str] = ()) -> str:
+    """The whole text on one line. `functions` are those of a pasted traceback.
+
+    Only the stack tells cuDNN's failure from that of `.numpy()`, so that is added.
+    """
+    if not isinstance(error, str):
+        functions = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    text = " ".join((error if isinstance(error, str) else f"{type(error).__name__}: {error}").split())
+    if _NO_STORAGE in text and _CUDNN_FRAME in functions:
+        return text.replace(_NO_STORAGE, f"{_NO_STORAGE} (in {_CUDNN_FRAME}, for cuDNN)")
     return text
 
 

@@ -316,6 +316,7 @@ def test_cudnn_is_told_from_numpy(monkeypatch):
     error = observe(gradient).error
     assert classify(error).cause is classify(brief(error)).cause is Cause.OTHER
     assert advise(brief(error)).topic == "cudnn"
+    assert classify(failing_code(error).message).cause is Cause.OTHER
     assert classify(str(error)).cause is Cause.DATA_DEPENDENT  # the bare words are those of .numpy()
     with torch.backends.cudnn.flags(enabled=False):
         assert gradient().keys() == weights.keys()
