@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opmatrix.model.names import Names
+from opmatrix.model.names import Names, parse_kernel
 from opmatrix.model.records import Api
 from opmatrix.model.snapshot import load_snapshot, shipped_releases
 from opmatrix.system.errors import OpmatrixError
@@ -116,3 +116,31 @@ def test_every_name_of_a_real_torch_resolves_to_its_row():
     assert len(names.rows) > 800
     assert [row for row in names.rows if names.resolve(row) != row] == []
     assert [api.name for api in real.apis if names.resolve(api.name) != api.operator] == []
+
+
+@pytest.mark.parametrize(
+    ("spelling", "printed"),
+    [
+        ("aten::add.Tensor", "aten::add.Tensor"),
+        ("aten::relu.default", "aten::relu"),
+        ("aten.add_.Scalar", "aten::add_.Scalar"),
+        ("torch.ops.aten.relu.default", "aten::relu"),
+        ("torch._ops.aten.relu", "aten::relu"),
+        ("torch.ops.mylib.cube.out", "mylib::cube.out"),
+        *((other, "None") for other in ("add", "linalg.det", "torch.add", "aten::", "aten::a.b.c", "a b::c")),
+    ],
+)
+def test_kernel_names(spelling, printed):
+    assert str(parse_kernel(spelling)) == printed
+
+
+def test_an_aten_name_goes_to_the_operator_that_pytorch_tests():
+    own, tested = opinfo("embedding", origin="opmatrix"), opinfo("nn.functional.embedding")
+    names = Names(catalog([own, tested, opinfo("mylib.cube"), opinfo("nn.functional.scaled_dot_product_attention")]))
+    assert [names.has_opinfo(row) for row in ("embedding", tested.name)] == [False, True]
+    assert [names.resolve(spelling) for spelling in ("aten::embedding", "torch.embedding", "mylib::cube", "SDPA")] == [
+        tested.name,
+        "embedding",
+        "mylib.cube",
+        "nn.functional.scaled_dot_product_attention",
+    ]

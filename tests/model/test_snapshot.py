@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from opmatrix import Operator
 from opmatrix.model import snapshot as snapshots
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.records import Declaration, Failure, Measurement, ProbeSettings, SkipLists
@@ -163,3 +164,10 @@ def test_the_format_sample_still_opens(cli):
     jsonschema.validate(json.loads(gzip.decompress(FIXTURE.read_bytes())), schema)
     report = json.loads(cli("report", "--snapshot", FIXTURE, "--ops", "cat,bincount", "--format", "json").stdout)
     assert [each["cells"]["fast_vmap"]["cause"] for each in report["operators"]] == ["passed", "fallback"]
+
+
+def test_the_sample_of_schema_2_still_opens():
+    path = FIXTURE.with_name("snapshot-2.json.gz")
+    assert [Operator("F.mse_loss", snapshot=path, polyfill=on).supports("hvp") for on in (False, True)] == ["no", "yes"]
+    assert Operator("special.bessel_j0", snapshot=path).verdict("grad(grad(grad))").drops_derivative
+    assert len(load_snapshot(str(path)).forms) == 65
