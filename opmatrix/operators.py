@@ -16,9 +16,10 @@ from opmatrix.model.verdict import KnownIssue, Support, Verdict
 from opmatrix.project.settings import Settings
 from opmatrix.project.shared import shared_workspace
 from opmatrix.project.workspace import Workspace
-from opmatrix.system.errors import OpmatrixError, suggest_choices
+from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import comma_separated, json_text
+from opmatrix.system.text import comma_separated
+from opmatrix.views.reports import check_report_format, report_text
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from opmatrix.views.explained import Explained
 
 Transforms = str | Iterable[str]
-REPORT_FORMATS = ("markdown", "html", "csv", "json")
 
 
 def explain(subject: str | BaseException, transforms: Transforms = (), **options: Any) -> Explained:
@@ -213,20 +213,9 @@ class OperatorSet:
         self, format: str = "markdown", transforms: Transforms = (), template: str | PathLike[str] | None = None
     ) -> str:
         """What `opmatrix report` writes, as markdown, html, csv or json. `template` is your own Jinja2 file."""
-        if format not in REPORT_FORMATS:
-            raise OpmatrixError(f"a report has no format {format!r}.{suggest_choices(format, REPORT_FORMATS)}")
-        if template and format in ("csv", "json"):
-            raise OpmatrixError(f"--template goes with --format markdown or html, not {format}. Drop one of them.")
-        matrix, override = self.matrix(transforms, scripts=bool(template)), Path(template) if template else None
-        if format == "json":
-            from opmatrix.analysis.document import report_document
-
-            return json_text(report_document(matrix))
-        if format == "html":
-            return self._page(matrix, override)
-        from opmatrix.views.full import report_csv, report_markdown
-
-        return report_csv(matrix) if format == "csv" else report_markdown(matrix, override)
+        path = Path(template) if template else None
+        check_report_format(format, path)
+        return report_text(self.matrix(transforms, scripts=bool(path)), self.workspace, format, path)
 
     # The commands also use the next three, `workspace` and `from_settings`. They are not part of the public API.
 
@@ -245,18 +234,6 @@ class OperatorSet:
     def with_rows(self, rows: Iterable[str]) -> OperatorSet:
         """Another set with the same options."""
         return self._of_rows(rows, self.workspace)
-
-    def _page(self, matrix: Matrix, template: Path | None) -> str:
-        from opmatrix.views.html import render_html
-        from opmatrix.views.html_data import PageData, page_data
-
-        workspace = self.workspace
-
-        def collect() -> PageData:
-            return page_data(matrix, workspace.whole_matrix(matrix), workspace.names)
-
-        question = ([row.name for row in matrix.rows], matrix.transforms, matrix.basis.selection)
-        return render_html(matrix, template, workspace.cached("page", question, PageData, collect, "analysis", "views"))
 
     def _explained(self, text: str, transforms: Transforms) -> Explained:
         from opmatrix.views.explained import Explained

@@ -6,9 +6,10 @@ import click
 
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
 from opmatrix.cli.output import emit
-from opmatrix.operators import REPORT_FORMATS, OperatorSet
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.views.formats import format_of
+from opmatrix.views.reports import REPORT_FORMATS
 
 
 @click.command(

@@ -16,7 +16,6 @@ from opmatrix.model.transforms import DEFAULT_TRANSFORMS
 from opmatrix.model.verdict import Verdict
 from opmatrix.project.forms import Replay, measured_forms
 from opmatrix.project.inputs import Inputs
-from opmatrix.project.inputs import chosen_ranking as chosen_ranking
 from opmatrix.project.measuring import Measured, without_scripts
 from opmatrix.project.settings import Settings
 from opmatrix.system.cache import own_files
