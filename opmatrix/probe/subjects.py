@@ -21,7 +21,7 @@ from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
 from opmatrix.internals import opinfos
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
-from opmatrix.model.records import OP_DB, OWN_SAMPLES, ProbeSettings, device_type
+from opmatrix.model.records import KNOWN_DEVICES, OP_DB, OWN_SAMPLES, ProbeSettings, device_type
 from opmatrix.probe.calls import Call, FunctionCall, ModuleCall
 from opmatrix.probe.choosing import novel
 from opmatrix.probe.forms import form_subject, is_form, model_subject
@@ -30,6 +30,7 @@ from opmatrix.probe.samples import Draw, Subject
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
 _FORMS = 3
+_HUGE = 1e6
 _COMMON_CALLS = "common calls"
 
 
@@ -38,6 +39,8 @@ class Subjects:
         self._settings = settings
         self.device = settings.device
         self._device_type = device_type(settings.device)
+        # PyTorch's tests keep some OpInfos to its own devices. Another backend gets all that the CPU gets.
+        self._tested_as = self._device_type if self._device_type in KNOWN_DEVICES else "cpu"
         self._opinfos: dict[str, list[tuple[str, Any]]] = {}
         for origin, opinfo in live_opinfos(settings.imports, settings.opinfos):
             for row in functions_by_row(opinfo):
@@ -65,7 +68,7 @@ class Subjects:
             (origin, opinfo, dtype)
             for origin, opinfo in self._opinfos.get(row, ())
             if (dtype := self._dtype(opinfo.supported_dtypes(self._device_type)))
-            and not any(decorator.keeps_off(self._device_type) for decorator in describe_decorators(opinfo))
+            and not any(decorator.keeps_off(self._tested_as) for decorator in describe_decorators(opinfo))
         ]
         # Another dtype stands in only where no variant has the one that was asked for.
         as_asked = [variant for variant in runnable if dtype_name(variant[2]) == self._settings.dtype]
@@ -146,12 +149,7 @@ def _only_novel(traced: Subject, others: Sequence[Subject], limit: int) -> Subje
     """Of the forms in which the shipped models call a row, the few that its other samples do not cover."""
 
     def ordinary(requires_grad: bool) -> list[Draw]:
-        # A lone integer tensor stands for a size, and nobody batches a size.
-        return [
-            draw
-            for draw in traced.draw(requires_grad)
-            if any(map(is_inexact, draw.tensors)) and all(tensor.dim() or is_inexact(tensor) for tensor in draw.tensors)
-        ]
+        return list(filter(_is_ordinary, traced.draw(requires_grad)))
 
     @cache
     def chosen() -> list[int]:
@@ -164,6 +162,15 @@ def _only_novel(traced: Subject, others: Sequence[Subject], limit: int) -> Subje
         return (draws[index] for index in chosen())
 
     return replace(traced, draw=draw, in_domain=others[0].in_domain)
+
+
+def _is_ordinary(draw: Draw) -> bool:
+    """A lone integer tensor stands for a size, which nobody batches, and a huge number drowns finite differences."""
+    floating = list(filter(is_inexact, draw.tensors))
+    numbers = [arg for arg in draw.arguments[0] if isinstance(arg, float)]
+    numbers += [tensor.detach().cpu().abs().max().item() for tensor in floating if tensor.numel()]
+    has_size = any(not tensor.dim() and not is_inexact(tensor) for tensor in draw.tensors)
+    return bool(floating) and not has_size and all(abs(number) < _HUGE for number in numbers)
 
 
 def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:

@@ -79,6 +79,11 @@ def _convolution(make: Make) -> list[SampleArguments]:
     ]
 
 
+def _near_integers(make: Make) -> torch.Tensor:
+    """Far from where rounding jumps."""
+    return make.uniform(2, 3, low=-0.1, high=0.1) + make.indices(7, 2, 3) - 3
+
+
 def _channel_shuffle(make: Make) -> list[SampleArguments]:
     return [call(make(2, 4, 3), 2)]
 
@@ -166,9 +171,9 @@ _OTHERS: dict[str, MakeCalls] = {
     ],
     "native_channel_shuffle": _channel_shuffle,
     "nn.functional.native_channel_shuffle": _channel_shuffle,
-    "fake_quantize_per_tensor_affine": lambda make: [call(make(2, 3), 0.1, 0, -8, 7)],
+    "fake_quantize_per_tensor_affine": lambda make: [call(_near_integers(make), 1.0, 0, -2, 2)],
     "fake_quantize_per_channel_affine": lambda make: [
-        call(make(2, 3), make.constant(3).float(), make.exactly([0, 1, 0], torch.int32), 1, -8, 7)
+        call(_near_integers(make), make.exactly([1.0, 0.5, 1.0]), make.exactly([0, 1, 0], torch.int32), 1, -2, 2)
     ],
 }
 

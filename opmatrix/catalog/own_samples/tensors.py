@@ -40,7 +40,7 @@ def _lobpcg(make: Make) -> list[SampleArguments]:
     """Well separated eigenvalues and a given first guess, so that every run converges to the same vector."""
     noise = torch.rand(4, 4, device="cpu")
     matrix = torch.diag(torch.tensor([9.0, 3.0, 2.0, 1.0], device="cpu")) + (noise + noise.T) / 4
-    return [call(make.variable(matrix), X=make.constant(4, 1))]
+    return [call(make.variable(matrix), X=make.constant(4, 1), niter=20)]
 
 
 SAMPLES: dict[str, MakeCalls] = {
@@ -50,7 +50,7 @@ SAMPLES: dict[str, MakeCalls] = {
     "Tensor.index": lambda make: [call(make(3, 4), 1, 2), call(make(3, 4), 0, slice(0, 2))],
     "Tensor.copy_": lambda make: [call(make(3), make(3)), call(make(2, 3), make(3)), call(make(2), make())],
     "Tensor.module_load": lambda make: [call(make(2, 3), make(2, 3)), call(make(3), make(3), assign=True)],
-    "Tensor.set_": lambda make: [call(make(3), make(2, 2))],
+    "Tensor.set_": lambda make: [call(make(2, 3), make(2, 3))],
     "Tensor.fill_diagonal_": lambda make: [call(make(3, 3), 0.5), call(make(5, 2), 0.0, wrap=True)],
     "Tensor.apply_": lambda make: [call(make(3), abs)],
     "Tensor.map_": lambda make: [call(make(3), make(3), max)],
