@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from opmatrix.engine.derivative_steps import Grad, Jacfwd, Jacobian, Jacrev, Jvp, Vjp
+from opmatrix.engine.derivative_steps import Derivative, Grad, Jacfwd, Jacobian, Jacrev, Jvp, Vjp
 from opmatrix.engine.problem import BoundStep, Problem
 from opmatrix.engine.steps import Compile, Export, Loss, Vmap
 from opmatrix.model.transforms import BATCHING_STEPS, Step
 
 Batch = Mapping[int, tuple[Tensor, int]]
+_DERIVATIVES: dict[Step, type[Derivative]] = {Step.VJP: Vjp, Step.GRAD: Grad, Step.JVP: Jvp, Step.JACREV: Jacrev}
 
 
 def bind(step: Step, randomness: str = "error", backend: str = "", wrt: tuple[int, ...] | None = None) -> BoundStep:
@@ -21,7 +22,7 @@ def bind(step: Step, randomness: str = "error", backend: str = "", wrt: tuple[in
         return Compile(backend)
     if step in (Step.LOSS, Step.EXPORT):
         return Loss() if step is Step.LOSS else Export()
-    return {Step.VJP: Vjp, Step.GRAD: Grad, Step.JVP: Jvp, Step.JACREV: Jacrev}[step](wrt)
+    return _DERIVATIVES[step](wrt)
 
 
 def compose(

@@ -46,7 +46,7 @@ class Judge:
         return self._judged[problem]
 
     def result_of(self, problem: Problem | None) -> Result | None:
-        result: Result | None = problem and self._run(problem).value
+        result: Result | None = self._run(problem).value if problem else None
         return result
 
     def _run(self, problem: Problem) -> Observation:

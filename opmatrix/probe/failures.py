@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from msgspec.structs import replace as replace_fields
@@ -136,7 +137,7 @@ def _shrunk(run: SampleRun, fault: Fault) -> Found:
     """Smaller tensors and shorter numbers, as long as the result stays wrong."""
     sizes = {size for tensor in run.sample.first for size in tensor.shape if size > 2}
     for size in [*sorted(sizes, reverse=True), None]:
-        sample = run.sample.mapped(lambda tensor, size=size: _cut(tensor, size) if size else _short(tensor))
+        sample = run.sample.mapped(partial(_cut, size=size) if size else _short)
         keeps_structure = all(map(set.issubset, map(structures_of, run.sample.first), map(structures_of, sample.first)))
         if (
             keeps_structure

@@ -129,8 +129,10 @@ def _valid_edges(runs: Sequence[SampleRun]) -> Iterator[EdgeRun]:
     is_linear = all(map(_is_locally_linear, runs[:_MOST_SAMPLES]))
     for trigger, lists in by_trigger.items():
         is_dull = len(kernels) > _MANY_KERNELS or (is_linear and TRIGGERS[trigger].family is Family.VALUES)
-        candidates = filter(None, chain.from_iterable(zip_longest(*lists)) if trigger not in pointless else ())
-        valid = filter(None, (_edge_run(trigger, *candidate, is_linear) for candidate in candidates))
+        if trigger in pointless:
+            continue
+        candidates = (candidate for turn in zip_longest(*lists) for candidate in turn if candidate)
+        valid = filter(None, (_edge_run(trigger, run, number, make, is_linear) for run, number, make in candidates))
         yield from islice(valid, 1 if is_dull else _TRIES.get(trigger, _USUAL_TRIES))
 
 

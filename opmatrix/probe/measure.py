@@ -67,8 +67,8 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
         cell = _measure_cell(pairs, column, failures) if pairs else unmeasured(Reason.NO_SAMPLES, own.trouble)
         if with_edges:
             faults = own.edges.faults(column.steps) + (samples(False).edges.faults(inside) if inside else [])
-            rules = sorted({*cell.rules, *own.edges.rules(column.steps)})
-            cell = replace(cell, edges=True, issues=failures.issues(faults, column.steps), rules=tuple(rules))
+            rules = {*cell.rules, *own.edges.rules(column.steps)}
+            cell = replace(cell, edges=True, issues=failures.issues(faults, column.steps), rules=tuple(sorted(rules)))
         found[column.name] = cell
     if with_edges and not settings.polyfill:
         with contextlib.suppress(WorkerDied):
