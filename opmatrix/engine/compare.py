@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opmatrix.engine.precision import is_inexact
+from opmatrix.engine.precision import at_least_single, is_inexact
 
 _CHUNK = 1 << 18
 
@@ -147,10 +147,7 @@ def flat(tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    tensor = tensor.cpu().reshape(-1)
-    if tensor.is_complex():
-        return tensor if tensor.element_size() > 4 else tensor.to(torch.complex64)
-    return tensor.float() if tensor.element_size() < 4 and tensor.is_floating_point() else tensor
+    return at_least_single(tensor.cpu().reshape(-1))
 
 
 def _chunks(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -27,6 +27,12 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
 
 
+def at_least_single(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return tensor if tensor.element_size() > 4 else tensor.to(torch.complex64)
+    return tensor.float() if tensor.element_size() < 4 and tensor.is_floating_point() else tensor
+
+
 def doubling(function: Callable[..., T]) -> Callable[..., T]:
     def in_double(*inputs: Tensor) -> T:
         with _Doubling():

@@ -11,6 +11,7 @@ from opmatrix.engine.compare import DOUBLE, HALF, SINGLE, Agreement, Comparison,
 from opmatrix.engine.derivative_steps import Jvp, inexact, of_primals
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.observe import attempt
+from opmatrix.engine.precision import at_least_single
 from opmatrix.engine.problem import Problem, Tensors, merged
 
 STEPS = {DOUBLE: (1e-6, 1e-4), SINGLE: (4e-3, 3e-2), HALF: (0.125, 0.5)}
@@ -29,7 +30,7 @@ class Differences:
     def _at(self, step: float, tangents: Sequence[Tensor]) -> Tensors:
         inputs = self._problem.inputs
         moved = [torch.add(inputs[index], v, alpha=step) for index, v in zip(self._wrt, tangents, strict=True)]
-        return inexact(self._problem.call(merged(inputs, self._wrt, moved)))
+        return tuple(map(at_least_single, inexact(self._problem.call(merged(inputs, self._wrt, moved)))))
 
     def with_step(self, step: float, tangents: Sequence[Tensor] | None = None) -> Tensors:
         ahead, behind = (self._at(signed, tangents or self._tangents) for signed in (step, -step))
@@ -48,7 +49,7 @@ class Differences:
         """
 
         def estimate() -> list[Tensors]:
-            step, here = self.step, inexact(self._problem.outputs)
+            step, here = self.step, map(at_least_single, inexact(self._problem.outputs))
             near, far = (self._at(step * factor, self._tangents) for factor in (1, 2))
             one_sided = tuple((4 * (b - a) - (c - a)) / (2 * step) for a, b, c in zip(here, near, far, strict=True))
             # Parts of the tangent itself, so that a direction that keeps a structure is split into two that do.

@@ -59,12 +59,18 @@ class Failures:
         is_inherited = fault.steps and column_of(fault.steps) != column_of(steps)
         return replace_fields(failure, origin=column_of(fault.steps)) if is_inherited else failure
 
-    def issues(self, faults: Sequence[tuple[str, Found]], steps: Steps) -> tuple[Failure, ...]:
+    def issues(
+        self, faults: Sequence[tuple[str, Found]], steps: Steps, ordinary: Failure | None
+    ) -> tuple[Failure, ...]:
         """One for each trigger, wrong results first. Without a script that shows it, a fault is not kept."""
         by_trigger: dict[str, list[Found]] = {}
         for trigger, found in faults:
             by_trigger.setdefault(trigger, []).append(found)
-        issues = (self.simplest(found, steps, trigger) for trigger, found in by_trigger.items())
+        issues = [self.simplest(found, steps, trigger) for trigger, found in by_trigger.items()]
+        if ordinary and ordinary.cause is Cause.WRONG_RESULT:  # an edge may only show the same fault again
+            issues = [
+                replace_fields(one, root=ordinary.root) if one.root.startswith(ordinary.root) else one for one in issues
+            ]
         return tuple(
             sorted((one for one in issues if one.repro), key=lambda one: FAILURES_WORST_FIRST.index(one.cause))
         )
@@ -109,7 +115,8 @@ def _write(run: SampleRun, fault: Fault, trigger: str) -> Failure:
 
 def _root(fault: Fault, kernel: str, trigger: str) -> str:
     rule = "batching" if fault.steps and fault.steps[0] in BATCHING_STEPS else "derivative"
-    family = TRIGGERS[trigger].family if trigger else None
+    # A conjugated input is a complex one too, and mostly fails for that.
+    family = TRIGGERS["complex" if trigger == "conjugated" else trigger].family if trigger else None
     if trigger == "sparse":
         return f"sparse inputs, {fault.cause}"
     if fault.mismatch and fault.mismatch.comparison.of_dtypes and trigger:

@@ -1,7 +1,7 @@
 """The search for known issues: which edge inputs are valid, which transforms each is run under, and what is kept."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice, zip_longest
@@ -22,7 +22,7 @@ from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.sample_run import SampleRun, simpler_than
 from opmatrix.probe.samples import Sample
 from opmatrix.probe.validity import factors_degenerate_matrix, has_meant_shapes, reports_failure
-from opmatrix.probe.watch import EDGE, WorkerDied, is_in_edge_reference
+from opmatrix.probe.watch import EDGE, WorkerDied
 from opmatrix.probe.ways import Steps, differentiates
 
 _COLUMNS = {
@@ -80,8 +80,9 @@ class EdgeRun(NamedTuple):
 
 
 class EdgeSearch:
-    def __init__(self, runs: Sequence[SampleRun]) -> None:
+    def __init__(self, runs: Sequence[SampleRun], families: Collection[Family]) -> None:
         self._runs = runs
+        self._families = families
         self._found: dict[Steps, list[tuple[str, Found]]] = {}
 
     def faults(self, steps: Steps) -> list[tuple[str, Found]]:
@@ -108,11 +109,13 @@ class EdgeSearch:
             if count and not is_empty and elements <= _MOST_ELEMENTS and isinstance(run.prepared, PreparedSample):
                 by_variant.setdefault(id(run.subject), []).append(run)
         return [
-            edge for runs in by_variant.values() for edge in _valid_edges(sorted(runs, key=lambda run: not run.deep))
+            edge
+            for runs in by_variant.values()
+            for edge in _valid_edges(sorted(runs, key=lambda run: not run.deep), self._families)
         ]
 
 
-def _valid_edges(runs: Sequence[SampleRun]) -> Iterator[EdgeRun]:
+def _valid_edges(runs: Sequence[SampleRun], families: Collection[Family]) -> Iterator[EdgeRun]:
     """The samples take turns, and each starts at another change, so that a few tries cover many options."""
     runs[0].begin("kernels")
     copies = [tensor.clone() for tensor in runs[0].sample.first]
@@ -129,7 +132,7 @@ def _valid_edges(runs: Sequence[SampleRun]) -> Iterator[EdgeRun]:
     is_linear = all(map(_is_locally_linear, runs[:_MOST_SAMPLES]))
     for trigger, lists in by_trigger.items():
         is_dull = len(kernels) > _MANY_KERNELS or (is_linear and TRIGGERS[trigger].family is Family.VALUES)
-        if trigger in pointless:
+        if trigger in pointless or TRIGGERS[trigger].family not in families:
             continue
         candidates = (candidate for turn in zip_longest(*lists) for candidate in turn if candidate)
         valid = filter(None, (_edge_run(trigger, run, number, make, is_linear) for run, number, make in candidates))
@@ -164,9 +167,7 @@ def _changes(run: SampleRun) -> Iterator[edges.Edge]:
     assert isinstance(prepared, PreparedSample)
     if prepared.has_values:
         yield from edges.value_edges(sample)
-    if not any(map(is_in_edge_reference, run.watch.crashed_steps)):  # its kernel trusts shapes, and corrupts memory
-        yield from edges.shape_edges(sample)
-    yield from chain(edges.dtype_edges(sample), edges.layout_edges(sample))
+    yield from chain(edges.shape_edges(sample), edges.dtype_edges(sample), edges.layout_edges(sample))
     for index in prepared.constants:
         if run.differentiable and not run.differentiable.differentiates_by(index):
             yield "constant_input", partial(replace, sample, differentiable=(index,), keeps_outputs=True)

@@ -17,6 +17,7 @@ from opmatrix.model.messages import brief
 from opmatrix.model.reasons import Reason, describe_reason
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS, Transform, transform_named
+from opmatrix.model.triggers import Family
 from opmatrix.probe.failures import Failures, Found, size_of
 from opmatrix.probe.known_issues import EdgeSearch
 from opmatrix.probe.outcome import SampleOutcome
@@ -47,12 +48,13 @@ class _Samples(NamedTuple):
 
 def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch: Watch) -> dict[str, Measurement]:
     failures = Failures()
+    families = set(Family) - ({Family.SHAPES} if task.keeps_shapes else set())
     with_edges = task.edges and not is_form(task.row)
 
     @cache
     def samples(differentiates: bool) -> _Samples:
         runs, trouble = _sample_runs(subjects, task.row, differentiates, settings, watch)
-        return _Samples(runs, trouble, EdgeSearch(runs))
+        return _Samples(runs, trouble, EdgeSearch(runs, families))
 
     if task.transforms == [RULES_REACHED]:
         rules = {rule for kind in (False, True) for run in samples(kind).runs for rule in run.rules_reached(kind)}
@@ -68,7 +70,9 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
         if with_edges:
             faults = own.edges.faults(column.steps) + (samples(False).edges.faults(inside) if inside else [])
             rules = {*cell.rules, *own.edges.rules(column.steps)}
-            cell = replace(cell, edges=True, issues=failures.issues(faults, column.steps), rules=tuple(sorted(rules)))
+            cell = replace(
+                cell, edges=True, issues=failures.issues(faults, column.steps, cell.failure), rules=tuple(sorted(rules))
+            )
         found[column.name] = cell
     if with_edges and not settings.polyfill:
         with contextlib.suppress(WorkerDied):

@@ -16,7 +16,7 @@ import msgspec
 from opmatrix.model.reasons import Reason
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.probe.protocol import Reply, Start, Task, unmeasured
-from opmatrix.probe.watch import HANG, SIZE, is_in_edge_reference, read_position
+from opmatrix.probe.watch import EDGE, HANG, SIZE, read_position
 from opmatrix.system.children import last_stderr_line, start_child
 from opmatrix.system.errors import OpmatrixError
 
@@ -171,7 +171,8 @@ class Pool:
             )
             return
         # A crash counts once a fresh worker repeats it: an earlier operator may have corrupted this one's memory.
-        if worker.has_hung or position in self._first_crashes or is_in_edge_reference(position):
+        if worker.has_hung or position in self._first_crashes:
             task.crashed_steps[position] = HANG if worker.has_hung else ending
         self._first_crashes.add(position)
+        task.keeps_shapes = task.keeps_shapes or EDGE in position
         self._waiting.appendleft(task)

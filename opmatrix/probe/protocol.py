@@ -18,6 +18,8 @@ class Task(Struct):
     row: str
     transforms: list[str]
     edges: bool = False
+    keeps_shapes: bool = False
+    """Set once an edge input has ended a worker: a kernel that trusts its arguments' shapes corrupts memory."""
     crashed_steps: dict[str, str] = {}
     """The positions at which earlier workers died or hung, and how."""
 

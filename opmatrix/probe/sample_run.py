@@ -192,7 +192,8 @@ class SampleRun:
         if outer.failures or outer.cause is Cause.TIMEOUT:
             return outer
         drops = any(self.outcome(simpler).drops_derivative for simpler in simpler_than(steps))
-        if len(steps) == 1 and self.sample.differentiable:
+        # Where ordinary autograd refuses an input, as for a cast to integers, nobody differentiates by it.
+        if len(steps) == 1 and self.sample.differentiable and prepared.linked_outputs(prepared.problem.wrt) is not None:
             constant = replace(prepared, kept=prepared.floating_outputs(), has_values=prepared.has_values and self.deep)
             problem = Ways(constant, deep=False).everything(steps)
             judgement = self._judge(problem)

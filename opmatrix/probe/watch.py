@@ -22,11 +22,6 @@ class WorkerDied(BaseException):
         """None when no transform was running."""
 
 
-def is_in_edge_reference(position: str) -> bool:
-    """A crash there accuses nobody, so it needs no second worker to confirm it."""
-    return EDGE in position and not position.endswith(_IN_TRANSFORM)
-
-
 def read_position(path: Path) -> str:
     return path.read_bytes().rstrip(b"\0").decode(errors="replace")
 
