@@ -74,7 +74,7 @@ def test_a_pasted_warning(view):
     assert_expected_inline(
         view("explain", FALLBACK_WARNING, "--transforms", "fast_vmap"),
         """\
-The kernel is `aten::histc`. The kernel has no batching rule, so vmap runs it once a sample: slow, but not an error.
+The kernel is aten::histc. The kernel has no batching rule, so vmap runs it once a sample: slow, but not an error.
 
 Advice (not tried on your code)
   - Where this call takes much of the time, compute the same values with other operators, or call it on the whole batch
