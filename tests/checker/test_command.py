@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 
 import cmarkgfm
@@ -166,7 +168,7 @@ def test_a_fallback_fails_only_when_strict(cli):
 
 
 def test_options_reach_the_check(cli):
-    options = ("--randomness", "same", "--in-dims", "input=1", "--no-fixes", "--wrt", "inputs")
+    options = ("--randomness", "same", "--in-dims", "input=1", "--no-fixes", "--wrt", "inp*", "--polyfill")
     assert cli("check", "net.py:random", "--transforms", "vmap", "--transforms", "JVP", *options).exit_code == 0
 
 
@@ -203,3 +205,17 @@ def test_bad_input(cli, tmp_path, arguments, message):
     result = cli("check", *arguments)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [("ctypes.CDLL(None)._exit(0)", "exit status 0"), ("os.kill(os.getpid(), 9)", "when memory runs out")],
+)
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX's ways to end a process")
+def test_a_model_that_ends_the_process(tmp_path, ending, message):
+    (tmp_path / "ends.py").write_text(f"import ctypes, os\n\ndef build():\n    {ending}\n", encoding="utf-8")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, "-m", "opmatrix", "check", "ends.py:build"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "the process ended while loading ends.py:build" in result.stderr and message in result.stderr

@@ -1,5 +1,9 @@
 """Other devices, imitated on the CPU."""
 
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -62,6 +66,28 @@ def test_cudnn(monkeypatch):
     assert (report.fixes[0].remedies, torch.backends.cudnn.enabled) == (("no_cudnn",), True)
 
 
+def test_a_constant_keeps_its_device_when_a_submodule_is_exported_alone():
+    devices = set()
+
+    class Counts(nn.Module):
+        def forward(self, x, count):
+            devices.add(count.device.type)
+            return x * count
+
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.child = Counts()
+
+        def forward(self, x):
+            return self.child(x if x.sum() > 0 else -x, torch.tensor(2, device="cpu"))
+
+    args = rows()
+    with torch.device("meta"):
+        report = check(Parent(), args, transforms="export")
+    assert (report.submodule("child").exports, devices) == (True, {"cpu"})
+
+
 def test_the_generator_of_another_device_is_restored(monkeypatch):
     device, states = torch.device("mps:0"), {torch.device("mps:0"): 1}
     backend = SimpleNamespace(
@@ -74,3 +100,20 @@ def test_the_generator_of_another_device_is_restored(monkeypatch):
     assert saved.drew_random_numbers()
     saved.restore()
     assert states == {device: 1}
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_a_backend_of_its_own():
+    program = """
+        import torch, opmatrix
+        from tests.cases.gates import toy_backend
+        x = torch.rand(3, 2).to("toy")
+        for function in (torch.tanh, torch.sin, lambda x: x * x.sum().item()):
+            report = opmatrix.check(function, x, transforms="grad,vmap", fixes=False)
+            print(*(result.outcome for result in report.results.values()), len(report["grad"].compared_with))
+    """
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, cwd=Path(__file__).parents[2]
+    )
+    # The backend's cos is wrong, and so is the gradient of sin.
+    assert result.stdout.splitlines() == ["works works 2", "wrong works 0", "works raises 1"], result.stderr

@@ -68,3 +68,23 @@ def test_a_combination():
 def test_a_fix_that_does_not_help_is_not_offered():
     report = check(Layer(lambda x: x * x.sum().item()), rows(), transforms="vmap")
     assert (report["vmap"].outcome, report.fixes) == ("raises", ())
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_a_fallback_has_its_cost_and_the_polyfill_its_rules():
+    model, args = nn.LSTM(2, 2, batch_first=True), rows(2, 3, 2)
+    report = check(model, args, transforms="per_sample_grad")
+    cost = report["per_sample_grad"].cost
+    assert min(cost.seconds, cost.loop_seconds, cost.fixed_seconds) > 0
+    assert ("the time of a loop" in str(report), report.fixes[0].rules) == (True, ("recurrent",))
+    assert check(model, args, transforms="per_sample_grad", polyfill=True).passed(strict=True)
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_a_fix_is_judged_against_the_model_without_it():
+    def attend(q):
+        return nn.functional.scaled_dot_product_attention(q, q, q) + torch.backends.cuda.flash_sdp_enabled()
+
+    first, last = check(attend, rows(1, 2, 3, 4), transforms="jvp").fixes
+    assert (first.remedies, last.remedies, last.changes_meaning) == (("polyfill",), ("math_attention",), True)
+    assert "an output is now" in last.changes[-1]
