@@ -41,6 +41,11 @@ class Differences:
         """None where a step leaves the domain."""
         return attempt(self.with_step, self.step)
 
+    def _in_two_parts(self, parts: Sequence[Tensor]) -> Tensors:
+        rests = [v - part for v, part in zip(self._tangents, parts, strict=True)]
+        halves = (self.with_step(self.step, parts), self.with_step(self.step, rests))
+        return tuple(a + b for a, b in zip(*halves, strict=True))
+
     def alternatives(self) -> list[Tensors] | None:
         """Estimates that equal the central one wherever the function is differentiable and the step suits it.
 
@@ -55,9 +60,10 @@ class Differences:
             # Parts of the tangent itself, so that a direction that keeps a structure is split into two that do.
             shares = tangents_at([torch.ones_like(v.to_dense()) for v in self._tangents], seed=7)
             parts = [v * _keeping_symmetry(v, share.real) for v, share in zip(self._tangents, shares, strict=True)]
-            rests = [v - part for v, part in zip(self._tangents, parts, strict=True)]
-            halves = (self.with_step(step, parts), self.with_step(step, rests))
-            return [self.with_step(step * 3), one_sided, tuple(a + b for a, b in zip(*halves, strict=True))]
+            estimates = [self.with_step(step * 3), one_sided, self._in_two_parts(parts)]
+            if len(parts) > 1:  # a function of labels is smooth along every direction that moves them
+                estimates.append(self._in_two_parts([self._tangents[0], *map(torch.zeros_like, self._tangents[1:])]))
+            return estimates
 
         return attempt(estimate) if self.central is not None and all_finite(self.central) else None
 

@@ -157,9 +157,9 @@ def _complex(sample: Sample, indices: list[int]) -> Sample:
     return sample
 
 
-def _casts(sample: Sample) -> bool:
-    """With a dtype among the options, a complex input would be cast to a real one."""
-    return "dtype" in getattr(sample.call, "kwargs", ())
+def _ignores_dtypes(sample: Sample) -> bool:
+    """A dtype among the options casts the input, and a call on scalars may return before it looks at their dtype."""
+    return "dtype" in getattr(sample.call, "kwargs", ()) or all(tensor.numel() == 1 for tensor in sample.first)
 
 
 def _other_precision(tensor: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ def _other_precision(tensor: Tensor) -> Tensor:
 
 def dtype_edges(sample: Sample) -> Iterator[Edge]:
     floats, everything = _floats(sample), _all_floats(sample)
-    if not floats or _casts(sample):
+    if not floats or _ignores_dtypes(sample):
         return
     autocast = ChangedCall(sample.call, {}, sample.first[0].device.type)
     yield "complex", partial(_complex, sample, everything)
@@ -197,7 +197,7 @@ def layout_edges(sample: Sample) -> Iterator[Edge]:
         yield "transposed", partial(_changed, sample, dict.fromkeys(matrices, "{}.mT.contiguous().mT"))
     if images := [index for index in floats if len(shapes[index]) in (4, 5) and shapes[index][1] > 1]:
         yield "channels_last", partial(_changed, sample, {images[0]: "{}.movedim(1, -1).contiguous().movedim(-1, 1)"})
-    for indices in [] if _casts(sample) else _each_and_all(floats):
+    for indices in [] if _ignores_dtypes(sample) else _each_and_all(floats):
         yield "conjugated", partial(_conjugated, sample, indices)
     for index in floats[:2]:
         if len(shapes[index]) == 2:

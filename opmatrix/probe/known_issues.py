@@ -21,7 +21,7 @@ from opmatrix.probe.outcome import Fault
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.sample_run import SampleRun, simpler_than
 from opmatrix.probe.samples import Sample
-from opmatrix.probe.validity import factors_degenerate_matrix, has_meant_shapes, reports_failure
+from opmatrix.probe.validity import factors_degenerate_matrix, has_meant_arguments, leaves_domain
 from opmatrix.probe.watch import EDGE, WorkerDied
 from opmatrix.probe.ways import Steps, differentiates
 
@@ -184,14 +184,18 @@ def _edge_run(
     run = replace(original, sample=sample, place=f"{original.place}{EDGE}{number}", deep=False)
     try:
         run.begin("validity")
-        if not attempt(has_meant_shapes, original.prepared, sample) or not isinstance(run.prepared, PreparedSample):
+        if not attempt(has_meant_arguments, original.prepared, sample) or not isinstance(run.prepared, PreparedSample):
             return None
     except (WorkerDied, OutOfMemory):
         return None
     problem = run.prepared.problem
     if not all(output.numel() for output in problem.outputs) or attempt(factors_degenerate_matrix, problem):
         return None
-    return None if reports_failure(original.prepared.problem, problem) else EdgeRun(trigger, run, original, is_linear)
+    return (
+        None
+        if attempt(leaves_domain, original.prepared.problem, problem)
+        else EdgeRun(trigger, run, original, is_linear)
+    )
 
 
 def _own_faults(edge: EdgeRun, steps: Steps) -> list[Fault]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opmatrix.engine.compare import SINGLE, compare_types, compare_values, identical
+from opmatrix.engine.compare import SINGLE, all_finite, compare_types, compare_values, identical
 from opmatrix.engine.derivative_steps import inexact
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Tensors, merged
@@ -12,7 +12,7 @@ from opmatrix.probe.samples import Sample
 
 
 def is_well_formed(original: Sample, changed: Sample) -> bool:
-    """Whether the meta device accepts the new shapes. It checks what some kernels trust, and would write beyond."""
+    """Whether the meta device accepts the new types. It checks what some kernels trust, and would write beyond."""
 
     def runs(sample: Sample) -> bool:
         return attempt(lambda: sample.call([tensor.to("meta") for tensor in sample.first]) is None) is not None
@@ -20,12 +20,12 @@ def is_well_formed(original: Sample, changed: Sample) -> bool:
     return len(original.first) == 1 or runs(changed) or not runs(original)
 
 
-def has_meant_shapes(original: PreparedSample, sample: Sample) -> bool:
+def has_meant_arguments(original: PreparedSample, sample: Sample) -> bool:
     """Kernels that do not check a shape ignore part of a larger argument, or read past the end of a smaller one."""
     problem, inputs = original.problem, sample.first
     changed = [index for index, old in enumerate(problem.inputs) if old.shape != inputs[index].shape]
     if not changed or len(inputs) == 1:
-        return True
+        return len({tensor.dtype for tensor in inexact(inputs)}) < 2 or is_well_formed(original.sample, sample)
     reranked = [index for index in changed if inputs[index].dim() != problem.inputs[index].dim()]
     if original.written.intersection(reranked if len(changed) > 1 else changed) - {0}:
         return False  # a kernel that trusts its size would write past its end
@@ -49,8 +49,10 @@ def has_meant_shapes(original: PreparedSample, sample: Sample) -> bool:
     return expanded is not None and not (problem.has_values and compare_values(outputs, expanded, SINGLE).different)
 
 
-def reports_failure(original: Problem, changed: Problem) -> bool:
-    """Whether a status, such as the `info` of `cholesky_ex`, has turned from zero to something else."""
+def leaves_domain(original: Problem, changed: Problem) -> bool:
+    """Whether the result is no longer finite, or a status such as the `info` of `cholesky_ex` no longer zero."""
+    if changed.has_values and not all_finite(inexact(changed.outputs)) and all_finite(inexact(original.outputs)):
+        return True
     pairs = zip(original.outputs, changed.outputs, strict=False)
     return len(original.outputs) > 1 and any(
         new.dtype == torch.int32 and new.any() and not old.any() for old, new in pairs

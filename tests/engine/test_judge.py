@@ -86,6 +86,7 @@ def test_faults_of_torch(name, function, x):
     [
         (torch.median, double(1, 1, 1)),
         (torch.abs, double(0, 0)),
+        (lambda x: x - 1e38, double(1, 2)),
         (torch.linalg.norm, double(0, 0)),
         (torch.sqrt, double(0, 1)),
         (torch.linalg.cholesky, double([2, 0.5], [0.5, 1])),
