@@ -11,13 +11,15 @@ from msgspec.structs import replace
 from opmatrix.model.forms import Constant, Container, Form, TensorForm, Value
 
 _CONSTANTS = {"Ellipsis": ..., "inf": math.inf, "minus_inf": -math.inf, "nan": math.nan}
+_LARGEST_NUMBER = 100.0
+"""Beside a number such as 1e38, a tensor's values would be lost to rounding."""
 _FACTORISES = re.compile(r"\.(linalg|lu_|cholesky)")
 
 
 def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Each tensor has the `requires_grad` of the traced one.
 
-    `strict` keeps closer to the traced call, for those that need it: integers keep their range, and a
+    `strict` keeps closer to the traced call, for those that need it: numbers keep their range, and a
     mask selects as many entries as the last tensor has rows, as in `x[mask] = values`.
     """
     tensors = form.tensors()
@@ -41,6 +43,8 @@ def draw_arguments(form: Form, device: str, *, strict: bool) -> tuple[tuple[Any,
         if isinstance(value, Container):
             items = [draw(item, value.kind == "slice" or not is_indexing) for item in value.items]
             return slice(*items) if value.kind == "slice" else tuple(items) if value.kind == "tuple" else items
+        if type(value) is float and abs(value) > _LARGEST_NUMBER and not strict:
+            return math.copysign(_LARGEST_NUMBER, value)
         return _constant(value.name, device) if isinstance(value, Constant) else value
 
     return tuple(map(draw, form.args)), {name: draw(value) for name, value in form.kwargs.items()}

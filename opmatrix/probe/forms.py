@@ -68,7 +68,7 @@ def _function(form: Form) -> Callable[..., Any] | None:
 
 def _draws(keys: Sequence[str], device: str, requires_grad: bool) -> Iterator[Draw]:
     for key in keys:
-        if valid := _valid_version(key, device):
+        if valid := _valid_version(key, device, requires_grad):
             call = _call(*valid, device, requires_grad)
             arguments = (call.args, call.kwargs)
             yield Draw(arguments, tensors_in(arguments), partial(_built, call))
@@ -90,7 +90,7 @@ def _call(form: Form, strict: bool, device: str, requires_grad: bool) -> Functio
 
 
 @cache
-def _valid_version(key: str, device: str) -> tuple[Form, bool] | None:
+def _valid_version(key: str, device: str, requires_grad: bool) -> tuple[Form, bool] | None:
     """The smallest version of a form that runs without any transform, and whether its arguments have to be strict."""
     form = parse_form(key)
     if form is None or _function(form) is None:
@@ -99,9 +99,11 @@ def _valid_version(key: str, device: str) -> tuple[Form, bool] | None:
         torch.default_generator.manual_seed(0)
         for version in small_versions(form, MOST_ELEMENTS):
             for strict in (False, True):
-                if _runs(version, strict, device):
+                if _runs(version, strict, device, requires_grad):
                     return version, strict
-    return None
+    # Autograd's refusal counts only against a call that the program differentiated.
+    was_differentiated = any(tensor.requires_grad for tensor in form.tensors())
+    return _valid_version(key, device, False) if requires_grad and was_differentiated else None
 
 
 def _repeats_indices(tensors: Sequence[torch.Tensor]) -> bool:
@@ -110,12 +112,17 @@ def _repeats_indices(tensors: Sequence[torch.Tensor]) -> bool:
     return bool(indices) and all(len(index.unique()) < index.numel() for index in indices)
 
 
-def _runs(form: Form, strict: bool, device: str) -> bool:
+def _runs(form: Form, strict: bool, device: str, requires_grad: bool) -> bool:
     try:
-        call = _call(form, strict, device, requires_grad=False)
+        call = _call(form, strict, device, requires_grad)
         if _OVERWRITES.search(form.api) and _repeats_indices(tensors_in((call.args[1:], call.kwargs))):
             return False
-        outputs = tensors_in(call.function(*call.args, **call.kwargs))
+        inputs = tensors_in((call.args, call.kwargs))
+        outputs = tensors_in(call([tensor.clone() if tensor.requires_grad else tensor for tensor in inputs]))
+        if outputs and not 0 < sum(math.prod(output.shape) for output in outputs) <= MOST_ELEMENTS:
+            return False
+        if linked := [output for output in outputs if output.requires_grad]:
+            torch.autograd.backward(linked, [torch.ones_like(output) for output in linked])
     except Exception:
         return False
-    return not outputs or 0 < sum(math.prod(output.shape) for output in outputs) <= MOST_ELEMENTS
+    return True

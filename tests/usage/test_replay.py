@@ -14,9 +14,9 @@ from opmatrix.tracer.database import read_usage
 pytestmark = pytest.mark.filterwarnings("ignore:Threads that began")
 
 
-def replayed(key):
+def replayed(key, requires_grad=False):
     subject = form_subject(key, "cpu")
-    return [draw.build()[0] for draw in subject.draw(False)] if subject else []
+    return [draw.build()[0] for draw in subject.draw(requires_grad)] if subject else []
 
 
 def signatures(path, run):
@@ -77,6 +77,18 @@ def test_targets_stay_among_the_classes_where_no_kernel_checks(tmp_path, classes
 
 def key(api, *args, **kwargs):
     return "form:" + json.dumps([api, args, kwargs])
+
+
+def test_only_a_call_that_was_differentiated_is_blamed_for_autograds_refusal():
+    constant, learnt = (["tensor", "float32", [4], "contiguous", grad, 1, 2] for grad in (False, True))
+    assert replayed(key("torch.igamma", constant, constant))
+    assert not replayed(key("torch.igamma", constant, constant), requires_grad=True)
+    assert replayed(key("torch.igamma", learnt, constant), requires_grad=True)
+
+
+def test_a_huge_number_does_not_drown_the_tensor():
+    (call,) = replayed(key("torch.sub", ["tensor", "float32", [4]], 1e38))
+    assert len(call.function(*call.args).unique()) == 4
 
 
 def test_a_form_that_cannot_be_made_small_is_not_replayed():
