@@ -189,7 +189,7 @@ def in_autocast(function):
 # The topic, a call that fails, and then that call as each sentence of the advice would have it.
 CASES = [
     ("checkpoint", lambda: grad(lambda r: checkpoint(sine, r, use_reentrant=False))(x), lambda: vmap(grad(sine), chunk_size=2)(X)),
-    ("checkpoint", lambda: grad(lambda r: checkpoint(sine, r, use_reentrant=True))(x), lambda: grad(sine)(x)),
+    ("checkpoint", lambda: grad(lambda r: checkpoint(sine, r, use_reentrant=True))(x), lambda: grad(sine)(x), lambda: within(polyfill(), lambda: grad(lambda r: checkpoint(sine, r, use_reentrant=True))(x))),
     ("backward_hook", lambda: hooked(remove=False), lambda: hooked(remove=True)),
     ("compiled_backward", lambda: twice_backward(by_autograd(compiled(sine))), lambda: twice_backward(compiled(grad(sine))), lambda: twice_backward(by_autograd(sine))),
     ("autograd_inside", lambda: vmap(lambda r: by_autograd(sine)(r.requires_grad_()))(X), lambda: vmap(grad(sine))(X)),
@@ -222,7 +222,7 @@ CASES = [
     ("dynamic_shape", lambda: vmap(torch.nonzero)(X), lambda: vmap(lambda r: r != 0)(X).nonzero()),
     ("comparison", lambda: vmap(torch.equal)(X, X), lambda: vmap(lambda a, b: (a == b).all())(X, X)),
     ("comparison", lambda: vmap(torch.allclose)(X, X), lambda: vmap(lambda a, b: ((a - b).abs() <= 1e-6).all())(X, X)),
-    ("branch", lambda: vmap(lambda r: r.exp() if r.sum() < 0 else r)(X), lambda: vmap(lambda r: torch.where(r.sum() < 0, r.exp(), r))(X)),
+    ("branch", lambda: vmap(lambda r: r.exp() if r.sum() < 0 else r)(X), lambda: vmap(lambda r: torch.where(r.sum() < 0, r.exp(), r))(X), lambda: within(polyfill("default", "static_branches"), lambda: vmap(lambda r: r if torch.compiler.is_compiling() or r.all() else -r)(X))),
     ("python_value", lambda: vmap(lambda r: torch.tensor([r[0], r[1]]))(X), lambda: vmap(lambda r: torch.stack([r[0], r[1]]))(X)),
     ("python_value", lambda: vmap(lambda r, n: r[:n].sum())(X, COUNTS), lambda: vmap(lambda r, n: (r * (torch.arange(len(r)) < n)).sum())(X, COUNTS)),
     ("branch", lambda: vmap(grad(branching))(X), lambda: vmap(grad(lambda r: torch.where(r.sum() < 0, sine(r), r.sum())))(X)),
