@@ -20,7 +20,7 @@ from opmatrix.checker.invocation import Invocation, Plan, flat_outputs
 from opmatrix.checker.limits import EXPORT
 from opmatrix.checker.patching import quiet_compiler
 from opmatrix.checker.recording import Recorder
-from opmatrix.checker.timing import loop_seconds, seconds_of
+from opmatrix.checker.timing import loop_seconds, seconds_of, timed
 from opmatrix.engine.compare import compare
 from opmatrix.engine.direct import MAX_LOOPED_SAMPLES
 from opmatrix.engine.judge import Judge
@@ -50,6 +50,7 @@ class TransformChecker:
         self.exports: dict[str, bool] = {}
         self.rules_used: dict[str, None] = {}
         self._recordings: dict[object, CallRecording] = {}
+        self._seconds: dict[str, float | None] = {}
         self._sound: dict[str, set[object]] = defaultdict(set)
 
     def with_setup(self, setup: Setup) -> "TransformChecker":
@@ -112,7 +113,8 @@ class TransformChecker:
         invocation, problem = self.problem(plan)
         compiles = Step.COMPILE in plan.steps
         with counting_graph_breaks() if compiles else contextlib.nullcontext([]) as breaks:
-            run = watch(self._real_run(invocation, problem), self.checked.places)
+            real_run = self._real_run(invocation, problem)
+            run, self._seconds[plan.name] = timed(lambda: watch(real_run, self.checked.places), invocation)
         options = (self.setup.randomness, self.options.backend)
         blame = Blame(
             self.checked, invocation, plan, options, lambda: self._recording(invocation, plan), self._sound[plan.name]
@@ -171,7 +173,7 @@ class TransformChecker:
     def cost(self, name: str, with_loop: bool = True) -> FallbackCost:
         with self._set_up():
             invocation, problem = self.problem(self.options.plans[name])
-            seconds = seconds_of(self._real_run(invocation, problem), invocation)
+            seconds = self._seconds.get(name) or seconds_of(self._real_run(invocation, problem), invocation)
             return FallbackCost(seconds, loop_seconds(problem, invocation) if with_loop else None)
 
     def difference_from(self, original: "TransformChecker") -> str:

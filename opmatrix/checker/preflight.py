@@ -45,7 +45,7 @@ def run_plainly(checked: CheckedModel, setup: Setup, plans: list[Plan], may_gues
     """The model's output, and a note if it mixes samples. Settles how `checked` is given a sample."""
     vmaps = [plan.batching.count(Step.VMAP) for plan in plans]
     # The recording comes first, because it saves the tensors that only a run can find.
-    failure = Recorder(checked).record(checked.invocation(setup)).error
+    failure = Recorder(checked, keep=False).record(checked.invocation(setup)).error
     checked.state.restore(thorough=True)
     whole, mixing = _detached_run(checked.invocation(setup)), ""
     checked.is_random = checked.state.drew_random_numbers()
@@ -58,7 +58,9 @@ def run_plainly(checked: CheckedModel, setup: Setup, plans: list[Plan], may_gues
             checked.takes_one_sample = True
             if not all(vmaps):
                 checked.notes.append("It takes one sample, so transforms without a vmap get the first.")
-            failure = Recorder(checked).record(checked.invocation(setup, plans[vmaps.index(max(vmaps))])).error
+            failure = (
+                Recorder(checked, keep=False).record(checked.invocation(setup, plans[vmaps.index(max(vmaps))])).error
+            )
             checked.state.restore(thorough=True)
             whole = _try_sample(checked, setup, len(checked.levels))
             checked.is_random = checked.state.drew_random_numbers()

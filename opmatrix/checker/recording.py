@@ -56,11 +56,13 @@ def flatten_parameters(weight: Tensor) -> int:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, checked: CheckedModel, every_value: bool = False) -> None:
+    def __init__(self, checked: CheckedModel, every_value: bool = False, keep: bool = True) -> None:
+        """Without `keep` no call is kept, and the run only finds the modules and tensors that it uses."""
         super().__init__()
         self.recording = CallRecording()
         self._checked = checked
         self._every_value = every_value
+        self._keep = keep
         self._calls: dict[Any, RecordedCall] = {}
         self._origins: dict[object, Origin] = {}
         self._parameters = {storage_key(parameter) for parameter in checked.module.parameters()}
@@ -174,7 +176,7 @@ class Recorder(TorchFunctionMode):
             tensors = distinct_tensors((args, kwargs))
             origins = [self.origin(tensor) for tensor in tensors]
             call = None
-            if custom or not is_torch_func_plumbing(function, live_frames()):
+            if self._keep and (custom or not is_torch_func_plumbing(function, live_frames())):
                 call = self._call(function, name, (args, kwargs), tensors, origins, custom)
                 self.recording.steps.append((call, self._checked.places.site(live_frames())))
             result = run()

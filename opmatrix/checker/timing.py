@@ -1,8 +1,9 @@
 """What a transform costs, and what a Python loop in place of its batching would."""
 
+import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,19 +14,31 @@ from opmatrix.engine.problem import Problem
 from opmatrix.engine.references import by_autograd
 from opmatrix.engine.steps import Vmap
 
+T = TypeVar("T")
 _MOST_RUNS = 5
 _BUDGET_SECONDS = 0.2
 
 
+def _run(work: Callable[[], T], invocation: Invocation) -> tuple[T, float]:
+    start = time.perf_counter()
+    value = work()
+    for device in {tensor.device for tensor in invocation.tensors if tensor.device.type != "cpu"}:
+        getattr(torch.get_device_module(device), "synchronize", int)()
+    return value, time.perf_counter() - start
+
+
+def timed(work: Callable[[], T], invocation: Invocation) -> tuple[T, float | None]:
+    """A first run's time counts only if it is long, and no import or start of a device was part of it."""
+    modules = len(sys.modules)
+    value, seconds = _run(work, invocation)
+    counts = len(sys.modules) == modules and all(tensor.is_cpu for tensor in invocation.tensors)
+    return value, seconds if counts and seconds > _BUDGET_SECONDS else None
+
+
 def _least_seconds(work: Callable[[], Any], invocation: Invocation) -> float:
-    devices = {tensor.device for tensor in invocation.tensors if tensor.device.type != "cpu"}
     times: list[float] = []
     while len(times) < _MOST_RUNS and sum(times) < _BUDGET_SECONDS:
-        start = time.perf_counter()
-        observe(work)
-        for device in devices:
-            getattr(torch.get_device_module(device), "synchronize", int)()
-        times.append(time.perf_counter() - start)
+        times.append(_run(lambda: observe(work), invocation)[1])
     return min(times)
 
 
