@@ -12,7 +12,7 @@ from opmatrix.engine.direct import PRIMAL, Check, Pair, Runner, accuse, is_plain
 from opmatrix.engine.directions import directions, is_hermitian, keeping_structure
 from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import widen
+from opmatrix.engine.precision import is_inexact, widen
 from opmatrix.engine.problem import Problem, Result, Tensors, merged
 from opmatrix.engine.references import STEPS, Differences, by_autograd
 from opmatrix.engine.spelling import spell_tuple
@@ -233,11 +233,6 @@ def _excuse(trial: Trial) -> Judgement | None:
     inner, is_forward = trial.inner, trial.step.is_forward
     if doubt := doubts.arbitrary_result(inner):
         return inconclusive(doubt)
-    if doubts.resolution(inner.outputs) / trial.differences.step * 6 > trial.miss.error * trial.miss.floor:
-        return _without_differences(trial)  # the step is lost in huge values, such as a mask of finfo.min
-    coarse = trial.against(attempt(trial.differences.with_step, _COARSE_STEP))
-    if coarse.reference_is_finite and coarse.error * 6 < min(trial.miss.error, 1.0):
-        return _without_differences(trial)  # it computes in fewer bits than its dtype has
     intent = _intent(trial)
     if not all_finite(trial.outputs):
         # The chain rule turns an infinite slope inside the function into NaN, as for where(x > 0, x.sqrt(), 0).
@@ -250,9 +245,27 @@ def _excuse(trial: Trial) -> Judgement | None:
         if trial.against_autograd().same:
             return passed(Reference.AUTOGRAD, reason=reason, detail=intent.overridden_by)
         return inconclusive(reason, intent.overridden_by)
+    if _is_lost_in_rounding(trial):
+        return _without_differences(trial)
     if doubts.has_repeated_indices(inner.inputs):
         # Forward mode repeats the call's own writes, which on the CPU land in the same order.
         unordered = inner.inputs[0].device.type != "cpu"
         if unordered or (trial.pulled and not is_forward and doubts.overwrites(inner, trial.wrt, trial.pulled)):
             return inconclusive(Reason.REPEATED_INDICES)
     return None
+
+
+def _is_lost_in_rounding(trial: Trial) -> bool:
+    miss, differences = trial.miss, trial.differences
+    if doubts.resolution(trial.inner.outputs) / differences.step * 6 > miss.error * miss.floor:
+        return True  # the step is absorbed by huge values, such as a mask of finfo.min
+    coarse = trial.against(attempt(differences.with_step, _COARSE_STEP))
+    if coarse.reference_is_finite and not doubts.explains(coarse.error, miss):
+        return True  # the function computes in fewer bits than its dtype has
+    # Scaling keeps zeros, ties and singular matrices, and changes a result that is cancellation alone.
+    factor = 1 + trial.tolerance.rounding / 1000
+    outputs = attempt(trial.problem.call, [x * factor if is_inexact(x) else x for x in trial.problem.inputs])
+    if outputs is None or not all_finite(trial.outputs):
+        return False
+    still_misses = replace(trial, outputs=outputs).against(differences.central).different
+    return still_misses and doubts.explains(compare_values(outputs, trial.outputs, trial.tolerance).error, miss)

@@ -31,6 +31,8 @@ def directions(like: Sequence[Tensor], seed: int = 0) -> tuple[Tensor, ...]:
         drawn = drawn.to(tensor.device)
         if tensor.layout == torch.strided:
             return drawn
+        if tensor.is_mkldnn:
+            return drawn.to_mkldnn()
         return (drawn * (tensor.to_dense() != 0)).to_sparse(layout=tensor.layout)
 
     return tuple(direction(index, tensor) for index, tensor in enumerate(like))

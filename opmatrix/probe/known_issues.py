@@ -7,12 +7,13 @@ from functools import cached_property, partial
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
+from opmatrix.engine.compare import all_finite
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.observe import OutOfMemory, attempt
 from opmatrix.engine.problem import merged
 from opmatrix.internals.kernels import record_kernels
 from opmatrix.model.causes import Cause
-from opmatrix.model.reasons import Reason
+from opmatrix.model.reasons import Reason, Reference
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe import edges
@@ -200,9 +201,17 @@ def _edge_run(
 
 def _own_faults(edge: EdgeRun, steps: Steps) -> list[Fault]:
     faults = [fault for fault in edge.run.outcome(steps).failures if fault.steps == steps]
+    if edge.trigger == "wide_range":
+        faults = [fault for fault in faults if not _is_saturation(fault)]
     if any(fault.cause is Cause.RAISES for fault in faults) and not _errors_count(edge, steps):
         return [fault for fault in faults if fault.cause is not Cause.RAISES]
     return faults
+
+
+def _is_saturation(fault: Fault) -> bool:
+    """At large values, single precision rounds a small slope to zero. That is no fault, as an overflow to NaN is."""
+    mismatch = fault.mismatch
+    return bool(mismatch and mismatch.reference is Reference.DOUBLE and all_finite(mismatch.problem.outputs))
 
 
 def _errors_count(edge: EdgeRun, steps: Steps) -> bool:

@@ -14,7 +14,6 @@ from opmatrix.system.progress import progress
 DEFAULT_TIMEOUT = 60.0
 _MOST_JOBS_BY_DEFAULT = 8
 _ROWS_WORTH_A_WORKER = 8
-_DECIDING_FILES = ("probe", "engine", "catalog", "polyfills", "internals", "model", "data")
 
 
 def probe(
@@ -28,7 +27,7 @@ def probe(
 ) -> Measurements:
     """`cells` holds the transforms to measure for each row. With `edges`, known issues are looked for too."""
     timeout = timeout or DEFAULT_TIMEOUT
-    key = (installation, settings, edges, own_files(*_DECIDING_FILES))
+    key = (installation, settings, edges, _deciding_files(settings))
     # A time-out holds for that limit only.
     journal, timeouts = Journal(cache.path("probe", key)), Journal(cache.path("timeouts", (key, timeout)))
     known = timeouts.read()
@@ -52,6 +51,12 @@ def probe(
                 known.setdefault(row, {}).update(measured)
                 advance()
     return {row: {name: known[row][name] for name in transforms} for row, transforms in cells.items()}
+
+
+def _deciding_files(settings: ProbeSettings) -> list[tuple[str, int, int]]:
+    stamps = own_files("probe", "engine", "catalog", "internals", "model", "data", "polyfills")
+    only_for_rules = () if settings.polyfill else ("polyfills/", "model/polyfills.py", "internals/dispatch.py")
+    return [stamp for stamp in stamps if not stamp[0].startswith(("data/snapshots/", "data/schemas/", *only_for_rules))]
 
 
 def _default_jobs(rows: int) -> int:
