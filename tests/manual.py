@@ -87,7 +87,7 @@ def _run_block(text, interpreter):
     print(file=interpreter.stdin, flush=True)
     printed, error = json.loads(interpreter.stdout.readline())
     assert not error, f"{text}\n{error}"
-    return _relative(printed)
+    return _reproducible(printed)
 
 
 def _run_command(command, expects_error):
@@ -101,7 +101,7 @@ def _run_command(command, expects_error):
             printed, status = child.communicate()[0], child.returncode
     assert status in ((0, 1, 2) if expects_error else (0, 1)), f"{command}\n{printed}"
     assert program != "opmatrix" or "Traceback" not in printed or arguments[0] == "diagnose", f"{command}\n{printed}"
-    return _relative(printed)
+    return _reproducible(printed)
 
 
 def _run_here(arguments):
@@ -112,5 +112,6 @@ def _run_here(arguments):
             return stop.code or 0, output.getvalue()
 
 
-def _relative(printed):
-    return printed.replace(os.getcwd() + os.sep, "")
+def _reproducible(printed):
+    """Without the folder's name, and without the progress lines that only a slow machine prints."""
+    return re.sub(r"(?m)^[\w ]+: \d+/\d+, about .* left\n", "", printed.replace(os.getcwd() + os.sep, ""))

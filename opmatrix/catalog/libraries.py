@@ -31,7 +31,8 @@ def import_library(module: str, flag: str) -> ModuleType:
     try:
         return import_module(module)
     except (Exception, SystemExit) as error:
-        if place := _users_line(error):
+        if frame := _users_frame(error):
+            place = f"{readable(Path(frame.filename))}:{frame.lineno}" + (f", `{frame.line}`" if frame.line else "")
             raise OpmatrixError(f"{flag} {module}: the import failed at {place}: {brief(error)}") from None
         raise OpmatrixError(
             f"{flag} {module}: the import failed with {brief(error)}. Give a module that Python finds from this folder."
@@ -43,13 +44,13 @@ def naming_users_line() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if place := _users_line(error):
-            raise OpmatrixError(f"{brief(error, 120).rstrip('.')}, at {place}") from error
+        if frame := _users_frame(error):
+            raise OpmatrixError(f"{Path(frame.filename).name}:{frame.lineno}: {brief(error)}") from error
         raise
 
 
-def _users_line(error: BaseException) -> str:
-    """The innermost `file:line` behind an error that is not in Python, torch or opmatrix, with its source."""
+def _users_frame(error: BaseException) -> traceback.FrameSummary | None:
+    """The innermost frame behind an error that is not in Python, torch or opmatrix."""
     frames = list(traceback.extract_tb(error.__traceback__))
     if isinstance(error, SyntaxError) and error.filename:
         frames.append(traceback.FrameSummary(error.filename, error.lineno, ""))
@@ -57,8 +58,8 @@ def _users_line(error: BaseException) -> str:
     for frame in reversed(frames):
         in_python = frame.filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in frame.filename
         if not (in_python or frame.filename.startswith(("<", *ours))):
-            return f"{readable(Path(frame.filename))}:{frame.lineno}" + (f", `{frame.line}`" if frame.line else "")
-    return ""
+            return frame
+    return None
 
 
 def _members(library: str) -> tuple[list[Any], bool]:
