@@ -21,6 +21,7 @@ CHECKPOINT_GENERATORS = (
     "torch.utils.checkpoint._checkpoint_without_reentrant_generator",
     "torch.utils.checkpoint._checkpoint_without_reentrant_generator_impl",
 )
+FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 CAUSAL_MASK_DETECTION = "torch.nn.modules.transformer._detect_is_causal_mask"
 CHUNKED_CROSS_ENTROPY = "torch.nn.modules.linear_cross_entropy._linear_cross_entropy_batch_chunked"
 BATCH_NORM_FORWARD = "torch.nn.modules.batchnorm._BatchNorm.forward"
@@ -124,6 +125,18 @@ def unwrap(tensor: torch.Tensor) -> tuple[torch.Tensor, dict[int, int]]:
     return tensor, dict(reversed(dims.items()))
 
 
+def requires_grad(tensor: torch.Tensor) -> bool:
+    """At any level: a wrapper answers only for its own."""
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def is_finished(tensor: torch.Tensor) -> bool:
+    """Whether the transform that wrapped it has returned."""
+    return _functorch.unwrap_if_dead(tensor) is not tensor
+
+
 def innermost_vmap() -> Any:
     """The innermost transform if it is a `vmap`, with `level()`, `batch_size()` and the context manager `lower()`."""
     level = _functorch.peek_interpreter_stack()
@@ -132,8 +145,8 @@ def innermost_vmap() -> Any:
 
 def remove_batch(tensor: torch.Tensor, level: int) -> tuple[torch.Tensor, int | None]:
     # What a finished `vjp` saved for its backward is still wrapped.
-    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
-        tensor = inner
+    while is_finished(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
     return _functorch._unwrap_batched(tensor, level)
 
 
@@ -150,6 +163,14 @@ def outside_transforms(hidden: bool = False) -> Iterator[None]:
                 yield
         else:
             yield
+
+
+def fused_attention(*args: Any, **kwargs: Any) -> Any:
+    return torch._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)
+
+
+def cdist_backward(*args: Any) -> Any:
+    return torch.ops.aten._cdist_backward(*args)
 
 
 def check_batch_norm_input(module: Any, x: torch.Tensor) -> None:

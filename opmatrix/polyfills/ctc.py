@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opmatrix.internals import dispatch
 from opmatrix.polyfills.calls import batched, forward_or_second_order, reverse_order, values_in_batch
 from opmatrix.polyfills.cases import Values, try_jvp
 from opmatrix.polyfills.losses import MEAN, NONE
@@ -69,13 +70,23 @@ def loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: i
     impossible = losses > -_NEVER / 2
     # Without `zero_infinity`, an impossible alignment has an infinite loss and no finite derivative.
     losses = torch.where(impossible, 0.0, losses) if zero else losses * torch.where(impossible, torch.inf, 1.0)
+    return _reduced(losses, lengths, reduction)
+
+
+def _reduced(losses: Tensor, lengths: Tensor, reduction: int) -> Tensor:
     if reduction == MEAN:
         return (losses / lengths.clamp_min(1)).mean()
     return losses if reduction == NONE else losses.sum()
 
 
 # At first order, torch's own kernel takes the samples as one large batch.
-ctc_loss.decomposes("ctc_loss.IntList")
+@ctc_loss.redirects("ctc_loss.IntList")
+def with_own_mean(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *options: Any) -> Any:
+    """For its mean, torch fills a new tensor through a pointer, which a transform hides."""
+    blank, reduction, zero = options
+    operator = torch.ops.aten.ctc_loss.IntList
+    losses = dispatch.run_composite(operator, log_probs, targets, frames, lengths, blank, NONE, zero)
+    return _reduced(losses, torch.tensor(lengths, device=losses.device), reduction)
 
 
 @ctc_loss.redirects("ctc_loss.Tensor")

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.func import jacrev
 
+from opmatrix.internals import dispatch
 from opmatrix.polyfills.calls import forward_or_second_order, map_tensors
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp
 from opmatrix.polyfills.rule import Rule, with_rank
 
+_MAX_PDIST_WORK = 2**30
 _MATMUL_FROM = 26
 """The number of points from which torch computes Euclidean distances with a matrix product."""
 
@@ -65,7 +67,41 @@ def between_backward(operator: Any, upstream: Tensor, a: Tensor, b: Tensor, p: f
 pdist = Rule("pdist", lambda values: try_jvp(F.pdist, values(4, 3)))
 
 
-@pdist.replaces("pdist")
-def within(x: Tensor, p: float) -> Any:
-    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+def _pairs(x: Tensor) -> Tensor:
+    return torch.triu_indices(x.size(-2), x.size(-2), 1, device=x.device)
+
+
+@pdist.replaces("pdist", when=forward_or_second_order)
+def within(x: Tensor, p: float) -> Tensor:
+    first, second = _pairs(x)
     return _length(x.index_select(0, first) - x.index_select(0, second), p)
+
+
+pdist.decomposes("pdist")
+
+
+def _loop_is_faster(x: Tensor) -> bool:
+    """`cdist` takes a batch, but computes each distance twice."""
+    return x.is_cpu and x.size(1) ** 2 * x.size(2) > _MAX_PDIST_WORK
+
+
+@pdist.batches("_pdist_forward")
+def within_batch(operator: Any, x: Tensor, p: float) -> Any:
+    if _loop_is_faster(x):
+        return NotImplemented
+    first, second = _pairs(x)
+    return torch.cdist(x, x, p, "donot_use_mm_for_euclid_dist").flatten(1).index_select(1, first * x.size(1) + second)
+
+
+@pdist.batches("_pdist_backward")
+def within_backward(operator: Any, upstream: Tensor, x: Tensor, p: float, distances: Tensor) -> Any:
+    if _loop_is_faster(x):
+        return NotImplemented
+    if x.size(1) < 2:
+        return torch.zeros_like(x)
+    first, second = _pairs(x)
+    pair = first.new_zeros(x.size(1), x.size(1)).index_put(
+        (first, second), torch.arange(len(first), device=x.device) + 1
+    )
+    upstream, distances = (F.pad(values, (1, 0))[:, pair + pair.T] for values in (upstream, distances))
+    return dispatch.cdist_backward(upstream.contiguous(), x.contiguous(), x.contiguous(), p, distances.contiguous())

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import batched, second_order
+from opmatrix.polyfills.calls import batched, forward_or_second_order, second_order
 from opmatrix.polyfills.cases import Values, try_forward, try_hvp, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, fold
 
 NONE, MEAN, SUM = range(3)
 
@@ -85,6 +85,8 @@ def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> Any:
     if x.numel() == 0:
         return NotImplemented
     x, target = torch.atleast_2d(x), torch.atleast_2d(target)
+    if not forward_or_second_order(x):  # the kernel is faster, and needs no memory for the pairs
+        return _reduced(torch.ops.aten.multilabel_margin_loss_forward(x, target, NONE)[0], reduction)
     listed = (target < 0).cumsum(1) == 0  # a row's labels end at its first -1
     labels = target * listed
     others = torch.zeros_like(labels).scatter_add(1, labels, listed.long()) == 0
@@ -92,6 +94,12 @@ def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> Any:
     chosen = torch.where(listed, x.gather(1, labels) - 1, torch.inf)
     hinge = (torch.where(others, x, -torch.inf)[:, None] - chosen[:, :, None]).relu()
     return _reduced(hinge.sum((1, 2)) / x.size(1), reduction)
+
+
+@margin_losses.batches("multilabel_margin_loss_forward", "multilabel_margin_loss_backward")
+def multilabel_kernel(operator: Any, *args: Any) -> Any:
+    x, _, reduction = args[:3] if len(args) == 3 else args[1:4]
+    return fold(operator, *args) if reduction == NONE and x.dim() == 3 else NotImplemented
 
 
 def _smoothing_case(values: Values) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import grad, jacrev
+from torch.func import grad, vjp
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import batched, differentiated, forward_mode, second_order
+from opmatrix.polyfills.calls import batched, differentiated, forward_mode, forward_or_second_order, second_order
 from opmatrix.polyfills.cases import Values, try_forward_twice, try_jvp, try_vmap
 from opmatrix.polyfills.rule import Rule
 
@@ -63,7 +63,10 @@ def group_norm_output(x: Tensor, groups: int, weight: Tensor | None, bias: Tenso
 
 
 def _moments_case(values: Values) -> None:
-    jacrev(lambda x: torch.native_group_norm(x, None, None, 1, 2, 3, 2, 1e-5)[1])(values(1, 2, 3))
+    (y, _, rstd), backward, *_ = vjp(
+        lambda x: torch.native_group_norm(x, None, None, 1, 2, 3, 2, 1e-5), values(1, 2, 3)
+    )
+    torch.vmap(lambda cotangent: backward((y, cotangent, rstd)))(values(2, 1, 2))
 
 
 group_moments = Rule("native_group_norm", _moments_case)
@@ -88,7 +91,7 @@ def _weight_case(values: Values) -> None:
 weight_norm = Rule("weight_norm", _weight_case)
 
 
-@weight_norm.replaces("_weight_norm")
+@weight_norm.replaces("_weight_norm", when=lambda *args: batched(*args) or forward_or_second_order(*args))
 def normalized_weight(v: Tensor, g: Tensor, dim: int) -> Any:
     if v.is_complex() or v.dim() == 0:
         return NotImplemented
