@@ -83,7 +83,7 @@ def _line(root: RootCause, since: str) -> Text:
     trigger = f", {describe_trigger(example.failure.trigger)}" if example.failure.trigger else ""
     return (
         *code_list(operators, _OPERATORS_OF_A_CAUSE),
-        f": {example.transform}{trigger}",
+        f": {example.transform}{trigger}" + " (dtype only)" * root.only_dtype,
         f" (since {since})" * bool(since),
     )
 

@@ -44,6 +44,11 @@ class RootCause(NamedTuple):
         return triggers if all(triggers) else ()
 
     @property
+    def only_dtype(self) -> bool:
+        """Whether what was expected is a dtype in each case, and not a number or a shape."""
+        return all(found.failure.expected.startswith("torch.") for found in self.occurrences)
+
+    @property
     def example(self) -> Occurrence:
         """An ordinary call if there is one, under the simplest transform, of the first operator."""
         return min(self.occurrences, key=lambda found: (bool(found.failure.trigger), complexity(found.transform)))
@@ -83,9 +88,9 @@ def known_issues(matrix: Matrix) -> list[RootCause]:
 
 
 def group_by_root(occurrences: Iterable[Occurrence]) -> list[RootCause]:
-    """Worst cause first, and otherwise in the order given."""
+    """Worst cause first, wrong numbers before wrong dtypes, and otherwise in the order given."""
     groups: dict[tuple[Cause, str], list[Occurrence]] = {}
     for found in occurrences:
         groups.setdefault(found.key, []).append(found)
     roots = [RootCause(cause, name, tuple(group)) for (cause, name), group in groups.items()]
-    return sorted(roots, key=lambda root: FAILURES_WORST_FIRST.index(root.cause))
+    return sorted(roots, key=lambda root: (FAILURES_WORST_FIRST.index(root.cause), root.only_dtype))

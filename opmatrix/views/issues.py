@@ -5,43 +5,37 @@ from collections.abc import Sequence
 from opmatrix.analysis.roots import RootCause
 from opmatrix.model.triggers import describe_trigger
 from opmatrix.system.text import first_few
-from opmatrix.views.page import Code, Column, Table
+from opmatrix.views.page import Code, Column, Table, Text
 from opmatrix.views.wording import code_list, without_implied
 
-_OPERATORS_IN_BRIEF = 2
-_TRANSFORMS_IN_BRIEF = 3
+_OPERATORS_IN_BRIEF = 3
+_TRANSFORMS_IN_FULL = 4
 
 
-def describe_triggers(root: RootCause, most: int) -> str:
-    return first_few(list(map(describe_trigger, root.triggers)), most) or "ordinary calls"
+def _triggers(root: RootCause) -> list[str]:
+    return list(map(describe_trigger, root.triggers)) or ["ordinary calls"]
 
 
-def describe_example(root: RootCause) -> tuple[str | Code, ...]:
-    """The call that shows a root cause best, and what happens."""
+def _example(root: RootCause) -> Text:
     failure = root.example.failure
-    return (Code(failure.call), f": {failure.message}") if failure.call else (failure.message,)
+    return (Code(failure.call), f": {failure.message}") if failure.call else failure.message
 
 
 def brief_table(roots: Sequence[RootCause]) -> Table:
-    rows = [
-        [
-            code_list(root.operators, _OPERATORS_IN_BRIEF),
-            first_few(without_implied(root.transforms), _TRANSFORMS_IN_BRIEF),
-            describe_triggers(root, 1),
-        ]
-        for root in roots
-    ]
-    return Table(["Operators", "Under", "With"], rows)
+    """Wrong results, each with the simplest transform and one input that show it."""
+
+    def row(root: RootCause) -> list[Text]:
+        example = root.example
+        trigger = f", with {describe_trigger(example.failure.trigger)}" if example.failure.trigger else ""
+        operators = code_list(root.operators, _OPERATORS_IN_BRIEF)
+        return [example.transform, "dtype" if root.only_dtype else "result", (*operators, trigger)]
+
+    return Table(["Under", "Wrong", "In"], list(map(row, roots)))
 
 
 def full_table(roots: Sequence[RootCause], note: str = "") -> Table:
-    rows = [
-        [
-            code_list(root.operators),
-            ", ".join(without_implied(root.transforms)),
-            describe_triggers(root, len(root.triggers)),
-            describe_example(root),
-        ]
-        for root in roots
-    ]
-    return Table(["Operators", "Under", "With", Column("Example", "detail")], rows, note)
+    def row(root: RootCause) -> list[Text]:
+        transforms = first_few(without_implied(root.transforms), _TRANSFORMS_IN_FULL)
+        return [code_list(root.operators), transforms, "; ".join(_triggers(root)), _example(root)]
+
+    return Table(["Operators", "Under", "With", Column("Example", "detail")], list(map(row, roots)), note)

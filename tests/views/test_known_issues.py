@@ -18,7 +18,7 @@ from opmatrix.views.layout import page_text
 from opmatrix.views.summary import summary_page
 from tests.builders import at_edges, failed, issue, passed, write_snapshot
 
-PROMOTED = issue(trigger="zero_dim", root="promotion")
+PROMOTED = issue(trigger="zero_dim", root="promotion", expected="torch.float32")
 CELLS = {
     "add": {"jvp": at_edges(PROMOTED)},
     "mul": {"jvp": at_edges(PROMOTED, issue("raises", "sparse"))},
@@ -38,7 +38,7 @@ def show(cli, tmp_path, monkeypatch):
 
 def test_the_summary_has_a_row_for_each_cause_also_from_other_columns(show):
     text = " ".join(show("summary").split())
-    assert "Silently wrong results Operators Under With add, mul jvp a 0-d tensor det jvpjvp ordinary calls" in text
+    assert "Silently wrong results Under Wrong In jvpjvp result det jvp dtype add, mul, with a 0-d tensor" in text
     assert text.index("Silently wrong") < text.index("No or Unknown")
     assert "fail at edge inputs, which opmatrix report lists: mul." in text
     assert "though the true derivative is not zero: bessel." in text
@@ -76,7 +76,7 @@ def test_json_and_csv(show):
     assert (cell["support"], cell["by_design"], cell["edges"]) == ("yes", False, True)
     detail = "torch.op(float32[3]): differs by 1"
     assert cell["issues"] == [{"cause": "wrong_result", "trigger": "a 0-d tensor", "detail": detail}]
-    assert [root["operators"] for root in report["known_issues"]] == [["add", "mul"], ["det"], ["mul"]]
+    assert [root["operators"] for root in report["known_issues"]] == [["det"], ["add", "mul"], ["mul"]]
     lines = list(csv.DictReader(show("report", "--format", "csv").splitlines()))
     assert lines[1]["issues"] == "wrong_result: a 0-d tensor; raises: a sparse input"
 

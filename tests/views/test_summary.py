@@ -35,8 +35,8 @@ with forward AD, Yes under jvp                      4
 with forward AD, Yes or Unknown (coverage)          4
 
 Silently wrong results
-Operators   Under  With
-index_fill  vmap   ordinary calls
+Under  Wrong   In
+vmap   result  index_fill
 
 Operators that are No or Unknown, most used first
 Operator    Usage  Verdict
@@ -85,9 +85,9 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then 
 
 ### Silently wrong results
 
-| Operators | Under | With |
+| Under | Wrong | In |
 | --- | --- | --- |
-| `index_fill` | vmap | ordinary calls |
+| vmap | result | `index_fill` |
 
 ### Operators that are No or Unknown, most used first
 
