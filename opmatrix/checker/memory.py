@@ -1,6 +1,8 @@
 """Whether a check will fit in memory, and what to say when it does not."""
 
 import contextlib
+import ctypes
+import gc
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,6 +31,13 @@ def explaining_out_of_memory(stage: str) -> Iterator[None]:
     except OutOfMemory as error:
         detail = brief(error.__cause__ or error, 200)
         raise OpmatrixError(f"out of memory {stage}, so there is no verdict ({detail}). {_ADVICE}") from error
+
+
+def release_memory() -> None:
+    """Between transforms, since each frees blocks of other sizes than the next one needs, and glibc keeps them."""
+    gc.collect(1)
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _number(file: str, pattern: str) -> int:

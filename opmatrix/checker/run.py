@@ -1,7 +1,6 @@
 """`opmatrix.check`."""
 
 import contextlib
-import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -17,7 +16,7 @@ from opmatrix.checker.findings import OUTCOMES_BEST_FIRST, CheckReport, Fix, Out
 from opmatrix.checker.fixes import find_fixes
 from opmatrix.checker.invocation import RANDOMNESS, Plan
 from opmatrix.checker.limits import MAX_JACOBIAN, parse_names
-from opmatrix.checker.memory import explaining_out_of_memory
+from opmatrix.checker.memory import explaining_out_of_memory, release_memory
 from opmatrix.checker.patching import patched
 from opmatrix.checker.places import ModelExit
 from opmatrix.checker.selection import batch_dims
@@ -128,7 +127,7 @@ def _stage(text: str) -> Iterator[None]:
     on_stage.get()(text)
     with explaining_out_of_memory(text):
         yield
-    gc.collect(1)  # a reference cycle can hold copies of the model
+    release_memory()
 
 
 def report_on(checked: CheckedModel, setup: Setup, options: CheckOptions, fixes: bool, may_guess: bool) -> CheckReport:
