@@ -262,6 +262,11 @@ def _is_lost_in_rounding(trial: Trial) -> bool:
     coarse = trial.against(attempt(differences.with_step, _COARSE_STEP))
     if coarse.reference_is_finite and not doubts.explains(coarse.error, miss):
         return True  # the function computes in fewer bits than its dtype has
+    is_flat = not any(flat(slope).any() for slope in differences.central or ())
+    if is_flat and all_finite(trial.outputs) and doubts.looks_half_precision(trial.inner.outputs):
+        wide_step = trial.against(attempt(differences.with_step, 0.5))
+        if wide_step.error < 1:  # 16 bits cannot show a smaller step at all
+            return True
     # Scaling keeps zeros, ties and singular matrices, and changes a result that is cancellation alone.
     factor = 1 + trial.tolerance.rounding / 1000
     outputs = attempt(trial.problem.call, [x * factor if is_inexact(x) else x for x in trial.problem.inputs])

@@ -118,7 +118,7 @@ class Judge:
         if not any(output.numel() for output in result.outputs):
             return inconclusive(Reason.EMPTY)
         first, *others = step.members or (None,)
-        if first and others and problem.has_values and all(all(map(identical, first.inputs, o.inputs)) for o in others):
+        if first and problem.has_values and all(all(map(identical, first.inputs, o.inputs)) for o in others):
             return inconclusive(Reason.ALIKE)
         return judgement
 
