@@ -14,12 +14,13 @@ from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive,
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.precision import is_inexact, widen
 from opmatrix.engine.problem import Problem, Result, Tensors, merged
-from opmatrix.engine.references import STEPS, Differences, by_autograd
+from opmatrix.engine.references import STEPS, Differences, by_autograd, central_in_place
 from opmatrix.engine.spelling import spell_tuple
 from opmatrix.engine.steps import spell_call
 from opmatrix.engine.trial import Trial, parts_of
 from opmatrix.model.reasons import Reason, Reference
 
+_LARGE = 1_000_000
 _COARSE_STEP = 2e-2
 
 
@@ -73,9 +74,7 @@ def _judge_values(narrow: Trial, result: Result, runner: Runner) -> Judgement:
             if (direct := judge_directly(unscripted, result, _AUTOGRAD, runner)).status is Status.WRONG:
                 return direct
         vars(narrow).pop("autograd")  # as large as the model
-    inner = narrow.inner.in_double() or narrow.inner
-    step = STEPS[tolerance_for(*inner.inputs, *inner.plain.outputs)][0]
-    if is_plainly_equal(narrow.against(Differences(inner, narrow.wrt, narrow.tangents, step).central), runner):
+    if is_plainly_equal(narrow.against(_first_differences(narrow)), runner):
         purpose = "" if agreed or runner.search or narrow.autograd is None else _overridden_by(narrow)
         return passed(*agreed, Reference.DIFFERENCES, reason=Reason.MODES_DIFFER if purpose else None, detail=purpose)
     wide = _in_double(narrow, runner)
@@ -86,6 +85,15 @@ def _judge_values(narrow: Trial, result: Result, runner: Runner) -> Judgement:
     if wide is narrow or judgement.status is not Status.PASSED or judgement.reason is Reason.UNSTEADY:
         return judgement
     return _against_double(narrow, wide) or judgement
+
+
+def _first_differences(narrow: Trial) -> Tensors | None:
+    inner = narrow.inner.in_double() or narrow.inner
+    step = STEPS[tolerance_for(*inner.inputs, *inner.plain.outputs)][0]
+    pairs = [(narrow.inner.inputs[index], inner.inputs[index]) for index in narrow.wrt]
+    if sum(wide.numel() for _, wide in pairs) > _LARGE and all(own.dtype != wide.dtype for own, wide in pairs):
+        return attempt(central_in_place, narrow.inner, inner, narrow.wrt, narrow.tangents, step)
+    return Differences(inner, narrow.wrt, narrow.tangents, step).central
 
 
 def _autograd_stops_short(trial: Trial) -> bool:

@@ -33,7 +33,8 @@ def directions(like: Sequence[Tensor], seed: int = 0) -> tuple[Tensor, ...]:
             return drawn
         if tensor.is_mkldnn:
             return drawn.to_mkldnn()
-        return (drawn * (tensor.to_dense() != 0)).to_sparse(layout=tensor.layout)
+        blocks = tensor.values().shape[-2:] if tensor.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+        return (drawn * (tensor.to_dense() != 0)).to_sparse(layout=tensor.layout, blocksize=blocks)
 
     return tuple(direction(index, tensor) for index, tensor in enumerate(like))
 

@@ -68,6 +68,22 @@ class Differences:
         return attempt(estimate) if self.central is not None and all_finite(self.central) else None
 
 
+def central_in_place(narrow: Problem, wide: Problem, wrt: Sequence[int], tangents: Tensors, step: float) -> Tensors:
+    """`Differences.central` with half the memory, for a large problem whose `wide` inputs are its own copies."""
+
+    def at(signed: float) -> list[Tensor]:
+        try:
+            for index, tangent in zip(wrt, tangents, strict=True):
+                wide.inputs[index].add_(tangent, alpha=signed)
+            return list(inexact(wide.call(wide.inputs)))
+        finally:
+            for index in wrt:
+                wide.inputs[index].copy_(narrow.inputs[index])
+
+    ahead, behind = at(step), at(-step)
+    return tuple((ahead.pop(0) - behind.pop(0)) / (2 * step) for _ in range(len(ahead)))
+
+
 def _keeping_symmetry(tangent: Tensor, share: Tensor) -> Tensor:
     return (share + share.mT) / 2 if tangent.dim() >= 2 and tangent.shape[-1] == tangent.shape[-2] else share
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from opmatrix.engine.compare import all_finite
 from opmatrix.engine.directions import tangents_at
+from opmatrix.engine.doubts import has_repeated_indices
 from opmatrix.engine.observe import OutOfMemory, attempt
 from opmatrix.engine.problem import merged
 from opmatrix.internals.kernels import record_kernels
 from opmatrix.model.causes import Cause
 from opmatrix.model.reasons import Reason, Reference
-from opmatrix.model.transforms import transform_named
+from opmatrix.model.transforms import Step, transform_named
 from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe import edges
 from opmatrix.probe.failures import Found, size_of
@@ -203,6 +204,10 @@ def _own_faults(edge: EdgeRun, steps: Steps) -> list[Fault]:
     faults = [fault for fault in edge.run.outcome(steps).failures if fault.steps == steps]
     if edge.trigger == "wide_range":
         faults = [fault for fault in faults if not _is_saturation(fault)]
+    if Step.VJP in steps and has_repeated_indices(edge.run.sample.first) > has_repeated_indices(
+        edge.original.sample.first
+    ):
+        faults = [fault for fault in faults if not fault.mismatch]  # resizing has made two writes meet
     if any(fault.cause is Cause.RAISES for fault in faults) and not _errors_count(edge, steps):
         return [fault for fault in faults if fault.cause is not Cause.RAISES]
     return faults
