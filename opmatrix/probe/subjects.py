@@ -53,7 +53,7 @@ class Subjects:
         if is_form(row):
             if subject := form_subject(row, self.device):
                 tested = next(self._of_opinfos(subject.row), None)
-                yield replace(subject, in_domain=tested and tested.in_domain)
+                yield replace(subject, in_domain=tested.in_domain if tested else None)
             return
         subjects = [*self._of_opinfos(row), *self._of_module(row)]
         if subjects and subjects[0].dtype in FLOATING_DTYPES:
