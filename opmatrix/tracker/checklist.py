@@ -71,6 +71,15 @@ class Checklists:
         parts += [[memory.comment(folded=shown < len(self.foldable))], self._under(BOTTOM), [end_marker(self._name)]]
         return "\n\n".join("\n".join(part) for part in parts if part)
 
+    def shorten_issues_beyond(self, room: int) -> None:
+        """Wrong results are never folded, so the known ones lose their details before they crowd out the checklists."""
+        issues = sorted((key for key in self._pinned if key.transform == KNOWN_ISSUES), key=self._items.order)
+        excess = sum(len(self._item(key, False)[0]) for key in issues) - room
+        while excess > 0 and issues:
+            key = issues.pop()
+            excess -= len(self._item(key, False)[0]) - len(self._item(key, True)[0])
+            self._lines[key, False] = self._item(key, True)
+
     def rows_within(self, room: int) -> int:
         """How many foldable rows would fill `room` characters by themselves. The rest need never be worded."""
         lengths = accumulate(len(self._item(key, False)[0]) for key in self.foldable)

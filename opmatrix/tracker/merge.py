@@ -112,9 +112,10 @@ class Merger:
         # Blocks that want more room share it evenly. Otherwise the first would keep it all.
         rivals = [block for block in parsed.blocks.values() if block.name != self.name and _wants_room(block)]
         room = min(room, (room + sum(_size(block.inside) for block in rivals)) // (len(rivals) + 1))
-        at_most = checklists.rows_within(room)
-        if at_most == everything and _size(checklists.text(everything)) <= room:
+        if checklists.rows_within(room) == everything and _size(checklists.text(everything)) <= room:
             return everything, False
+        checklists.shorten_issues_beyond(room // 3)
+        at_most = checklists.rows_within(room) + 1
         shown = max(bisect_right(range(at_most), room, key=lambda count: _size(checklists.text(count))) - 1, 0)
         terse = _size(outside) + _size(checklists.text(shown)) > self._limit
         if (length := len(unix_lines(outside)) + len(checklists.text(shown, terse=terse))) > self._limit:

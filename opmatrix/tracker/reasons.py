@@ -21,8 +21,8 @@ def names(values: Sequence[str], most: int = _NAMES_IN_A_LIST) -> str:
     return first_few(values, most, code_span)
 
 
-def triggers(codes: Iterable[str]) -> str:
-    return markdown_text(first_few([describe_trigger(code) for code in codes], 3))
+def triggers(codes: Iterable[str], most: int = 3) -> str:
+    return markdown_text(first_few([describe_trigger(code) for code in codes], most))
 
 
 def cell_reason(cell: Cell, *, terse: bool = False) -> str:
@@ -46,14 +46,14 @@ def cell_reason(cell: Cell, *, terse: bool = False) -> str:
 def issue_reason(root: RootCause, *, terse: bool = False) -> str:
     """What follows the name of the example's operator."""
     example = root.example
-    when = f" with {triggers(root.triggers)}" if root.triggers else ""
+    when = f" with {triggers(root.triggers, 1 if terse else 3)}" if root.triggers else ""
     text = f"{_cause(root.cause)} under {names(without_implied(root.transforms), 1 if terse else 3)}{when}"
     if not terse:
         failure = example.failure
         detail = f"{failure.call}: {failure.message}" if root.cause is Cause.WRONG_RESULT else failure.message
         text += f": {code_span(_shorten(detail))}"
     others = [operator for operator in root.operators if operator != example.operator]
-    return text + (f"; also in {names(others)}" if others else "")
+    return text + (f"; also in {names(others, 1 if terse else _NAMES_IN_A_LIST)}" if others else "")
 
 
 def _cause(cause: Cause) -> str:

@@ -119,6 +119,13 @@ def test_wrong_results_come_first_and_are_never_folded():
     assert "**wrong result**" in item(body, "edge")
 
 
+def test_many_wrong_known_issues_leave_room_for_the_checklists():
+    cells = {f"operator{number}": (NO, with_issues(("wrong_result", "zero", f"root {number}"))) for number in range(60)}
+    body = merge("", cells, ("vmap", "jvp"), limit=13_000)
+    assert body.count("**wrong result**") == 60
+    assert (body.count("RuntimeError") > 10, body.count("off by 1") < 60) == (True, True)
+
+
 def test_one_root_cause_is_one_known_issue_and_keeps_its_notes():
     cells = {"mm": with_issues(SPARSE), "prod": with_issues(ZERO, SPARSE), "cumprod": (YES, with_issues(ZERO))}
     transforms = ("jvpvjp", "jvp")
