@@ -42,7 +42,7 @@ function cellSections(cell, look, all) {
     section(
       "What happens",
       look.source === "exemption" && ran && paragraph(`When it runs, it ${describeCause(cell.measured[1])}.`),
-      ...(cell.failure ? failureParts(cell.failure) : [paragraph(cell.detail)]),
+      ...(cell.failure ? failureParts(cell.failure) : [paragraph(look.cause === "passed" ? `It works. ${cell.detail}` : cell.detail)]),
       advice?.[0] && element("p", {}, ...withCode(advice[0])),
       look.byDesign && cell.exemption && paragraph(`By design: ${cell.exemption[2]}`),
       nameList("Kernels:", cell.kernels),

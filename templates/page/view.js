@@ -57,8 +57,8 @@ function ordering(scores) {
   if (key === "usage") return (operator) => operator.index;
   if (key === "gaps") return (operator) => -operator.cells.filter(STATUSES.no).length;
   if (transform) return (operator) => operator.cells[transform.column].rank;
-  // By usage, but the best match for the search comes first.
-  return (operator) => scores.get(operator);
+  // By usage, but the best match for the search comes first, and a row with answers before a like one without.
+  return (operator) => scores.get(operator) + (scores.get(operator) && operator.cells.every(STATUSES.unknown) ? 1.5 : 0);
 }
 
 function visibleOperators() {
