@@ -31,7 +31,7 @@ def baseline_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return read(update(function))
 
 
-class _Line(NamedTuple):
+class _BaselineLine(NamedTuple):
     text: str
     key: FindingKey | None
     """None for comments and for other gates' lines."""
@@ -48,16 +48,16 @@ class Baseline:
         text = read_text(path, "baseline", _SIZE_LIMIT) if path and path.exists() else _HEADER
         self._lines = [self._parse(line, number) for number, line in enumerate(text.splitlines(), 1)]
 
-    def _parse(self, line: str, number: int) -> _Line:
+    def _parse(self, line: str, number: int) -> _BaselineLine:
         if not (content := _COMMENT.sub("", line).strip()):
-            return _Line(line, None)
+            return _BaselineLine(line, None)
         gate, *key = map(one_line, content.split("|", 2))
         if gate not in _GATES or len(key) != 2 or not all(key):
             raise OpmatrixError(
                 f"{self._path}:{number}: not a line of a baseline. "
                 f"Write `gate | operator | finding`, where the gate is one of {', '.join(_GATES)}."
             )
-        return _Line(line, (key[0], key[1]) if gate == self._gate else None)
+        return _BaselineLine(line, (key[0], key[1]) if gate == self._gate else None)
 
     def accept(
         self,

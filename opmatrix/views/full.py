@@ -39,7 +39,7 @@ _NOTE_MEANINGS = {
 }
 
 
-class Reason(NamedTuple):
+class ReasonView(NamedTuple):
     transforms: str
     verdict: str
     detail: str
@@ -60,7 +60,7 @@ class OperatorView(NamedTuple):
     has_opinfo: bool
     cells: dict[str, CellDocument]
     labels: dict[str, str]
-    reasons: list[Reason]
+    reasons: list[ReasonView]
 
 
 def report_markdown(matrix: Matrix, template: Path | None = None) -> str:
@@ -130,7 +130,7 @@ def _view(row: Row, share: float) -> OperatorView:
         transform: describe_verdict(cell.verdict) + ("; disputed" if cell.disagrees else "")
         for transform, cell in row.cells.items()
     }
-    groups: dict[Reason, list[str]] = {}
+    groups: dict[ReasonView, list[str]] = {}
     for transform, cell in row.cells.items():
         if reason := _reason(cell):
             groups.setdefault(reason, []).append(transform)
@@ -138,14 +138,14 @@ def _view(row: Row, share: float) -> OperatorView:
     return OperatorView(row.name, row.usage, share, row.has_opinfo, cells, labels, reasons)
 
 
-def _reason(cell: Cell) -> Reason | None:
+def _reason(cell: Cell) -> ReasonView | None:
     verdict = cell.verdict
     exempted = verdict.source is Source.EXEMPTION or verdict.by_design
     if verdict.support and not (exempted or verdict.conditions or verdict.drops_derivative or cell.disagrees):
         return None
     link = cell.exemption.link if exempted and cell.exemption else ""
     disagreement = describe_disagreement(cell)
-    return Reason(
+    return ReasonView(
         "",
         describe_verdict(verdict),
         verdict.detail,
