@@ -17,9 +17,13 @@ ROOT = Path(__file__).parents[2]
 def counts(path, level="api", phase="forward", label=None):
     """Calls by name, without the metadata."""
     found = Counter()
-    for each in read_usage([path]).calls:
-        if (each.level, each.phase) == (level, phase) and label in (None, each.label) and not is_metadata(each.func):
-            found[each.func] += each.count
+    for calls in read_usage([path]).calls:
+        if (
+            (calls.level, calls.phase) == (level, phase)
+            and label in (None, calls.label)
+            and not is_metadata(calls.func)
+        ):
+            found[calls.func] += calls.count
     return dict(found)
 
 

@@ -11,9 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 import opmatrix
 from opmatrix.engine.nested import tensors_in
+from opmatrix.model.forms import parse_form, shipped_forms
+from opmatrix.model.snapshot import shipped_releases
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
 from opmatrix.rankings.shipped import load_models_ranking
+from opmatrix.tracer.database import read_usage
 from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.modes import name_of
 from tests.cases import models
@@ -74,15 +77,31 @@ def test_methods_dunders_and_in_place_calls_reach_their_opinfos(db):
 
 def test_no_operator_with_an_opinfo_is_taken_for_metadata():
     names = workspace().names
-    assert [row for row in names.rows if names.opinfos(row) and is_metadata(row)] == []
+    assert [row for row in names.rows if names.has_opinfo(row) and is_metadata(row)] == []
 
 
 def test_the_shipped_ranking_is_broad_and_current():
     shipped = load_models_ranking().architectures
     assert len(shipped) >= 25
-    assert {each.field for each in shipped.values()} == {"text", "vision", "speech", "recurrent", "diffusion"}
+    assert {architecture.field for architecture in shipped.values()} == {
+        "text",
+        "vision",
+        "speech",
+        "recurrent",
+        "diffusion",
+    }
     top = workspace("models").ranking.top(30)
     assert {f"nn.functional.{name}" for name in ("gelu", "silu", "scaled_dot_product_attention")} <= set(top)
+
+
+@pytest.mark.parametrize("release", shipped_releases())
+@pytest.mark.parametrize("polyfill", [False, True])
+def test_each_release_ships_the_verdicts_of_the_models_calls(release, polyfill):
+    matrix = Workspace(Settings(usage=("models",), top="500", snapshot=(release,), polyfill=polyfill)).matrix()
+    assert max(tally.usage_by_operator for tally in matrix.summary().values()) <= 0.05
+    (indexing,) = (row for row in matrix.rows if row.name == "__getitem__")
+    assert not indexing.cells["vmap"].verdict.support
+    assert all(group.cell.verdict.support for group in indexing.calls("vmap"))
 
 
 @pytest.mark.parametrize("name", ["llama", "gru"])
@@ -92,3 +111,7 @@ def test_the_shipped_ranking_is_what_its_command_measures(db, name):
     if any(version(library) != shipped.versions[library] for library in ("torch", "transformers")):
         pytest.skip(f"it was measured with {shipped.versions}")
     assert architectures.measure(recipes[name], db) == shipped.architectures[name]
+    traced = {calls.signature: calls.count for calls in read_usage([db], forms=True).forms}
+    assert traced == {
+        parse_form(form.key).signature: form.calls[name] for form in shipped_forms() if name in form.calls
+    }

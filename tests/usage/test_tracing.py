@@ -39,7 +39,7 @@ def test_counts_both_levels_with_forward_and_backward_apart(db):
 def test_levels(db, level, expected):
     with opmatrix.trace(db, level=level):
         torch.ones(1)
-    assert {each.level for each in read_usage([db]).calls} == expected
+    assert {calls.level for calls in read_usage([db]).calls} == expected
 
 
 def test_names_that_resolve_name_gets_wrong(db):
@@ -231,7 +231,9 @@ def test_shapes_without_grad_mode_or_strides(db):
     leaf, sparse = torch.ones(2, requires_grad=True), torch.eye(2).to_sparse()
     with opmatrix.trace(db, shapes=True, level="api"), torch.no_grad():
         leaf.exp(), sparse.neg()
-    described = {callee.func: each.describe() for (callee, _), each in read_usage([db], profiles=True).profiles.items()}
+    described = {
+        callee.func: profile.describe() for (callee, _), profile in read_usage([db], profiles=True).profiles.items()
+    }
     assert described == {"torch.Tensor.exp": "float32[2] cpu", "torch.Tensor.neg": "float32[...] cpu"}
 
 
