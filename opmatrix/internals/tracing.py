@@ -178,14 +178,14 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class KernelCall(NamedTuple):
+class ProfiledCall(NamedTuple):
     name: str
     backward: bool
     within: str
 
 
 @contextmanager
-def kernel_calls(found: Callable[[KernelCall], None]) -> Iterator[None]:
+def kernel_calls(found: Callable[[ProfiledCall], None]) -> Iterator[None]:
     """Profile this thread, then report every operator that ran, those called by other operators included."""
     feature = "tracing at the level `kernels`"
     if require("torch._C._autograd._profiler_enabled", feature)():
@@ -208,7 +208,7 @@ def kernel_calls(found: Callable[[KernelCall], None]) -> Iterator[None]:
             event, backward, within = waiting.pop()
             if _is_operator(event.name):
                 name = f"{event.name}.{event.overload_name}" if event.overload_name else event.name
-                found(KernelCall(name, backward, within))
+                found(ProfiledCall(name, backward, within))
                 within = name
             backward = backward or event.name.startswith("autograd::engine::evaluate_function")
             waiting += [(child, backward, within) for child in event.children]

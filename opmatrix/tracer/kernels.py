@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-from opmatrix.internals.tracing import KernelCall, graph_task, kernel_calls
+from opmatrix.internals.tracing import ProfiledCall, graph_task, kernel_calls
 from opmatrix.tracer.counter import CallCounter
 from opmatrix.tracer.database import Callee
 from opmatrix.tracer.saving import SECONDS_BETWEEN_SAVES
@@ -61,7 +61,7 @@ class KernelProfiler:
         self._calls, self._due = 0, time.monotonic() + SECONDS_BETWEEN_SAVES
         self._running.enter_context(kernel_calls(self._count))
 
-    def _count(self, call: KernelCall) -> None:
+    def _count(self, call: ProfiledCall) -> None:
         self._counter.add(Callee("aten", call.name, "backward" if call.backward else "forward"), call.within)
 
 
