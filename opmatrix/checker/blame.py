@@ -23,7 +23,7 @@ from opmatrix.model.names import aten_base_name
 from opmatrix.model.reasons import Reason
 
 _LARGE = 1_000_000
-"""Elements. After a run that only fell back, calls with more are replayed only where a warning points."""
+"""Elements. A call with more is replayed only where an error, a warning or a wrong result asks for it."""
 _MOST_COMPILED = 12
 
 
@@ -182,13 +182,15 @@ class Blame:
         """The calls that are wrong by themselves. Unless the `whole` result is wrong, one of each kind is tried."""
         if only_custom and not any(map(_is_custom, dict(self.recording.steps))):
             return []
-        runs = [Recorder(self._checked, bool(whole)).record(self._invocation, index).steps for index in self._samples()]
+        samples = self._samples() if whole else self._samples()[:2]
+        runs = [Recorder(self._checked, bool(whole)).record(self._invocation, index).steps for index in samples]
         self._invocation.reset()
         found, kinks, judged = [], [], {}
         for same_step in zip(*runs, strict=False):
             call, site = same_step[0]
             touched = self._plan.batching or call.inner_steps or followed(call, self._plan)
-            if not call.tensors or call.stands_in or not touched or (only_custom and not _is_custom(call)):
+            worth_it = whole or _is_custom(call) or (not only_custom and _size(call) <= _LARGE)
+            if not call.tensors or call.stands_in or not touched or not worth_it:
                 continue
             if call not in judged:
                 judged[call] = judge_call([same for same, _ in same_step], self._plan.eager(), self._randomness)

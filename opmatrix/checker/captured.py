@@ -8,11 +8,11 @@ import torch
 from opmatrix.checker.checked import CheckedModel, Setup
 from opmatrix.checker.checking import CheckOptions
 from opmatrix.checker.findings import CheckReport
-from opmatrix.checker.invocation import RANDOMNESS, Invocation, Plan, PlannedStep
+from opmatrix.checker.invocation import RANDOMNESS, Plan, PlannedStep, sample_of
 from opmatrix.checker.limits import MAX_JACOBIAN
 from opmatrix.checker.run import report_on, saved_state
 from opmatrix.checker.selection import batch_dims
-from opmatrix.engine.nested import tensors_in, with_tensors
+from opmatrix.engine.nested import substituted, tensors_in, with_tensors
 from opmatrix.model.transforms import Step
 
 
@@ -70,9 +70,8 @@ def _levels(checked: CheckedModel, vmaps: list[CapturedStep]) -> list[Any]:
     args, kwargs = checked.arguments
     levels: list[Any] = []
     for step in vmaps:
-        sample = Invocation(list, checked.inputs, levels=levels).sample()
-        inner = dict(zip(map(id, checked.inputs), sample, strict=True))
+        sample = sample_of(checked.inputs, levels)
         given = step.in_dims if isinstance(step.in_dims, tuple | list) else [step.in_dims] * len(args)
-        in_dims = {**dict(enumerate(given)), **{key: None for key in kwargs if tensors_in(kwargs[key])}}
-        levels.append(batch_dims(in_dims, [(path, inner[id(held)]) for path, held in checked.named_inputs], sample)[0])
+        in_dims = {**dict(enumerate(given)), **dict.fromkeys(kwargs)}
+        levels.append(batch_dims(in_dims, substituted(checked.by_name, checked.inputs, sample), sample)[0])
     return levels

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opmatrix.checker.invocation import Dims, Invocation, Plan, flat_outputs
+from opmatrix.checker.invocation import Dims, Invocation, Plan, batch_sizes, flat_outputs, sample_of
 from opmatrix.checker.memory import require_room, size_of
 from opmatrix.checker.places import Places, enter
-from opmatrix.checker.selection import KINDS, argument_names, matching
+from opmatrix.checker.selection import KINDS, arguments_by_name, matching, tensor_paths
 from opmatrix.checker.state import SavedState, reachable
 from opmatrix.engine.directions import directions
 from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in
@@ -107,7 +107,7 @@ class CheckedModel:
             if isinstance(value, nn.Module):
                 self.places.adopt(value, "" if value is target else name or type(value).__name__)
         self.name: str = getattr(target, "__name__", None) or type(target).__name__
-        self.named_inputs = argument_names(target, *self.arguments)
+        self.by_name = arguments_by_name(target, *self.arguments)
         self.loss: Callable[[Any], Tensor] | None = None
         self.wrt: Sequence[str] = ()
         self.levels: list[Dims] = [[None] * len(self.inputs)]
@@ -147,12 +147,12 @@ class CheckedModel:
     def differentiated(self) -> set[int]:
         """The ids of the tensors that `wrt` names. `parameters` are those that train, or all of a frozen model's."""
         named = [pair for name, root in self.places.roots.items() for pair in root.named_parameters(name, True, False)]
-        floating = [parameter for _, parameter in named if is_inexact(parameter)]
+        floating: list[Tensor] = [parameter for _, parameter in named if is_inexact(parameter)]
         parameters = [parameter for parameter in floating if parameter.requires_grad] or floating
-        inputs = list(filter(is_inexact, self.inputs))
-        kinds = dict(zip(KINDS, (parameters, inputs, parameters + inputs), strict=True))
+        inputs = [tensor for tensor in self.inputs if is_inexact(tensor)]
+        kinds: dict[str, list[Tensor]] = dict(zip(KINDS, (parameters, inputs, parameters + inputs), strict=True))
         chosen = (
-            kinds[word.lower()] if word.lower() in kinds else matching(word, self.named_inputs + named)
+            kinds[word.lower()] if word.lower() in kinds else matching(word, tensor_paths(self.by_name) + named)
             for word in self.wrt
         )
         return {id(tensor) for tensors in chosen for tensor in tensors}
@@ -183,12 +183,33 @@ class CheckedModel:
         """The inputs and their dimensions under so many vmaps. Those that have no dimension left get two batches."""
         inputs, levels = self.inputs, self.levels[:vmaps]
         if not vmaps and self.takes_one_sample:
-            inputs = Invocation(list, inputs, levels=self.levels[:1]).sample()
+            inputs = sample_of(inputs, self.levels[:1])
         while len(levels) < vmaps:
             pairs = list(zip(inputs, levels[0], strict=True))
             inputs = [tensor if dim is None else torch.stack([tensor, tensor.roll(1, dim)]) for tensor, dim in pairs]
             levels = [[None if dim is None else 0 for _, dim in pairs], *levels]
         return inputs, levels
+
+    def _batched(
+        self, steps: Sequence[Step], parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor], own_buffers: bool
+    ) -> tuple[list[Tensor], list[Dims]]:
+        """The parameters, buffers and inputs under these batching steps, and their dimensions for each."""
+        inputs, input_levels = self._inputs_for(steps.count(Step.VMAP))
+        sizes = batch_sizes(inputs, input_levels)
+        weights, state = ([tensor.detach() for tensor in group.values()] for group in (parameters, buffers))
+        levels: list[Dims] = []
+        for step in reversed(steps):
+            stacks = step is Step.ENSEMBLE
+            size, input_dims = (2, [None] * len(inputs)) if stacks else (sizes.pop(), input_levels.pop())
+            if stacks:
+                weights = [
+                    torch.stack([held, _other_model(held, seed)]) for seed, held in enumerate(weights, len(levels))
+                ]
+            if stacks or own_buffers:  # each member may write to its own copy
+                state = [buffer.expand(size, *buffer.shape) for buffer in state]
+            own = [0 if stacks else None] * len(weights) + [0 if stacks or own_buffers else None] * len(state)
+            levels.insert(0, [*own, *input_dims])
+        return [*weights, *state, *inputs], levels
 
     def invocation(self, setup: Setup, plan: Plan | None = None) -> Invocation:
         """Without a plan, the plain call."""
@@ -210,23 +231,9 @@ class CheckedModel:
         }
         originals = [*parameters.values(), *buffers.values(), *self.inputs]
         names, count = [*parameters, *buffers], len(parameters) + len(buffers)
-        inputs, input_levels = self._inputs_for(batching.count(Step.VMAP))
-        given_dims = input_levels[-1] if input_levels else self.levels[0] if self.takes_one_sample else None
-        sizes = Invocation(list, inputs, levels=input_levels).batch_sizes
-        weights, state = ([tensor.detach() for tensor in group.values()] for group in (parameters, buffers))
-        levels: list[Dims] = []
-        for step in reversed(batching):
-            if step is Step.ENSEMBLE:
-                weights = [
-                    torch.stack([held, _other_model(held, seed)]) for seed, held in enumerate(weights, len(levels))
-                ]
-                size, own, of_inputs = 2, [0] * len(weights), [None] * len(inputs)
-            else:
-                size, own, of_inputs = sizes.pop(), [None] * len(weights), input_levels.pop()
-            # Each member may write to its own copy of a buffer.
-            copies = step is Step.ENSEMBLE or bool(setup.passed_buffers)
-            state = [buffer.expand(size, *buffer.shape) for buffer in state] if copies else state
-            levels.insert(0, [*own, *[0 if copies else None] * len(state), *of_inputs])
+        tensors, levels = self._batched(batching, parameters, buffers, own_buffers=bool(setup.passed_buffers))
+        vmaps = [dims[count:] for step, dims in zip(batching, levels, strict=True) if step is Step.VMAP]
+        given_dims = vmaps[-1] if vmaps else self.levels[0] if self.takes_one_sample else None
         wrt = tuple(index for index, tensor in enumerate(originals) if id(tensor) in chosen)
         # Copies made inside a transform may be written to, as its own arguments may.
         copied = [index for index in range(len(parameters), len(originals)) if index not in wrt]
@@ -243,4 +250,4 @@ class CheckedModel:
             return _drained(output[0] if self.has_aux else output)
 
         written = frozenset(index for index in wrt if index >= count)
-        return Invocation(function, [*weights, *state, *inputs], wrt, levels, written, reset)
+        return Invocation(function, tensors, wrt, levels, written, reset)

@@ -112,7 +112,8 @@ class TransformChecker:
     def _result(self, plan: Plan, judged: bool) -> TransformResult:
         invocation, problem = self.problem(plan)
         compiles = Step.COMPILE in plan.steps
-        with counting_graph_breaks() if compiles else contextlib.nullcontext([]) as breaks:
+        with contextlib.ExitStack() as stack:
+            breaks = stack.enter_context(counting_graph_breaks()) if compiles else []
             real_run = self._real_run(invocation, problem)
             run, self._seconds[plan.name] = timed(lambda: watch(real_run, self.checked.places), invocation)
         options = (self.setup.randomness, self.options.backend)

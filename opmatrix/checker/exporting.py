@@ -88,14 +88,14 @@ def _frozen(value: Any, copies: dict[int, Any]) -> Any:
     tensors = distinct_tensors(value)
     for tensor in tensors:
         copies[id(tensor)] = tensor.detach().clone()
-    if any(attributes(each) for each in (*value[0], *value[1].values()) if not isinstance(each, Tensor)):
+    if any(attributes(arg) for arg in (*value[0], *value[1].values()) if not isinstance(arg, Tensor)):
         with contextlib.suppress(Exception):
             return copy.deepcopy(value, dict(copies))
-    return substituted(value, tensors, [copies[id(each)] for each in tensors])
+    return substituted(value, tensors, [copies[id(tensor)] for tensor in tensors])
 
 
 def _export_error(call: RecordedCall) -> Event | None:
-    holder = Holder(lambda *tensors: tensors_in(call.invoke([each.clone() for each in tensors])), {})
+    holder = Holder(lambda *tensors: tensors_in(call.invoke([tensor.clone() for tensor in tensors])), {})
     return None if observe(lambda: holder(*call.tensors)).error else _export(holder, call.tensors, {}, Places()).error
 
 
@@ -162,8 +162,12 @@ class Descent:
     def _alone(self, call: _ModuleCall, recording: CallRecording) -> list[_ModuleCall]:
         """Export one call. Only its tensors become inputs and outputs, so no type that holds them can be at fault."""
         held = distinct_tensors(call.arguments)
-        inputs = [each.clone() for each in held if id(each) not in call.constants]
-        known = {id(each): (each.tolist(), each.dtype, each.device) for each in held if id(each) in call.constants}
+        inputs = [tensor.clone() for tensor in held if id(tensor) not in call.constants]
+        known = {
+            id(tensor): (tensor.tolist(), tensor.dtype, tensor.device)
+            for tensor in held
+            if id(tensor) in call.constants
+        }
 
         def function(*tensors: Tensor) -> list[Tensor]:
             given = iter(tensors)
@@ -219,16 +223,21 @@ class Descent:
             self._cleared.update(range(outer.first_step, stop or 0))
             if alone:
                 self._events.append((error, failing[-1]))
-        lost = {id(each) for call in unreached for each in call.children}
+        lost = {id(child) for call in unreached for child in call.children}
         return [call for call in unreached if id(call) not in lost and call.first_step not in self._cleared]
 
     def _blocker(self, event: Event, call: _ModuleCall, recording: CallRecording, observed: bool) -> Blocker:
         site = event.trail.site if event.trail.site.where else self._checked.places.definition(call.module)
         operator = operator_at(event, recording)
-        same = (each for each, place in recording.steps if place == site and each.operator == operator)
+        same = (made for made, place in recording.steps if place == site and made.operator == operator)
         behind = next(same, None)
         return event.blocker(
-            self._checked.places, EXPORT, site, operator, observed, behind and kernel_behind(behind, event.cause)
+            self._checked.places,
+            EXPORT,
+            site,
+            operator,
+            observed,
+            kernel_behind(behind, event.cause) if behind else None,
         )
 
     def _replayed(self, recording: CallRecording, blamed: set[Any]) -> list[Blocker]:

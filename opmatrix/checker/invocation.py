@@ -74,6 +74,25 @@ def flat_outputs(output: Any) -> Tensors:
     return tuple(tensors_in(output))
 
 
+def sample_of(tensors: list[Tensor], levels: Sequence[Dims], index: int = 0) -> list[Tensor]:
+    for dims in levels:
+        pairs = zip(tensors, dims, strict=True)
+        tensors = [tensor if dim is None else tensor.select(dim, index % tensor.shape[dim]) for tensor, dim in pairs]
+    return tensors
+
+
+def _batches(tensors: list[Tensor], levels: Sequence[Dims]) -> list[dict[int, tuple[Tensor, int]]]:
+    found = []
+    for dims in levels:
+        found.append({index: (tensors[index], dim) for index, dim in enumerate(dims) if dim is not None})
+        tensors = sample_of(tensors, [dims])
+    return found
+
+
+def batch_sizes(tensors: list[Tensor], levels: Sequence[Dims]) -> list[int]:
+    return [tensor.shape[dim] for batch in _batches(tensors, levels) for tensor, dim in list(batch.values())[:1]]
+
+
 @dataclass(frozen=True, eq=False)
 class Invocation:
     function: Callable[[list[Tensor]], Any]
@@ -85,27 +104,12 @@ class Invocation:
     written: frozenset[int] = frozenset()
     reset: Callable[[], None] = lambda: None
 
-    def _member(self, tensors: Sequence[Tensor], dims: Dims, index: int) -> list[Tensor]:
-        pairs = zip(tensors, dims, strict=True)
-        return [tensor if dim is None else tensor.select(dim, index % tensor.shape[dim]) for tensor, dim in pairs]
-
     def sample(self, index: int = 0) -> list[Tensor]:
-        tensors = self.tensors
-        for dims in self.levels:
-            tensors = self._member(tensors, dims, index)
-        return tensors
-
-    @property
-    def batches(self) -> list[dict[int, tuple[Tensor, int]]]:
-        found, tensors = [], self.tensors
-        for dims in self.levels:
-            found.append({index: (tensors[index], dim) for index, dim in enumerate(dims) if dim is not None})
-            tensors = self._member(tensors, dims, 0)
-        return found
+        return sample_of(self.tensors, self.levels, index)
 
     @property
     def batch_sizes(self) -> list[int]:
-        return [tensor.shape[dim] for batch in self.batches for tensor, dim in list(batch.values())[:1]]
+        return batch_sizes(self.tensors, self.levels)
 
     @property
     def batched(self) -> set[int]:
@@ -129,7 +133,7 @@ class Invocation:
         self, plan: Plan, plain: Problem, randomness: str, backend: str = "", limit: int | None = None
     ) -> Problem:
         """`limit` is the most entries that a Jacobian may have."""
-        problem, batches = plain, self.batches
+        problem, batches = plain, _batches(self.tensors, self.levels)
         for step, own, chunk_size in reversed(plan.planned):
             batch = [batches.pop()] if step in BATCHING_STEPS else []
             problem = compose([step], problem, batch, max(own, randomness, key=RANDOMNESS.index), backend)

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import gc
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -49,7 +49,7 @@ def free_bytes(device: torch.device) -> int | None:
     if device.type in ("cuda", "xpu"):
         module = torch.get_device_module(device)
         return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
-    limits = (
+    limits: tuple[Callable[[], int], ...] = (
         lambda: 1024 * _number("/proc/meminfo", r"^MemAvailable:\s*(\d+)"),
         lambda: _number("/sys/fs/cgroup/memory.max", r"^\d+") - _number("/sys/fs/cgroup/memory.stat", r"^anon (\d+)"),
         lambda: (

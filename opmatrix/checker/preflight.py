@@ -10,7 +10,7 @@ from opmatrix.checker import remarks
 from opmatrix.checker.checked import CheckedModel, Setup
 from opmatrix.checker.checking import TransformChecker
 from opmatrix.checker.findings import ModelError
-from opmatrix.checker.invocation import Invocation, Plan
+from opmatrix.checker.invocation import Invocation, Plan, sample_of
 from opmatrix.checker.limits import OLDEST_TORCH
 from opmatrix.checker.memory import require_room, size_of
 from opmatrix.checker.places import frames_of
@@ -97,7 +97,7 @@ def _find_nested_batches(checked: CheckedModel, setup: Setup, vmaps: int) -> Non
     """Give each further vmap the next dimension, as torch does, as long as the function runs without it."""
     while len(checked.levels) < vmaps:
         dims = checked.levels[-1]
-        sample = Invocation(list, checked.inputs, levels=checked.levels).sample()
+        sample = sample_of(checked.inputs, checked.levels)
         sizes = {
             tuple(tensor.shape[dim : dim + 1]) for tensor, dim in zip(sample, dims, strict=True) if dim is not None
         }

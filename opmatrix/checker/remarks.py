@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from opmatrix.checker.calls import CallRecording, Origin
 from opmatrix.checker.checked import CheckedModel
-from opmatrix.checker.invocation import Invocation, flat_outputs
+from opmatrix.checker.invocation import Invocation, batch_sizes, flat_outputs
 from opmatrix.checker.places import live_frames, operator_name
 from opmatrix.engine.compare import all_finite, compare
 from opmatrix.engine.nested import attributes, tensors_in
@@ -51,7 +51,7 @@ class _FirstNotFinite(TorchFunctionMode):
         was_finite = _finite(tensors_in((args, kwargs)))
         result = func(*args, **(kwargs or {}))
         outputs = tensors_in(result)
-        where = outputs and self._places.site(live_frames()).where
+        where = self._places.site(live_frames()).where if outputs else None
         place = " at ".join(filter(None, [operator_name(func), where]))
         if where and was_finite and any(output.requires_grad for output in outputs) and not _finite(outputs):
             self.forward.append(place)
@@ -98,7 +98,7 @@ def mixes_samples(checked: CheckedModel, whole: Invocation, output: Any, sample_
     """Whether the first sample's output changes with the rest of the batch. The shapes stay, and so does dropout."""
     first = len(whole.tensors) - len(checked.inputs)
     dims = dict(enumerate(checked.levels[0], first))
-    size = Invocation(list, checked.inputs, levels=checked.levels[:1]).batch_sizes[0]
+    size = batch_sizes(checked.inputs, checked.levels[:1])[0]
     copies = [
         tensor if (dim := dims.get(index)) is None else tensor.narrow(dim, 0, 1).expand_as(tensor).contiguous()
         for index, tensor in enumerate(whole.tensors)

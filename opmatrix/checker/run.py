@@ -79,7 +79,7 @@ def check(
         checked.loss = loss
         checked.batch_of_one = checked.batch_of_one if batch_of_one is None else batch_of_one
         checked.choose_wrt(comma_separated(map(str, [wrt] if isinstance(wrt, str | int) else wrt or ())))
-        checked.levels[0], shared = batch_dims(in_dims, checked.named_inputs, checked.inputs)
+        checked.levels[0], shared = batch_dims(in_dims, checked.by_name, checked.inputs)
         setup = Setup(randomness, rules=("default",) * polyfill)
         vmaps = max(plan.batching.count(Step.VMAP) for plan in plans.values())
         if shared and vmaps and checked.has_batch:

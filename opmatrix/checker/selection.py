@@ -2,14 +2,13 @@
 
 import contextlib
 import inspect
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
-from opmatrix.engine.nested import named_tensors
+from opmatrix.engine.nested import named_tensors, tensors_in
 from opmatrix.engine.precision import is_inexact
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 from opmatrix.system.text import first_few
@@ -17,14 +16,34 @@ from opmatrix.system.text import first_few
 KINDS = ("parameters", "inputs", "all")
 
 
-def argument_names(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
-    """Each tensor's path, such as `0.mask`. A positional argument also goes by its name in the signature."""
+def arguments_by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A positional argument goes by its position, and by its name in the signature."""
     declared: list[str] = []
     with contextlib.suppress(TypeError, ValueError):  # builtins have no signature
         parameters = inspect.signature(target.forward if isinstance(target, nn.Module) else target).parameters
         declared = [name for name, spec in parameters.items() if spec.kind <= spec.POSITIONAL_OR_KEYWORD]
-    everything = {**dict(enumerate(args)), **kwargs, **dict(zip(declared, args, strict=False))}
-    return [(".".join(map(str, path)), tensor) for path, tensor in named_tensors(everything)]
+    return {
+        **{str(position): arg for position, arg in enumerate(args)},
+        **kwargs,
+        **dict(zip(declared, args, strict=False)),
+    }
+
+
+def tensor_paths(arguments: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+    """Such as `0.mask`."""
+    return [(".".join(map(str, path)), tensor) for path, tensor in named_tensors(arguments)]
+
+
+def _needs_no_tensor(path: str, dim: int | None, arguments: Any) -> bool:
+    """As in torch, anything may be left unbatched, and an empty container may have any dimension."""
+    for key in path.split("."):
+        if not isinstance(arguments, Mapping | tuple | list):
+            return False
+        items = arguments.items() if isinstance(arguments, Mapping) else enumerate(arguments)
+        if key not in (children := {str(name): child for name, child in items}):
+            return dim is None and path.partition(".")[0].isdecimal()
+        arguments = children[key]
+    return dim is None or (isinstance(arguments, Mapping | tuple | list) and not tensors_in(arguments))
 
 
 def _prefixes(path: str) -> list[str]:
@@ -57,10 +76,9 @@ def matching(pattern: str, named: list[tuple[str, Tensor]]) -> list[Tensor]:
     return list(filter(is_inexact, found))
 
 
-def batch_dims(
-    in_dims: Any, named: list[tuple[str, Tensor]], inputs: list[Tensor]
-) -> tuple[list[int | None], list[str]]:
+def batch_dims(in_dims: Any, arguments: Mapping[str, Any], inputs: list[Tensor]) -> tuple[list[int | None], list[str]]:
     """The batch dimension of each input, and the names of those that cannot have the usual one."""
+    named = tensor_paths(arguments)
     paths: dict[int, str] = {}
     chosen: dict[int, int | None] = {}
     wanted = {} if isinstance(in_dims, int) else dict(_dims_by_path(in_dims))
@@ -70,7 +88,7 @@ def batch_dims(
         unused -= set(_prefixes(path))
         chosen.update({id(tensor): wanted[prefix] for prefix in _prefixes(path) if prefix in wanted})
     for path in sorted(unused):
-        if wanted[path] is not None or not re.fullmatch(r"\d+", path.partition(".")[0]):
+        if not _needs_no_tensor(path, wanted[path], arguments):
             raise OpmatrixError(f"in_dims names {path!r}, which holds no tensor.{_hint(path, dict(named))}")
     usual = in_dims if isinstance(in_dims, int) else 0
     dims: list[int | None] = [None] * len(inputs)

@@ -107,6 +107,7 @@ def test_empty_containers_among_the_arguments():
     cache = {}
     assert set(outcomes(check(function, (*rows(), {}), {"cache": cache, "more": [{}]})).values()) == {"works"}
     assert cache == {}
+    assert check(function, (*rows(), {}), {"cache": {}, "more": 1}, "vmap", in_dims={0: 0, 1: 0, "more": None}).passed()
 
 
 def test_lazy_outputs():
