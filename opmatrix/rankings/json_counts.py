@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from opmatrix.rankings.columns import COUNT_TITLES, LABEL_TITLES, NAME_TITLES, Entry, find_title
 from opmatrix.rankings.numerals import decimal_marks, parse_count
-from opmatrix.rankings.tables import COUNT_TITLES, LABEL_TITLES, NAME_TITLES, Entry, find_title
 from opmatrix.system.errors import OpmatrixError
 
 _REMEDY = 'Write {"name": count, ...}, or a list of {"name": ..., "count": ...}.'

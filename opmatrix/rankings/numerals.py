@@ -1,4 +1,4 @@
-"""Counts as people write them: `1,234`, `1 234`, `1'234`, `1.234.567`, `0,5`."""
+"""Counts as people write them: `1,234`, `1 234`, `1'234`, `1.234.567`, `0,5`, `60%`."""
 
 import math
 import re
@@ -18,7 +18,9 @@ _SYNTAX = {
 
 def _readings(text: str) -> dict[str, float]:
     """The value under each decimal mark that the text allows."""
-    text = text.strip().removeprefix("'").removeprefix("+")  # a spreadsheet marks a number as text with `'`
+    text = (
+        text.strip().removeprefix("'").removeprefix("+").removesuffix("%").strip()
+    )  # a spreadsheet marks a number as text with `'`
     if len(text) > _LONGEST:
         return {}
     if _PLAIN.fullmatch(text):

@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
 from opmatrix.system.errors import OpmatrixError, did_you_mean, warn
-from opmatrix.system.files import MEGABYTE, read_text, readable
+from opmatrix.system.files import MEGABYTE, read_text, readable, real_path
 from opmatrix.system.text import first_few, one_line, percent, plural
 from opmatrix.tracer.metadata import is_metadata
+
+if TYPE_CHECKING:
+    from opmatrix.rankings.columns import Entry
 
 GITHUB = "github"
 MODELS = "models"
@@ -55,7 +58,7 @@ def load_ranking(sources: Sequence[str], weight: str, names: Names, github: Rank
 
 
 def _identity(source: str) -> object:
-    return source if source in (GITHUB, MODELS) else Path(source).resolve()
+    return source if source in (GITHUB, MODELS) else real_path(Path(source))
 
 
 def _add_up(uses: Iterable[_Use], weight: str) -> dict[str, float]:
@@ -86,8 +89,6 @@ def _read(source: str, names: Names, github: Ranking) -> Iterator[_Use]:
 
 
 def _read_file(source: str, names: Names) -> Iterator[_Use]:
-    from opmatrix.rankings.json_counts import read_json_counts
-    from opmatrix.rankings.tables import read_table
     from opmatrix.tracer.database import is_database
 
     path = Path(source)
@@ -97,11 +98,7 @@ def _read_file(source: str, names: Names) -> Iterator[_Use]:
     if is_database(path):
         yield from _read_database(path, names)
         return
-    text = read_text(path, "usage file", SIZE_LIMIT)
-    if text.lstrip().startswith(("{", "[")) or path.suffix.lower() == ".json":
-        entries = read_json_counts(text, source)
-    else:
-        entries = read_table(text, source, cache(lambda word: names.resolve(word) is not None))
+    entries = _entries(path, source, names)
     for entry in entries:
         if entry.calls is not None:
             yield _Use(entry.name, entry.calls, source, 1 if entry.labels is None else entry.labels)
@@ -109,6 +106,21 @@ def _read_file(source: str, names: Names) -> Iterator[_Use]:
     listed = (entry.name for entry in entries if entry.calls is None and not is_metadata(entry.name))
     for name in dict.fromkeys(names.resolve(name) or name for name in listed):
         yield _Use(name, 1, source)
+
+
+def _entries(path: Path, source: str, names: Names) -> list["Entry"]:
+    from opmatrix.rankings import profiler
+    from opmatrix.rankings.json_counts import read_json_counts
+    from opmatrix.rankings.tables import read_table
+
+    if profiler.is_chrome_trace(path):
+        return profiler.read_chrome_trace(path)
+    text = read_text(path, "usage file", SIZE_LIMIT)
+    if profiler.is_profiler_table(text):
+        return profiler.read_profiler_table(text, source)
+    if text.lstrip().startswith(("{", "[")) or path.suffix.lower() == ".json":
+        return read_json_counts(text, source)
+    return read_table(text, source, cache(lambda word: names.resolve(word) is not None))
 
 
 def _read_database(path: Path, names: Names) -> Iterator[_Use]:

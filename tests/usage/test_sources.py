@@ -65,6 +65,12 @@ SAME_AS_CLEAN = {
     "markdown": "| name | count |\n|---|--:|\n| `add` | 1234567 |\n| `F.gelu` | 1.2e3 |\n| `cat` | 7 |",
     "total, comment and a repeated header": "# ours\n" + CLEAN + "name,count\nTotal,1235774\n",
     "spellings": "torch.Tensor.add,1234560\naten::add.Tensor,7\ntorch._C._nn.gelu,1200\nTORCH.CAT(),7\nTensor.size,99\nsum,0",
+    "note over two lines": 'name,count,note\r\nadd,1234567,"one\n# two\nsum,5"\r\nF.gelu,1200,\r\ncat,7,x\r\n',
+    "comment with a quote": '# ours, "2026\n' + CLEAN,
+    "spreadsheet footer": CLEAN + "Sum,1235774\n",
+    "pandas series": CLEAN.replace("name,count", ",0"),
+    "time beside calls": "Name,Total,# of Calls\nadd,3.5,1234567\nF.gelu,0.5,1200\ncat,99.5,7",
+    "rank beside count": "#,name,count\n1,add,1234567\n2,F.gelu,1200\n3,cat,7",
     "json object": '{"add": 1234560, "F.gelu": "1,200", "cat": 7.0, "add": 7}'.encode("utf-16"),
     "json pairs": '[["add", 1234567], ["F.gelu", 1200], ["cat", 7]]',
     "json records": '{"apis": [{"Name": "add", "Calls": 1234567}, {"name": "F.gelu", "count": 1200}, {"op": "cat", "n": 7}]}',
@@ -150,6 +156,16 @@ def test_sources_without_counts_weigh_each_operator_alike(load, content):
         ("add,1,234", ":1: cannot tell the name and the count"),
         ("name,forward,backward\nadd,1,2", ":1: cannot tell which columns"),
         ("name,count,Count\nadd,1,2", ":1: two columns are headed"),
+        ("rank,name\n1,add\n2,cat", ":1: the column 'rank' holds ranks, and a rank is no count"),
+        ("1. add\n2. cat\n3. F.gelu", "a rank is no count"),
+        ("1,add\n2,cat", "a rank is no count"),
+        ("name,Total (ms)\nadd,3.5\ncat,9", ":1: cannot tell whether the column 'Total (ms)' counts calls"),
+        ("Kernel,time\nadd,3.5\ncat,9", "the column 'time'"),
+        ("name,year\nadd,2020", "the column 'year'"),
+        ("add,60%\ncat,40", ":2: the count '40' mixes percentages with counts"),
+        ("add,5\ncat,3\nSum,9", ":3: 'Sum' may be a footer or the operator"),
+        ("add,5\ncat,3\nsum,8", ":3: 'sum' may be a footer or the operator"),
+        ('name,count,note\nadd,5,"open\ncat,3', ":2: cannot read this line: a quote is never closed"),
         ('{\n"add": 1,\n"cat": -2\n}', ":3: the count -2 of 'cat' is negative"),
         ('{\n"add": true}', ":2: the count true of 'add' is not a number"),
         ('{"add": NaN}', ":1: the count NaN of 'add' is not a number"),
@@ -165,6 +181,28 @@ def test_doubtful_files_get_a_message_with_the_line(load, content, message):
     with pytest.raises(OpmatrixError) as error:
         load(content)
     assert message in str(error.value)
+
+
+def test_percentages(load):
+    assert load("name,share\nadd,60%\ncat,40%") == load("add 60 %\ncat 40 %") == {"add": 60, "cat": 40}
+
+
+@pytest.mark.parametrize("name", ["table.txt", "shapes.txt", "trace.json", "trace.json.gz"])
+def test_what_the_profiler_writes(load, tmp_path, name):
+    import torch
+
+    x = torch.ones(3, requires_grad=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        for size in (1, 2, 2):
+            torch.nn.functional.gelu(torch.cat([x] * size)).sum().backward()
+    if "trace" in name:
+        profile.export_chrome_trace(str(tmp_path / name))
+    else:
+        averages = profile.key_averages(group_by_input_shape=name == "shapes.txt")
+        (tmp_path / name).write_text(averages.table(row_limit=-1), encoding="utf-8")
+    counts = load(tmp_path / name)
+    assert (counts["nn.functional.gelu"], counts["cat"]) == (3, 3)
+    assert not any("Backward" in warning for warning in load.warnings)
 
 
 def test_fractions(load):
