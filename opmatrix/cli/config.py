@@ -11,7 +11,10 @@ from opmatrix.system.files import read_text
 
 def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:
     """The file and its table, whose keys are spelled like the options."""
-    here = Path.cwd()
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        raise OpmatrixError("the working folder no longer exists. Change to another one.") from None
     path = next((file for folder in (here, *here.parents) if (file := folder / "pyproject.toml").is_file()), None)
     if path is None:
         return here, {}

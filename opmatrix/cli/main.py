@@ -16,6 +16,7 @@ from opmatrix.system.errors import INTERRUPTED, OpmatrixError, OpmatrixWarning, 
 from opmatrix.system.version import __version__
 
 BAD_INPUT = 2
+_MOST_WARNINGS_OF_A_KIND = 10
 _RUN_USERS_CODE = ("trace", "check", "diagnose")
 
 # Listed here so that `--help` and completion import none of them.
@@ -80,12 +81,15 @@ def group() -> None:
 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     show_as_usual = warnings.showwarning
+    by_origin: dict[object, int] = {}
 
     def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
-        if issubclass(category, OpmatrixWarning):
-            click.echo(f"warning: {message}", err=True)
-        else:
+        if not issubclass(category, OpmatrixWarning):
             show_as_usual(message, category, *rest)
+            return
+        by_origin[rest[:2]] = count = by_origin.get(rest[:2], 0) + 1
+        if count <= _MOST_WARNINGS_OF_A_KIND:
+            click.echo(f"warning: {message}", err=True)
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", OpmatrixWarning)
@@ -95,9 +99,23 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
         except OpmatrixError as error:
             click.echo(f"error: {error}", err=True)
             sys.exit(BAD_INPUT)
+        except OSError as error:  # what a file system refused, where no reader had a better word for it
+            click.echo(f"error: {error}", err=True)
+            sys.exit(BAD_INPUT)
+        finally:
+            if hidden := sum(max(count - _MOST_WARNINGS_OF_A_KIND, 0) for count in by_origin.values()):
+                click.echo(f"warning: {hidden} more like these are not shown.", err=True)
+
+
+def _stand_in_for_closed_streams() -> None:
+    """Also keeps their descriptors from going to other files. Writing to a closed stdout stays an error."""
+    for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
 
 
 def main() -> NoReturn:
+    _stand_in_for_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] and sys.argv[1] not in _RUN_USERS_CODE:

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from opmatrix.cli.options import PATH, examples, spare_traces
+from opmatrix.cli.destination import guarding_output
+from opmatrix.cli.options import PATH, examples
 from opmatrix.cli.output import emit
 from opmatrix.system.files import readable
 from opmatrix.system.text import comma_separated
@@ -79,7 +80,6 @@ _OPERATORS = {"multiple": True, "metavar": "OP,...", "callback": _operators}
     "--output",
     type=PATH,
     metavar="FILE",
-    callback=spare_traces,
     help="Where to write (default: stdout).",
 )
 @_option("models-yaml-path", multiple=True, type=PATH, metavar="FILE...", help="Model files to choose from.")
@@ -94,6 +94,7 @@ _OPERATORS = {"multiple": True, "metavar": "OP,...", "callback": _operators}
 @_option("include-all-operators", is_flag=True, help="Write the list of a build that is not selective.")
 @_option("not-include-all-overloads-static-root-ops", is_flag=True, help="Only the named overloads of the roots.")
 @_option("not-include-all-overloads-closure-ops", is_flag=True, help="Only the default overloads of what they call.")
+@guarding_output("output_path")
 def command(usage: tuple[Path, ...], labels: tuple[str, ...], output_path: Path | None, **given: Any) -> None:
     """Write PyTorch's selective-build YAML from a trace, from model files, or from root operators.
 

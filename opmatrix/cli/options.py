@@ -10,6 +10,7 @@ import click
 from click.core import ParameterSource
 
 from opmatrix.cli.config import find_config
+from opmatrix.cli.destination import guarding_output
 from opmatrix.project.settings import FIELDS, SELECTORS, Field, Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.text import comma_separated
@@ -131,25 +132,12 @@ def format_option(*formats: str, default: str | None = None) -> Callable[[F], F]
     )
 
 
-def refuse_to_overwrite_database(context: click.Context, option: click.Parameter, output: Path | None) -> Path | None:
-    """`trace -o usage.db` makes the same `-o` an easy slip in the next command, which would cost the whole trace."""
-    if output is not None and not context.resilient_parsing:
-        from opmatrix.tracer.database import is_database
-
-        if is_database(output):
-            raise OpmatrixError(f"{output}: this is a database, and the output would replace it. Name another file.")
-    return output
-
-
-spare_traces = refuse_to_overwrite_database
-
-
-def output_option(function: F) -> F:
+def output_option(function: Callable[..., Any]) -> Callable[..., Any]:
     """`-o`, passed as `output`."""
     help_text = "Write to this file, atomically; `-` is stdout."
-    return click.option(
-        "-o", "--output", type=PATH, metavar="FILE", callback=refuse_to_overwrite_database, help=help_text
-    )(function)
+    return click.option("-o", "--output", type=PATH, metavar="FILE", help=help_text)(
+        guarding_output("output")(function)
+    )
 
 
 def examples(*lines: str) -> str:

@@ -1,5 +1,6 @@
 """Where a command's result goes."""
 
+import errno
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -7,7 +8,7 @@ from typing import NoReturn
 import click
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.files import write_atomically
+from opmatrix.system.files import open_descriptor, write_atomically
 
 
 def emit(text: str, output: Path | None = None) -> None:
@@ -15,7 +16,7 @@ def emit(text: str, output: Path | None = None) -> None:
     if text and not text.endswith("\n"):
         text += "\n"
     data = text.encode(errors="backslashreplace")
-    if output is not None and str(output) != "-":
+    if output is not None and str(output) != "-" and open_descriptor(output) != 1:
         write_atomically(output, data)
         return
     try:
@@ -25,9 +26,9 @@ def emit(text: str, output: Path | None = None) -> None:
             sys.stdout.flush()
             sys.stdout.buffer.write(data)
         sys.stdout.flush()
-    except BrokenPipeError:
-        pass  # the reader has what it wanted, and a gate still sets the exit status
     except OSError as error:
+        if error.errno == errno.EPIPE or (error.errno == errno.EINVAL and sys.platform == "win32"):
+            return  # the reader has what it wanted, and a gate still sets the exit status
         raise OpmatrixError(f"cannot write to stdout: {error.strerror}.") from None
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from opmatrix.cli import options
+from opmatrix.cli.destination import guarding_output
 from opmatrix.cli.output import emit
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.declared import ANY_DEVICE
@@ -16,6 +17,7 @@ from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.project.snapshots import take_snapshot
 from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import open_descriptor
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import plural
 
@@ -27,13 +29,13 @@ from opmatrix.system.text import plural
         "opmatrix probe --opinfos mylib.testing:op_db --ops 'mylib.*'",
     )
 )
+@guarding_output("output")
 @options.with_settings(options.SELECTION, options.PROBING, options.TEST_FILES, ("exemptions",), options.CACHE)
 @click.option("--shard", metavar="K/N", help="Probe only the Kth of N parts of the selection.")
 @click.option(
     "-o",
     "--output",
     type=options.PATH,
-    callback=options.refuse_to_overwrite_database,
     metavar="FILE",
     help="Write a snapshot, compressed if the name ends in .gz; `-` is stdout.",
 )
@@ -43,8 +45,6 @@ def command(settings: Settings, shard: str | None, output: Path | None) -> None:
     Shipped measurements are never used here. What is finished is cached, so an interrupted run goes on from there.
     """
     part = _parse_shard(shard) if shard else None
-    if output and not output.absolute().parent.is_dir():
-        raise OpmatrixError(f"{output}: its folder does not exist. Create it first.")
     operators = OperatorSet.from_settings(settings)
     workspace = operators.workspace
     if workspace.device == ANY_DEVICE:
@@ -52,7 +52,7 @@ def command(settings: Settings, shard: str | None, output: Path | None) -> None:
     if not any(operator.opinfos for operator in operators):
         raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
     snapshot = take_snapshot(workspace, operators.names, part)
-    if str(output) == "-":
+    if str(output) == "-" or (output and open_descriptor(output) == 1):
         emit(encode_snapshot(snapshot).decode())
         return
     if output:

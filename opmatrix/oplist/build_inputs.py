@@ -1,14 +1,13 @@
 """The YAML inputs of a selective build: model files and the operator dependency graph."""
 
 import difflib
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from opmatrix.model.names import without_overload
+from opmatrix.model.names import parse_kernel, without_overload
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 from opmatrix.system.files import MEGABYTE, read_text
 
@@ -16,7 +15,6 @@ SIZE_LIMIT = 32 * MEGABYTE
 DEPTH_LIMIT = 20
 VALUES_LIMIT = 3_000_000
 _BASE, _TRAINING_ROOT = "__BASE__", "__ROOT__"
-_OPERATOR = re.compile(r"[\w.:]+")
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _MODEL_KEYS = (
     "model",
@@ -60,12 +58,12 @@ class DependencyGraph(NamedTuple):
 
 def operator_name(spelling: str) -> str:
     """As a build spells it. It would silently select nothing for `aten.relu` or `aten::relu.default`."""
-    name = spelling.strip().removeprefix("torch.ops.")
-    if name.startswith("aten.") or name != spelling.strip():
-        name = name.replace(".", "::", 1)
-    if not _OPERATOR.fullmatch(name):
+    name = spelling.strip()
+    if name in (_BASE, _TRAINING_ROOT):
+        return name
+    if (kernel := parse_kernel(name)) is None:
         raise ValueError(f"{spelling[:80]!r} is not an operator's name, such as aten::add.Tensor")
-    return name.removesuffix(".default")
+    return str(kernel)
 
 
 class _File:
@@ -195,4 +193,6 @@ def read_dependency_graph(path: Path) -> DependencyGraph:
     for node in file.items(file.root, "the dependency graph"):
         name, callees = entry(node)
         depends.setdefault(name, set()).update(entry(callee)[0] for callee in file.items(callees, "`depends`"))
+    if not depends:
+        raise OpmatrixError(f"{path}: the dependency graph is empty, so the list would lack all that the roots call.")
     return DependencyGraph(depends)

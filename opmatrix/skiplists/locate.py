@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.files import MEGABYTE, read_text
+from opmatrix.system.files import MEGABYTE, read_text, real_path
 
 SIZE_LIMIT = 4 * MEGABYTE
 TEST_FOLDER = "test/functorch"
@@ -30,7 +30,7 @@ def test_files(root: Path) -> list[Path]:
         # PyTorch's own test/ has an unrelated test_ops.py, and once had a test_vmap.py for an older vmap.
         if all((root / folder / name).is_file() for name in (*TEST_FILES, ADDITIONAL_OPINFOS)):
             return [root / folder / name for name in TEST_FILES]
-    top = next((parent for parent in root.resolve().parents if (parent / TEST_FOLDER / TEST_FILES[0]).is_file()), None)
+    top = next((parent for parent in real_path(root).parents if (parent / TEST_FOLDER / TEST_FILES[0]).is_file()), None)
     remedy = f"Did you mean {top}?" if top else "Give the top of a PyTorch checkout, or single files with --skip-list."
     raise OpmatrixError(f"{root}: holds no {TEST_FOLDER}/{TEST_FILES[0]} or {TEST_FILES[1]}. {remedy}")
 
@@ -50,7 +50,7 @@ def docs_pages(root: Path) -> dict[str, Path]:
 
 def checkout_version(test_file: Path) -> str | None:
     """The version of the checkout that holds a test file, if it stands in one."""
-    folder = test_file.resolve().parent
+    folder = real_path(test_file).parent
     for layout in (TEST_FOLDER, *_OLDER_FOLDERS):
         if folder.as_posix().endswith(f"/{layout}"):
             path = folder.parents[layout.count("/")] / VERSION_FILE
@@ -61,5 +61,5 @@ def checkout_version(test_file: Path) -> str | None:
 
 def editable_root(package: Path) -> Path | None:
     """The checkout that the `torch` package stands in, after an editable install."""
-    root = package.resolve().parent
+    root = real_path(package).parent
     return root if (root / VERSION_FILE).is_file() and (root / TEST_FOLDER / TEST_FILES[0]).is_file() else None

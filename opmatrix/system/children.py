@@ -4,13 +4,26 @@ They are started afresh rather than through `multiprocessing`: forking hangs onc
 would run the user's main script again.
 """
 
-import json
 import os
 import subprocess
 import sys
 from typing import IO, Any, BinaryIO
 
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); from {module} import main; main()"
+from opmatrix.system.resources import PACKAGE
+
+# It imports nothing before the path is set, since `-c` puts the working folder first. And it finds this very opmatrix.
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; import opmatrix; del sys.path[0], sys.argv[1:]; import {0}; {0}.main()"
+)
+
+
+def working_folder_last(path: list[str]) -> list[str]:
+    """An import path on which a user's `json.py` shadows nothing, and `--import` still finds their modules."""
+    try:
+        here = os.getcwd()
+    except OSError:  # it was deleted
+        return [entry for entry in path if os.path.isabs(entry)]
+    return [*(entry for entry in path if os.path.realpath(entry) != os.path.realpath(here)), here]
 
 
 def start_child(module: str, stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
@@ -19,7 +32,13 @@ def start_child(module: str, stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
     if sys.platform == "win32":
         apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     return subprocess.Popen(
-        [sys.executable, "-c", _START.format(module=module), json.dumps([*map(str, sys.path), os.getcwd()])],
+        [
+            sys.executable,
+            "-c",
+            _START.format(module),
+            str(PACKAGE.parent),
+            *working_folder_last(list(map(str, sys.path))),
+        ],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=stderr,

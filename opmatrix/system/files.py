@@ -3,12 +3,16 @@
 import codecs
 import contextlib
 import os
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
 from opmatrix.system.errors import OpmatrixError
 
 MEGABYTE = 2**20
+_output: ContextVar[Path | None] = ContextVar("output", default=None)
 
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -36,8 +40,43 @@ def readable(name: str | Path) -> str:
     return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
+@contextlib.contextmanager
+def replacing(output: Path) -> Iterator[None]:
+    """While a command runs that will replace `output`, reading that file is an error, however it was named."""
+    token = _output.set(output)
+    try:
+        yield
+    finally:
+        _output.reset(token)
+
+
+def refuse_input(path: Path) -> None:
+    output = _output.get()
+    with contextlib.suppress(OSError, ValueError):
+        if output is not None and path.samefile(output):
+            raise OpmatrixError(f"{output}: this command reads it, and the output would replace it. Name another file.")
+
+
+def real_path(path: Path) -> Path:
+    """Unlike `Path.resolve`, it leaves a loop of links for whoever opens the file to report."""
+    return Path(os.path.realpath(path))
+
+
+def open_descriptor(path: Path) -> int | None:
+    """The descriptor behind a name such as /dev/stdout. Replacing its file would lose a redirected log."""
+    name = Path(os.path.normpath(path)).as_posix()
+    if numbered := re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,6})", name):
+        return int(numbered[1])
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return descriptor
+    return None
+
+
 def read_bytes(path: Path, what: str, limit: int) -> bytes:
     """Read a file of at most `limit` bytes. `what` names its kind in messages."""
+    refuse_input(path)
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -73,10 +112,13 @@ def read_text(path: Path, what: str, limit: int) -> str:
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace `path` whole or not at all, and leave it alone when it holds `data` already."""
     try:
-        if path.exists() and not path.is_file():
+        if (descriptor := open_descriptor(path)) is not None:
+            with open(descriptor, "wb", closefd=False) as stream:
+                stream.write(data)
+        elif path.exists() and not path.is_file():
             path.write_bytes(data)  # a device or a pipe cannot be replaced
         else:
-            _replace(Path(os.path.realpath(path)), data)
+            _replace(real_path(path), data)
     except OSError as error:
         raise OpmatrixError(f"{path}: cannot write: {error.strerror}. Nothing was changed.") from None
 

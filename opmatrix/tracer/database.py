@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from opmatrix.system.errors import OpmatrixError, did_you_mean
-from opmatrix.system.files import readable
+from opmatrix.system.files import readable, real_path
 from opmatrix.tracer.connection import DatabaseLocked, format_version, reading, writing
 from opmatrix.tracer.connection import is_database as is_database
 from opmatrix.tracer.profiles import Profile, merge_into
@@ -149,7 +149,7 @@ def read_usage(
     usage = Usage([], [], {}, {}, set(), [])
     labels = [readable(label) for label in labels]
     wanted = " WHERE wanted(label)" if labels else ""
-    for path in {path.resolve(): path for path in paths}.values():
+    for path in {real_path(path): path for path in paths}.values():
         with reading(path) as connection:
             connection.create_function(
                 "wanted", 1, cache(lambda known: any(_matches(known, label) for label in labels))

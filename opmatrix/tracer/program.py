@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from opmatrix.system.errors import INTERRUPTED, OpmatrixError
+from opmatrix.system.files import real_path
 
 if TYPE_CHECKING:
     from opmatrix.tracer.tracing import OpenTrace
@@ -32,7 +33,7 @@ class Program(NamedTuple):
         """Where its imports are looked for first."""
         if self.is_module:
             return os.getcwd()
-        path = Path(self.target).resolve()
+        path = real_path(Path(self.target))
         return str(path if path.is_dir() else path.parent)
 
 

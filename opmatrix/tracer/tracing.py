@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.files import real_path
 from opmatrix.tracer import database, unseen
 from opmatrix.tracer.counter import CallCounter, TracePlan
 from opmatrix.tracer.database import Destination
@@ -61,7 +62,7 @@ def plan_trace(path: Path, label: str, file: str, level: str, shapes: bool, form
         raise OpmatrixError(f"a label is the name of a model or test, not {label!r}.")
     path = path.expanduser()
     database.prepare(path)
-    destination = Destination(path.resolve(), str(torch.__version__), level, _overridable_apis())
+    destination = Destination(real_path(path), str(torch.__version__), level, _overridable_apis())
     return TracePlan(destination, shapes, forms, label, file)
 
 
