@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -119,3 +120,9 @@ def test_torchs_private_names_stay_in_internals():
         (path.name, name) for path in outside for name in private_uses(path) if re.match(r"torch(\.\w+)*\._[^_]", name)
     ]
     assert outside and found == []
+
+
+def test_no_class_name_has_two_meanings():
+    sources = (path.read_text(encoding="utf-8") for path in (ROOT / "opmatrix").rglob("*.py"))
+    names = Counter(name for source in sources for name in re.findall(r"^class ([A-Z]\w*)", source, flags=re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -104,7 +104,7 @@ def command(usage: tuple[Path, ...], labels: tuple[str, ...], output_path: Path 
     from opmatrix.oplist.build_inputs import read_dependency_graph, read_model
     from opmatrix.tracer.database import read_usage
 
-    rule = selective.Rule(
+    rule = selective.BuildRule(
         given["rule_name"],
         given["model_name"] and readable(given["model_name"]),
         given["model_versions"],

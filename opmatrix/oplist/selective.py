@@ -15,7 +15,7 @@ from opmatrix.tracer import unseen
 from opmatrix.tracer.database import Calls, Usage
 
 
-class Rule(NamedTuple):
+class BuildRule(NamedTuple):
     """What a build asks for."""
 
     name: str | None = None
@@ -49,7 +49,7 @@ class _Operators:
         }
 
 
-def select_models(models: Sequence[Model], rule: Rule) -> list[Model]:
+def select_models(models: Sequence[Model], rule: BuildRule) -> list[Model]:
     """The models of the rule's name, versions and assets. Each version and asset must occur, though not in pairs."""
     named = [model for model in models if model.name == rule.model_name]
     if rule.versions is None:
@@ -73,14 +73,14 @@ def select_models(models: Sequence[Model], rule: Rule) -> list[Model]:
     raise OpmatrixError(f"{prefix}model {rule.model_name} lacks {' and '.join(missing)}. {remedy}")
 
 
-def everything(rule: Rule) -> dict[str, Any]:
+def everything(rule: BuildRule) -> dict[str, Any]:
     """The list of a build that is not selective."""
     origin: dict[str, Any] = {"model_name": rule.model_name, "asset_info": {}, "is_new_style_rule": False}
     return {"debug_info": [json.dumps(origin)], "include_all_operators": True, "operators": {}, "kernel_metadata": {}}
 
 
 def operator_list(
-    rule: Rule, models: Sequence[Model], graph: DependencyGraph | None, usage: Usage | None
+    rule: BuildRule, models: Sequence[Model], graph: DependencyGraph | None, usage: Usage | None
 ) -> dict[str, Any]:
     """`models` are those that the rule selects."""
     operators = _Operators()
@@ -116,7 +116,7 @@ def list_yaml(document: dict[str, Any]) -> str:
     return str(yaml.safe_dump(document, default_flow_style=False, sort_keys=True))
 
 
-def _add_static(operators: _Operators, rule: Rule, models: Sequence[Model], graph: DependencyGraph | None) -> None:
+def _add_static(operators: _Operators, rule: BuildRule, models: Sequence[Model], graph: DependencyGraph | None) -> None:
     training = rule.training_root_operators
     of_models = (name for model in models if model.traced_operators is None for name in model.root_operators)
     roots = {*rule.root_operators, *training, *of_models}
@@ -132,7 +132,7 @@ def _add_static(operators: _Operators, rule: Rule, models: Sequence[Model], grap
     operators.add(graph.closure(training, training=True), model, root=False, training=True, overloads=True)
 
 
-def _add_traces(operators: _Operators, rule: Rule, usage: Usage, graph: DependencyGraph | None) -> None:
+def _add_traces(operators: _Operators, rule: BuildRule, usage: Usage, graph: DependencyGraph | None) -> None:
     by_label: dict[str, list[Calls]] = {}
     for each in usage.calls:
         if each.level == "aten" and not each.func.startswith("higher_order::"):

@@ -15,7 +15,7 @@ from opmatrix.engine.nested import named_tensors, tensors_in, with_tensors
 from opmatrix.engine.spelling import SpellTensor, spell, spell_arguments, spell_tensor, tensor_type
 
 
-class Source(NamedTuple):
+class CallSource(NamedTuple):
     setup: list[str]
     body: list[str]
     """Statements over the tensors `x0`, `x1`, ..., that leave the result in `out`."""
@@ -26,7 +26,7 @@ class Call(Protocol):
 
     def describe(self, tensors: Sequence[torch.Tensor]) -> str: ...
 
-    def source(self, tensors: Sequence[torch.Tensor]) -> Source: ...
+    def source(self, tensors: Sequence[torch.Tensor]) -> CallSource: ...
 
     def in_double(self) -> "Call": ...
 
@@ -73,12 +73,12 @@ class FunctionCall:
             return calls[0].partition(" = ")[2]  # the lambda may have put the arguments in another order
         return f"{self.title}({spell_arguments(*self._arguments(tensors), tensor_type)})"
 
-    def source(self, tensors: Sequence[torch.Tensor]) -> Source:
+    def source(self, tensors: Sequence[torch.Tensor]) -> CallSource:
         if self.spelling is None:
-            return Source([*self.setup], self._recorded(tensors, by_type=False))
+            return CallSource([*self.setup], self._recorded(tensors, by_type=False))
         copies, names = _by_name(tensors)
         arguments = spell_arguments(*self._arguments(copies), _lookup(names))
-        return Source([*self.setup], [f"out = {self.spelling}({arguments})"])
+        return CallSource([*self.setup], [f"out = {self.spelling}({arguments})"])
 
     def _recorded(self, tensors: Sequence[torch.Tensor], *, by_type: bool) -> list[str]:
         copies, names = _by_name(tensors)
@@ -140,7 +140,7 @@ class ModuleCall:
         _, args, kwargs = self._arguments(tensors)
         return f"{self.constructor(tensor_type)}.{self._mode()}()({spell_arguments(args, kwargs, tensor_type)})"
 
-    def source(self, tensors: Sequence[torch.Tensor]) -> Source:
+    def source(self, tensors: Sequence[torch.Tensor]) -> CallSource:
         copies, names = _by_name(tensors)
         parameters, args, kwargs = self._arguments(copies)
         setup = [f"module = {self.constructor(spell_tensor)}.to({self.device!r}, {self.dtype}).{self._mode()}()"]
@@ -148,7 +148,7 @@ class ModuleCall:
             blank = f"torch.zeros({tuple(tensors[0].shape)}, dtype={self.dtype}, device={self.device!r})"
             setup.append(f"module({blank})  # creates the parameters")
         arguments = spell_arguments([parameters, args, kwargs], {}, _lookup(names))
-        return Source(setup, [f"out = torch.func.functional_call(module, {arguments})"])
+        return CallSource(setup, [f"out = torch.func.functional_call(module, {arguments})"])
 
     def in_double(self) -> "ModuleCall":
         dtype = torch.complex128 if self.dtype.is_complex else torch.float64
@@ -178,12 +178,12 @@ class ChangedCall:
         numbers = [f"{value} for tensor {index + 1}" for index, value in enumerate(changed) if isinstance(value, float)]
         return ", with ".join([self.call.describe(tensors), *numbers])
 
-    def source(self, tensors: Sequence[torch.Tensor]) -> Source:
+    def source(self, tensors: Sequence[torch.Tensor]) -> CallSource:
         setup, body = self.call.source(tensors)
         if self.autocast_device:
             context = f"with torch.autocast({self.autocast_device!r}, dtype=torch.bfloat16):"
             body = [context, *(f"    {line}" for line in body)]
-        return Source(
+        return CallSource(
             setup, [*(f"x{index} = {text.format(f'x{index}')}" for index, text in self.changes.items()), *body]
         )
 

@@ -10,7 +10,7 @@ from opmatrix.model.transforms import Transform
 from opmatrix.skiplists.marks import provided
 from opmatrix.skiplists.specs import unresolved
 from opmatrix.skiplists.statements import StatementWalker
-from opmatrix.skiplists.values import Collected, DefinedClass, Opaque, Scope
+from opmatrix.skiplists.values import CollectionValue, DefinedClass, Opaque, Scope
 
 
 @dataclass
@@ -62,7 +62,7 @@ class BodyReader:
 
     def _names(self, node: ast.expr) -> tuple[str, ...]:
         value = self._walker.value(node, self._scope)
-        names = (value,) if isinstance(value, str) else value.strings() if isinstance(value, Collected) else None
+        names = (value,) if isinstance(value, str) else value.strings() if isinstance(value, CollectionValue) else None
         if names is None:
             self._declare(Declaration("unresolved"), node)
         return tuple(dict.fromkeys(names or ()))

@@ -15,7 +15,7 @@ from opmatrix.skiplists.source import ParsedFile
 from opmatrix.skiplists.specs import SpecReader, makes_spec, unresolved
 from opmatrix.skiplists.values import (
     Accelerator,
-    Collected,
+    CollectionValue,
     DefinedClass,
     DefinedFunction,
     ImportedCall,
@@ -71,12 +71,12 @@ class CallEvaluator(Evaluator):
 
     def _method(self, owner: object, name: str, args: list[object], node: ast.Call) -> object:
         if owner == Symbol("set") and name == "union":
-            owner = Collected([], "set")
-        if name in COPYING and isinstance(owner, Collected | Symbol | Opaque) and owner != Symbol("copy"):
+            owner = CollectionValue([], "set")
+        if name in COPYING and isinstance(owner, CollectionValue | Symbol | Opaque) and owner != Symbol("copy"):
             result = self.editor.copy(owner, node)
             self.editor.change(result, COPYING[name], args, node, None)
             return result
-        if not isinstance(owner, Collected):
+        if not isinstance(owner, CollectionValue):
             return None
         if name not in READING:
             self.editor.change(owner, name, args, node, self.doubt)
@@ -86,7 +86,9 @@ class CallEvaluator(Evaluator):
         path, name = call.function.path, call.function.name
         if path in ("set", "frozenset", "list", "tuple", "sorted", "copy.copy", "copy.deepcopy"):
             items = self.editor.copy(call.args[0], call.node).items if call.args else []
-            return Collected(items, "tuple" if path in ("tuple", "frozenset") else "set" if path == "set" else "list")
+            return CollectionValue(
+                items, "tuple" if path in ("tuple", "frozenset") else "set" if path == "set" else "list"
+            )
         if path in _HARMLESS_BUILTINS and not any(isinstance(arg, DefinedFunction) for arg in call.args):
             return Opaque(call.node)
         if name == "current_accelerator" or (path in ("getattr", "str") and call.args[:1] == [Accelerator()]):
@@ -108,7 +110,7 @@ class CallEvaluator(Evaluator):
         if isinstance(test, str) and test not in TESTS:
             return Mark(Declaration("other"))
         specs = bound.get("to_skip", Opaque(call.node))
-        self.spend(len(specs.items) if isinstance(specs, Collected) else 0, call.node)
+        self.spend(len(specs.items) if isinstance(specs, CollectionValue) else 0, call.node)
         entries = list(self._specs.declarations(specs, call.node.args[-1] if call.node.args else call.node))
         if not named:
             return SkipOps(tuple(entries))
@@ -175,10 +177,10 @@ class CallEvaluator(Evaluator):
         seen: set[int] = set()
         while involved:
             value = involved.pop()
-            if id(value) in seen or not isinstance(value, Collected | DefinedFunction | DefinedClass):
+            if id(value) in seen or not isinstance(value, CollectionValue | DefinedFunction | DefinedClass):
                 continue
             seen.add(id(value))
-            if isinstance(value, Collected):
+            if isinstance(value, CollectionValue):
                 self.editor.lose_track(value, node)
                 involved += [item.value for item in value.items]
                 self.spend(len(value.items), node)

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 
 from opmatrix.skiplists.source import Placed
-from opmatrix.skiplists.values import Collected, Element, Opaque, Spec, in_doubt, items_of
+from opmatrix.skiplists.values import CollectionValue, Element, Opaque, Spec, in_doubt, items_of
 
 COPYING = {"union": "update", "difference": "difference_update", "copy": "update"}
 """Each method that returns a new collection, with the one that does the same in place."""
@@ -18,13 +18,13 @@ class ContainerEditor:
     def __init__(self, spend: Callable[[int, Placed], None]) -> None:
         self._spend = spend
 
-    def copy(self, original: object, node: Placed) -> Collected:
+    def copy(self, original: object, node: Placed) -> CollectionValue:
         items = items_of(original, node)
         self._spend(len(items), node)
-        return Collected(items, original.kind if isinstance(original, Collected) else "set")
+        return CollectionValue(items, original.kind if isinstance(original, CollectionValue) else "set")
 
     def change(
-        self, target: Collected, method: str, arguments: list[object], node: Placed, doubt: Placed | None
+        self, target: CollectionValue, method: str, arguments: list[object], node: Placed, doubt: Placed | None
     ) -> None:
         """Apply a method in place. One that we cannot follow may have added or removed anything."""
         for other in target.may_be:
@@ -32,11 +32,11 @@ class ContainerEditor:
         self._change(target, method, arguments, node, doubt)
 
     def lose_track(self, target: object, node: Placed) -> None:
-        if isinstance(target, Collected) and target.mutable:
+        if isinstance(target, CollectionValue) and target.mutable:
             self.change(target, "", [], node, None)
 
     def _change(
-        self, target: Collected, method: str, arguments: list[object], node: Placed, doubt: Placed | None
+        self, target: CollectionValue, method: str, arguments: list[object], node: Placed, doubt: Placed | None
     ) -> None:
         if method in ("add", "append", "insert", "discard", "remove"):
             given = [Element(value, node) for value in arguments[-1:]]
@@ -56,8 +56,8 @@ class ContainerEditor:
 
 
 def _identity(value: object) -> object:
-    if isinstance(value, Collected):
-        return tuple(None if isinstance(item.value, Collected) else item.value for item in value.items)
+    if isinstance(value, CollectionValue):
+        return tuple(None if isinstance(item.value, CollectionValue) else item.value for item in value.items)
     return value
 
 
@@ -72,7 +72,7 @@ def _without(items: list[Element], removed: list[Element], node: Placed) -> list
 
 
 def _is_vague(value: object) -> bool:
-    if isinstance(value, Collected):
+    if isinstance(value, CollectionValue):
         return any(isinstance(item.value, Opaque) for item in value.items)
     return value.declaration.kind == "unresolved" if isinstance(value, Spec) else not isinstance(value, str)
 
@@ -82,4 +82,6 @@ def _compares_by_value(value: object) -> bool:
     if isinstance(value, Spec):
         entry = value.declaration
         return entry.kind == "xfail" and not (entry.condition or entry.per_sample or entry.dtypes)
-    return not isinstance(value, Collected) or not any(isinstance(item.value, Collected) for item in value.items)
+    return not isinstance(value, CollectionValue) or not any(
+        isinstance(item.value, CollectionValue) for item in value.items
+    )

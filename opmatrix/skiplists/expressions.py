@@ -11,7 +11,7 @@ from opmatrix.skiplists.source import NESTING_LIMIT, ParsedFile, Placed, too_dee
 from opmatrix.skiplists.values import (
     Accelerator,
     AllOf,
-    Collected,
+    CollectionValue,
     DefinedClass,
     DefinedFunction,
     Element,
@@ -96,7 +96,7 @@ class Evaluator(ABC):
     def bind(self, name: str, value: object, names: MutableMapping[str, object]) -> None:
         if self.doubt and name in names:
             value = either(names[name], value, self.doubt)
-            self.spend(len(value.items) + len(value.may_be) if isinstance(value, Collected) else 0, self.doubt)
+            self.spend(len(value.items) + len(value.may_be) if isinstance(value, CollectionValue) else 0, self.doubt)
         names[name] = value
 
     def _compound(self, node: ast.expr, scope: Scope) -> object:
@@ -107,13 +107,15 @@ class Evaluator(ABC):
                 return attribute(self.value(node.value, scope), node)
             case ast.Set() | ast.List() | ast.Tuple():
                 items = self.elements(node.elts, scope)
-                return Collected(
+                return CollectionValue(
                     items, "set" if isinstance(node, ast.Set) else "list" if type(node) is ast.List else "tuple"
                 )
             case ast.Dict(keys=[]):
-                return Collected([], "set")
+                return CollectionValue([], "set")
             case ast.SetComp() | ast.ListComp() | ast.GeneratorExp():
-                return Collected(self._comprehend(node, 0, scope), "set" if isinstance(node, ast.SetComp) else "list")
+                return CollectionValue(
+                    self._comprehend(node, 0, scope), "set" if isinstance(node, ast.SetComp) else "list"
+                )
             case ast.BinOp():
                 return self.combine(self.value(node.left, scope), node.op, self.value(node.right, scope), node)
             case ast.UnaryOp(op=ast.Not()):
@@ -193,8 +195,8 @@ class Evaluator(ABC):
     def _compare(self, left: object, operator: ast.cmpop, right: object, node: Placed) -> object:
         negated = isinstance(operator, ast.NotEq | ast.IsNot | ast.NotIn)
         if isinstance(operator, ast.In | ast.NotIn):
-            self.spend(len(right.items) if isinstance(right, Collected) else 0, node)
-            names = right.strings() if isinstance(right, Collected) else None
+            self.spend(len(right.items) if isinstance(right, CollectionValue) else 0, node)
+            names = right.strings() if isinstance(right, CollectionValue) else None
             return Opaque(node) if names is None or not isinstance(left, str) else (left in names) != negated
         if isinstance(operator, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and is_plain(left) and is_plain(right):
             return (left == right) != negated
@@ -212,7 +214,7 @@ class Evaluator(ABC):
         return either(body, orelse, node.test)
 
     def _pick(self, owner: object, index: object, node: Placed) -> object:
-        items = owner.items if isinstance(owner, Collected) else []
+        items = owner.items if isinstance(owner, CollectionValue) else []
         self.spend(len(items), node)
         if isinstance(index, int) and index < len(items) and not any(item.doubt for item in items):
             return items[index].value

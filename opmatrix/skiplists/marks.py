@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from opmatrix.model.records import ACCELERATOR, KNOWN_DEVICES, OTHER_DEVICES, Declaration
 from opmatrix.skiplists.source import ParsedFile
-from opmatrix.skiplists.values import Accelerator, Collected, ImportedCall, Mark, Symbol, is_plain
+from opmatrix.skiplists.values import Accelerator, CollectionValue, ImportedCall, Mark, Symbol, is_plain
 
 UNRESOLVED = Declaration("unresolved")
 CORE_UTILS = "torch.testing._internal.common_utils"
@@ -44,7 +44,7 @@ def truth(value: object, flags: Mapping[str, bool]) -> bool | None:
     """Whether a value is true, or None when that cannot be told."""
     if isinstance(value, Symbol):
         return flags.get(value.name)
-    if isinstance(value, Collected):
+    if isinstance(value, CollectionValue):
         return any(not item.doubt for item in value.items) or (None if value.items else False)
     return bool(value) if is_plain(value) else None
 
@@ -53,8 +53,8 @@ def devices_of(value: object) -> tuple[str, ...] | None:
     """The device types that an argument names, or None when they cannot be told."""
     if isinstance(value, Accelerator):
         return (ACCELERATOR,)
-    if isinstance(value, Collected) and not any(item.doubt for item in value.items):
-        named = [None if isinstance(item.value, Collected) else devices_of(item.value) for item in value.items]
+    if isinstance(value, CollectionValue) and not any(item.doubt for item in value.items):
+        named = [None if isinstance(item.value, CollectionValue) else devices_of(item.value) for item in value.items]
         return None if None in named else tuple(device for devices in named for device in devices or ())
     return (value,) if isinstance(value, str) else None
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from opmatrix.model.records import Declaration, canonical_dtype
 from opmatrix.skiplists.marks import CORE_UTILS, UNRESOLVED, devices_of, mark_of, truth
 from opmatrix.skiplists.source import ParsedFile, Placed
-from opmatrix.skiplists.values import Collected, Element, ImportedCall, Opaque, Spec, Symbol, items_of
+from opmatrix.skiplists.values import CollectionValue, Element, ImportedCall, Opaque, Spec, Symbol, items_of
 
 _LIMITS = ("device_type", "dtypes")
 _TUPLE = ("op_name", "variant_name", *_LIMITS, "expected_failure")
@@ -25,7 +25,7 @@ _SIGNATURES = {
 
 def dtypes_of(value: object) -> tuple[str, ...] | None:
     """The dtypes that a collection holds, or None when they cannot be told."""
-    if not isinstance(value, Collected):
+    if not isinstance(value, CollectionValue):
         return None
     names = [
         item.value.name
@@ -84,7 +84,11 @@ class SpecReader(NamedTuple):
         value = item.value
         if isinstance(value, Spec):
             return value
-        if isinstance(value, Collected) and len(value.items) == len(_TUPLE) and not any(e.doubt for e in value.items):
+        if (
+            isinstance(value, CollectionValue)
+            and len(value.items) == len(_TUPLE)
+            and not any(e.doubt for e in value.items)
+        ):
             return self._from_fields(
                 dict(zip(_TUPLE, (element.value for element in value.items), strict=True)), item.node
             )

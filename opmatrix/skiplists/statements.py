@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opmatrix.skiplists.calls import TESTS, CallEvaluator
 from opmatrix.skiplists.containers import OPERATORS
 from opmatrix.skiplists.source import ParsedFile, Placed
-from opmatrix.skiplists.values import Collected, DefinedClass, DefinedFunction, Opaque, Scope, Symbol, items_of
+from opmatrix.skiplists.values import CollectionValue, DefinedClass, DefinedFunction, Opaque, Scope, Symbol, items_of
 
 # A file that stands alone carries its own copies of these.
 _TAKEN_ON_TRUST = frozenset({"skipOps", "opsToleranceOverride", "expectedFailureIf"})
@@ -95,7 +95,7 @@ class StatementWalker(CallEvaluator):
 
     def _augment(self, node: ast.AugAssign, scope: Scope) -> None:
         old, operand = self.value(node.target, scope), self.value(node.value, scope)
-        if isinstance(old, Collected) and old.mutable:
+        if isinstance(old, CollectionValue) and old.mutable:
             self.editor.change(old, OPERATORS.get(type(node.op), ""), [operand], node, self.doubt)
         else:
             self.assign(node.target, self.combine(old, node.op, operand, node), scope)

@@ -79,12 +79,12 @@ class Element(NamedTuple):
 
 
 @dataclass(eq=False)
-class Collected:
+class CollectionValue:
     """A set, list or tuple. An Opaque item in doubt stands for any number of unknown ones."""
 
     items: list[Element]
     kind: Literal["set", "list", "tuple"]
-    may_be: tuple["Collected", ...] = ()
+    may_be: tuple["CollectionValue", ...] = ()
     """The collections of which it is one, after a branch that could not be decided."""
 
     @property
@@ -113,7 +113,7 @@ class ImportedCall(NamedTuple):
 
 def items_of(value: object, node: Placed) -> list[Element]:
     """What iterating over a value gives."""
-    if isinstance(value, Collected):
+    if isinstance(value, CollectionValue):
         return list(value.items)
     origin = value.node if isinstance(value, Opaque) else node
     return [Element(AllOf(origin, value) if isinstance(value, Symbol) else Opaque(origin), origin, origin)]
@@ -137,15 +137,16 @@ def either(one: object, other: object, doubt: Placed) -> object:
     """The value after a branch that could not be decided."""
     if one == other:
         return one
-    if isinstance(one, Collected) != isinstance(other, Collected):
+    if isinstance(one, CollectionValue) != isinstance(other, CollectionValue):
         one, other = (
-            side if isinstance(side, Collected) else Collected(items_of(side, doubt), "set") for side in (one, other)
+            side if isinstance(side, CollectionValue) else CollectionValue(items_of(side, doubt), "set")
+            for side in (one, other)
         )
-    if isinstance(one, Collected) and isinstance(other, Collected):
+    if isinstance(one, CollectionValue) and isinstance(other, CollectionValue):
         shared = {id(item) for item in one.items} & {id(item) for item in other.items}
         certain = [item for item in one.items if id(item) in shared]
         rest = [item for item in one.items + other.items if id(item) not in shared]
-        return Collected(certain + in_doubt(rest, doubt), other.kind, (one, other, *one.may_be, *other.may_be))
+        return CollectionValue(certain + in_doubt(rest, doubt), other.kind, (one, other, *one.may_be, *other.may_be))
     if Accelerator() in (one, other) and (one in ("cpu", None) or other in ("cpu", None)):
         return Accelerator()
     return Opaque(doubt)
