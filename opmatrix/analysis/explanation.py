@@ -180,7 +180,7 @@ def build_explanation(
 
 def _advice(question: Question, operator: OperatorEvidence | None) -> tuple[str, ...]:
     if question.advice is None:
-        parts = [*operator.cells.values(), *operator.failures] if operator else []
+        parts: list[CellEvidence | FailureEvidence] = [*operator.cells.values(), *operator.failures] if operator else []
         return tuple(dict.fromkeys(sentence for part in parts for sentence in part.advice))
     if operator is None:
         return question.advice.sentences

@@ -177,5 +177,6 @@ class _Observer:
         if nested and caller is not enter.__code__ and not is_own_file(caller.co_filename):
             return _Judged([], result)  # how a library does its work is no part of the composition
         if len(checked_layers(call)) == len(layers_of(call)):
-            names += max((judged.names for judged in inner.values()), key=len, default=[])
+            inner_names = [judged.names for judged in inner.values()]
+            names += max([[], *inner_names], key=len)
         return _Judged(names, result)

@@ -60,7 +60,7 @@ def form_of(call: TransformCall) -> Hashable:
     return options, _kind(layers[-1].function, 3), arguments, modes
 
 
-def _kind(value: Any, depth: int) -> Hashable:
+def _kind(value: Any, depth: int) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.dim(), value.layout, value.device
     if isinstance(value, bool | str):

@@ -35,8 +35,8 @@ def unnoticed(*roots: Any) -> Iterator[None]:
         warnings.simplefilter("ignore")
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
-        stack.enter_context(contextlib.redirect_stdout(_Muted(sys.stdout)))  # type: ignore[type-var]
-        stack.enter_context(contextlib.redirect_stderr(_Muted(sys.stderr)))  # type: ignore[type-var]
+        stack.enter_context(contextlib.redirect_stdout(_Muted(sys.stdout)))
+        stack.enter_context(contextlib.redirect_stderr(_Muted(sys.stderr)))
         yield
 
 

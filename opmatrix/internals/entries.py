@@ -159,7 +159,9 @@ def intercepting(
 
 def is_being_recorded() -> bool:
     """Whether a tracer or a dispatch mode, such as a FLOP counter, would see any extra work."""
-    return bool(torch.jit.is_tracing() or require("torch._C._len_torch_dispatch_stack", _FEATURE)())
+    return bool(
+        require("torch.jit.is_tracing", _FEATURE)() or require("torch._C._len_torch_dispatch_stack", _FEATURE)()
+    )
 
 
 def leaves(value: Any) -> list[Any]:

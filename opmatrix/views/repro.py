@@ -3,7 +3,7 @@
 from opmatrix.analysis.explanation import CellEvidence, Explanation, FailureEvidence, OperatorEvidence
 from opmatrix.model.causes import Cause
 from opmatrix.system.text import one_line
-from opmatrix.views.page import Code, Facts, Listing, Page, Paragraph, Section
+from opmatrix.views.page import Block, Code, Facts, Listing, Page, Paragraph, Section, Text
 from opmatrix.views.wording import CAUSE_MEANINGS
 
 _NO_SCRIPT = "# The probe could not write a script that shows this failure with torch alone."
@@ -26,14 +26,14 @@ def bug_report(explanation: Explanation, operator: OperatorEvidence) -> Page:
     sections = []
     for failure, transforms in _selected(operator):
         expected, actual = _expected_and_actual(failure)
-        versions = [
+        versions: list[tuple[str, Text]] = [
             ("torch", Code(explanation.torch)),
             ("commit", Code(explanation.commit)),
             ("platform", explanation.platform),
             ("device", explanation.device),
             ("releases", _releases(failure, operator.cells[transforms[0]])),
         ]
-        blocks = [
+        blocks: list[Block] = [
             Listing(failure.repro or _NO_SCRIPT),
             Facts([("call", Code(failure.call)), ("expected", expected), ("actual", actual)]),
             Section("Versions", [Facts(versions)]),
@@ -65,7 +65,7 @@ def _releases(failure: FailureEvidence, cell: CellEvidence) -> str:
     return f"{', '.join(outcomes)} (on the CPU)" if outcomes else ""
 
 
-def _expected_and_actual(failure: FailureEvidence) -> tuple[str | Code, str | tuple[str | Code, ...]]:
+def _expected_and_actual(failure: FailureEvidence) -> tuple[Text, Text]:
     if failure.expected:
         return Code(failure.expected), (Code(failure.actual), f" ({failure.message})")
     expected = {
