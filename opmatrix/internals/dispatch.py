@@ -137,10 +137,15 @@ def is_finished(tensor: torch.Tensor) -> bool:
     return _functorch.unwrap_if_dead(tensor) is not tensor
 
 
-def innermost_vmap() -> Any:
-    """The innermost transform if it is a `vmap`, with `level()`, `batch_size()` and the context manager `lower()`."""
+def innermost_vmap_level() -> int | None:
+    """None when the innermost transform is no `vmap`."""
     level = _functorch.peek_interpreter_stack()
-    return pyfunctorch.coerce_cinterpreter(level) if level is not None and level.key() == _TYPE.Vmap else None
+    return level.level() if level is not None and level.key() == _TYPE.Vmap else None
+
+
+def innermost_vmap() -> Any:
+    """It has `level()`, `batch_size()`, and `lower()`, a context manager that takes it off the stack."""
+    return pyfunctorch.retrieve_current_functorch_interpreter()
 
 
 def remove_batch(tensor: torch.Tensor, level: int) -> tuple[torch.Tensor, int | None]:

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opmatrix.model.records import minor_version
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 
-MEASURED_RELEASES = ("2.13.0", "2.14.1", "2.15.0", "2.16.0")
-"""Those on whose CPU every rule's case has been run."""
+_MEASURED = ("2.13.0", "cpu")
+"""Every rule's case fails on this release and device."""
 
 
 class RuleDescription(NamedTuple):
@@ -15,8 +14,6 @@ class RuleDescription(NamedTuple):
     family: str
     failure: str
     """What goes wrong without the rule."""
-    fixed_in: str = ""
-    """The first measured release that does not need it."""
     opt_in: bool = False
 
     @property
@@ -25,9 +22,7 @@ class RuleDescription(NamedTuple):
 
     def needed_on(self, version: str, device: str) -> bool | None:
         """None where only running the rule's case can tell."""
-        if device != "cpu" or version.partition("+")[0] not in MEASURED_RELEASES:
-            return None
-        return not self.fixed_in or minor_version(version) < minor_version(self.fixed_in)
+        return True if (version.partition("+")[0], device) == _MEASURED else None
 
 
 _FAILURES = {
@@ -48,7 +43,7 @@ _FAILURES = {
         "layer_norm": "The forward formula of layer_norm has wrong derivatives, and so has its third order.",
         "batch_norm": "The forward formula of batch and instance norm has wrong derivatives.",
         "running_statistics": "Batch and instance norm write to their buffers in training, which transforms refuse.",
-        "group_norm": "group_norm raises for a channels-last input.",
+        "group_norm": "group_norm raises for a channels-last input, or gives the wrong dtype under mixed precision.",
         "native_group_norm": "The backward of native_group_norm raises when only a moment's cotangent is batched.",
         "weight_norm": "The fused weight norm has no batching rule and no forward mode.",
     },
@@ -66,6 +61,7 @@ _FAILURES = {
         "huber_loss": "The backward of huber_loss has no forward mode.",
         "smooth_l1_loss": "smooth_l1_loss raises under two levels of vmap that map over different arguments.",
         "soft_margin_loss": "soft_margin_loss falls back, and its backward has no forward mode.",
+        "binary_cross_entropy": "The tangent of binary_cross_entropy by its target has no backward.",
         "margin_losses": "multi_margin_loss and multilabel_margin_loss fall back, and have no forward mode.",
         "cross_entropy": "cross_entropy with label smoothing raises when only its target is batched.",
         "linear_cross_entropy": "The chunked linear_cross_entropy raises in reverse mode, and its tangent is zero.",
@@ -74,12 +70,13 @@ _FAILURES = {
     "layouts": {
         "channels_last": "A cast to channels-last raises under vmap.",
         "strided_bias": "When the batch of a bias is not its first dimension, attention cannot view what linear gives.",
-        "autocast_linear": "Under vmap and autocast, linear with a bias gives float32.",
+        "autocast": "Under vmap and autocast, linear, convolutions and matrix products give the wrong dtype.",
     },
     "linalg": {
-        "det": "Second derivatives of det are wrong in forward mode, and where singular values repeat.",
+        "det": "det has wrong second derivatives, or a wrong tangent at a singular matrix.",
         "slogdet": "Second derivatives of slogdet and logdet are wrong in forward mode.",
         "solve": "Second derivatives of solve and tensorsolve are wrong in forward mode.",
+        "solve_shapes": "Under vmap, solve mistakes matrices for vectors when sizes coincide.",
         "triangular_solve": "The tangent of triangular_solve is wrong with transpose or unitriangular.",
         "cholesky_solve": "The tangent of cholesky_inverse is wrong, and for some shapes that of cholesky_solve.",
         "cholesky": "torch.cholesky has no forward mode.",
@@ -106,6 +103,7 @@ _FAILURES = {
     "in_place": {"in_place": "Many in-place operators, such as clamp_, addcmul_ and tril_, have no batching rule."},
     "pooling": {
         "max_unpool": "Unpooling has no batching rule.",
+        "global_average_pool": "Pooling a channels-last input to one pixel falls back.",
         "fractional_max_pool": "Fractional pooling has no batching rule.",
     },
     "pointwise": {
@@ -113,6 +111,7 @@ _FAILURES = {
         "glu": "The forward formula of glu has no batching rule and no forward mode.",
         "hardsigmoid": "hardsigmoid has no second derivative.",
         "sinc": "The second derivative of sinc is NaN at zero.",
+        "large_arguments": "Second derivatives of mish and logaddexp are NaN for large arguments.",
         "complex_power": "The tangent of a real number to a complex power is wrong.",
         "tangent_dtype": "A tangent can have another dtype than its primal, as for a 0-d tensor times a number.",
         "step_functions": "floor_divide and heaviside raise, although their derivative is zero between the steps.",
@@ -140,15 +139,10 @@ _FAILURES = {
         "static_branches": "Libraries branch on tensors' values unless torch.compiler.is_compiling() is true.",
     },
 }
-_FIXED_IN = {
-    **dict.fromkeys(("group_norm", "native_group_norm", "masked_fill", "view_copies", "searchsorted"), "2.14.1"),
-    **dict.fromkeys(("cholesky",), "2.14.1"),
-    **dict.fromkeys(("det", "slogdet", "solve"), "2.15.0"),
-}
 _OPT_IN = ("static_branches",)
 
 RULES = {
-    name: RuleDescription(name, family, failure, _FIXED_IN.get(name, ""), name in _OPT_IN)
+    name: RuleDescription(name, family, failure, name in _OPT_IN)
     for family, failures in _FAILURES.items()
     for name, failure in failures.items()
 }

@@ -35,9 +35,9 @@ def batched(*args: Any, **kwargs: Any) -> bool:
 
 def batched_innermost(*args: Any, **kwargs: Any) -> bool:
     """Whether the innermost transform is a vmap over one of the arguments. A call gets to each level in turn."""
-    vmap = dispatch.innermost_vmap()
+    level = dispatch.innermost_vmap_level()
     tensors = tensors_in((*args, *kwargs.values()))
-    return vmap is not None and any(vmap.level() in dispatch.unwrap(tensor)[1] for tensor in tensors)
+    return level is not None and any(level in dispatch.unwrap(tensor)[1] for tensor in tensors)
 
 
 def forward_mode(*args: Any, **kwargs: Any) -> bool:
@@ -65,6 +65,10 @@ def forward_or_second_order(*args: Any, **kwargs: Any) -> bool:
     return forward_mode() or second_order(*args)
 
 
+def mixed_precision(*args: Any) -> bool:
+    return len({tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}) > 1
+
+
 def called_from(function: Callable[..., Any]) -> bool:
     """For a fault in one of torch's Python functions, which programs may have imported by name."""
     frames = islice(traceback.walk_stack(inspect.currentframe()), 16)
@@ -80,7 +84,7 @@ def values_in_batch(tensor: Tensor) -> list[Any]:
     """The elements of all samples, in no fixed order if it is batched. Empty for a tensor without values."""
     if (whole := _readable(tensor)) is None:
         return []
-    with dispatch.outside_transforms():
+    with dispatch.outside_transforms(hidden=True):
         return whole.flatten().tolist()
 
 
@@ -88,5 +92,5 @@ def in_any_sample(condition: Tensor) -> bool:
     """Whether a condition holds anywhere in the whole batch. False for tensors without values, as under compile."""
     if (whole := _readable(condition)) is None:
         return False
-    with dispatch.outside_transforms():
+    with dispatch.outside_transforms(hidden=True):
         return bool(torch.any(whole))

@@ -16,7 +16,7 @@ composites = Rule("composites", lambda values: try_vmap(torch.diagflat, values(2
 composites.decomposes(
     *("kl_div", "margin_ranking_loss", "triplet_margin_loss", "isclose", "cummaxmin_backward", "chalf"),
     *("diagflat", "column_stack", "chain_matmul", "moveaxis.int", "moveaxis.intlist", "lu_solve", "linalg_tensorsolve"),
-    *("stft", "stft.center", "fft_ihfft2", "fft_ihfftn", "conj_physical", "orgqr"),
+    *("stft", "stft.center", "fft_ihfft2", "fft_ihfftn", "conj_physical", "orgqr", "norm_except_dim"),
 )
 
 view_copies = Rule("view_copies", lambda values: try_vmap(torch.t_copy, values(2, 3, 3)))
@@ -26,7 +26,7 @@ def _copy_of(view: Any) -> Any:
     return lambda *args: view(*args).clone()
 
 
-for _name in ("t", "transpose.int", "permute", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims"):
+for _name in ("t", "transpose.int", "permute", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "select.int"):
     _view, _dot, _overload = _name.partition(".")
     view_copies.replaces(f"{_view}_copy{_dot}{_overload}", when=batched)(_copy_of(getattr(torch, _view)))
 

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.func import jacrev
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import forward_or_second_order, map_tensors
+from opmatrix.polyfills.calls import forward_or_second_order, in_any_sample, map_tensors
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp
 from opmatrix.polyfills.rule import Rule, with_rank
 
-_MAX_PDIST_WORK = 2**30
 _MATMUL_FROM = 26
 """The number of points from which torch computes Euclidean distances with a matrix product."""
 
@@ -41,9 +40,18 @@ def _length(difference: Tensor, p: float) -> Tensor:
 cdist = Rule("cdist", lambda values: try_jvp(lambda x: torch.cdist(x, values(2, 3)), values(4, 3)))
 
 
-@cdist.replaces("cdist", when=forward_or_second_order)
+def _uses_matmul(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> bool:
+    many = max((*a.shape[-2:-1], *b.shape[-2:-1]), default=0) >= _MATMUL_FROM
+    return p == 2 and (compute_mode == 1 or (many and not compute_mode))
+
+
+def _kernel_fails(*args: Any) -> bool:
+    return forward_or_second_order(*args) or (len(dispatch.vmap_sizes()) > 1 and _uses_matmul(*args))
+
+
+@cdist.replaces("cdist", when=_kernel_fails)
 def between(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Any:
-    if p == 2 and (compute_mode == 1 or (not compute_mode and max(a.size(-2), b.size(-2)) >= _MATMUL_FROM)):
+    if _uses_matmul(a, b, p, compute_mode):
         return _power((a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * a @ b.mT, 0.5)
     return _length(a[..., None, :] - b[..., None, :, :], p)
 
@@ -80,28 +88,33 @@ def within(x: Tensor, p: float) -> Tensor:
 pdist.decomposes("pdist")
 
 
-def _loop_is_faster(x: Tensor) -> bool:
-    """`cdist` takes a batch, but computes each distance twice."""
-    return x.is_cpu and x.size(1) ** 2 * x.size(2) > _MAX_PDIST_WORK
+def _by_matmul(x: Tensor, p: float) -> bool:
+    """In double precision a matrix product is accurate enough for float32 points, and much faster than `cdist`."""
+    return p == 2 and x.dtype == torch.float32 and x.is_cpu and x.numel() > 0
 
 
 @pdist.batches("_pdist_forward")
 def within_batch(operator: Any, x: Tensor, p: float) -> Any:
-    if _loop_is_faster(x):
-        return NotImplemented
     first, second = _pairs(x)
-    return torch.cdist(x, x, p, "donot_use_mm_for_euclid_dist").flatten(1).index_select(1, first * x.size(1) + second)
+    if _by_matmul(x, p):
+        wide = x.double()
+        squares = (wide * wide).sum(2, keepdim=True)
+        squared = torch.baddbmm(squares + squares.mT, wide, wide.mT, alpha=-2)[:, first, second]
+        if not in_any_sample(~(squared > 1e-8 * squares.amax(1))):  # close points would lose their digits
+            return squared.sqrt()
+    return torch.cdist(x, x, p, "donot_use_mm_for_euclid_dist")[:, first, second]
 
 
 @pdist.batches("_pdist_backward")
 def within_backward(operator: Any, upstream: Tensor, x: Tensor, p: float, distances: Tensor) -> Any:
-    if _loop_is_faster(x):
-        return NotImplemented
-    if x.size(1) < 2:
-        return torch.zeros_like(x)
     first, second = _pairs(x)
-    pair = first.new_zeros(x.size(1), x.size(1)).index_put(
-        (first, second), torch.arange(len(first), device=x.device) + 1
-    )
-    upstream, distances = (F.pad(values, (1, 0))[:, pair + pair.T] for values in (upstream, distances))
-    return dispatch.cdist_backward(upstream.contiguous(), x.contiguous(), x.contiguous(), p, distances.contiguous())
+
+    def square(values: Tensor) -> Tensor:
+        matrix = values.new_zeros(len(x), x.size(1), x.size(1))
+        matrix[:, first, second] = values
+        return matrix + matrix.mT
+
+    if _by_matmul(x, p):
+        wide, weights = x.double(), square(torch.where(distances == 0, 0.0, upstream / distances).double())
+        return torch.baddbmm(wide * weights.sum(2, keepdim=True), weights, wide, alpha=-1)
+    return dispatch.cdist_backward(square(upstream), x.contiguous(), x.contiguous(), p, square(distances))

@@ -50,6 +50,7 @@ def reduce_bags(
         return NotImplemented  # only here can the gradient stay sparse
     if scale_grad_by_freq and reverse_order(weight):
         return NotImplemented  # torch's kernel scales by other counts than those of `embedding`
+    # Where the offsets do not cover the indices exactly, torch's result varies with the mode and the dtype.
     if in_any_sample(offsets[0] != 0) or in_any_sample(offsets > len(indices)):
         return NotImplemented
     if in_any_sample(offsets[1:] < offsets[:-1]) or (

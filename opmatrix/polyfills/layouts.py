@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import batched
+from opmatrix.polyfills.calls import batched, map_tensors
 from opmatrix.polyfills.cases import Values, try_vmap
+from opmatrix.polyfills.plain import plain_layouts
 from opmatrix.polyfills.rule import Rule
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
@@ -35,7 +36,7 @@ def cast(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 _CASTS = "to.dtype", "to.dtype_layout", "to.device", "to.other", "_to_copy", "clone"
-for _name in (*_CASTS, "empty_like", "zeros_like", "ones_like", "full_like"):
+for _name in (*_CASTS, "empty_like", "zeros_like"):
     if _overload := dispatch.overload_named(_name):
         channels_last.redirects(_name, when=_to_channels_last)(partial(cast, _overload.operator))
 
@@ -66,17 +67,24 @@ def linear_with_strided_bias(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
 def _autocast_case(values: Values) -> None:
     with torch.autocast(values(1).device.type, dtype=torch.bfloat16):
         try_vmap(lambda x: F.linear(x, values(2, 3), values(2)), values(2, 4, 3))
+        try_vmap(lambda bias: F.conv1d(values(1, 1, 3), values(1, 1, 2), bias), values(2, 1))
 
 
-autocast = Rule("autocast_linear", _autocast_case)
+autocast = Rule("autocast", _autocast_case)
 
 
-@autocast.redirects("linear", when=lambda *args: dispatch.any_autocast() and batched(*args))
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    """vmap adds the bias by itself, after autocast has had its turn."""
-    if bias is None or not torch.is_autocast_enabled(x.device.type) or bias.dtype == torch.float64:
-        return NotImplemented
-    dtype = torch.get_autocast_dtype(x.device.type)
-    return (
-        NotImplemented if bias.dtype == dtype or not bias.is_floating_point() else F.linear(x, weight, bias.to(dtype))
-    )
+def in_result_dtype(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """vmap turns these operators into others, which autocast treats differently."""
+    dtype = plain_layouts(operator, args, kwargs)[0].dtype
+    with dispatch.without_autocast():
+        return operator(*map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, args), **kwargs)
+
+
+def _batched_under_autocast(*args: Any, **kwargs: Any) -> bool:
+    return dispatch.any_autocast() and batched(*args) and 0 not in dispatch.vmap_sizes().values()
+
+
+_CONVOLUTIONS = "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input"
+for _name in ("linear", *_CONVOLUTIONS, "addmm", "addbmm", "baddbmm", "dot", "inner", "mv", "prelu", "cdist"):
+    if _overload := dispatch.overload_named(_name):
+        autocast.redirects(_name, when=_batched_under_autocast)(partial(in_result_dtype, _overload.operator))

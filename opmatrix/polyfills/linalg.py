@@ -7,9 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, linalg
-from torch.func import hessian
+from torch.func import hessian, jacfwd
 
-from opmatrix.polyfills.calls import batched, differentiated, forward_mode, in_any_sample, map_tensors, second_order
+from opmatrix.polyfills.calls import (
+    batched,
+    differentiated,
+    forward_mode,
+    forward_or_second_order,
+    in_any_sample,
+    map_tensors,
+    second_order,
+)
 from opmatrix.polyfills.cases import Values, expect_equal, try_forward, try_forward_twice, try_jvp, try_vmap
 from opmatrix.polyfills.rule import Rule, with_rank
 
@@ -43,12 +51,14 @@ def _det_case(values: Values) -> None:
     identity = _identity(2, values(1))
     expect_equal(hessian(linalg.det)(identity), hessian(_small_det)(identity))
     try_forward_twice(linalg.det, _matrix(values))
+    singular = identity * identity[0]
+    expect_equal(jacfwd(linalg.det)(singular), jacfwd(_small_det)(singular))
 
 
 det = Rule("det", _det_case)
 
 
-@det.replaces("linalg_det", "det", when=second_order)
+@det.replaces("linalg_det", "det", when=forward_or_second_order)
 def determinant(a: Tensor) -> Any:
     """Right at singular matrices too: in the basis of the singular vectors, the three smallest are never divided by."""
     if a.numel() == 0:
@@ -85,6 +95,14 @@ solve = Rule("solve", lambda values: try_forward_twice(lambda a: linalg.solve(a,
 solve.decomposes("linalg_tensorsolve", when=second_order)
 
 
+def _shapes_case(values: Values) -> None:
+    try_vmap(lambda a: linalg.solve(a, a[0, 0].flip(0)), values(2, 2, 2, 2, 2) + _identity(2, values(1)))
+
+
+solve_shapes = Rule("solve_shapes", _shapes_case)
+
+
+@solve_shapes.replaces("linalg_solve_ex", when=batched)
 @solve.replaces("linalg_solve_ex", when=second_order)
 def solve_ex(a: Tensor, b: Tensor, left: bool, check_errors: bool) -> Any:
     lu, pivots, info = linalg.lu_factor_ex(a)
@@ -94,6 +112,7 @@ def solve_ex(a: Tensor, b: Tensor, left: bool, check_errors: bool) -> Any:
     return linalg.lu_solve(lu, pivots, b[..., None] if vectors else b, left=left), info
 
 
+@solve_shapes.replaces("linalg_solve", when=batched)
 @solve.replaces("linalg_solve", when=second_order)
 def solve_or_raise(a: Tensor, b: Tensor, left: bool) -> Any:
     result = solve_ex(a, b, left, check_errors=True)

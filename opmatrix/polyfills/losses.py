@@ -6,9 +6,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import jvp, vjp
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import batched, forward_or_second_order, second_order
+from opmatrix.polyfills.calls import (
+    batched,
+    forward_mode,
+    forward_or_second_order,
+    in_any_sample,
+    mixed_precision,
+    second_order,
+)
 from opmatrix.polyfills.cases import Values, try_forward, try_hvp, try_jvp, try_vmap
 from opmatrix.polyfills.rule import Rule, fold
 
@@ -60,6 +68,23 @@ def smooth_l1(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
 @soft_margin_loss.replaces("soft_margin_loss")
 def soft_margin(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _reduced((-x * target).exp().log1p(), reduction)
+
+
+def _target_case(values: Values) -> None:
+    x, direction = values(2, 3)
+    vjp(lambda y: jvp(lambda target: F.binary_cross_entropy(x, target), (y,), (direction,))[1], values(3))[1](values())
+
+
+binary_cross_entropy = Rule("binary_cross_entropy", _target_case)
+
+
+@binary_cross_entropy.replaces("binary_cross_entropy", when=lambda *args: forward_mode() or mixed_precision(*args))
+def log_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Any:
+    # At 0 and 1, torch clamps the loss and its gradient in different ways.
+    if x.shape != target.shape or in_any_sample(~(x * (1 - x) > 1e-12) | (target < 0) | (target > 1)):
+        return NotImplemented
+    loss = (target - 1) * (-x).log1p() - target * x.log()
+    return _reduced(loss if weight is None else loss * weight, reduction)
 
 
 def _margin_case(values: Values) -> None:

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from torch.func import grad, vjp
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import batched, differentiated, forward_mode, forward_or_second_order, second_order
+from opmatrix.polyfills.calls import (
+    batched,
+    differentiated,
+    forward_mode,
+    forward_or_second_order,
+    mixed_precision,
+    second_order,
+)
 from opmatrix.polyfills.cases import Values, try_forward_twice, try_jvp, try_vmap
 from opmatrix.polyfills.rule import Rule
 
@@ -28,6 +35,11 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequen
     return x if bias is None else x + bias.reshape(shape)
 
 
+def _formulas_fail(*args: Any) -> bool:
+    """With mixed precision, the batching rules and the forward formulas give the wider dtype."""
+    return second_order(*args) or (mixed_precision(*args) and (forward_mode() or batched(*args)))
+
+
 def _per_channel(x: Tensor) -> list[int]:
     return [x.size(1)] + [1] * (x.dim() - 2)
 
@@ -35,7 +47,7 @@ def _per_channel(x: Tensor) -> list[int]:
 layer_norm = Rule("layer_norm", lambda values: try_forward_twice(lambda x: F.layer_norm(x, (3,)), values(3)))
 
 
-@layer_norm.replaces("native_layer_norm", when=second_order)
+@layer_norm.replaces("native_layer_norm", when=_formulas_fail)
 def native_layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
     if x.numel() == 0:
         return NotImplemented
@@ -43,7 +55,7 @@ def native_layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: 
     return _affine(y, weight, bias, shape), mean.detach(), (variance.detach() + eps).rsqrt()
 
 
-@layer_norm.replaces("layer_norm", when=second_order)
+@layer_norm.replaces("layer_norm", when=_formulas_fail)
 def layer_norm_output(*args: Any) -> Any:
     result = native_layer_norm(*args[:-1])
     return result if result is NotImplemented else result[0]
@@ -51,12 +63,14 @@ def layer_norm_output(*args: Any) -> Any:
 
 def _group_case(values: Values) -> None:
     try_jvp(lambda x: F.group_norm(x.permute(0, 3, 1, 2), 2), values(2, 3, 3, 4))
+    try_vmap(lambda x: F.group_norm(x.permute(0, 3, 1, 2), 2), values(2, 2, 3, 3, 4))
+    try_vmap(lambda x: F.group_norm(x.bfloat16(), 2, values(4), values(4)), values(2, 1, 4, 3))
 
 
 group_norm = Rule("group_norm", _group_case)
 
 
-@group_norm.replaces("group_norm", when=lambda x, *args: second_order(x, *args) or not x.is_contiguous())
+@group_norm.replaces("group_norm", when=lambda x, *args: _formulas_fail(x, *args) or not x.is_contiguous())
 def group_norm_output(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool) -> Any:
     result = native_group_norm(x, weight, bias, len(x), x.size(1), None, groups, eps)
     return result if result is NotImplemented else result[0]
@@ -158,7 +172,7 @@ def _normalized_channels(
     return y
 
 
-@batch_norm.replaces("batch_norm", when=second_order)
+@batch_norm.replaces("batch_norm", when=_formulas_fail)
 @running_statistics.replaces("batch_norm", when=_updates_buffers)
 def batch_norm_output(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
     if x.numel() == 0:
@@ -166,7 +180,7 @@ def batch_norm_output(x: Tensor, weight: Tensor | None, bias: Tensor | None, *op
     return _affine(_normalized_channels(x, [0, *range(2, x.dim())], *options[:-1]), weight, bias, _per_channel(x))
 
 
-@batch_norm.replaces("native_batch_norm", "_native_batch_norm_legit", when=second_order)
+@batch_norm.replaces("native_batch_norm", "_native_batch_norm_legit", when=_formulas_fail)
 @running_statistics.replaces("native_batch_norm", "_native_batch_norm_legit", when=_updates_buffers)
 def native_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
     training, _, eps = options
@@ -176,7 +190,7 @@ def native_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: An
     return batch_norm_output(x, weight, bias, mean, variance, *options, False), new_mean, (new_variance + eps).rsqrt()
 
 
-@batch_norm.replaces("instance_norm", when=second_order)
+@batch_norm.replaces("instance_norm", when=_formulas_fail)
 @running_statistics.replaces("instance_norm", when=_instances_update_buffers)
 def instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
     if x.numel() == 0 or x.dim() < 3:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, special
-from torch.func import grad, jvp
+from torch.func import grad, jacfwd, jacrev, jvp
 
-from opmatrix.polyfills.calls import differentiated, forward_mode, map_tensors, second_order, tensors_in
+from opmatrix.polyfills.calls import differentiated, forward_mode, in_any_sample, map_tensors, second_order, tensors_in
 from opmatrix.polyfills.cases import Values, expect_equal, try_forward_twice, try_hvp, try_jvp, try_vmap
 from opmatrix.polyfills.rule import Rule, with_rank
 
@@ -63,6 +63,29 @@ def sine_over_argument(x: Tensor) -> Tensor:
     for n in range(20, 0, -2):
         series = 1 - series * small * small / (n * (n + 1))
     return torch.where(near, series, large.sin() / large)
+
+
+def _large_case(values: Values) -> None:
+    large = values(2) + 100
+    for function in (F.mish, lambda x: torch.logaddexp(x, -x)):
+        expect_equal(jacfwd(jacrev(function))(large), large.new_zeros(2, 2, 2))
+
+
+large_arguments = Rule("large_arguments", _large_case)
+
+
+@large_arguments.replaces("mish", when=second_order)
+def mish(x: Tensor) -> Tensor:
+    return x * F.softplus(x.clamp_max(20), threshold=21).tanh()
+
+
+@large_arguments.replaces("logaddexp", when=second_order)
+def logaddexp(a: Tensor, b: Tensor) -> Any:
+    if not (a.is_floating_point() and b.is_floating_point()):
+        return NotImplemented
+    if in_any_sample(~torch.maximum(a, b).isfinite()):
+        return NotImplemented
+    return torch.where(a > b, a, b) + (torch.where(a > b, b - a, a - b)).exp().log1p()
 
 
 def _power_case(values: Values) -> None:

@@ -45,3 +45,19 @@ def pool(operator: Any, x: Tensor, window: list[int], output_size: list[int], of
 @fractional_max_pool.batches("fractional_max_pool2d_backward", "fractional_max_pool3d_backward")
 def pool_backward(operator: Any, *args: Any) -> Any:
     return operator(*map_tensors(lambda x: _as_one_batch(x, len(args[2])), args))
+
+
+def _global_case(values: Values) -> None:
+    try_vmap(lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1), values(2, 2, 3, 3, 4))
+
+
+global_pool = Rule("global_average_pool", _global_case)
+
+
+def _to_one_pixel(x: Tensor, output_size: list[int]) -> bool:
+    return set(output_size) == {1} and not x.is_contiguous() and batched(x)
+
+
+@global_pool.replaces("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", when=_to_one_pixel)
+def average(x: Tensor, output_size: list[int]) -> Tensor:
+    return x.mean(tuple(range(-len(output_size), 0)))

@@ -91,12 +91,15 @@ def _run_batched(
 
     def batch_first(tensor: Tensor) -> Tensor:
         inner, dim = dispatch.remove_batch(tensor, level)
-        return inner.expand(size, *inner.shape) if dim is None else inner.movedim(dim, 0)
+        if dim is None:
+            return inner.expand(size, *inner.shape)
+        return inner.movedim(dim, 0) if dim else inner
 
     def as_sample(tensor: Tensor, layout: Layout) -> Tensor:
-        if tensor.numel() == size * layout.shape.numel():  # or else the shape depends on the data
+        # Another number of elements means that the shape depends on the data.
+        if tensor.shape[1:] != layout.shape and tensor.numel() == size * layout.shape.numel():
             tensor = tensor.reshape(size, *layout.shape)
-        return dispatch.add_batch(tensor, level).to(layout.dtype)
+        return dispatch.add_batch(tensor if tensor.dtype == layout.dtype else tensor.to(layout.dtype), level)
 
     with vmap.lower():
         keywords = {name: map_tensors(batch_first, arg) for name, arg in kwargs.items()}
@@ -112,4 +115,4 @@ def fold(operator: Any, *args: Any) -> Any:
 
 def with_rank(x: Tensor, rank: int) -> Tensor:
     """For a batching rule: dimensions of size 1 after the batch, so that samples broadcast as they would alone."""
-    return x.reshape(len(x), *[1] * (rank - x.dim()), *x.shape[1:])
+    return x if x.dim() == rank else x.reshape(len(x), *[1] * (rank - x.dim()), *x.shape[1:])

@@ -103,6 +103,10 @@ CALLS = {
     "index_fill": (lambda x, value: x.index_fill(1, ints(0, 2, 0), value), rand(2, 3), rand()),
     "masked_scatter": (lambda x, source: x.masked_scatter(VISIBLE, source), rand(3), rand(5)),
     "put": (lambda x, source: x.put(ints(-1, 2, 2), source, accumulate=True), rand(2, 3), rand(3)),
+    "logaddexp": (torch.logaddexp, exactly(1, 2, -math.inf, 900), exactly(1, -3, 0, 0)),
+    "mish": (F.mish, exactly(-50, 0, 2, 19, 25)),
+    "binary_cross_entropy": (F.binary_cross_entropy, exactly(0.1, 0.5, 0.99), exactly(0, 0.3, 1)),
+    "global_average_pool": (lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1).flatten(1), rand(2, 3, 3, 4)),
     "hardsigmoid": (F.hardsigmoid, exactly(-3, 0, 3, 4)),
     "sinc": (torch.sinc, exactly(0, 0.3, 1 / math.pi, 2)),
 }  # fmt: skip
@@ -268,3 +272,19 @@ def test_numbers_pass_through_a_replaced_operator():
     with polyfill():
         actual = vmap(function)(x), grad(lambda y: vmap(torch.mean)(y).sum())(x.double())
     assert_close(actual, (vmap(function)(x), torch.full((2, 2), 0.5).double()))
+
+
+def test_the_backward_of_attention_can_be_differentiated_afterwards():
+    q = rand(1, 2, 3, 4)
+    with polyfill():
+        backward = vjp(lambda x: attend(x, x, x), q)[1]
+        assert_close(jvp(backward, (q,), (q,))[1], backward(q))
+
+
+@pytest.mark.parametrize("x", [rand(2, 5, 3) + 100, POINTS.expand(2, 4, 2)])
+def test_pdist_in_single_precision(x):
+    x = x.float()
+    function = grad(lambda y: F.pdist(y).sin().sum())
+    with polyfill():
+        actual = vmap(function)(x)
+    assert_close(actual, torch.stack([function(sample) for sample in x]), rtol=1e-4, atol=1e-5)
