@@ -270,6 +270,10 @@ def _is_lost_in_rounding(trial: Trial) -> bool:
     coarse = trial.against(attempt(differences.with_step, _COARSE_STEP))
     if coarse.reference_is_finite and not doubts.explains(coarse.error, miss):
         return True  # the function computes in fewer bits than its dtype has
+    if trial.tolerance is DOUBLE and not any(flat(slope).any() for slope in trial.outputs):
+        fine = attempt(differences.with_step, differences.step / 1000)
+        if fine and not any(flat(slope).any() for slope in fine):
+            return True  # a staircase with many treads within one step, as a rounded quotient is near a zero divisor
     is_flat = not any(flat(slope).any() for slope in differences.central or ())
     if is_flat and all_finite(trial.outputs) and doubts.looks_half_precision(trial.inner.outputs):
         wide_step = trial.against(attempt(differences.with_step, 0.5))

@@ -86,6 +86,7 @@ def test_faults_of_torch(name, function, x):
     [
         (torch.median, double(1, 1, 1)),
         (torch.abs, double(0, 0)),
+        (lambda x: torch.div(5, x, rounding_mode="trunc"), double(1.2345e-4, 1)),
         (lambda x: x - 1e38, double(1, 2)),
         (torch.linalg.norm, double(0, 0)),
         (torch.sqrt, double(0, 1)),
