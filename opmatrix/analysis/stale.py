@@ -15,6 +15,8 @@ from opmatrix.model.suite import ALIAS_COLUMNS, DEMANDS, INPLACE_COLUMNS
 from opmatrix.model.transforms import TRANSFORMS, Transform, transform_named
 from opmatrix.model.verdict import Support
 
+_FLAG_CAVEAT = "supports_forward_ad also turns on PyTorch's gradcheck tests, which the probe does not imitate"
+
 
 class Candidate(Struct, frozen=True):
     """A declared No whose operator passes when run."""
@@ -93,8 +95,9 @@ class StaleEntries:
                 covered.setdefault(origin, []).append(column)
         for origin, columns in covered.items():
             opinfos = [opinfo for opinfo in _opinfos(row.name, self._names) if origin.variant in (None, opinfo.variant)]
+            shared = [_FLAG_CAVEAT] if origin.kind == Cause.NO_FORWARD_AD else []
             caveats = {
-                column: list(self._caveats(row.name, opinfos, passing[column]))
+                column: [*shared, *self._caveats(row.name, opinfos, passing[column])]
                 for column in columns
                 if column in passing
             }

@@ -74,9 +74,6 @@ half      t.py:7
 fixed     t.py:6
     Passes vjp, jvpvjp. Declared: xfail for fixed: used to crash. Run:
     t.py::TestOperatorsCPU::test_vjp_fixed_cpu_float32 t.py::TestOperatorsCPU::test_jvpvjp_fixed_cpu_float32
-flagged   its OpInfo
-    Passes jvp, vmapjvp, fast_vmapjvp. Declared: The OpInfo of flagged has supports_autograd without
-    supports_forward_ad.
 
 Entries that name no OpInfo
 operator    place
@@ -102,8 +99,8 @@ broken    ours.toml:1  No (raises)
 liar      ours.toml:1  No (wrong_result)
     Says Yes for vjp. Not hidden, since no exemption covers this: torch.op(float32[3]): off by one
 
-7 findings. Nothing was edited.
---doubtful lists 1 more, which PyTorch's tests probably still need.
+6 findings. Nothing was edited.
+--doubtful lists 2 more, which PyTorch's tests probably still need.
 These measurements lack error inputs, reference inputs and strides, which PyTorch's tests try, so some of those skips
 may still be needed. Measure with opmatrix probe --edges.
 """,
@@ -137,7 +134,7 @@ def test_an_in_place_variant_that_the_body_leaves_out(as_json):
 
 def test_strict_gates(cli, options):
     result = cli("audit", *options, "--strict", "-o", "audit.md")
-    assert (result.exit_code, result.stderr.splitlines()[-1]) == (1, "--strict: 7 findings.")
+    assert (result.exit_code, result.stderr.splitlines()[-1]) == (1, "--strict: 6 findings.")
     assert "## Entries that name no OpInfo" in Path("audit.md").read_text(encoding="utf-8")
     clean = cli("audit", "--snapshot", "s.json", "--ops", "fine", "--strict")
     assert (clean.exit_code, "No findings." in clean.stdout, "No test files were read" in clean.stdout) == (
@@ -226,7 +223,7 @@ def test_a_baseline_turns_the_gate_green_until_something_is_new(cli, as_json, op
     assert "audit | half | stale xfail under vjp\n" in written
     Path("t.py").write_text(f"\n\n{TESTS}", encoding="utf-8")
     green = cli(*gate)
-    assert (green.exit_code, "No findings. The baseline accepts 7." in green.stdout) == (0, True)
+    assert (green.exit_code, "No findings. The baseline accepts 6." in green.stdout) == (0, True)
     assert all(found["accepted"] for found in as_json(*gate)["skips_that_pass"])
     cli(*gate, "--update-baseline", "--transforms", "jvp")
     assert Path("accepted.txt").read_text(encoding="utf-8") == written
