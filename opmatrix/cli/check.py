@@ -15,6 +15,16 @@ from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 
 
+class _KindOrGlob(click.Choice):  # type: ignore[type-arg]
+    """The three words complete in a shell, and any other is a glob."""
+
+    def __init__(self) -> None:
+        super().__init__(("parameters", "inputs", "all"))
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value
+
+
 def _in_dims(text: str) -> int | dict[str, int | None]:
     """`1` is for every tensor, `0,none` goes by position, and `mask=none` by name."""
     if re.fullmatch(r"\s*-?\d{1,9}\s*", text):
@@ -48,6 +58,7 @@ def _in_dims(text: str) -> int | dict[str, int | None]:
 @click.option("--fixes/--no-fixes", default=True, help="Whether to search for fixes (default: yes).")
 @click.option(
     "--wrt",
+    type=_KindOrGlob(),
     multiple=True,
     metavar="GLOB,...",
     help="What derivatives are by: parameters, inputs, all, or names such as x and '*.lora_*' "
