@@ -51,11 +51,14 @@ class TransformChecker:
         self.rules_used: dict[str, None] = {}
         self._recordings: dict[object, CallRecording] = {}
         self._seconds: dict[str, float | None] = {}
+        self._original: TransformChecker | None = None
         self._sound: dict[str, set[object]] = defaultdict(set)
 
     def with_setup(self, setup: Setup) -> "TransformChecker":
         other = TransformChecker(self.checked, setup, self.options)
-        other._sound = self._sound
+        # A call that one fix makes sound is not sound under another, so each starts from the model without any.
+        other._original = self._original or self
+        other._sound.update((name, set(calls)) for name, calls in other._original._sound.items())
         return other
 
     @contextlib.contextmanager
