@@ -41,6 +41,8 @@ with tempfile.TemporaryDirectory() as name:
     assert "</html>" in output_of(script, "report", *top, "--format", "html", cwd=folder)
     assert len(json.loads(output_of(script, "report", *top, "--format", "json", cwd=folder))["operators"]) == 125
     assert "triangular_solve" in output_of(script, "diff", "2.13.0", "2.16.0", cwd=folder)
-    program = "import opmatrix, torch\nwith opmatrix.polyfill(): print(torch.func.jacfwd(torch.pdist)(torch.eye(3)).shape)"
+    program = (
+        "import opmatrix, torch\nwith opmatrix.polyfill(): print(torch.func.jacfwd(torch.pdist)(torch.eye(3)).shape)"
+    )
     assert "[3, 3, 3]" in output_of(python, "-c", program, cwd=folder)
 print(f"The wheel works: {wheel.name}")

@@ -76,9 +76,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         database = Path(folder, "usage.db")
         for calls in (5_000, 50_000):  # first, while the peak is the present size
-            print(
-                f"--level kernels, {calls:,} calls: peak grew by {peak_growth_at_the_level_kernels(database, calls):.0f} MB"
-            )
+            print(f"--level kernels, {calls:,} calls: peak +{peak_growth_at_the_level_kernels(database, calls):.0f} MB")
         for batch in options.batch:
             step, repeats = bert_step(batch), max(4 // batch, 1)
             with opmatrix.trace(database):

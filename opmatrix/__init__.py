@@ -13,7 +13,8 @@ from opmatrix.system.version import __version__
 if TYPE_CHECKING:
     from opmatrix.checker.diagnose import diagnose
     from opmatrix.checker.diagnose_report import DiagnoseReport
-    from opmatrix.checker.findings import Blocker, CheckReport, Fix, ModelError, Submodule, TransformResult
+    from opmatrix.checker.findings import Blocker, Fix, ModelError, Submodule, TransformResult
+    from opmatrix.checker.report import CheckReport
     from opmatrix.checker.run import check
     from opmatrix.model.verdict import Support, Verdict
     from opmatrix.operators import Operator, OperatorSet, explain
@@ -44,9 +45,8 @@ __all__ = [
 
 # Loaded on first use, since some import torch.
 _HOMES = {
-    **dict.fromkeys(
-        ("Blocker", "CheckReport", "Fix", "ModelError", "Submodule", "TransformResult"), "opmatrix.checker.findings"
-    ),
+    **dict.fromkeys(("Blocker", "Fix", "ModelError", "Submodule", "TransformResult"), "opmatrix.checker.findings"),
+    "CheckReport": "opmatrix.checker.report",
     "DiagnoseReport": "opmatrix.checker.diagnose_report",
     "Operator": "opmatrix.operators",
     "OperatorSet": "opmatrix.operators",

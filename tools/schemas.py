@@ -19,7 +19,7 @@ RECORDS = {
     "gaps": "opmatrix.analysis.gaps:Gaps",
     "audit": "opmatrix.analysis.audit:Audit",
     "diff": "opmatrix.analysis.diff:Diff",
-    "check": "opmatrix.checker.findings:CheckReport",
+    "check": "opmatrix.checker.report:CheckReport",
     "diagnose": "opmatrix.checker.diagnose_report:DiagnoseReport",
     "usage": "opmatrix.analysis.usage:Overview",
 }

@@ -7,9 +7,9 @@ import torch
 
 from opmatrix.checker.checked import CheckedModel, Setup
 from opmatrix.checker.checking import CheckOptions
-from opmatrix.checker.findings import CheckReport
 from opmatrix.checker.invocation import RANDOMNESS, Plan, PlannedStep, sample_of
 from opmatrix.checker.limits import MAX_JACOBIAN
+from opmatrix.checker.report import CheckReport
 from opmatrix.checker.run import report_on, saved_state
 from opmatrix.checker.selection import batch_dims
 from opmatrix.engine.nested import substituted, tensors_in, with_tensors

@@ -178,5 +178,6 @@ class _Observer:
             return _Judged([], result)  # how a library does its work is no part of the composition
         if len(checked_layers(call)) == len(layers_of(call)):
             inner_names = [judged.names for judged in inner.values()]
-            names += max([[], *inner_names], key=len)
+            longest: list[str] = max(inner_names, key=len, default=[])
+            names += longest
         return _Judged(names, result)

@@ -1,17 +1,12 @@
-"""What `check` returns. These records are also its JSON format."""
+"""The records in a report of `check` or `diagnose`. They are also its JSON format."""
 
-import sys
 from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
 
-from opmatrix.checker.render import report_page
 from opmatrix.model.causes import Cause
-from opmatrix.system.errors import OpmatrixError, did_you_mean
-from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import json_text
-from opmatrix.views.layout import page_html, page_markdown, page_text
+from opmatrix.system.errors import OpmatrixError
 
 Outcome = Literal["works", "fallback", "raises", "wrong"]
 OUTCOMES_BEST_FIRST: tuple[Outcome, ...] = ("works", "fallback", "raises", "wrong")
@@ -103,50 +98,3 @@ class Submodule(Struct, frozen=True):
         yield self
         for child in self.children:
             yield from child.walk()
-
-
-class CheckReport(Struct, frozen=True, kw_only=True):
-    schema: int = 1
-    torch: str
-    subject: str
-    results: dict[str, TransformResult]
-    skipped: dict[str, str]
-    """Transforms that do not apply to this model, with the reason."""
-    fixes: tuple[Fix, ...]
-    tree: Submodule
-    notes: tuple[str, ...]
-
-    def __getitem__(self, transform: str) -> TransformResult:
-        return self.results[transform]
-
-    def passed(self, strict: bool = False) -> bool:
-        """Whether nothing raises or is wrong; with `strict`, also whether nothing falls back."""
-        allowed = ("works",) if strict else ("works", "fallback")
-        return all(result.outcome in allowed for result in self.results.values())
-
-    def __bool__(self) -> bool:
-        """`passed()`. A failing report also prints itself to stderr, since `assert` would not show it."""
-        if not self.passed():
-            print(self, file=sys.stderr)
-        return self.passed()
-
-    def submodule(self, name: str) -> Submodule:
-        nodes = {node.name: node for node in self.tree.walk()}
-        if name not in nodes:
-            raise OpmatrixError(f"{self.subject} has no submodule {name!r}.{did_you_mean(name, nodes)}")
-        return nodes[name]
-
-    def to_json(self) -> str:
-        return json_text(self)
-
-    def to_markdown(self) -> str:
-        return page_markdown(report_page(self))
-
-    def __str__(self) -> str:
-        return page_text(report_page(self), Terminal()).rstrip("\n")
-
-    def _repr_html_(self) -> str:
-        return page_html(report_page(self))
-
-    __repr__ = __str__
-    _repr_markdown_ = to_markdown

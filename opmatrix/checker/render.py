@@ -1,11 +1,9 @@
-"""A check's report as a page."""
-
-from __future__ import annotations
+"""The parts of a page that show blockers, fixes and submodules, for `check` and `diagnose`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
 
+from opmatrix.checker.findings import Blocker, FallbackCost, Fix, Submodule, TransformResult
 from opmatrix.model.advice import UNTRIED
 from opmatrix.model.causes import Cause
 from opmatrix.system.text import first_few, plural
@@ -14,21 +12,14 @@ from opmatrix.views.page import (
     Block,
     Bullets,
     Code,
-    Column,
     Facts,
     Item,
     Listing,
-    Page,
     Paragraph,
     Section,
     Style,
-    Styled,
-    Table,
     Text,
 )
-
-if TYPE_CHECKING:
-    from opmatrix.checker.findings import Blocker, CheckReport, FallbackCost, Fix, Submodule, TransformResult
 
 _CAUSES = {
     Cause.FALLBACK: "slow fallback",
@@ -38,40 +29,16 @@ _CAUSES = {
     Cause.AUTOGRAD_FUNCTION: "autograd.Function without transform support",
     Cause.OTHER: "error",
 }
-_COLOURS: dict[str, Style] = {"works": "green", "fallback": "yellow", "raises": "red", "wrong": "red"}
+COLOURS: dict[str, Style] = {"works": "green", "fallback": "yellow", "raises": "red", "wrong": "red"}
 _NAMED_MODULES = 3
-
-
-def report_page(report: CheckReport) -> Page:
-    rows = [(name, str(result.outcome), result_summary(result)) for name, result in report.results.items()]
-    rows += [(name, "skipped", why) for name, why in report.skipped.items()]
-    tree = [_tree_item(report.tree, report.subject)] if report.tree.children and report.tree.blocks else []
-    shown: set[object] = set()
-    sections = [
-        Section((Code(names), ": ", Styled(result.outcome, _COLOURS[result.outcome])), _blockers(result, shown))
-        for names, result in _alike(report)
-    ]
-    subject = (Code(report.subject), f" on torch {report.torch}")
-    table = Table([Column("transform", "code"), "outcome", "detail"], rows)
-    return Page(
-        "opmatrix check",
-        [
-            Paragraph(subject),
-            table,
-            *sections,
-            Section("Submodules", [Bullets(tree)]),
-            *_fixes(report.fixes, report.results),
-            _all_notes(report),
-        ],
-    )
 
 
 def result_blocks(name: str, result: TransformResult, shown: set[object]) -> list[Block]:
     """One transform's blockers, fixes and notes. `shown` holds the advice that the page has given already."""
     return [
-        *_blockers(result, shown),
-        *_fixes(result.fixes, {name: result}),
-        Section("Notes", [Bullets(_notes(result))]),
+        *blocker_blocks(result, shown),
+        *fix_blocks(result.fixes, {name: result}),
+        Section("Notes", [Bullets(result_notes(result))]),
     ]
 
 
@@ -84,22 +51,7 @@ def result_summary(result: TransformResult) -> str:
     return "; ".join(parts)
 
 
-def _alike(report: CheckReport) -> Iterator[tuple[str, TransformResult]]:
-    """Transforms with the same blockers share a section. Only the wording of torch's errors may differ."""
-    sections: dict[object, list[str]] = {}
-    for name, result in report.results.items():
-        key = tuple(
-            (_title(blocker), blocker.where, blocker.kernel, blocker.evidence, blocker.modules, blocker.outcome)
-            + (blocker.message,) * (blocker.outcome != "raises")
-            for blocker in result.blockers
-        )
-        if key:
-            sections.setdefault(key, []).append(name)
-    for names in sections.values():
-        yield ", ".join(names), report[names[0]]
-
-
-def _title(blocker: Blocker) -> tuple[str | Code, ...]:
+def blocker_title(blocker: Blocker) -> tuple[str | Code, ...]:
     cause = _CAUSES.get(blocker.cause, blocker.cause.replace("_", " ")) + " in the backward pass" * blocker.backward
     return (Code(blocker.operator), f": {cause}") if blocker.operator else (cause,)
 
@@ -108,7 +60,7 @@ def _line(where: str | None, source: str) -> Text:
     return (Code(where), ": ", Code(source)) if where and source else Code(where or "")
 
 
-def _blockers(result: TransformResult, shown: set[object]) -> list[Block]:
+def blocker_blocks(result: TransformResult, shown: set[object]) -> list[Block]:
     blocks: list[Block] = []
     for number, blocker in enumerate(result.blockers, 1):
         repeated = (blocker.advice, blocker.advice_code) in shown
@@ -129,7 +81,7 @@ def _blockers(result: TransformResult, shown: set[object]) -> list[Block]:
             Paragraph(with_code(f"{UNTRIED}: {advice}")) if blocker.advice else None,
             None if repeated else Listing(blocker.advice_code),
         ]
-        blocks.append(Section((f"{number}. ", *_title(blocker), f" ({blocker.evidence})"), inner))
+        blocks.append(Section((f"{number}. ", *blocker_title(blocker), f" ({blocker.evidence})"), inner))
     return blocks
 
 
@@ -163,25 +115,15 @@ def _effects(fix: Fix, results: Mapping[str, TransformResult]) -> Iterator[tuple
     yield "changes", "This changes what the model computes. " * fix.changes_meaning + " ".join(fix.changes)
 
 
-def _fixes(fixes: Sequence[Fix], results: Mapping[str, TransformResult]) -> list[Block]:
+def fix_blocks(fixes: Sequence[Fix], results: Mapping[str, TransformResult]) -> list[Block]:
     return [
         Section(f"Fix {number}: {fix.title}", [Facts(list(_effects(fix, results))), Listing(fix.code)])
         for number, fix in enumerate(fixes, 1)
     ]
 
 
-def _notes(result: TransformResult) -> list[str]:
+def result_notes(result: TransformResult) -> list[str]:
     return [*result.notes, *([_cost(result.cost)] if result.cost else [])]
-
-
-def _all_notes(report: CheckReport) -> Section:
-    owners: dict[str, list[str]] = {}
-    for name, result in report.results.items():
-        for note in _notes(result):
-            owners.setdefault(note, []).append(name)
-    return Section(
-        "Notes", [Bullets([*report.notes, *(f"{', '.join(names)}: {note}" for note, names in owners.items())])]
-    )
 
 
 def _findings(node: Submodule) -> object:
@@ -197,13 +139,13 @@ def _listed(nodes: list[Submodule]) -> str:
     return ", ".join(names) if len(names) <= 4 else f"{names[0]}, {names[1]} ... {names[-1]} [{len(names)}]"
 
 
-def _tree_item(node: Submodule, label: str) -> Item:
+def tree_item(node: Submodule, label: str) -> Item:
     """The submodules with blockers. Neighbours with the same findings share their lines."""
     by_outcome: dict[str, list[str]] = {}
     for transform, outcome in node.blocks.items():
         by_outcome.setdefault(outcome, []).append(transform)
     groups = [list(alike) for _, alike in groupby((child for child in node.children if child.blocks), key=_findings)]
-    children: list[Text | Item] = [_tree_item(group[0], f"{_listed(group)} ({group[0].type})") for group in groups]
+    children: list[Text | Item] = [tree_item(group[0], f"{_listed(group)} ({group[0].type})") for group in groups]
     if clear := [child for child in node.children if not child.blocks]:
         children.append((Code(_listed(clear)), ": no blocker found"))
     found = "; ".join(f"{', '.join(names)} ({outcome})" for outcome, names in by_outcome.items())

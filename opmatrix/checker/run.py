@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from opmatrix.checker import preflight
 from opmatrix.checker.checked import CheckedModel, Setup
 from opmatrix.checker.checking import CheckOptions, TransformChecker
-from opmatrix.checker.findings import OUTCOMES_BEST_FIRST, CheckReport, Fix, Outcome, Submodule, TransformResult
+from opmatrix.checker.findings import OUTCOMES_BEST_FIRST, Fix, Outcome, Submodule, TransformResult
 from opmatrix.checker.fixes import find_fixes
 from opmatrix.checker.invocation import RANDOMNESS, Plan
 from opmatrix.checker.limits import MAX_JACOBIAN, parse_names
 from opmatrix.checker.memory import explaining_out_of_memory, release_memory
 from opmatrix.checker.patching import patched
 from opmatrix.checker.places import ModelExit
+from opmatrix.checker.report import CheckReport
 from opmatrix.checker.selection import batch_dims
 from opmatrix.checker.state import SavedState
 from opmatrix.internals.instruments import without_compiling

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from opmatrix.checker.limits import MAX_JACOBIAN, parse_names
-from opmatrix.checker.render import report_page
+from opmatrix.checker.report import report_page
 from opmatrix.cli.options import RUNNING, examples, format_option, output_option, with_settings
 from opmatrix.cli.pages import emit_page
 from opmatrix.cli.supervise import supervised

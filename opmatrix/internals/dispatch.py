@@ -10,6 +10,7 @@ import torch
 from torch._C import _functorch
 from torch._functorch import pyfunctorch
 
+from opmatrix.internals.functorch import enable_fallback_warnings
 from opmatrix.internals.lookup import require
 
 # Only calls under a function transform pass this key, and they pass it once at each level.
@@ -198,8 +199,8 @@ def caught_fallbacks() -> Iterator[list[warnings.WarningMessage]]:
         torch.vmap(torch._test_functorch_fallback)(torch.ones(1, 1), torch.ones(1, 1))
         were_on = bool(caught)
         caught.clear()
-        _functorch._set_vmap_fallback_warning_enabled(True)
+        enable_fallback_warnings()
         try:
             yield caught
         finally:
-            _functorch._set_vmap_fallback_warning_enabled(were_on)
+            enable_fallback_warnings(were_on)

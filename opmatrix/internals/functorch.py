@@ -16,9 +16,9 @@ def _switch() -> Any:
     return require(_WARNING_SWITCH, feature="seeing vmap's fallback")
 
 
-def enable_fallback_warnings() -> None:
+def enable_fallback_warnings(enabled: bool = True) -> None:
     """They are on by default, and torch has no way to ask whether they were turned off."""
-    _switch()(True)
+    _switch()(enabled)
 
 
 def enable_fallback() -> None:

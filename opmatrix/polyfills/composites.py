@@ -70,7 +70,7 @@ bilinear = Rule("bilinear", _bilinear_case)
 
 @bilinear.replaces("bilinear")
 def bilinear_form(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result = (F.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2]) * a[..., None, :]).sum(-1)
+    result: Tensor = (F.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2]) * a[..., None, :]).sum(-1)
     return result if bias is None else result + bias
 
 

@@ -17,7 +17,10 @@ _NEVER = -1e30
 
 
 def _case(values: Values) -> None:
-    try_jvp(lambda x: F.ctc_loss(x.log_softmax(2), values(1, 1).long() + 1, (3,), (1,)), values(3, 1, 2))
+    try_jvp(
+        lambda x: F.ctc_loss(x.log_softmax(2), values(1, 1).long() + 1, torch.tensor([3]), torch.tensor([1])),
+        values(3, 1, 2),
+    )
 
 
 ctc_loss = Rule("ctc_loss", _case)

@@ -99,7 +99,7 @@ def select_by_scalar(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def _select_scatter_case(values: Values) -> None:
     def total(source: Tensor) -> Tensor:
-        return (torch.vmap(lambda x: x.select_scatter(source, 0, 1))(values(2, 3, 2)) * values(2, 3, 2)).sum()
+        return torch.sum(torch.vmap(lambda x: x.select_scatter(source, 0, 1))(values(2, 3, 2)) * values(2, 3, 2))
 
     expect_equal(grad(total)(values(2)), values(2, 3, 2)[:, 1].sum(0))
 

@@ -44,7 +44,7 @@ def _small_det(a: Tensor) -> Tensor:
         return a[..., 0, 0]
     if a.size(-1) == 2:
         return a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0]
-    return (a[..., 0, :] * linalg.cross(a[..., 1, :], a[..., 2, :])).sum(-1)
+    return torch.sum(a[..., 0, :] * linalg.cross(a[..., 1, :], a[..., 2, :]), -1)
 
 
 def _det_case(values: Values) -> None:

@@ -24,9 +24,9 @@ from opmatrix.polyfills.rule import Rule
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """With the mean and the biased variance, which keep their dimensions."""
-    mean = x.mean(dims, keepdim=True)
+    mean = x.mean(tuple(dims), keepdim=True)
     centered = x - mean
-    variance = (centered * centered).mean(dims, keepdim=True)
+    variance = (centered * centered).mean(tuple(dims), keepdim=True)
     return centered * (variance + eps).rsqrt(), mean, variance
 
 
@@ -98,7 +98,7 @@ def native_group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *si
 def _weight_case(values: Values) -> None:
     layer = nn.Module()
     layer.weight = nn.Parameter(values(2, 3))
-    normalize = nn.utils.parametrizations.weight_norm(layer).parametrizations["weight"][0]  # type: ignore[index]
+    normalize = nn.utils.parametrizations.weight_norm(layer).parametrizations["weight"][0]
     try_vmap(lambda v: normalize(values(2, 1), v), values(2, 2, 3))
 
 
@@ -164,7 +164,7 @@ def _normalized_channels(
     x: Tensor, dims: list[int], mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> Tensor:
     if not training:
-        return (x - mean.reshape(_per_channel(x))) * (variance.reshape(_per_channel(x)) + eps).rsqrt()
+        return torch.mul(x - mean.reshape(_per_channel(x)), torch.rsqrt(variance.reshape(_per_channel(x)) + eps))
     y, new_mean, new_variance = _standardized(x, dims, eps)
     count = prod(x.size(dim) for dim in dims)
     _update(mean, new_mean.mean(0), momentum)

@@ -100,7 +100,7 @@ def _first_sample(tensor: Tensor) -> Tensor:
 def _layout(tensor: Tensor) -> Layout:
     if tensor.is_contiguous():
         return Layout(tensor.shape, tensor.dtype, None)
-    return Layout(tensor.shape, tensor.dtype, tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))))
+    return Layout(tensor.shape, tensor.dtype, tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])))
 
 
 def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:

@@ -12,7 +12,7 @@ from opmatrix.polyfills.rule import Rule
 
 
 def _unpool_case(values: Values) -> None:
-    try_vmap(lambda x: F.max_unpool2d(x, values(1, 1, 1).long(), 2), values(2, 1, 1, 1))
+    try_vmap(lambda x: F.max_unpool2d(x, values(1, 1, 1).long(), (2, 2)), values(2, 1, 1, 1))
 
 
 max_unpool = Rule("max_unpool", _unpool_case)

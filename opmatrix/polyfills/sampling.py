@@ -66,7 +66,7 @@ def grid_sampler(image: Tensor, grid: Tensor, mode: int, padding: int, align_cor
         index = (index[:, :, None] * size + pixels[:, None]).flatten(1, 2).clamp_max(outside)
         weight = (weight[:, :, None] * weights[:, None]).flatten(1, 2)
     read = F.pad(flat, (0, 1)).gather(2, index.flatten(1)[:, None].expand(-1, flat.size(1), -1))
-    return (read.unflatten(2, index.shape[1:]) * weight[:, None]).sum(2)
+    return torch.sum(read.unflatten(2, index.shape[1:]) * weight[:, None], 2)
 
 
 def _affine_case(values: Values) -> None:

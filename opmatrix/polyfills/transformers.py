@@ -117,7 +117,7 @@ def fast_path_enabled(original: Callable[[], bool]) -> bool:
 def _causal_hint_case(values: Values) -> None:
     stack = nn.TransformerEncoder(nn.Identity(), 1, enable_nested_tensor=False)  # type: ignore[arg-type]
     stack.layers[0].self_attn = nn.Identity()
-    stack.layers[0].self_attn.batch_first = False  # type: ignore[assignment]
+    stack.layers[0].self_attn.batch_first = False
     stack.layers[0].forward = lambda x, **masks: x
     try_vmap(lambda x: stack(x, mask=x), values(2, 3, 3))
 

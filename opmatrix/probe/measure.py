@@ -152,7 +152,9 @@ def _measure_cell(
         or [outcome for outcome in outcomes if outcome.reason in _WORTH_A_NOTE]
         or [outcome for _, outcome in unjudged]
     )
-    reason, detail = Counter((each.reason, each.detail) for each in noted).most_common(1)[0][0] if noted else (None, "")
+    reason, detail = (
+        Counter((outcome.reason, outcome.detail) for outcome in noted).most_common(1)[0][0] if noted else (None, "")
+    )
     failure = failures.simplest(found, column.steps) if found else None
     partial = any(each.works_somehow_fast if column.forbids_fallback else each.works_somehow for each in outcomes)
     return Measurement(

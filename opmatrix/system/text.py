@@ -13,7 +13,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # An underscore inside a word is plain already.
 _MARKDOWN_SPECIAL = re.compile(r"([\\`*\[\]<>|~&$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))")
 # What GitHub would turn into a mention, a reference, a link or an emoji.
-_LINKABLE = re.compile(r"((?<!\S)\S*(?:@[\w.-]|#\d|(?<![A-Za-z])[Gg][Hh]-\d|://|www\.|:\w+:|(?<!\d\.)\b[0-9a-f]{7,40}\b)\S*)")
+_LINKABLE = re.compile(
+    r"((?<!\S)\S*(?:@[\w.-]|#\d|(?<![A-Za-z])[Gg][Hh]-\d|://|www\.|:\w+:|(?<!\d\.)\b[0-9a-f]{7,40}\b)\S*)"
+)
 
 
 def plural(count: float, noun: str) -> str:

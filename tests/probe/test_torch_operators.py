@@ -1,6 +1,5 @@
 """What the probe finds in torch itself, and what must not fool it."""
 
-
 import pytest
 
 from opmatrix.model.measured import measured_verdict
