@@ -9,19 +9,19 @@ from opmatrix.engine.compare import DOUBLE, all_finite, compare_types, compare_v
 from opmatrix.engine.deliberate import Intent, gradient_intent
 from opmatrix.engine.derivative_steps import Derivative, Jacobian, inexact
 from opmatrix.engine.direct import PRIMAL, Check, Pair, Runner, accuse, is_plainly_equal, judge_directly
-from opmatrix.engine.directions import directions, is_hermitian, keeping_structure
+from opmatrix.engine.directions import directions, is_hermitian, keeping_structure, structures_of
 from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import is_inexact, widen
+from opmatrix.engine.precision import widen
 from opmatrix.engine.problem import Problem, Result, Tensors, merged
 from opmatrix.engine.references import STEPS, Differences, by_autograd, central_in_place
+from opmatrix.engine.rounding import is_lost_in_rounding
 from opmatrix.engine.spelling import spell_tuple
 from opmatrix.engine.steps import spell_call
 from opmatrix.engine.trial import Trial, parts_of
 from opmatrix.model.reasons import Reason, Reference
 
 _LARGE = 1_000_000
-_COARSE_STEP = 2e-2
 
 
 def judge_derivative(problem: Problem, result: Result, runner: Runner) -> Judgement:
@@ -168,9 +168,10 @@ def _settle(first: Trial, runner: Runner) -> Judgement:
     trial = _steadiest(first)
     if trial.miss.same:
         return passed(Reference.DIFFERENCES)
-    # Where the other mode matches finite differences, the direction lies in the domain. But the gradient by a
-    # symmetric matrix is made symmetric, which one mode may do and the other not.
-    if any(map(is_hermitian, trial.step.primals(trial.inner))) or not (
+    # Where the other mode matches finite differences, the direction lies in the domain. But a gradient may hold
+    # anything across a structure, and either mode may make that of a symmetric matrix symmetric.
+    has_structure = is_hermitian if trial.step.is_forward else structures_of
+    if any(map(has_structure, trial.step.primals(trial.inner))) or not (
         _is_gross(trial) and trial.other_mode_is_right()
     ):
         is_unsteady = False
@@ -253,7 +254,7 @@ def _excuse(trial: Trial) -> Judgement | None:
         if trial.against_autograd().same:
             return passed(Reference.AUTOGRAD, reason=reason, detail=intent.overridden_by)
         return inconclusive(reason, intent.overridden_by)
-    if _is_lost_in_rounding(trial):
+    if is_lost_in_rounding(trial):
         return _without_differences(trial)
     if doubts.has_repeated_indices(inner.inputs):
         # Forward mode repeats the call's own writes, which on the CPU land in the same order.
@@ -261,28 +262,3 @@ def _excuse(trial: Trial) -> Judgement | None:
         if unordered or (trial.pulled and not is_forward and doubts.overwrites(inner, trial.wrt, trial.pulled)):
             return inconclusive(Reason.REPEATED_INDICES)
     return None
-
-
-def _is_lost_in_rounding(trial: Trial) -> bool:
-    miss, differences = trial.miss, trial.differences
-    if doubts.resolution(trial.inner.outputs) / differences.step * 6 > miss.error * miss.floor:
-        return True  # the step is absorbed by huge values, such as a mask of finfo.min
-    coarse = trial.against(attempt(differences.with_step, _COARSE_STEP))
-    if coarse.reference_is_finite and not doubts.explains(coarse.error, miss):
-        return True  # the function computes in fewer bits than its dtype has
-    if trial.tolerance is DOUBLE and not any(flat(slope).any() for slope in trial.outputs):
-        fine = attempt(differences.with_step, differences.step / 1000)
-        if fine and not any(flat(slope).any() for slope in fine):
-            return True  # a staircase with many treads within one step, as a rounded quotient is near a zero divisor
-    is_flat = not any(flat(slope).any() for slope in differences.central or ())
-    if is_flat and all_finite(trial.outputs) and doubts.looks_half_precision(trial.inner.outputs):
-        wide_step = trial.against(attempt(differences.with_step, 0.5))
-        if wide_step.error < 1:  # 16 bits cannot show a smaller step at all
-            return True
-    # Scaling keeps zeros, ties and singular matrices, and changes a result that is cancellation alone.
-    factor = 1 + trial.tolerance.rounding / 1000
-    outputs = attempt(trial.problem.call, [x * factor if is_inexact(x) else x for x in trial.problem.inputs])
-    if outputs is None or not all_finite(trial.outputs):
-        return False
-    still_misses = replace(trial, outputs=outputs).against(differences.central).different
-    return still_misses and doubts.explains(compare_values(outputs, trial.outputs, trial.tolerance).error, miss)

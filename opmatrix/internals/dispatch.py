@@ -93,6 +93,11 @@ def _levels(kind: Any) -> list[Any]:
     return [level for level in _functorch.get_interpreter_stack() or () if level.key() == kind]
 
 
+def is_innermost_derivative_forward() -> bool:
+    kinds = (level.key() for level in reversed(_functorch.get_interpreter_stack() or ()))
+    return next((kind for kind in kinds if kind in (_TYPE.Jvp, _TYPE.Grad)), None) == _TYPE.Jvp
+
+
 def forward_levels() -> int:
     """Levels of `jvp`. One of `torch.autograd.forward_ad` counts too."""
     return len(_levels(_TYPE.Jvp)) or int(torch.autograd.forward_ad._current_level >= 0)

@@ -65,7 +65,7 @@ def loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: i
     losses = -_log_likelihood(
         log_probs, torch.where(position < lengths[:, None], targets, blank), frames, lengths, blank
     )
-    if reverse_order(log_probs):
+    if reverse_order(log_probs) and not dispatch.is_innermost_derivative_forward():
         # torch's gradient has this term, which is zero in value, and has no gradient through a log_softmax.
         counted = torch.arange(len(log_probs), device=device)[:, None] < frames
         mass = torch.where(counted, log_probs.exp().sum(2), 0.0).sum(0)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, linalg
 from torch.func import hessian, jacfwd
 
+from opmatrix.internals import dispatch
 from opmatrix.polyfills.calls import (
     batched,
     differentiated,
@@ -105,6 +106,8 @@ solve_shapes = Rule("solve_shapes", _shapes_case)
 @solve_shapes.replaces("linalg_solve_ex", when=batched)
 @solve.replaces("linalg_solve_ex", when=second_order)
 def solve_ex(a: Tensor, b: Tensor, left: bool, check_errors: bool) -> Any:
+    if len(dispatch.vmap_sizes()) > 1:  # lu_solve is wrong where two levels batch different arguments
+        a, b = a + b.new_zeros(()), b + a.new_zeros(())
     lu, pivots, info = linalg.lu_factor_ex(a)
     if b.numel() == 0 or (check_errors and in_any_sample(info != 0)):
         return NotImplemented
@@ -143,15 +146,18 @@ cholesky_solve = Rule("cholesky_solve", _cholesky_case)
 
 @cholesky_solve.replaces("cholesky_solve", when=forward_mode)
 def solve_from_factor(b: Tensor, factor: Tensor, upper: bool) -> Any:
-    lower = factor.mH if upper else factor
-    return linalg.solve_triangular(lower.mH, linalg.solve_triangular(lower, b, upper=False), upper=True)
+    """The forward formula takes `b` for a batch of vectors if it has one dimension less than the factor."""
+    batch = torch.broadcast_shapes(b.shape[:-2], factor.shape[:-2])
+    return torch.cholesky_solve(b.expand(*batch, -1, -1), factor.expand(*batch, -1, -1), upper)
 
 
 @cholesky_solve.replaces("cholesky_inverse", when=differentiated)
 def inverse_from_factor(factor: Tensor, upper: bool) -> Any:
     if in_any_sample(factor.diagonal(0, -2, -1) == 0):
         return NotImplemented
-    return solve_from_factor(_identity(factor.size(-1), factor), factor, upper)
+    lower = factor.mH if upper else factor
+    inverse = linalg.solve_triangular(lower, _identity(factor.size(-1), factor), upper=False)
+    return linalg.solve_triangular(lower.mH, inverse, upper=True)
 
 
 def _old_cholesky_case(values: Values) -> None:
