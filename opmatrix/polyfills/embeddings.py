@@ -31,6 +31,12 @@ def _maximum(rows: Tensor, bags: Tensor, count: int) -> Tensor:
     return F.pad(rows, (0, 0, 0, 1)).gather(0, first)
 
 
+def _cover(offsets: Tensor, length: int, include_last_offset: bool) -> bool:
+    """Where the offsets do not cover the indices exactly, torch's result varies with the mode and the dtype."""
+    faults = [offsets[0] != 0, offsets > length, offsets[1:] < offsets[:-1]]
+    return not any(map(in_any_sample, faults + [offsets[-1] != length] * include_last_offset))
+
+
 @embedding_bag.replaces("embedding_bag.padding_idx", when=lambda *args: called_from(F.embedding_bag))
 def reduce_bags(
     weight: Tensor,
@@ -50,13 +56,10 @@ def reduce_bags(
         return NotImplemented  # only here can the gradient stay sparse
     if scale_grad_by_freq and reverse_order(weight):
         return NotImplemented  # torch's kernel scales by other counts than those of `embedding`
-    # Where the offsets do not cover the indices exactly, torch's result varies with the mode and the dtype.
-    if in_any_sample(offsets[0] != 0) or in_any_sample(offsets > len(indices)):
-        return NotImplemented
-    if in_any_sample(offsets[1:] < offsets[:-1]) or (
-        include_last_offset and in_any_sample(offsets[-1] != len(indices))
-    ):
-        return NotImplemented
+    if not _cover(offsets, len(indices), include_last_offset):
+        # Called from here, or vmap's fallback would hand some of its samples back to this rule.
+        options = (scale_grad_by_freq, mode, sparse, sample_weights, include_last_offset, padding_idx)
+        return torch.embedding_bag(weight, indices, offsets, *options)[0], None, None, None
     count = len(offsets) - include_last_offset
     bags = torch.searchsorted(
         offsets.long().contiguous(), torch.arange(len(indices), device=indices.device), right=True

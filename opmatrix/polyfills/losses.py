@@ -66,8 +66,10 @@ def smooth_l1(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
 
 
 @soft_margin_loss.replaces("soft_margin_loss")
-def soft_margin(x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return _reduced((-x * target).exp().log1p(), reduction)
+def soft_margin(x: Tensor, target: Tensor, reduction: int) -> Any:
+    if x.is_complex() or target.is_complex():
+        return NotImplemented
+    return _reduced(-F.logsigmoid(x * target), reduction)
 
 
 def _target_case(values: Values) -> None:
