@@ -1,6 +1,8 @@
 """The switches of vmap's fallback, and the state that transforms keep."""
 
 import contextlib
+import gc
+import traceback
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -43,6 +45,10 @@ def clean_compiler_state(enabled: bool = True) -> Iterator[None]:
     require("torch._dynamo.reset", feature)()
     try:
         yield
+    except BaseException as error:
+        with require("torch._C._PreserveDispatchKeyGuard", feature)():
+            _release_guards(error)
+        raise
     finally:
         torch._C._functorch.set_inplace_requires_grad_allowed(inplace_allowed)
         require("torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", feature)(depth)
@@ -53,3 +59,26 @@ def clean_compiler_state(enabled: bool = True) -> Iterator[None]:
             torch._C._autograd._saved_tensors_hooks_enable()
         torch._C._set_fwd_grad_enabled(forward_enabled)
         torch.set_grad_enabled(grad_enabled)
+
+
+def _release_guards(error: BaseException) -> None:
+    """Free the dispatch key guards that a failed compile still holds.
+
+    Each restores the keys of its own time when it is freed. Left to the garbage collector, that happens in the middle
+    of some later transform, which then fails or crashes.
+    """
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        link = pending.pop()
+        if link is None or id(link) in seen:
+            continue
+        seen.add(id(link))
+        pending += [link.__cause__, link.__context__, getattr(link, "inner_exception", None)]
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            module = str(frame.f_globals.get("__name__"))
+            # The locals of the user's frames and of torch.nn's say which module is to blame.
+            if module.startswith(("torch.", "contextlib")) and not module.startswith("torch.nn."):
+                with contextlib.suppress(RuntimeError):  # A frame that is still running.
+                    frame.clear()
+    gc.collect()
