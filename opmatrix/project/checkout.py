@@ -17,7 +17,7 @@ from opmatrix.system.files import read_bytes, readable
 from opmatrix.system.text import first_few, one_line
 
 T = TypeVar("T")
-_WARNINGS_LIMIT = 10
+_WARNINGS_LIMIT = 5  # Below the limit on all warnings, which would hide the count of the rest.
 _FLAG_OF_DEVICE = {"cuda": "TEST_CUDA", "xpu": "TEST_XPU", "mps": "TEST_MPS", "hpu": "TEST_HPU"}
 
 

@@ -82,7 +82,7 @@ def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
         "Autograd silently gives 0, though the true derivative is not zero": rows_where(
             lambda cell: cell.verdict.drops_derivative
         ),
-        "Known issues that fail at edge inputs, which opmatrix report lists": [
+        "Known issues at edge inputs, which opmatrix explain shows": [
             row.name for row in matrix.rows if row.name in with_issues
         ],
         "No only for arguments that none of these calls has": spared,

@@ -83,18 +83,18 @@ vmap, per_sample_grad: raises
     kernel   aten::_local_scalar_dense
     message  RuntimeError: vmap: It looks like you're calling .item() on a Tensor. We don't support vmap over calling
              .item() on a Tensor, please try to rewrite what you're doing with other operations.
-    Advice (not tried on your code): Keep the value a tensor: drop .item(), float(), .tolist() and .numpy(), and write
-    torch.stack([a, b]) for torch.tensor([a, b]). For a slice x[:n], mask with torch.arange(len(x)) < n. To log a value,
-    return it and read it outside.
+    Advice (not tried on your code): Keep the value a tensor: drop `.item()`, `float()`, `.tolist()` and `.numpy()`, and
+    write `torch.stack([a, b])` for `torch.tensor([a, b])`. For a slice `x[:n]`, mask with `torch.arange(len(x)) < n`.
+    To log a value, return it and read it outside.
   2. nn.functional.dropout: randomness (predicted)
     line     torch/nn/modules/dropout.py:73: return F.dropout(input, self.p, self.training, self.inplace)
     module   3
     kernel   aten::bernoulli_.float
     message  RuntimeError: vmap: called random operation while in randomness error mode. Please either use the 'same' or
              'different' randomness flags on vmap or perform the randomness operation out of vmap
-    Advice (not tried on your code): Pass randomness="different" to vmap, so that each sample draws its own numbers, or
-    call model.eval() to turn dropout off. jacfwd needs randomness="same", and a Hessian is then jacfwd(jacrev(f),
-    randomness="same").
+    Advice (not tried on your code): Pass `randomness="different"` to `vmap`, so that each sample draws its own numbers,
+    or call `model.eval()` to turn dropout off. `jacfwd` needs `randomness="same"`, and a Hessian is then
+    `jacfwd(jacrev(f), randomness="same")`.
 
 Submodules
   - Sequential: vmap, per_sample_grad (raises)

@@ -1,5 +1,7 @@
 """The judge by itself, on plain problems."""
 
+import gc
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -147,5 +149,11 @@ def test_a_failed_compile_does_not_fail_the_next():
         return Judge()(problem_of(name, function, points(3, 2, dtype=torch.float64), backend="aot_eager"))
 
     assert judged("compile(vmap(hessian))", lambda x: (x**3).sum() + x.sin().prod()).status is Status.RAISED
+
+    def collects_garbage(x):
+        gc.collect()
+        return x.sum()
+
+    assert torch.func.grad(collects_garbage)(torch.ones(2)).tolist() == [1, 1]
     after = judged("compile(vmap(grad))", torch.tanh)
     assert (after.status, after.references) == (Status.PASSED, (Reference.PLAIN_RUN,))

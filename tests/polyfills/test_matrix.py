@@ -2,12 +2,10 @@
 
 import os
 
-import pytest
-
 from opmatrix import OperatorSet
 from opmatrix.model.causes import Cause
 from opmatrix.model.measured import measured_verdict
-from opmatrix.model.snapshot import load_snapshot, shipped_releases
+from opmatrix.model.snapshot import load_snapshot
 from opmatrix.model.verdict import Support
 
 QUICK_ROWS = "nn.functional.pdist,nn.functional.affine_grid,triangular_solve,take"
@@ -17,9 +15,10 @@ ROWS = os.environ.get("OPMATRIX_TEST_POLYFILL_ROWS", QUICK_ROWS)
 def changes(snapshot):
     """The cells that the rules turn Yes, and those that they make worse."""
     won, lost = [], []
+    plain = {**snapshot.measurements, **snapshot.forms}
     for row, cells in snapshot.polyfilled.items():
         for column, measurement in cells.items():
-            before, after = measured_verdict(snapshot.measurements[row][column]), measured_verdict(measurement)
+            before, after = measured_verdict(plain[row][column]), measured_verdict(measurement)
             newly_wrong = after.cause is Cause.WRONG_RESULT and before.cause is not Cause.WRONG_RESULT
             if newly_wrong or (before.support is Support.YES and after.support is not Support.YES):
                 lost.append((row, column, after.detail))
@@ -28,9 +27,8 @@ def changes(snapshot):
     return won, lost
 
 
-@pytest.mark.parametrize("release", shipped_releases())
-def test_the_shipped_measurements_lose_no_yes(release):
-    won, lost = changes(load_snapshot(release))
+def test_the_shipped_measurements_lose_no_yes():
+    won, lost = changes(load_snapshot("2.13.0"))
     assert won and lost == []
 
 

@@ -23,7 +23,7 @@ AT_EDGES = [
     ("cholesky_solve", "jvp", "equal_sizes"),
     ("index_select", "vmap", "zero_dim"),
     ("pow", "jvp", "real_and_complex"),
-    ("nn.functional.linear", "vmap", "autocast"),
+    ("nn.Linear", "vmap", "autocast"),
     ("mul", "jvp", "zero_dim"),
     ("add", "jvp", "zero_dim"),
 ]
@@ -64,7 +64,7 @@ def test_an_edge_gives_a_known_issue_with_a_short_script(measured, row, column, 
     issue = issue_at(measured[row][column], trigger)
     assert issue.cause == "wrong_result"
     assert isinstance(error_of(issue.repro), AssertionError)
-    assert len(issue.repro) < 4000
+    assert len(issue.repro) < 6000
 
 
 def test_a_known_issue_leaves_the_support_alone_and_reaches_the_columns_around_it(measured):

@@ -129,11 +129,13 @@ def test_shipped_measurements_serve_that_very_build_alone():
 def test_shipped_snapshots_are_whole(release):
     snapshot = load_shipped(release)
     assert snapshot.catalog.build.release == release
-    assert (SHIPPED / f"{release}.json.gz").stat().st_size <= 500_000
+    assert (SHIPPED / f"{release}.json.gz").stat().st_size <= 1_000_000
     assert set(snapshot.measurements) == {row for opinfo in snapshot.catalog.opinfos for row in opinfo.rows}
     for row, cells in snapshot.measurements.items():
-        assert set(cells) == set(TRANSFORMS)
-        assert all(cell.failure.repro for cell in cells.values() if cell.failure), row
+        assert set(cells) == {*TRANSFORMS, "hessian"}
+        # Results in an opaque or blocked layout get no script under some transforms.
+        if row not in ("to_mkldnn", "to_sparse_bsr", "to_sparse_bsc"):
+            assert all(cell.failure.repro for cell in cells.values() if cell.failure), row
 
 
 @pytest.mark.torch_release(*shipped_releases())

@@ -119,7 +119,7 @@ def test_a_shape_that_depends_on_the_data_is_a_condition(verdict):
 
 
 def test_modules_run_in_both_modes(measured, verdict):
-    assert measured["nn.BatchNorm2d"]["vmap"].failure.variant == "train"
+    assert ".train()" in measured["nn.BatchNorm2d"]["vmap"].failure.call
     assert verdict("nn.BatchNorm2d", "vmap").partial
     assert verdict("nn.LazyConv1d", "vjp").cause == "passed"
 

@@ -55,7 +55,7 @@ def test_doubts_are_warned_about_in_warm_runs_too(vjp, tmp_path, monkeypatch):
 def test_many_doubts_become_a_count(vjp, tmp_path):
     (tmp_path / "own.py").write_text(source("{" + ",\n".join(["ours()"] * 14) + "}"), encoding="utf-8")
     lines = vjp("--skip-list", tmp_path / "own.py")[1].splitlines()
-    assert (len(lines), lines[-1].startswith("warning: 4 more places")) == (11, True)
+    assert (len(lines), lines[-1].startswith("warning: 9 more places")) == (6, True)
 
 
 @pytest.mark.parametrize("option", ["--pytorch-root", "--skip-list"])

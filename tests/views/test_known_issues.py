@@ -40,7 +40,7 @@ def test_the_summary_has_a_row_for_each_cause_also_from_other_columns(show):
     text = " ".join(show("summary").split())
     assert "Silently wrong results Under Wrong In jvpjvp result det jvp dtype add, mul, with a 0-d tensor" in text
     assert text.index("Silently wrong") < text.index("No or Unknown")
-    assert "fail at edge inputs, which opmatrix report lists: mul." in text
+    assert "at edge inputs, which opmatrix explain shows: mul." in text
     assert "though the true derivative is not zero: bessel." in text
     assert "Measured without edge inputs: 1 cell." in text
 
