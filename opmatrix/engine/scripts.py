@@ -116,7 +116,7 @@ def _error_in_last_line(text: str) -> Exception | None:
     with warnings.catch_warnings(), clean_compiler_state(enabled="torch.compile(" in text):
         warnings.simplefilter("ignore")
         try:
-            exec(compile(runnable, _FILE, "exec"), {"__name__": "__main__"})
+            exec(compile(runnable, _FILE, "exec"), {})
         except Exception as error:
             frames = traceback.walk_tb(error.__traceback__)
             lines = [line for frame, line in frames if frame.f_code.co_filename == _FILE]

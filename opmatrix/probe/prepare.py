@@ -139,7 +139,7 @@ class PreparedSample:
     @cached_property
     def traceable(self) -> Problem:
         """The problem as its script defines it. A compiler would give up on the probe's plumbing, and run eagerly."""
-        namespace: dict[str, Any] = {"torch": torch, "__name__": "__main__"}  # Dynamo imports the module of this name.
+        namespace: dict[str, Any] = {"torch": torch}  # With a `__name__`, Dynamo would look for globals in that module.
         exec("\n".join(self._source()), namespace)
         return replace(self.problem, function=namespace["f"])
 
