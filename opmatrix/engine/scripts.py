@@ -1,10 +1,13 @@
 """Scripts that need only torch and show a failure. Each is run before it is kept."""
 
+import itertools
 import math
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
 
 from torch import Tensor
 
@@ -17,6 +20,7 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.messages import classify
 
 _FILE = "<reproduction>"
+_MODULE_NUMBERS = itertools.count()
 _TRANSFORMS = ("grad", "grad_and_value", "jacfwd", "jacrev", "jvp", "vjp", "vmap")
 _HELPERS = {
     "real": "return torch.view_as_real(t.resolve_conj()) if t.is_complex() else t",
@@ -113,12 +117,22 @@ def _shortest(problem: Problem, ending: Sequence[str], is_it: Callable[[Exceptio
 def _error_in_last_line(text: str) -> Exception | None:
     # Seeding every backend is slow, and the CPU's generator is what a script on the CPU draws from.
     runnable = text if "device=" in text else text.replace("torch.manual_seed(", "torch.default_generator.manual_seed(")
-    with warnings.catch_warnings(), clean_compiler_state(enabled="torch.compile(" in text):
-        warnings.simplefilter("ignore")
-        try:
-            exec(compile(runnable, _FILE, "exec"), {})
-        except Exception as error:
-            frames = traceback.walk_tb(error.__traceback__)
-            lines = [line for frame, line in frames if frame.f_code.co_filename == _FILE]
-            return error if lines and lines[0] == text.count("\n") else None
+    module = new_module()
+    try:
+        with warnings.catch_warnings(), clean_compiler_state(enabled="torch.compile(" in text):
+            warnings.simplefilter("ignore")
+            exec(compile(runnable, _FILE, "exec"), vars(module))
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == _FILE]
+        return error if lines and lines[0] == text.count("\n") else None
+    finally:
+        del sys.modules[module.__name__]
     return None
+
+
+def new_module() -> ModuleType:
+    """A home for a script's code. Dynamo finds a function's globals by importing its module, and remembers the name."""
+    module = ModuleType(f"reproduction_{next(_MODULE_NUMBERS)}")
+    sys.modules[module.__name__] = module
+    return module

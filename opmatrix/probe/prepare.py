@@ -20,6 +20,7 @@ from opmatrix.engine.observe import attempt
 from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, Tensors, merged
 from opmatrix.engine.references import by_autograd
+from opmatrix.engine.scripts import new_module
 from opmatrix.engine.spelling import spell_tuple
 from opmatrix.internals.tensors import write_count
 from opmatrix.probe.calls import Call, ChangedCall, tensor_paths
@@ -139,9 +140,9 @@ class PreparedSample:
     @cached_property
     def traceable(self) -> Problem:
         """The problem as its script defines it. A compiler would give up on the probe's plumbing, and run eagerly."""
-        namespace: dict[str, Any] = {"torch": torch}  # With a `__name__`, Dynamo would look for globals in that module.
-        exec("\n".join(self._source()), namespace)
-        return replace(self.problem, function=namespace["f"])
+        module = new_module()
+        exec("\n".join(["import torch", *self._source()]), vars(module))
+        return replace(self.problem, function=module.f)
 
     def linked_outputs(self, wrt: Sequence[int]) -> list[int] | None:
         """The outputs that ordinary autograd links to these inputs; None if it refuses them."""

@@ -143,17 +143,36 @@ def test_only_what_is_built_counts_towards_the_size():
     assert jacobian_entries(problem_of("per_sample_grad", torch.sin, points(2048, 2))) == 0
 
 
+def collects_garbage(x):
+    gc.collect()
+    return x.sum()
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_a_script_whose_compile_fails_does_not_fail_the_next_transform():
+    plain = Problem(
+        lambda x: ((x**3).sum() + x.sin().prod(),),
+        (torch.ones(2, dtype=torch.float64),),
+        (0,),
+        source=lambda: ["def f(x0):", "    return ((x0**3).sum() + x0.sin().prod(),)"],
+    )
+    batch = {0: (torch.ones(3, 2, dtype=torch.float64), 0)}
+    problem = compose(transform_named("compile(vmap(hessian))").steps, plain, [batch], backend="aot_eager")
+    gc.disable()
+    try:
+        assert "torch.compile(" in Judge()(problem).script()
+        assert torch.func.grad(collects_garbage)(torch.ones(2)).tolist() == [1, 1]
+        assert torch.func.vmap(torch.func.grad(torch.sin))(torch.zeros(2)).tolist() == [1, 1]
+    finally:
+        gc.enable()
+
+
 @pytest.mark.torch_release("2.13.0")
 def test_a_failed_compile_does_not_fail_the_next():
     def judged(name, function):
         return Judge()(problem_of(name, function, points(3, 2, dtype=torch.float64), backend="aot_eager"))
 
     assert judged("compile(vmap(hessian))", lambda x: (x**3).sum() + x.sin().prod()).status is Status.RAISED
-
-    def collects_garbage(x):
-        gc.collect()
-        return x.sum()
-
     assert torch.func.grad(collects_garbage)(torch.ones(2)).tolist() == [1, 1]
     after = judged("compile(vmap(grad))", torch.tanh)
     assert (after.status, after.references) == (Status.PASSED, (Reference.PLAIN_RUN,))
