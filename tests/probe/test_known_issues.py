@@ -44,6 +44,7 @@ def measured():
     for row, column, *_ in ORDINARY + AT_EDGES:
         cells.setdefault(row, []).append(column)
     cells["cholesky_solve"].append("vmapjvp")
+    cells["nn.functional.linear"] = ["vmap"]
     return probe(cells, ProbeSettings("cpu", "float32"), Cache(None), "", jobs=1, edges=True)
 
 
@@ -87,6 +88,11 @@ def test_kinks_domains_and_accidents_accuse_nobody(measured, row):
 
 def test_a_derivative_that_is_silently_zero_is_noted(measured):
     assert [measured[row]["vjp"].drops_derivative for row in ("special.bessel_j0", "floor")] == [True, False]
+
+
+@pytest.mark.xfail(strict=True, raises=ValueError, reason="autocast gets one sample, which does not show this")
+def test_linear_has_the_wrong_dtype_under_autocast(measured):
+    assert issue_at(measured["nn.functional.linear"]["vmap"], "autocast").cause == "wrong_result"
 
 
 def test_the_shipped_measurements_hold_these_faults():
