@@ -10,7 +10,6 @@ from pathlib import Path
 
 from opmatrix import OperatorSet
 from opmatrix.cli.main import group
-from opmatrix.model.causes import Cause
 from opmatrix.model.snapshot import load_shipped, load_snapshot, merge_snapshots, save_snapshot, shipped_path
 
 
@@ -24,7 +23,7 @@ def rows_with_wrong_results(release: str) -> set[str]:
         row
         for row, cells in load_shipped(release).measurements.items()
         for cell in cells.values()
-        if any(failure and failure.cause is Cause.WRONG_RESULT for failure in (cell.failure, *cell.issues))
+        if cell.has_wrong_result
     }
 
 

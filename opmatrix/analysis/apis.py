@@ -11,7 +11,7 @@ from opmatrix.model.funnel import Funnel
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import OP_DB, OWN_SAMPLES, Api, OpInfo
+from opmatrix.model.records import OWN_SAMPLES, Api, OpInfo
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
 
@@ -114,5 +114,4 @@ def forward_ad_figures(tested: Sequence[Api], names: Names, under_jvp: Matrix) -
 
 
 def _first_opinfo(api: Api, names: Names) -> OpInfo | None:
-    opinfos = (opinfo for name in api.opinfos for opinfo in names.opinfos(name))
-    return next((opinfo for opinfo in opinfos if opinfo.origin == OP_DB), None)
+    return next((opinfo for name in api.opinfos for opinfo in names.op_db_opinfos(name)), None)

@@ -195,7 +195,7 @@ def _failures(row: Row) -> tuple[FailureEvidence, ...]:
     merged: dict[object, FailureEvidence] = {}
     for transform, cell in (row.cells | row.other_cells).items():
         run = cell.measurement
-        for failure in filter(None, (run.failure, *run.issues) if run else ()):
+        for failure in run.failures if run else ():
             if transform in row.other_cells and not failure.trigger and failure.cause is not Cause.WRONG_RESULT:
                 continue
             trigger = describe_trigger(failure.trigger) if failure.trigger else ""

@@ -72,7 +72,7 @@ def shows(measurement: Measurement | None, found: Occurrence) -> bool | None:
     if measurement is None:
         return None
     wanted, failure = found.failure, measurement.failure
-    same_input = [issue for issue in (failure, *measurement.issues) if issue and issue.trigger == wanted.trigger]
+    same_input = [issue for issue in measurement.failures if issue.trigger == wanted.trigger]
     if any(issue.cause is wanted.cause for issue in same_input):
         return True
     if wanted.trigger and not measurement.edges:

@@ -3,7 +3,6 @@
 import re
 
 from opmatrix.model.names import Names, aten_base_name, parse_kernel, without_overload
-from opmatrix.model.records import OP_DB
 
 _PASS = re.compile(r"_(?:double_backward|backward|forward|jvp)(?:_.*)?$")
 _BACKEND = re.compile(
@@ -72,7 +71,7 @@ def operators_named_after(kernel: str, names: Names) -> list[str]:
         rows = [row for row in map(names.resolve, [f"aten::{base}", *family]) if row]
         found += rows
         # `index_copy` is an operator of its own, and no implementation of `index`.
-        tested = any(_in_op_db(row, names) for row in rows)
+        tested = any(map(names.op_db_opinfos, rows))
         peeled = (pattern.sub("", base) for pattern in (_PASS, _BACKEND, *([] if tested else [_IMPLEMENTATION])))
         base = next((shorter for shorter in peeled if shorter != base), "")
     # Users call `F.layer_norm` and `F.grid_sample`, rather than the bindings `layer_norm` and `grid_sampler_2d`.
@@ -84,12 +83,13 @@ def operators_named_after(kernel: str, names: Names) -> list[str]:
     ]
     return sorted(
         dict.fromkeys(found),
-        key=lambda row: (not names.opinfos(row), _is_internal(row), not _in_op_db(row, names), not _is_functional(row)),
+        key=lambda row: (
+            not names.opinfos(row),
+            _is_internal(row),
+            not names.op_db_opinfos(row),
+            not _is_functional(row),
+        ),
     )
-
-
-def _in_op_db(row: str, names: Names) -> bool:
-    return any(opinfo.origin == OP_DB for opinfo in names.opinfos(row))
 
 
 def _is_functional(row: str) -> bool:

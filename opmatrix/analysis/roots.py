@@ -61,9 +61,8 @@ def complexity(transform: str) -> tuple[int, bool]:
 
 def occurrences_of(operator: str, cells: Mapping[str, Measurement | None]) -> Iterator[Occurrence]:
     for transform, measurement in cells.items():
-        for failure in (measurement.failure, *measurement.issues) if measurement else ():
-            if failure:
-                yield Occurrence(operator, transform, failure)
+        for failure in measurement.failures if measurement else ():
+            yield Occurrence(operator, transform, failure)
 
 
 def occurrences_in(matrix: Matrix) -> Iterator[Occurrence]:

@@ -9,7 +9,7 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.names import Names
-from opmatrix.model.records import OP_DB, OpInfo, device_type
+from opmatrix.model.records import OpInfo, device_type
 from opmatrix.model.rule import Cell
 from opmatrix.model.suite import ALIAS_COLUMNS, DEMANDS, INPLACE_COLUMNS
 from opmatrix.model.transforms import TRANSFORMS, Transform, transform_named
@@ -59,11 +59,7 @@ def passing_rows(matrix: Matrix) -> list[str]:
 
 def tested_with(rows: Sequence[str], names: Names) -> list[str]:
     """Those rows with their OpInfos' aliases and in-place variants, which PyTorch runs in the same test."""
-    return list(dict.fromkeys(other for row in rows for opinfo in _opinfos(row, names) for other in opinfo.rows))
-
-
-def _opinfos(row: str, names: Names) -> list[OpInfo]:
-    return [opinfo for opinfo in names.opinfos(row) if opinfo.origin == OP_DB]
+    return list(dict.fromkeys(other for row in rows for opinfo in names.op_db_opinfos(row) for other in opinfo.rows))
 
 
 def _passing(row: Row) -> list[str]:
@@ -82,7 +78,7 @@ class StaleEntries:
         selected = {row.name for row in matrix.rows}
         for row in matrix.rows:
             # An alias shares its operator's entries, which are listed once.
-            operators = {opinfo.name for opinfo in _opinfos(row.name, self._names) if row.name in opinfo.aliases}
+            operators = {opinfo.name for opinfo in self._names.op_db_opinfos(row.name) if row.name in opinfo.aliases}
             if not operators & selected:
                 yield from self._of_row(row)
 
@@ -94,7 +90,9 @@ class StaleEntries:
             for origin in self._behind_a_no(row.name, transform):
                 covered.setdefault(origin, []).append(column)
         for origin, columns in covered.items():
-            opinfos = [opinfo for opinfo in _opinfos(row.name, self._names) if origin.variant in (None, opinfo.variant)]
+            opinfos = [
+                opinfo for opinfo in self._names.op_db_opinfos(row.name) if origin.variant in (None, opinfo.variant)
+            ]
             shared = [_FLAG_CAVEAT] if origin.kind == Cause.NO_FORWARD_AD else []
             caveats = {
                 column: [*shared, *self._caveats(row.name, opinfos, passing[column])]
@@ -118,7 +116,7 @@ class StaleEntries:
         verdict = self._rule.verdict(row, transform)
         if verdict.support is not Support.NO:
             return []
-        if any(row in opinfo.inplace for opinfo in _opinfos(row, self._names)):
+        if any(row in opinfo.inplace for opinfo in self._names.op_db_opinfos(row)):
             return [_Origin("inplace_skip", "", 0, verdict.detail)]
         if verdict.cause not in (Cause.XFAIL, Cause.SKIP):
             return [_Origin(str(verdict.cause), "", 0, verdict.detail)]

@@ -13,7 +13,7 @@ from opmatrix.checker.report import CheckReport
 from opmatrix.checker.run import report_on, saved_state
 from opmatrix.checker.selection import batch_dims
 from opmatrix.engine.nested import substituted, tensors_in, with_tensors
-from opmatrix.model.transforms import Step
+from opmatrix.model.transforms import Step, composition
 
 
 class CapturedStep(NamedTuple):
@@ -37,7 +37,7 @@ def check_call(
     polyfill: bool = False,
 ) -> CheckReport:
     """`steps` are outermost first, and their derivatives are all by the same arguments. No transform may be active."""
-    name = "(".join(step.name for step in steps) + ")" * (len(steps) - 1)
+    name = composition([step.name for step in steps])
     planned = [
         PlannedStep(Step(part), step.randomness, step.chunk_size)
         for step in steps

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from opmatrix.checker.invocation import Dims, Invocation, Plan, batch_sizes, flat_outputs, sample_of
+from opmatrix.checker.limits import KINDS
 from opmatrix.checker.memory import require_room, size_of
 from opmatrix.checker.places import Places, enter
-from opmatrix.checker.selection import KINDS, arguments_by_name, matching, tensor_paths
+from opmatrix.checker.selection import arguments_by_name, matching, tensor_paths
 from opmatrix.checker.state import SavedState, reachable
 from opmatrix.engine.directions import directions
 from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from opmatrix.checker.diagnose_call import (
     blocker_of,
     checked_layers,
-    composition,
     form_of,
     judge_call,
     layers_of,
@@ -31,6 +30,7 @@ from opmatrix.checker.places import Places, enter, is_own_file
 from opmatrix.checker.preflight import require_recent_torch
 from opmatrix.internals.entries import TransformCall, intercepting, is_being_recorded
 from opmatrix.model.messages import brief
+from opmatrix.model.transforms import composition
 from opmatrix.polyfills import switch
 
 MAX_FORMS = 32

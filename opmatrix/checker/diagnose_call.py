@@ -47,10 +47,6 @@ def names_of(layers: Sequence[AppliedTransform]) -> list[str]:
     ]
 
 
-def composition(names: Sequence[str]) -> str:
-    return "(".join(names) + ")" * (len(names) - 1)
-
-
 def form_of(call: TransformCall) -> Hashable:
     """Equal for calls that one judgement serves. Sizes and numbers do not count, since a loop changes them."""
     layers = layers_of(call)

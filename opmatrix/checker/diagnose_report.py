@@ -1,14 +1,11 @@
 """What `diagnose` returns. These records are also its JSON format."""
 
-import sys
-
 from msgspec import Struct
 
 from opmatrix.checker.findings import Blocker, FallbackCost, Fix, Outcome, TransformResult
 from opmatrix.checker.render import result_blocks, result_summary
-from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import json_text, plural
-from opmatrix.views.layout import page_html, page_markdown, page_text
+from opmatrix.checker.reporting import Reporting
+from opmatrix.system.text import plural
 from opmatrix.views.page import Block, Bullets, Code, Column, Page, Paragraph, Section, Table
 
 
@@ -33,7 +30,7 @@ class DiagnosedCall(Struct, frozen=True):
         return TransformResult(self.outcome, self.blockers, self.fixes, self.compared_with, self.notes, self.cost)
 
 
-class DiagnoseReport(Struct, kw_only=True):
+class DiagnoseReport(Reporting, Struct, kw_only=True):
     """It fills as the program runs."""
 
     schema: int = 1
@@ -43,31 +40,11 @@ class DiagnoseReport(Struct, kw_only=True):
     status: int | None = None
     """The program's own exit status. None for a `with` block."""
 
-    def passed(self, strict: bool = False) -> bool:
-        """Whether no call raises or is wrong; with `strict`, also whether none falls back."""
-        allowed = ("works",) if strict else ("works", "fallback")
-        return all(call.outcome in allowed for call in self.calls)
+    def _outcomes(self) -> list[Outcome]:
+        return [call.outcome for call in self.calls]
 
-    def __bool__(self) -> bool:
-        """`passed()`. A failing report also prints itself to stderr, since `assert` would not show it."""
-        if not self.passed():
-            print(self, file=sys.stderr)
-        return self.passed()
-
-    def to_json(self) -> str:
-        return json_text(self)
-
-    def to_markdown(self) -> str:
-        return page_markdown(diagnosis_page(self))
-
-    def __str__(self) -> str:
-        return page_text(diagnosis_page(self), Terminal()).rstrip("\n")
-
-    def _repr_html_(self) -> str:
-        return page_html(diagnosis_page(self))
-
-    __repr__ = __str__
-    _repr_markdown_ = to_markdown
+    def _page(self) -> Page:
+        return diagnosis_page(self)
 
 
 def diagnosis_page(report: DiagnoseReport) -> Page:

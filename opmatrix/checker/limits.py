@@ -9,6 +9,8 @@ from opmatrix.system.text import comma_separated
 MAX_JACOBIAN = 10_000_000
 OLDEST_TORCH = (2, 5)
 EXPORT = "export"
+KINDS = ("parameters", "inputs", "all")
+"""The words that `wrt` takes besides globs."""
 _CHEAP = ("grad", "vmap", "per_sample_grad", "jvp", "hvp")
 _GROUPS = {"default": (*_CHEAP, EXPORT), "all": (*_CHEAP, "jacrev", "jacfwd", "hessian", EXPORT)}
 

@@ -20,7 +20,7 @@ from opmatrix.engine.nested import tensors_in, with_tensors
 from opmatrix.engine.observe import Observation, observe
 from opmatrix.model.messages import brief
 from opmatrix.model.records import minor_version
-from opmatrix.model.transforms import REVERSE_STEPS, Step
+from opmatrix.model.transforms import REVERSE_STEPS, Step, composition
 from opmatrix.system.errors import OpmatrixError
 
 _WORKING_COPIES = 6
@@ -38,7 +38,7 @@ def _detached_run(invocation: Invocation) -> Observation:
 
 
 def _try_sample(checked: CheckedModel, setup: Setup, vmaps: int = 1) -> Observation:
-    return _detached_run(checked.invocation(setup, Plan.named("(".join(["vmap"] * vmaps) + ")" * (vmaps - 1))))
+    return _detached_run(checked.invocation(setup, Plan.named(composition(["vmap"] * vmaps))))
 
 
 def run_plainly(checked: CheckedModel, setup: Setup, plans: list[Plan], may_guess: bool) -> tuple[Any, str]:

@@ -27,8 +27,8 @@ from opmatrix.internals.instruments import (
     active_derivatives,
     is_transform_wrapper,
     outside_transforms,
+    plain_sample,
     storage_key,
-    unwrapped,
     without_compiling,
 )
 
@@ -118,7 +118,7 @@ class Recorder(TorchFunctionMode):
         with outside_transforms():
             if is_transform_wrapper(tensor):
                 origin |= Origin.INNER if active_derivatives([tensor]) else Origin.NONE
-                tensor = unwrapped(tensor)
+                tensor = plain_sample(tensor)
             if origin & Origin.CAPTURED and not tensor.grad_fn:
                 self._checked.state.watch_tensor(tensor)
         if origin & Origin.TANGENT and tensor.requires_grad:
@@ -209,7 +209,7 @@ class Recorder(TorchFunctionMode):
         key = (function, grad_enabled, inner_steps, autocast, signature(arguments), *origins)
         if self._every_value or key not in self._calls:
             with outside_transforms():
-                plain = [unwrapped(tensor).detach() for tensor in tensors]
+                plain = [plain_sample(tensor).detach() for tensor in tensors]
                 copies = [tensor if storage_key(tensor) in self._parameters else tensor.clone() for tensor in plain]
             operator = name if custom else operator_name(function)
             if name.startswith("_") and not name.endswith("__"):  # a public function may have called it

@@ -1,11 +1,10 @@
 """What `check` returns, and its page."""
 
-import sys
 from collections.abc import Iterator
 
 from msgspec import Struct
 
-from opmatrix.checker.findings import Fix, Submodule, TransformResult
+from opmatrix.checker.findings import Fix, Outcome, Submodule, TransformResult
 from opmatrix.checker.render import (
     COLOURS,
     blocker_blocks,
@@ -15,14 +14,12 @@ from opmatrix.checker.render import (
     result_summary,
     tree_item,
 )
+from opmatrix.checker.reporting import Reporting
 from opmatrix.system.errors import OpmatrixError, did_you_mean
-from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import json_text
-from opmatrix.views.layout import page_html, page_markdown, page_text
 from opmatrix.views.page import Bullets, Code, Column, Page, Paragraph, Section, Styled, Table
 
 
-class CheckReport(Struct, frozen=True, kw_only=True):
+class CheckReport(Reporting, Struct, frozen=True, kw_only=True):
     schema: int = 1
     torch: str
     subject: str
@@ -36,37 +33,17 @@ class CheckReport(Struct, frozen=True, kw_only=True):
     def __getitem__(self, transform: str) -> TransformResult:
         return self.results[transform]
 
-    def passed(self, strict: bool = False) -> bool:
-        """Whether nothing raises or is wrong; with `strict`, also whether nothing falls back."""
-        allowed = ("works",) if strict else ("works", "fallback")
-        return all(result.outcome in allowed for result in self.results.values())
-
-    def __bool__(self) -> bool:
-        """`passed()`. A failing report also prints itself to stderr, since `assert` would not show it."""
-        if not self.passed():
-            print(self, file=sys.stderr)
-        return self.passed()
-
     def submodule(self, name: str) -> Submodule:
         nodes = {node.name: node for node in self.tree.walk()}
         if name not in nodes:
             raise OpmatrixError(f"{self.subject} has no submodule {name!r}.{did_you_mean(name, nodes)}")
         return nodes[name]
 
-    def to_json(self) -> str:
-        return json_text(self)
+    def _outcomes(self) -> list[Outcome]:
+        return [result.outcome for result in self.results.values()]
 
-    def to_markdown(self) -> str:
-        return page_markdown(report_page(self))
-
-    def __str__(self) -> str:
-        return page_text(report_page(self), Terminal()).rstrip("\n")
-
-    def _repr_html_(self) -> str:
-        return page_html(report_page(self))
-
-    __repr__ = __str__
-    _repr_markdown_ = to_markdown
+    def _page(self) -> Page:
+        return report_page(self)
 
 
 def report_page(report: CheckReport) -> Page:

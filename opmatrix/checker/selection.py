@@ -8,12 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from opmatrix.checker.limits import KINDS
 from opmatrix.engine.nested import named_tensors, tensors_in
 from opmatrix.engine.precision import is_inexact
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 from opmatrix.system.text import first_few
-
-KINDS = ("parameters", "inputs", "all")
 
 
 def arguments_by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

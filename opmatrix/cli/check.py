@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from opmatrix.checker.limits import MAX_JACOBIAN, parse_names
+from opmatrix.checker.limits import KINDS, MAX_JACOBIAN, parse_names
 from opmatrix.checker.report import report_page
 from opmatrix.cli.options import RUNNING, examples, format_option, output_option, with_settings
 from opmatrix.cli.pages import emit_page
@@ -19,7 +19,7 @@ class _KindOrGlob(click.Choice):  # type: ignore[type-arg]
     """The three words complete in a shell, and any other is a glob."""
 
     def __init__(self) -> None:
-        super().__init__(("parameters", "inputs", "all"))
+        super().__init__(KINDS)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return value

@@ -62,6 +62,7 @@ DOUBLE = Tolerance(1e-5, 1e-3, 1e-4)
 SINGLE = Tolerance(2e-3, 1e-1, 1e-3)
 HALF = Tolerance(1e-1, 5e-1, 2e-2, share=0.25)
 SAME = Comparison(Agreement.SAME)
+NO_REFERENCE = Comparison(Agreement.UNCLEAR, 1.0, reference_is_finite=False)
 
 
 def tolerance_for(*tensors: Tensor) -> Tolerance:
@@ -138,7 +139,7 @@ def compare_values(actual: Sequence[Tensor], expected: Sequence[Tensor], toleran
         size = max(wanted.abs().nan_to_num(0, 0).max().item() for _, wanted in _chunks(finite))
         if (rest := _compare_finite(finite, size, tolerance)).same:
             return rest
-    return Comparison(Agreement.UNCLEAR, 1.0, reference_is_finite=False)
+    return NO_REFERENCE
 
 
 def flat(tensor: Tensor) -> Tensor:

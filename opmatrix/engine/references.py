@@ -7,7 +7,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from opmatrix.engine.compare import DOUBLE, HALF, SINGLE, Agreement, Comparison, Tolerance, all_finite, flat, graded
+from opmatrix.engine.compare import (
+    DOUBLE,
+    HALF,
+    NO_REFERENCE,
+    SINGLE,
+    Comparison,
+    Tolerance,
+    all_finite,
+    flat,
+    graded,
+)
 from opmatrix.engine.derivative_steps import Jvp, inexact, of_primals
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.observe import attempt
@@ -125,7 +135,7 @@ def dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> tuple[float, float]:
 def compare_products(actual: tuple[float, float], expected: tuple[float, float], tolerance: Tolerance) -> Comparison:
     """Compare w.(J v) as two methods found it."""
     if not math.isfinite(expected[0] + expected[1]):
-        return Comparison(Agreement.UNCLEAR, 1.0, reference_is_finite=False)
+        return NO_REFERENCE
     floor = max(expected[1], actual[1] if math.isfinite(actual[1]) else 0, tolerance.floor)
     error = abs(actual[0] - expected[0]) / (abs(expected[0]) + floor)
     return graded(error, tolerance, actual[0], expected[0], floor)

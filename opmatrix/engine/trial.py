@@ -6,7 +6,14 @@ from functools import cached_property
 
 from torch import Tensor
 
-from opmatrix.engine.compare import Agreement, Comparison, Tolerance, all_finite, compare_values, tolerance_for
+from opmatrix.engine.compare import (
+    NO_REFERENCE,
+    Comparison,
+    Tolerance,
+    all_finite,
+    compare_values,
+    tolerance_for,
+)
 from opmatrix.engine.derivative_steps import Derivative, Jacobian
 from opmatrix.engine.doubts import explains
 from opmatrix.engine.observe import attempt
@@ -14,8 +21,6 @@ from opmatrix.engine.problem import Problem, Tensors
 from opmatrix.engine.references import STEPS, Differences, by_autograd, by_forward_mode, compare_products, dot
 from opmatrix.engine.spelling import spell_tuple
 from opmatrix.engine.steps import spell_call
-
-_NO_REFERENCE = Comparison(Agreement.UNCLEAR, 1.0, reference_is_finite=False)
 
 
 def parts_of(problem: Problem) -> tuple[Derivative, Problem]:
@@ -69,7 +74,7 @@ class Trial:
     def against(self, pushed: Tensors | None) -> Comparison:
         """Compare the result with J v as another method found it."""
         if pushed is None:
-            return _NO_REFERENCE
+            return NO_REFERENCE
         if self.pushed is not None:
             return compare_values(self.pushed, pushed, self.tolerance)
         assert self.pulled is not None
@@ -110,7 +115,7 @@ class Trial:
 
     def against_autograd(self) -> Comparison:
         if self.autograd is None:
-            return _NO_REFERENCE
+            return NO_REFERENCE
         if self.pulled is not None:
             return compare_values(self.pulled, self.autograd, self.tolerance)
         assert self.pushed is not None

@@ -10,6 +10,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from opmatrix.internals.lookup import require
+from opmatrix.internals.tensors import unwrapped
 from opmatrix.model.transforms import Step
 
 FAST_PATH_KERNELS = (
@@ -29,8 +30,7 @@ _DERIVATIVE_STEPS = {"Grad": Step.VJP, "Jvp": Step.JVP}
 
 def storage_key(tensor: torch.Tensor) -> object:
     """Equal for a tensor and its views. While it is held no other storage gets it, yet the memory can be freed."""
-    while is_transform_wrapper(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    tensor = unwrapped(tensor)
     try:
         return StorageWeakRef(tensor.untyped_storage())
     except (RuntimeError, NotImplementedError):  # sparse and other tensors without one storage
@@ -53,12 +53,12 @@ def is_transform_wrapper(tensor: torch.Tensor) -> bool:
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
-def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+def plain_sample(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor inside a transform's; of a batch, the first sample. Call it in `outside_transforms`."""
     functorch = torch._C._functorch
     if not is_transform_wrapper(tensor):
         return tensor
-    inner = unwrapped(functorch.get_unwrapped(tensor))
+    inner = plain_sample(functorch.get_unwrapped(tensor))
     return inner.select(functorch.maybe_get_bdim(tensor), 0) if functorch.is_batchedtensor(tensor) else inner
 
 

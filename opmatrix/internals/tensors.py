@@ -11,3 +11,10 @@ def write_count(tensor: torch.Tensor) -> int:
 def set_deterministic(mode: bool, *, warn_only: bool) -> None:
     """The public switch imports the compiler, which takes seconds."""
     torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside the wrappers of function transforms."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor

@@ -21,7 +21,6 @@ graph_task: Callable[[], int] = require("torch._C._current_graph_task_id", "tell
 is_jit_tracing: Callable[[], bool] = find("torch.jit.is_tracing") or bool
 without_torch_function: Callable[[], AbstractContextManager[None]] = require("torch._C.DisableTorchFunction", _APIS)
 _enable_record_function = require("torch._C._autograd._enable_record_function", _APIS)
-_functorch = require("torch._C._functorch", _APIS)
 
 
 class ModeStack(NamedTuple):
@@ -169,13 +168,6 @@ def unobserved() -> Iterator[None]:
         _enable_record_function(False)
         guards.callback(_enable_record_function, True)  # torch's default; it has no way to ask
         yield
-
-
-def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor inside the wrappers of function transforms."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor
 
 
 class ProfiledCall(NamedTuple):

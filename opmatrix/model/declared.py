@@ -7,7 +7,6 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.names import Names
 from opmatrix.model.records import (
     ACCELERATOR,
-    OP_DB,
     Declaration,
     FoundTest,
     OpInfo,
@@ -106,7 +105,7 @@ class DeclaredRule:
 
     def findings(self, row: str, transform: Transform) -> list[DeclarationMatch]:
         """Every declaration that concerns the cell, inactive ones included."""
-        opinfos = self._opinfos(row)
+        opinfos = self._names.op_db_opinfos(row)
         merged: dict[tuple[Declaration, str], bool] = {}
         for device in self._devices(opinfos, transform) if transform.test else ():
             for declaration, subject, active in self._findings_on(opinfos, transform, device):
@@ -114,7 +113,7 @@ class DeclaredRule:
         return [DeclarationMatch(*key, active) for key, active in merged.items()]
 
     def verdict(self, row: str, transform: Transform) -> Verdict:
-        opinfos = self._opinfos(row)
+        opinfos = self._names.op_db_opinfos(row)
         if not opinfos:
             return unknown(Cause.NO_OPINFO, "PyTorch has no OpInfo for it.")
         if not transform.test:
@@ -148,11 +147,8 @@ class DeclaredRule:
     def names_an_opinfo_of_torch(self, entry: Declaration) -> bool:
         return any(
             opinfo.name == entry.operator and entry.variant in (None, opinfo.variant)
-            for opinfo in self._opinfos(entry.operator or "")
+            for opinfo in self._names.op_db_opinfos(entry.operator or "")
         )
-
-    def _opinfos(self, row: str) -> list[OpInfo]:
-        return [opinfo for opinfo in self._names.opinfos(row) if opinfo.origin == OP_DB]
 
     def _decorators(self, opinfo: OpInfo, device: str) -> _Decorated:
         key = (opinfo.name, opinfo.variant, device)

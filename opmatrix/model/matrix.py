@@ -178,7 +178,7 @@ def build_matrix(
             {transform: rule.cell(name, transform_named(transform)) for transform in transforms},
             _call_groups(rule, name, ranking.weight(name), (forms or {}).get(name, ()), transforms),
             _other_cells(rule, name, transforms),
-            tuple(opinfo.variant for opinfo in rule.names.opinfos(name)),
+            rule.names.variants(name),
         )
         for name in ranking.most_used_first(names)
     )

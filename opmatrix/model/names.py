@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
-from opmatrix.model.records import OWN_SAMPLES, Catalog, OpInfo
+from opmatrix.model.records import OP_DB, OWN_SAMPLES, Catalog, OpInfo
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 
 # Where torch's internal names, and habit, differ from the public spelling. Applied after `torch.` is dropped.
@@ -122,6 +122,13 @@ class Names:
 
     def opinfos(self, row: str) -> tuple[OpInfo, ...]:
         return tuple(self._opinfos.get(row, ()))
+
+    def op_db_opinfos(self, row: str) -> list[OpInfo]:
+        """Those that PyTorch's own tests run."""
+        return [opinfo for opinfo in self.opinfos(row) if opinfo.origin == OP_DB]
+
+    def variants(self, row: str) -> tuple[str, ...]:
+        return tuple(opinfo.variant for opinfo in self.opinfos(row))
 
     def has_opinfo(self, row: str) -> bool:
         """opmatrix's own samples, which stand in for a missing OpInfo, do not count."""

@@ -239,6 +239,15 @@ class Measurement(Record, frozen=True):
     suite: tuple[str, ...] | None = None
     """What PyTorch's own test checks beyond the probe and would fail on. None when that was not looked at."""
 
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        """That of an ordinary call, if there is one, and then the known issues."""
+        return (self.failure, *self.issues) if self.failure else self.issues
+
+    @property
+    def has_wrong_result(self) -> bool:
+        return any(failure.cause is Cause.WRONG_RESULT for failure in self.failures)
+
 
 class ProbeSettings(Record, frozen=True):
     """All that a measurement depends on, apart from the build."""

@@ -1,7 +1,7 @@
 """Transforms as values: a name such as `vmap(hessian)` stands for steps, outermost first, and for a column."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import cache
 from typing import NamedTuple, NoReturn
@@ -122,6 +122,11 @@ NAMES = (*TRANSFORMS, *_OTHER_NAMES)
 _IN_A_COLUMN = {Step.GRAD: "vjp", Step.JACREV: "vmapvjp", Step.JACFWD: "vmapjvp", Step.LOSS: ""}
 
 
+def composition(names: Sequence[str]) -> str:
+    """`vmap(grad)` for `vmap` and `grad`."""
+    return "(".join(names) + ")" * (len(names) - 1)
+
+
 def _words(name: str) -> list[str]:
     return re.findall(r"\w+", name)
 
@@ -145,7 +150,7 @@ def _column(name: str) -> str:
 def transform_named(name: str) -> Transform:
     """Takes a column's name, a `torch.func` name, or an expression such as `compile(vmap(grad))`."""
     words = _parse(name)
-    spelling = "(".join(words) + ")" * (len(words) - 1)
+    spelling = composition(words)
     meaning = _OTHER_NAMES[spelling][1] if spelling in _OTHER_NAMES else " of ".join(words)
     if column := TRANSFORMS.get(_column(spelling)):
         return column if column.name == spelling else column._replace(name=spelling, meaning=meaning)

@@ -13,7 +13,7 @@ from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.messages import brief, classify
 from opmatrix.model.reasons import Reason, Reference
 from opmatrix.model.records import ProbeSettings
-from opmatrix.model.transforms import BATCHING_STEPS, TRANSFORMS, Step
+from opmatrix.model.transforms import BATCHING_STEPS, TRANSFORMS, Step, composition
 from opmatrix.probe.devices import against_cpu, plain_call_failed
 from opmatrix.probe.outcome import (
     RANDOMNESS,
@@ -41,7 +41,7 @@ _SAYS_NOTHING = (Reason.LOOP_FAILS, Reason.ALIKE)
 def column_of(steps: Steps) -> str:
     joined = "".join(step.value for step in steps)
     words = [step.value for step in steps if step is not Step.LOSS]
-    return joined if joined in TRANSFORMS else "(".join(words) + ")" * (len(words) - 1)
+    return joined if joined in TRANSFORMS else composition(words)
 
 
 def batching_inside(steps: Steps) -> Steps:

@@ -48,7 +48,7 @@ class _SavedReport:
         self._variants = {row.name: row.variants for row in operators if row.variants is not None}
         if document.method is None and build.release in shipped_releases():  # 0.1 did not list the variants
             names = Names(load_shipped(build.release).catalog)
-            self._variants = {row: _variants(names, row) for row in self._cells}
+            self._variants = {row: names.variants(row) for row in self._cells}
         self.rows = set(self._cells)
         self.without_opinfo = {row.name for row in operators if not row.has_opinfo}
         self.columns = list(dict.fromkeys(name for cells in self._cells.values() for name in cells))
@@ -70,10 +70,6 @@ class _SavedReport:
                 f"{self.side.source} holds no run for {plural(exempt, 'exempt cell')}. Write it again to compare them."
             )
         return Compared(self.side, cells, self._variants)
-
-
-def _variants(names: Names, row: str) -> tuple[str, ...]:
-    return tuple(opinfo.variant for opinfo in names.opinfos(row))
 
 
 def _saved(cell: CellDocument) -> ComparedCell:
@@ -138,7 +134,7 @@ class _Measured:
             }
             for row in rows & self.rows
         }
-        return Compared(self.side, cells, {row: _variants(names, row) for row in cells})
+        return Compared(self.side, cells, {row: names.variants(row) for row in cells})
 
 
 def diff_of(before: str, after: str, settings: Settings) -> tuple[Diff, Collection[str]]:

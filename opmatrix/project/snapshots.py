@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from opmatrix.model.causes import Cause
-from opmatrix.model.records import Measurement, Measurements
+from opmatrix.model.records import Measurements
 from opmatrix.model.snapshot import Snapshot, columns_for, new_snapshot
 from opmatrix.probe.protocol import RULES_REACHED
 from opmatrix.project.measuring import Measured, Prober, with_rules
@@ -42,11 +41,9 @@ def _polyfilled(prober: Prober, measurements: Measurements, forms: Measurements)
     for plain, edges in ((measurements, prober.settings.edges), (forms, False)):
         # A rule for a wrong result may act only at the edge input that shows it.
         touched = {
-            key: list(cells) for key, cells in plain.items() if key in reached or any(map(_is_wrong, cells.values()))
+            key: list(cells)
+            for key, cells in plain.items()
+            if key in reached or any(cell.has_wrong_result for cell in cells.values())
         }
         found |= with_rules(prober.run(touched, edges=edges))
     return found
-
-
-def _is_wrong(cell: Measurement) -> bool:
-    return any(failure and failure.cause is Cause.WRONG_RESULT for failure in (cell.failure, *cell.issues))

@@ -1,14 +1,13 @@
 """Updating a body that others may be editing, in a file or on GitHub."""
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.files import MEGABYTE, Decoded, decode, read_bytes, unix_lines, write_atomically
+from opmatrix.system.files import MEGABYTE, Decoded, decode, read_bytes, real_path, unix_lines, write_atomically
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import printable
 from opmatrix.tracker.comments import id_of
@@ -48,7 +47,7 @@ class FileBody:
         from filelock import SoftFileLock, Timeout
 
         # A soft lock leaves no file behind, and holds on a network drive.
-        real = Path(os.path.realpath(self._path))
+        real = real_path(self._path)
         lock = SoftFileLock(real.with_name(f".{real.name[:60]}.opmatrix-lock"))
         try:
             if not real.parent.is_dir():

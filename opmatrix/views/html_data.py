@@ -106,7 +106,7 @@ def _kernels(row: Row) -> dict[str, list[int]]:
     for column, cell in enumerate(row.cells.values()):
         kernels = list(cell.verdict.kernels)
         if run := cell.measurement:
-            kernels += [*run.kernels, *(failure.kernel for failure in (run.failure, *run.issues) if failure)]
+            kernels += [*run.kernels, *(failure.kernel for failure in run.failures)]
         for kernel in dict.fromkeys(filter(None, kernels)):
             found.setdefault(kernel, []).append(column)
     return found

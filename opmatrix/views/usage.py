@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from opmatrix.analysis.usage import Overview, Used
 from opmatrix.system.text import csv_text, first_few, percent, plural
 from opmatrix.views.page import Bullets, Code, Column, Page, Paragraph, Section, Table
+from opmatrix.views.wording import code_list
 
 _LABELS_TO_NAME = 5
 _FIGURES = [Column(name, "number") for name in ("forward", "backward", "labels")]
@@ -53,7 +54,7 @@ def overview_csv(overview: Overview) -> str:
 
 
 def _names(names: Sequence[str]) -> Paragraph:
-    return Paragraph(tuple(part for name in names for part in (", ", Code(name)))[1:])
+    return Paragraph(code_list(names))
 
 
 def _figures(used: Used) -> tuple[str, ...]:
