@@ -244,6 +244,8 @@ def _excuse(trial: Trial) -> Judgement | None:
         return inconclusive(doubt)
     intent = _intent(trial)
     if not all_finite(trial.outputs):
+        if not all_finite(inexact(trial.problem.plain.outputs)):
+            return inconclusive(Reason.NOT_FINITE)  # outside the domain, as the mean of no elements is
         # The chain rule turns an infinite slope inside the function into NaN, as for where(x > 0, x.sqrt(), 0).
         inherited = intent.is_composite and _order(trial.problem) == 1
         if inherited and trial.autograd is not None and not all_finite(trial.autograd):

@@ -69,8 +69,11 @@ class Differences:
             one_sided = tuple((4 * (b - a) - (c - a)) / (2 * step) for a, b, c in zip(here, near, far, strict=True))
             # Parts of the tangent itself, so that a direction that keeps a structure is split into two that do.
             shares = tangents_at([torch.ones_like(v.to_dense()) for v in self._tangents], seed=7)
-            parts = [v * _keeping_symmetry(v, share.real) for v, share in zip(self._tangents, shares, strict=True)]
-            estimates = [self.with_step(step * 3), one_sided, self._in_two_parts(parts)]
+            pairs = [(v, _keeping_symmetry(v, share.real)) for v, share in zip(self._tangents, shares, strict=True)]
+            parts = [v * share for v, share in pairs]
+            # A function that counts zeros is smooth along every direction that moves them all.
+            some_held = [v * (share > 0) for v, share in pairs]
+            estimates = [self.with_step(step * 3), one_sided, *map(self._in_two_parts, (parts, some_held))]
             if len(parts) > 1:  # a function of labels is smooth along every direction that moves them
                 estimates.append(self._in_two_parts([self._tangents[0], *map(torch.zeros_like, self._tangents[1:])]))
             return estimates

@@ -72,7 +72,7 @@ def tensor_type(tensor: torch.Tensor) -> str:
 
 def spell_tensor(tensor: torch.Tensor, fidelity: Fidelity = Fidelity.EXACT) -> str:
     if tensor.layout != torch.strided:
-        return f"{spell_tensor(tensor.to_dense(), fidelity)}.to_sparse(layout={tensor.layout})"
+        return f"{spell_tensor(tensor.to_dense(), fidelity)}.{_conversion_to(tensor)}"
     if tensor.is_conj():
         return f"{spell_tensor(tensor.conj(), fidelity)}.conj()"
     shape = tuple(tensor.shape)
@@ -92,6 +92,15 @@ def spell_tensor(tensor: torch.Tensor, fidelity: Fidelity = Fidelity.EXACT) -> s
         return values
     length = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return f"torch.zeros({length}{options}).as_strided({shape}, {strides}, {offset}).copy_({values})"
+
+
+def _conversion_to(tensor: torch.Tensor) -> str:
+    if tensor.is_mkldnn:
+        return "to_mkldnn()"
+    if tensor.layout not in (torch.sparse_bsr, torch.sparse_bsc):
+        return f"to_sparse(layout={tensor.layout})"
+    start = tensor.dim() - tensor.dense_dim() - 1  # past the batch dimensions and the one that counts blocks
+    return f"to_sparse(layout={tensor.layout}, blocksize={tuple(tensor.values().shape[start : start + 2])})"
 
 
 def _numbers(values: Any, digits: int) -> str:

@@ -34,6 +34,7 @@ TRIGGERS = {
     "mixed_precision": Trigger(Family.DTYPES, "arguments of different precision"),
     "zero_dim_promotion": Trigger(Family.DTYPES, "a 0-d tensor of another precision"),
     "real_and_complex": Trigger(Family.DTYPES, "a real argument beside a complex one"),
+    "real_and_integer": Trigger(Family.DTYPES, "an integer argument beside a floating one"),
     "complex": Trigger(Family.DTYPES, "complex inputs"),
     "autocast": Trigger(Family.DTYPES, "autocast"),
     "transposed": Trigger(Family.LAYOUTS, "a transposed input"),

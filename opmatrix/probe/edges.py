@@ -58,11 +58,15 @@ def _scaled(tensor: Tensor, scales: list[float]) -> Tensor:
     return tensor * pattern[: tensor.numel()].reshape(tensor.shape)
 
 
+def _whole_numbers(tensor: Tensor) -> Tensor:
+    return tensor.abs().ceil().clamp(1, 3) * tensor.sign()
+
+
 _VALUES: list[tuple[str, Callable[[Tensor], Tensor]]] = [
     ("zero", lambda x: _with_elements(x, slice(x.numel() // 2, x.numel() // 2 + 1), 0)),
     ("all_zero", torch.zeros_like),
     ("ties", lambda x: _with_elements(x, slice(None), x.flatten()[0])),
-    ("whole_numbers", lambda x: x.abs().ceil().clamp(1, 3) * x.sign()),
+    ("whole_numbers", _whole_numbers),
     ("wide_range", lambda x: x * 64),
     ("zero", lambda x: _with_elements(x, slice(0, 2), 0)),
     ("whole_numbers", torch.ones_like),
@@ -166,6 +170,11 @@ def _other_precision(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.dtype == torch.float32 else tensor.float()
 
 
+def _in_integers(sample: Sample, index: int) -> Sample:
+    whole = sample.mapped(lambda x: _whole_numbers(x).long(), [index])
+    return replace(whole, differentiable=tuple(other for other in sample.differentiable if other != index))
+
+
 def dtype_edges(sample: Sample) -> Iterator[Edge]:
     floats, everything = _floats(sample), _all_floats(sample)
     if not floats or _ignores_dtypes(sample):
@@ -176,6 +185,8 @@ def dtype_edges(sample: Sample) -> Iterator[Edge]:
     for index in floats if len(everything) > 1 else ():
         yield "mixed_precision", partial(sample.mapped, _other_precision, [index])
         yield "real_and_complex", partial(_complex, sample, [index])
+        if index != floats[0]:
+            yield "real_and_integer", partial(_in_integers, sample, index)
         if any(sample.first[other].dim() for other in everything if other != index):
             yield "zero_dim_promotion", partial(sample.mapped, lambda x: _other_precision(_element(x)), [index])
     if sample.parameter_count or len(floats) > 2:

@@ -1,7 +1,7 @@
 """From a sample's fault to the failure that is stored: a small call, its script, and the root cause."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -107,7 +107,7 @@ def _write(run: SampleRun, fault: Fault, trigger: str) -> Failure:
         reason=fault.reason,
         kernel=kernel,
         trigger=trigger,
-        root=_root(fault, kernel or run.subject.row, trigger),
+        root=_root(fault, kernel or run.subject.row.removeprefix("nn.functional."), trigger),
         expected=comparison.expected if comparison else "",
         actual=comparison.actual if comparison else "",
     )
@@ -143,22 +143,25 @@ def _same_fault(run: SampleRun, sample: Sample, name: str, fault: Fault) -> Foun
 def _shrunk(run: SampleRun, fault: Fault) -> Found:
     """Smaller tensors and shorter numbers, as long as the result stays wrong."""
     sizes = {size for tensor in run.sample.first for size in tensor.shape if size > 2}
-    for size in [*sorted(sizes, reverse=True), None]:
-        sample = run.sample.mapped(partial(_cut, size=size) if size else _short)
-        keeps_structure = all(map(set.issubset, map(structures_of, run.sample.first), map(structures_of, sample.first)))
-        if (
-            keeps_structure
-            and is_well_formed(run.sample, sample)
-            and (found := _same_fault(run, sample, f"cut {size}", fault))
-        ):
-            run, fault = found
-    return run, fault
+    for size in sorted(sizes, reverse=True):
+        # What triggers the fault may lie in the middle, as an edge's zero does.
+        cuts = (
+            _changed(run, fault, partial(_cut, size=size, start=at), f"cut {size} at {at}") for at in (0, size // 2)
+        )
+        run, fault = next(filter(None, cuts), (run, fault))
+    return _changed(run, fault, _short, "short numbers") or (run, fault)
 
 
-def _cut(tensor: Tensor, size: int) -> Tensor:
+def _changed(run: SampleRun, fault: Fault, change: Callable[[Tensor], Tensor], name: str) -> Found | None:
+    sample = run.sample.mapped(change)
+    keeps_structure = all(map(set.issubset, map(structures_of, run.sample.first), map(structures_of, sample.first)))
+    return _same_fault(run, sample, name, fault) if keeps_structure and is_well_formed(run.sample, sample) else None
+
+
+def _cut(tensor: Tensor, size: int, start: int) -> Tensor:
     if size not in tensor.shape or tensor.layout != torch.strided:
         return tensor
-    cut = tensor[tuple(slice(2 if length == size else None) for length in tensor.shape)].clone()
+    cut = tensor[tuple(slice(start, start + 2) if length == size else slice(None) for length in tensor.shape)].clone()
     return cut.contiguous() if tensor.is_contiguous() else cut
 
 

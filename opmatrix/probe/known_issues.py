@@ -41,7 +41,10 @@ _STEPS = {
 }
 _TRIES = {"zero": 4, "equal_sizes": 5, "zero_dim": 4, "complex": 3, "sparse": 1, "autocast": 1, "transposed": 1}
 _USUAL_TRIES = 2
-"""How many valid edges of one trigger a variant gets."""
+"""How many valid edges of one trigger a variant gets under all its columns."""
+_FIRST_ORDER_TRIES = {"more_dims": 8, "whole_numbers": 10, "sparse": 2, "transposed": 2}
+_USUAL_FIRST_ORDER_TRIES = 5
+"""How many it gets under a single step, which costs far less."""
 _MANY_KERNELS = 12
 """A call that runs more is made of operators that have rows of their own, and gets one edge of each trigger."""
 _POINTLESS_IF_POINTWISE = (
@@ -53,8 +56,10 @@ _POINTLESS_IF_POINTWISE = (
     "transposed",
     "channels_last",
 )
+_ONLY_IF_POINTWISE = ("real_and_integer",)
+"""Pointwise kernels promote integers by design. Others take them by accident."""
 _Candidate = tuple[SampleRun, int, Callable[[], Sample | None]]
-_MOST_SAMPLES = 6
+_MOST_SAMPLES = 10
 _MOST_ELEMENTS = 1500
 _NO_DERIVATIVE = (Reason.UNSTEADY, Reason.NOT_FINITE)
 
@@ -64,9 +69,14 @@ class EdgeRun(NamedTuple):
     run: SampleRun
     original: SampleRun
     is_linear: bool
+    first_order_only: bool = False
+    """Whether composed transforms wait for a fault under a single step."""
 
     def is_tried(self, steps: Steps) -> bool:
         first, follow_ups = _STEPS[TRIGGERS[self.trigger].family]
+        if self.first_order_only:
+            follow_ups = [*(each for each in first if len(each) > 1), *follow_ups]
+            first = [each for each in first if len(each) == 1]
         if steps not in first and steps not in follow_ups:
             return False
         if self.is_linear and sum(map(differentiates, steps)) > 1:
@@ -122,7 +132,8 @@ def _valid_edges(runs: Sequence[SampleRun], families: Collection[Family]) -> Ite
     runs[0].begin("kernels")
     copies = [tensor.clone() for tensor in runs[0].sample.first]
     kernels = attempt(record_kernels, lambda: runs[0].sample.call(copies)) or []
-    pointless = _POINTLESS_IF_POINTWISE if kernels and all(call.is_pointwise for call in kernels) else ()
+    is_pointwise = kernels and all(call.is_pointwise for call in kernels)
+    pointless = _POINTLESS_IF_POINTWISE if is_pointwise else _ONLY_IF_POINTWISE
     by_trigger: dict[str, list[list[_Candidate]]] = {}
     for turn, run in enumerate(runs[:_MOST_SAMPLES]):
         own: dict[str, list[_Candidate]] = {}
@@ -131,6 +142,7 @@ def _valid_edges(runs: Sequence[SampleRun], families: Collection[Family]) -> Ite
         for trigger, listed in own.items():
             start = turn % len(listed)
             by_trigger.setdefault(trigger, []).append(listed[start:] + listed[:start])
+    is_alike = is_pointwise and all(len(run.sample.first) == 1 for run in runs)  # its samples differ in little
     is_linear = all(map(_is_locally_linear, runs[:_MOST_SAMPLES]))
     for trigger, lists in by_trigger.items():
         is_dull = len(kernels) > _MANY_KERNELS or (is_linear and TRIGGERS[trigger].family is Family.VALUES)
@@ -138,7 +150,11 @@ def _valid_edges(runs: Sequence[SampleRun], families: Collection[Family]) -> Ite
             continue
         candidates = (candidate for turn in zip_longest(*lists) for candidate in turn if candidate)
         valid = filter(None, (_edge_run(trigger, run, number, make, is_linear) for run, number, make in candidates))
-        yield from islice(valid, 1 if is_dull else _TRIES.get(trigger, _USUAL_TRIES))
+        tries = 1 if is_dull else _TRIES.get(trigger, _USUAL_TRIES)
+        yield from islice(valid, tries)
+        if not is_dull and not is_alike:
+            more = max(_FIRST_ORDER_TRIES.get(trigger, _USUAL_FIRST_ORDER_TRIES) - tries, 0)
+            yield from (edge._replace(first_order_only=True) for edge in islice(valid, more))
 
 
 def _is_locally_linear(run: SampleRun) -> bool:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from opmatrix.engine.compare import SINGLE, all_finite, compare_types, compare_values, identical
+from opmatrix.engine.compare import SINGLE, all_finite, compare, compare_types, compare_values, identical
 from opmatrix.engine.derivative_steps import inexact
 from opmatrix.engine.observe import attempt
+from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, Tensors, merged
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.samples import Sample
@@ -20,12 +21,25 @@ def is_well_formed(original: Sample, changed: Sample) -> bool:
     return len(original.first) == 1 or runs(changed) or not runs(original)
 
 
+def _has_meant_dtypes(original: PreparedSample, sample: Sample) -> bool:
+    """Kernels that do not check a dtype misread an argument, or cast it and drop its imaginary part."""
+    pairs = list(zip(original.problem.inputs, sample.first, strict=True))
+    floats = [new for old, new in pairs if is_inexact(old)]
+    if len({tensor.dtype for tensor in floats}) < 2:
+        return True
+    if not is_well_formed(original.sample, sample):
+        return False
+    if not original.problem.has_values or not any(new.is_complex() and not old.is_complex() for old, new in pairs):
+        return True
+    return not compare(original.problem.call(sample.first), original.problem.outputs).same
+
+
 def has_meant_arguments(original: PreparedSample, sample: Sample) -> bool:
     """Kernels that do not check a shape ignore part of a larger argument, or read past the end of a smaller one."""
     problem, inputs = original.problem, sample.first
     changed = [index for index, old in enumerate(problem.inputs) if old.shape != inputs[index].shape]
     if not changed or len(inputs) == 1:
-        return len({tensor.dtype for tensor in inexact(inputs)}) < 2 or is_well_formed(original.sample, sample)
+        return _has_meant_dtypes(original, sample)
     reranked = [index for index in changed if inputs[index].dim() != problem.inputs[index].dim()]
     if original.written.intersection(reranked if len(changed) > 1 else changed) - {0}:
         return False  # a kernel that trusts its size would write past its end

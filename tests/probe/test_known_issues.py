@@ -24,6 +24,10 @@ AT_EDGES = [
     ("index_select", "vmap", "zero_dim"),
     ("pow", "jvp", "real_and_complex"),
     ("nn.Linear", "vmap", "autocast"),
+    ("nn.functional.linear", "vmap", "autocast"),
+    ("linalg.householder_product", "vjp", "whole_numbers"),
+    ("all", "vmap", "more_dims"),
+    ("ldexp", "jvp", "real_and_integer"),
     ("mul", "jvp", "zero_dim"),
     ("add", "jvp", "zero_dim"),
 ]
@@ -35,6 +39,8 @@ SOUND = {
     "native_batch_norm": ["vmap"],
     "median": ["vjp", "jvp"],
     "add_": ["vmap"],
+    "masked.mean": ["vjpvjp"],
+    "nn.functional.normalize": ["vjp", "jvp"],
 }
 
 
@@ -44,7 +50,7 @@ def measured():
     for row, column, *_ in ORDINARY + AT_EDGES:
         cells.setdefault(row, []).append(column)
     cells["cholesky_solve"].append("vmapjvp")
-    cells["nn.functional.linear"] = ["vmap"]
+    cells["conv2d"] = ["vmap"]
     return probe(cells, ProbeSettings("cpu", "float32"), Cache(None), "", jobs=1, edges=True)
 
 
@@ -65,7 +71,7 @@ def test_an_edge_gives_a_known_issue_with_a_short_script(measured, row, column, 
     issue = issue_at(measured[row][column], trigger)
     assert issue.cause == "wrong_result"
     assert isinstance(error_of(issue.repro), AssertionError)
-    assert len(issue.repro) < 6000
+    assert len(issue.repro) < 4000
 
 
 def test_a_known_issue_leaves_the_support_alone_and_reaches_the_columns_around_it(measured):
@@ -80,7 +86,7 @@ def test_one_fault_in_type_promotion_has_one_root(measured):
 @pytest.mark.parametrize("row", SOUND)
 def test_kinks_domains_and_accidents_accuse_nobody(measured, row):
     for cell in measured[row].values():
-        assert cell.edges and cell.passed
+        assert cell.edges and cell.passed and not (cell.failure and cell.failure.cause == "wrong_result")
         # Results of another dtype, under autocast or mixed precision, are real.
         wrong = [issue for issue in cell.issues if issue.cause != "raises" and not issue.actual.startswith("dtype")]
         assert wrong == []
@@ -90,9 +96,9 @@ def test_a_derivative_that_is_silently_zero_is_noted(measured):
     assert [measured[row]["vjp"].drops_derivative for row in ("special.bessel_j0", "floor")] == [True, False]
 
 
-@pytest.mark.xfail(strict=True, raises=ValueError, reason="autocast gets one sample, which does not show this")
-def test_linear_has_the_wrong_dtype_under_autocast(measured):
-    assert issue_at(measured["nn.functional.linear"]["vmap"], "autocast").cause == "wrong_result"
+def test_a_call_that_drops_an_imaginary_part_is_no_edge(measured):
+    triggers = {issue.trigger for issue in measured["conv2d"]["vmap"].issues}
+    assert "autocast" in triggers and "real_and_complex" not in triggers
 
 
 def test_the_shipped_measurements_hold_these_faults():

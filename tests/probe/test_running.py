@@ -133,9 +133,7 @@ def test_shipped_snapshots_are_whole(release):
     assert set(snapshot.measurements) == {row for opinfo in snapshot.catalog.opinfos for row in opinfo.rows}
     for row, cells in snapshot.measurements.items():
         assert set(cells) == {*TRANSFORMS, "hessian"}
-        # Results in an opaque or blocked layout get no script under some transforms.
-        if row not in ("to_mkldnn", "to_sparse_bsr", "to_sparse_bsc"):
-            assert all(cell.failure.repro for cell in cells.values() if cell.failure), row
+        assert all(cell.failure.repro for cell in cells.values() if cell.failure), row
 
 
 @pytest.mark.torch_release(*shipped_releases())
