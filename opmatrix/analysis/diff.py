@@ -106,6 +106,7 @@ def compare(before: Compared, after: Compared, transforms: Sequence[str], rankin
                 changes[change.kind].append(_change(row, transform, ranking.count(row), one, other, change))
     fixed, regressed = changes[ChangeKind.FIXED], changes[ChangeKind.REGRESSED]
     counts = [Counter(change.transform for change in group) for group in (fixed, regressed)]
+    weights = {row: ranking.weight(row) for row in common}
     return Diff(
         SCHEMA,
         before.side,
@@ -113,7 +114,7 @@ def compare(before: Compared, after: Compared, transforms: Sequence[str], rankin
         len(common),
         {
             name: Shift(
-                counts[0][name], counts[1][name], *(_yes_share(side, rows, name, ranking) for side in (before, after))
+                counts[0][name], counts[1][name], *(_yes_share(side, rows, name, weights) for side in (before, after))
             )
             for name, rows in compared.items()
         },
@@ -152,8 +153,8 @@ def _change(
     )
 
 
-def _yes_share(side: Compared, rows: Sequence[str], transform: str, ranking: Ranking) -> float:
-    weights = [ranking.weight(row) for row in rows]
+def _yes_share(side: Compared, rows: Sequence[str], transform: str, by_row: Mapping[str, float]) -> float:
+    weights = [by_row[row] for row in rows]
     weights = weights if any(weights) else [1] * len(rows)
     yes = sum(weight for row, weight in zip(rows, weights, strict=True) if side.cells[row][transform].run.support)
     return yes / (sum(weights) or 1)

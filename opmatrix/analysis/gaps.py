@@ -40,7 +40,7 @@ class Gap(Struct, frozen=True):
     missing: tuple[Missing, ...]
     operators: tuple[str, ...]
     transforms: tuple[str, ...]
-    usage: float
+    usage: int | float
     """The summed weight of `operators`."""
     unlocks: float
     """What the Yes share of usage gains, as a mean over the transforms."""
@@ -63,7 +63,7 @@ class IssueGap(Struct, frozen=True):
 
 class WithoutOpInfo(Struct, frozen=True):
     operator: str
-    usage: float
+    usage: int | float
     own_samples: bool
     """Whether opmatrix has samples of its own for it."""
 

@@ -94,6 +94,8 @@ def cell_change(
     old: CellRun, new: CellRun, methods: tuple[Method, Method], new_variants: Collection[str] = ()
 ) -> CellChange | None:
     """How a cell changed, if it did. `new_variants` are those of its operator that only the later side has."""
+    if old == new:
+        return None
     stricter = methods[1].stricter_than(methods[0]) or (old.source is Source.DECLARED and new.source is Source.MEASURED)
     same_code = bool(methods[0].build) and methods[0].build == methods[1].build
     # A cell keeps one failure, so it is the count of passes that vouches for the older variants.

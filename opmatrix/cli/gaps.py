@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from opmatrix.analysis.gaps import find_gaps
+from opmatrix.analysis.gaps import Gaps, find_gaps
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.pages import emit_page, page_options
 from opmatrix.operators import OperatorSet
@@ -29,10 +29,10 @@ def command(settings: Settings, limit: int | None, output_format: str | None, ou
     """
     operators = OperatorSet.from_settings(settings)
     workspace, matrix = operators.workspace, operators.matrix(scripts=False)
-    gaps = find_gaps(
-        matrix,
-        workspace.names,
-        workspace.exemptions.need_no_opinfo,
-        workspace.catalog.composite_kernels,
-    )
+    need_no_opinfo = sorted(workspace.exemptions.need_no_opinfo)
+
+    def find() -> Gaps:
+        return find_gaps(matrix, workspace.names, need_no_opinfo, workspace.catalog.composite_kernels)
+
+    gaps = workspace.cached_from(matrix, Gaps, find, need_no_opinfo)
     emit_page(gaps, gaps_page(gaps, matrix), output_format, limit, output)

@@ -1,6 +1,7 @@
 """The decided matrix, from which every view is drawn."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -126,37 +127,33 @@ class Matrix(Struct, frozen=True):
 
     def _tally(self, transform: str) -> Tally:
         cells = [row.cells[transform] for row in self.rows]
-        yes, no, unknown = (len(self.rows_with(transform, support)) for support in Support)
+        counts = Counter(cell.verdict.support for cell in cells)
         refused = [cell.verdict for cell in cells if cell.verdict.support is Support.NO]
         by_design = sum(verdict.by_design for verdict in refused)
         partial = sum(verdict.partial and not verdict.by_design for verdict in refused)
         weighted = self.weighted
-        calls = [
-            (group, group.fraction * (row.weight if weighted else 1))
-            for row in self.rows
-            for group in row.calls(transform)
-        ]
-        total = sum(weight for _, weight in calls) or 1
-
-        def share(is_counted: Callable[[CallGroup], bool]) -> float:
-            return sum(weight for group, weight in calls if is_counted(group)) / total
-
+        usage = dict.fromkeys(Support, 0.0)
+        total = usage_by_design = usage_by_operator = 0.0
+        for row in self.rows:
+            for group in row.calls(transform):
+                weight, verdict = group.fraction * (row.weight if weighted else 1), group.cell.verdict
+                total += weight
+                usage[verdict.support] += weight
+                usage_by_design += weight * verdict.by_design
+                usage_by_operator += weight * (not group.call)
+        total = total or 1
         return Tally(
-            yes,
-            no,
-            unknown,
+            counts[Support.YES],
+            counts[Support.NO],
+            counts[Support.UNKNOWN],
             exempt=sum(cell.verdict.exempt for cell in cells),
             disagreements=sum(cell.disagrees for cell in cells),
-            usage=Shares(
-                share(lambda group: group.cell.verdict.support is Support.YES),
-                share(lambda group: group.cell.verdict.support is Support.NO),
-                share(lambda group: group.cell.verdict.support is Support.UNKNOWN),
-            ),
+            usage=Shares(*(weight / total for weight in usage.values())),
             by_design=by_design,
             partial=partial,
-            always=no - by_design - partial,
-            usage_by_design=share(lambda group: group.cell.verdict.by_design),
-            usage_by_operator=share(lambda group: not group.call),
+            always=len(refused) - by_design - partial,
+            usage_by_design=usage_by_design / total,
+            usage_by_operator=usage_by_operator / total,
         )
 
 

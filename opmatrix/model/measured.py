@@ -1,5 +1,7 @@
 """Measured evidence: what the probe's runs say about a cell."""
 
+from functools import lru_cache
+
 from opmatrix.model.causes import Cause
 from opmatrix.model.records import Failure, Measurement
 from opmatrix.model.triggers import describe_trigger
@@ -23,6 +25,7 @@ def known_issue(failure: Failure) -> KnownIssue:
     return KnownIssue(failure.cause, trigger, _describe_failure(failure))
 
 
+@lru_cache(maxsize=4096)  # most cells only count their samples, and so repeat
 def measured_verdict(measurement: Measurement) -> Verdict:
     """The measured lines of the cell rule, or Unknown."""
     support, cause, detail = _decide(measurement)

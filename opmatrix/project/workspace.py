@@ -105,7 +105,7 @@ class Workspace(Inputs):
             return self._decide(self.select(selectors), names, scripts=scripts)
 
         public = None if selectors.narrowed_to or not self.reads_checkout else sorted(self.checkout.documented or ())
-        return self.cached(
+        return self._cached(
             "matrix", (selectors.top, selectors.all, selectors.ops, public, names, scripts), Matrix, decide
         )
 
@@ -116,7 +116,12 @@ class Workspace(Inputs):
         columns = [*matrix.transforms, *(name for name in columns_of(measured.measurements) if name not in shown)]
         return self._decide(Selection(sorted(self.names.rows), "every operator"), columns, measured)
 
-    def cached(self, topic: str, question: object, kind: type[T], compute: Callable[[], T], *folders: str) -> T:
+    def cached_from(self, matrix: Matrix, kind: type[T], compute: Callable[[], T], also: object = None) -> T:
+        """Keep a document that is made from `matrix`. `also` is whatever else decides it."""
+        question = (also, [row.name for row in matrix.rows], matrix.transforms, matrix.basis.selection)
+        return self._cached(kind.__name__.lower(), question, kind, compute, "analysis", "views")
+
+    def _cached(self, topic: str, question: object, kind: type[T], compute: Callable[[], T], *folders: str) -> T:
         """Keep what is made from this workspace's cells. `folders` hold the other code that makes it."""
         options = replace(self.settings, top=None, all=False, ops=(), transforms=(), jobs=None, cache_dir=None)
         key = (question, ascii(options), None if options.snapshot else ascii(sys.prefix))

@@ -38,5 +38,4 @@ def _web_page(matrix: Matrix, workspace: Workspace, template: Path | None) -> st
     def collect() -> PageData:
         return page_data(matrix, workspace.whole_matrix(matrix), workspace.names)
 
-    question = ([row.name for row in matrix.rows], matrix.transforms, matrix.basis.selection)
-    return render_html(matrix, template, workspace.cached("page", question, PageData, collect, "analysis", "views"))
+    return render_html(matrix, template, workspace.cached_from(matrix, PageData, collect))

@@ -97,6 +97,15 @@ def test_a_shared_kernel_outranks_a_more_used_operator(as_json, snapshot):
     assert document["no_opinfo"] == [{"operator": "new", "usage": 100, "own_samples": False}]
 
 
+def test_a_cached_answer_is_the_fresh_one_and_follows_the_exemptions(cli, as_json, snapshot):
+    fresh, cached = (cli("gaps", *snapshot, "--format", "json").stdout for _ in range(2))
+    assert cached == fresh and json.loads(fresh)["no_opinfo"]
+    for text, expected in (("version = 1", ["new"]), ('[factories]\nneed_no_opinfo = ["new"]', [])):
+        Path("ours.toml").write_text(text, encoding="utf-8")
+        lacking = as_json("gaps", *snapshot, "--exemptions", "ours.toml")["no_opinfo"]
+        assert [entry["operator"] for entry in lacking] == expected
+
+
 def test_the_total_is_the_summarys_no_share(cli, as_json, snapshot):
     summary = json.loads(cli("summary", *snapshot, "--format", "json").stdout)["summary"]
     document = as_json("gaps", *snapshot)
