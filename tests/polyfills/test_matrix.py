@@ -5,7 +5,7 @@ import os
 from opmatrix import OperatorSet
 from opmatrix.model.causes import Cause
 from opmatrix.model.measured import measured_verdict
-from opmatrix.model.snapshot import load_snapshot
+from opmatrix.model.snapshot import load_snapshot, shipped_releases
 from opmatrix.model.verdict import Support
 
 QUICK_ROWS = "nn.functional.pdist,nn.functional.affine_grid,triangular_solve,take"
@@ -27,8 +27,9 @@ def changes(snapshot):
     return won, lost
 
 
-def test_the_shipped_measurements_lose_no_yes():
-    won, lost = changes(load_snapshot("2.13.0"))
+@pytest.mark.parametrize("release", shipped_releases())
+def test_the_shipped_measurements_lose_no_yes(release):
+    won, lost = changes(load_snapshot(release))
     assert won and lost == []
 
 

@@ -94,7 +94,8 @@ def test_the_shipped_ranking_is_broad_and_current():
     assert {f"nn.functional.{name}" for name in ("gelu", "silu", "scaled_dot_product_attention")} <= set(top)
 
 
-@pytest.mark.parametrize(("release", "polyfill"), [*((each, False) for each in shipped_releases()), ("2.13.0", True)])
+@pytest.mark.parametrize("polyfill", [False, True])
+@pytest.mark.parametrize("release", shipped_releases())
 def test_each_release_ships_the_verdicts_of_the_models_calls(release, polyfill):
     matrix = Workspace(Settings(usage=("models",), top="500", snapshot=(release,), polyfill=polyfill)).matrix()
     assert max(tally.usage_by_operator for tally in matrix.summary().values()) <= 0.05
