@@ -25,8 +25,8 @@ from opmatrix.internals import dispatch
 from opmatrix.internals.instruments import (
     BATCH_REDUCTIONS,
     active_derivatives,
+    functorch_disabled,
     is_transform_wrapper,
-    outside_transforms,
     plain_sample,
     storage_key,
     without_compiling,
@@ -115,7 +115,7 @@ class Recorder(TorchFunctionMode):
         if key not in self._origins:
             self._mark(tensor, Origin.CAPTURED | Origin.VARIABLE)
         origin = self._origins[key]
-        with outside_transforms():
+        with functorch_disabled():
             if is_transform_wrapper(tensor):
                 origin |= Origin.INNER if active_derivatives([tensor]) else Origin.NONE
                 tensor = plain_sample(tensor)
@@ -136,7 +136,7 @@ class Recorder(TorchFunctionMode):
             return
         is_temporary = any(module is made for made in self._temporary_modules)  # as in `nn.NLLLoss(weight)(y, target)`
         if not is_temporary and next(chain(module.parameters(), module.buffers()), None) is not None:
-            with self.paused(), outside_transforms():
+            with self.paused(), functorch_disabled():
                 places.adopt(module, type(module).__name__)
                 self._checked.state.watch(module)
 
@@ -147,7 +147,7 @@ class Recorder(TorchFunctionMode):
         trail = self._checked.places.trail(live_frames())
         function = _checkpointed if trail.operator == _CHECKPOINT else _with_saved_tensor_hooks
         if function not in self._calls:
-            with self.paused(), outside_transforms():
+            with self.paused(), functorch_disabled():
                 self._calls[function] = stand_in(function, trail.operator)
         self.recording.steps.append((self._calls[function], trail.site))
 
@@ -208,7 +208,7 @@ class Recorder(TorchFunctionMode):
         )
         key = (function, grad_enabled, inner_steps, autocast, signature(arguments), *origins)
         if self._every_value or key not in self._calls:
-            with outside_transforms():
+            with functorch_disabled():
                 plain = [plain_sample(tensor).detach() for tensor in tensors]
                 copies = [tensor if storage_key(tensor) in self._parameters else tensor.clone() for tensor in plain]
             operator = name if custom else operator_name(function)

@@ -54,7 +54,7 @@ def is_transform_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def plain_sample(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor inside a transform's; of a batch, the first sample. Call it in `outside_transforms`."""
+    """The plain tensor inside a transform's; of a batch, the first sample. Call it in `functorch_disabled`."""
     functorch = torch._C._functorch
     if not is_transform_wrapper(tensor):
         return tensor
@@ -62,7 +62,7 @@ def plain_sample(tensor: torch.Tensor) -> torch.Tensor:
     return inner.select(functorch.maybe_get_bdim(tensor), 0) if functorch.is_batchedtensor(tensor) else inner
 
 
-def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+def functorch_disabled() -> contextlib.AbstractContextManager[Any]:
     guard: contextlib.AbstractContextManager[Any] = torch._C._DisableFuncTorch()
     return guard
 
