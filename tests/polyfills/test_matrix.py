@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from opmatrix import OperatorSet
 from opmatrix.model.causes import Cause
 from opmatrix.model.measured import measured_verdict
