@@ -23,7 +23,8 @@ view_copies = Rule("view_copies", lambda values: try_vmap(torch.t_copy, values(2
 
 
 def _copy_of(view: Any) -> Any:
-    return lambda *args: view(*args).clone()
+    # Squeezing leaves a 0-d tensor as it is, but torch's batching rule refuses to.
+    return lambda x, *args: (x if view is torch.squeeze and x.dim() == 0 else view(x, *args)).clone()
 
 
 for _name in ("t", "transpose.int", "permute", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "select.int"):

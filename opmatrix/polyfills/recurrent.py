@@ -111,6 +111,8 @@ def _layers(
 
 
 def padded(cell: Cell, x: Tensor, *options: Any) -> Any:
+    if x.dim() != 3:
+        return NotImplemented
     batch_first = options[-1]
     x = x.transpose(0, 1) if batch_first else x
     length, size = x.shape[:2]

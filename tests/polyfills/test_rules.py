@@ -264,6 +264,24 @@ def test_each_member_of_an_ensemble_keeps_its_own_statistics():
     assert_close(buffers, stack_module_state(layers)[1])
 
 
+STATE, WEIGHTS = rand(1, 2, 3), (rand(3, 4), rand(3, 3))
+
+
+@pytest.mark.torch_release("2.13.0")
+@pytest.mark.parametrize(
+    ("transformed", "x"),
+    [
+        (vmap(lambda x: torch.squeeze_copy(x, -1)), rand(3)),
+        (grad(lambda x: torch.rnn_tanh(x, STATE, WEIGHTS, False, 1, 0.0, False, False, False)[0].sum()), rand(2, 4)),
+    ],
+    ids=["0-d squeeze_copy", "rnn_tanh without a batch dimension"],
+)
+def test_a_rule_refuses_no_rank_that_torch_takes(transformed, x):
+    expected = transformed(x)
+    with polyfill():
+        assert_close(transformed(x), expected)
+
+
 def test_numbers_pass_through_a_replaced_operator():
     def function(x):
         return x // 2, x.double() // 0.1, x.float().mean()
