@@ -120,7 +120,7 @@ def _against_double(narrow: Trial, wide: Trial) -> Judgement | None:
         return None
     levels = (problem.plain, narrow.inner)
     is_noise = any(doubts.loses_precision(level, miss) for level in levels) or doubts.is_sensitive(problem, miss)
-    if is_noise or not doubts.error_persists(problem):
+    if is_noise or doubts.overflows(wide.outputs, narrow.outputs) or not doubts.error_persists(problem):
         return passed(Reference.DIFFERENCES, reason=Reason.ROUNDING)
     if doubt := doubts.arbitrary_result(narrow.inner):
         return inconclusive(doubt)

@@ -5,7 +5,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from opmatrix.engine.compare import DOUBLE, SINGLE, Comparison, compare, compare_values, flat, identical, tolerance_for
+from opmatrix.engine.compare import (
+    DOUBLE,
+    SINGLE,
+    Comparison,
+    all_finite,
+    compare,
+    compare_values,
+    flat,
+    identical,
+    tolerance_for,
+)
 from opmatrix.engine.directions import directions
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.precision import is_inexact
@@ -61,6 +71,11 @@ def loses_precision(problem: Problem, miss: Comparison) -> bool:
         return False
     lost = compare_values(problem.outputs, outputs, tolerance_for(*problem.inputs, *problem.outputs))
     return not lost.same and explains(lost.error, miss)
+
+
+def overflows(exact: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
+    """Whether the right values lie beyond the range of the outputs' dtypes, where no formula could give them."""
+    return not all_finite([value.to(output.dtype) for value, output in zip(exact, outputs, strict=True)])
 
 
 def error_persists(problem: Problem) -> bool:

@@ -176,3 +176,11 @@ def test_a_failed_compile_does_not_fail_the_next():
     assert torch.func.grad(collects_garbage)(torch.ones(2)).tolist() == [1, 1]
     after = judged("compile(vmap(grad))", torch.tanh)
     assert (after.status, after.references) == (Status.PASSED, (Reference.PLAIN_RUN,))
+
+
+def test_a_derivative_beyond_the_range_of_its_dtype_accuses_nobody():
+    # The powers fit float32. Their slopes, 46 / x times as large, do not.
+    source = "def f(x0):\n    return (x0**46,)"
+    problem = problem_of("jvp", lambda x: x**46, torch.tensor([6.8, 6.75, 6.85, 6.7]), source)
+    assert problem.plain.outputs[0].isfinite().all() and problem.run().outputs[0].isinf().any()
+    assert Judge(search=True)(problem).status is not Status.WRONG
