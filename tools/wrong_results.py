@@ -36,8 +36,12 @@ def document() -> str:
             seen |= marks
     histories = {release: History(release) for release in releases}
     groups: dict[str, list[Text]] = {title: [] for title in _titles(releases)}
+    listed = {root.name for _, root in causes}
+    still_there = [root for root in wrong_results_of(releases[-1]) if root.name in listed]
     for release, root in causes:
-        later = histories[release].later(root.occurrences)
+        # Two causes can meet in one call. It goes on failing for the other one after this one is fixed.
+        of_others = {_place(found) for other in still_there if other.name != root.name for found in other.occurrences}
+        later = histories[release].later(found for found in root.occurrences if _place(found) not in of_others)
         title = f"Not fixed in {releases[-1]}"
         if len(later) == len(root.operators):
             title = f"Fixed in {max((entry.release for entry in later), key=releases.index)}"
