@@ -107,7 +107,8 @@ def test_outside_transforms_nothing_changes():
         expected = model(X[0])
         with polyfill("default", "static_branches") as block:
             assert torch.equal(model(X[0]), expected)
-            assert_close(torch.jit.script(model)(X[0]), expected)
+            if hasattr(torch.jit, "script"):  # gone in 2.16
+                assert_close(torch.jit.script(model)(X[0]), expected)
             assert torch.compiler.is_compiling() is False and torch.Tensor.contiguous is contiguous
     assert block.used == ()
 
