@@ -16,7 +16,7 @@ from typing import NamedTuple
 from timing import OPMATRIX, Cost, cost, median_cost, yardstick
 
 from opmatrix.model.snapshot import shipped_releases
-from opmatrix.system.resources import PACKAGE
+from opmatrix.system.package import PACKAGE
 
 SUMMARY_MEGABYTES = 80
 WARNING = "There is a performance drop because we have not yet implemented the batching rule for aten::histc."

@@ -8,7 +8,7 @@ PYTEST_DONT_REWRITE: `opmatrix trace -m pytest` imports this package before pyte
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opmatrix.system.version import __version__
+from opmatrix.system.package import __version__
 
 if TYPE_CHECKING:
     from opmatrix.checker.diagnose import diagnose

@@ -3,7 +3,7 @@ from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
-from opmatrix.system.resources import PACKAGE
+from opmatrix.system.package import PACKAGE
 
 
 def imported_by(path):

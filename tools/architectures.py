@@ -24,7 +24,7 @@ from opmatrix.project.workspace import Workspace
 from opmatrix.rankings import shipped
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import write_atomically
-from opmatrix.system.progress import progress
+from opmatrix.system.terminal import progress
 from opmatrix.system.text import json_text
 from opmatrix.tracer.database import read_usage
 from opmatrix.tracer.metadata import is_metadata

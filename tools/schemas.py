@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from opmatrix.model.snapshot import FORMAT, SCHEMA
-from opmatrix.system.resources import DATA
+from opmatrix.system.package import DATA
 
 RECORDS = {
     "summary": "opmatrix.analysis.document:Document",

@@ -14,7 +14,7 @@ from opmatrix.model.rule import Cell, Evidence
 from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.json_files import refuse_newer
+from opmatrix.system.files import refuse_newer
 
 SCHEMA = 1
 

@@ -7,7 +7,7 @@ import msgspec
 from opmatrix.model.records import Measurement, Measurements
 from opmatrix.model.snapshot import shipped_path, shipped_releases
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.json_files import read_json
+from opmatrix.system.files import read_json
 
 
 class _Skimmed(msgspec.Struct):

@@ -19,7 +19,7 @@ from opmatrix.internals import opinfos
 from opmatrix.model.messages import brief
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 from opmatrix.system.files import readable
-from opmatrix.system.resources import PACKAGE
+from opmatrix.system.package import PACKAGE
 
 # All tensors of a call get one shape. Square ones suit both elementwise operators and matrix products.
 _SHAPES = ((3,), (3, 3), (2, 3, 3))

@@ -7,7 +7,7 @@ import msgspec
 
 from opmatrix.catalog.fingerprint import files_fingerprint, module_fingerprint, torch_fingerprint
 from opmatrix.model.records import Catalog
-from opmatrix.system.cache import Cache, digest, own_files
+from opmatrix.system.cache import Cache, digest, source_stamps
 from opmatrix.system.errors import OpmatrixError
 
 
@@ -26,7 +26,7 @@ class Installation(NamedTuple):
 
 def load_installation(cache: Cache, imports: Sequence[str], opinfos: Sequence[str]) -> Installation:
     modules = [*imports, *(source.partition(":")[0] for source in opinfos)]
-    own = own_files("catalog", "internals", "engine", "model")
+    own = source_stamps("catalog", "internals", "engine", "model")
     key = digest(torch_fingerprint(), imports, opinfos, [module_fingerprint(module) for module in modules], own)
     collected = cache.get(
         "catalog",

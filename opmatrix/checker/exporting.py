@@ -34,7 +34,7 @@ from opmatrix.engine.steps import Export
 from opmatrix.internals.instruments import without_compiling
 from opmatrix.model.messages import brief
 from opmatrix.model.reasons import Reason
-from opmatrix.system.progress import progress
+from opmatrix.system.terminal import progress
 
 
 def _export(module: nn.Module, args: Any, kwargs: Any, places: Places) -> WatchedRun:

@@ -12,7 +12,7 @@ from opmatrix.checker.findings import OUTCOMES_BEST_FIRST, Fix, TransformResult
 from opmatrix.checker.limits import EXPORT
 from opmatrix.checker.remedies import POLYFILL, Remedy, as_code, as_title, remedies_for
 from opmatrix.model.transforms import Step, transform_named
-from opmatrix.system.progress import progress
+from opmatrix.system.terminal import progress
 
 MAX_TRIALS = 40
 _rank = OUTCOMES_BEST_FIRST.index

@@ -25,7 +25,7 @@ from opmatrix.checker.state import SavedState
 from opmatrix.internals.instruments import without_compiling
 from opmatrix.model.transforms import Step
 from opmatrix.system.errors import OpmatrixError, suggest_choices
-from opmatrix.system.progress import progress
+from opmatrix.system.terminal import progress
 from opmatrix.system.text import comma_separated
 
 on_stage: ContextVar[Callable[[str], object]] = ContextVar("on_stage", default=str)

@@ -4,9 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from opmatrix.system import toml
 from opmatrix.system.errors import OpmatrixError, suggest_choices
-from opmatrix.system.files import read_text
+from opmatrix.system.files import TOML_LIMIT, parse_toml, read_text
 
 
 def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:
@@ -18,9 +17,9 @@ def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:
     path = next((file for folder in (here, *here.parents) if (file := folder / "pyproject.toml").is_file()), None)
     if path is None:
         return here, {}
-    text = read_text(path, "configuration file", toml.SIZE_LIMIT)
+    text = read_text(path, "configuration file", TOML_LIMIT)
     # Another project's file is not ours to parse, or to find fault with.
-    tools = toml.parse_toml(text, path).get("tool", {}) if "opmatrix" in text.lower() else {}
+    tools = parse_toml(text, path).get("tool", {}) if "opmatrix" in text.lower() else {}
     tools = tools if isinstance(tools, dict) else {}
     if misspelt := [name for name in tools if name.lower() == "opmatrix" != name]:
         raise OpmatrixError(f"{path}: write [tool.{misspelt[0]}] in lower case, as [tool.opmatrix].")

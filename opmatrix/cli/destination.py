@@ -11,7 +11,15 @@ from typing import Any
 import click
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.files import MEGABYTE, decode, open_descriptor, read_bytes, real_path, refuse_input, replacing
+from opmatrix.system.files import (
+    MEGABYTE,
+    decode,
+    open_descriptor,
+    read_bytes,
+    real_path,
+    refuse_if_output,
+    reserve_output,
+)
 
 _LARGEST_TRACKER = 16 * MEGABYTE
 _WORDS = ("ops", "transforms", "output_format", "words", "labels")
@@ -29,9 +37,9 @@ def guarding_output(name: str) -> Callable[[Callable[..., Any]], Callable[..., A
                 return function(*args, **values)
             _refuse_stored_work(output)
             given = [value for key, value in click.get_current_context().params.items() if key not in (name, *_WORDS)]
-            with replacing(output):
+            with reserve_output(output):
                 for path in _files_named([*given, output.with_name("pyproject.toml")]):
-                    refuse_input(path)
+                    refuse_if_output(path)
                 return function(*args, **values)
 
         return guarded

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from opmatrix.system.errors import INTERRUPTED, OpmatrixError, OpmatrixWarning, did_you_mean
-from opmatrix.system.version import __version__
+from opmatrix.system.package import __version__
 
 BAD_INPUT = 2
 _MOST_WARNINGS_OF_A_KIND = 10

@@ -12,8 +12,8 @@ from opmatrix.model.records import Failure
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import Step, transform_named
 from opmatrix.model.verdict import Support
-from opmatrix.system.resources import DATA
-from opmatrix.system.toml import parse_toml
+from opmatrix.system.files import parse_toml
+from opmatrix.system.package import DATA
 
 UNTRIED = "Advice (not tried on your code)"
 """The label of advice wherever it stands beside fixes, which were run."""

@@ -14,10 +14,9 @@ from opmatrix.model.names import expand_prefix, short_name
 from opmatrix.model.records import Build, Measurement, device_type
 from opmatrix.model.transforms import TRANSFORMS, Transform, transform_named
 from opmatrix.model.verdict import Support
-from opmatrix.system import toml
 from opmatrix.system.errors import OpmatrixError, suggest_choices, warn
-from opmatrix.system.files import read_text, readable
-from opmatrix.system.resources import bundled
+from opmatrix.system.files import TOML_LIMIT, parse_toml, read_text, readable
+from opmatrix.system.package import bundled
 
 VERSION = 1
 T = TypeVar("T", bound=Struct)
@@ -166,8 +165,8 @@ def load_exemptions(user_file: Path | None = None) -> Exemptions:
 
 
 def _read(path: Path, name: str, *, shipped: bool) -> Exemptions:
-    text = read_text(path, "exemptions file", toml.SIZE_LIMIT)
-    table = toml.parse_toml(text, path)
+    text = read_text(path, "exemptions file", TOML_LIMIT)
+    table = parse_toml(text, path)
     if table.get("version", VERSION) != VERSION:
         newer = isinstance(table["version"], int) and table["version"] > VERSION
         remedy = "Upgrade opmatrix" if newer else f"Write `version = {VERSION}`"

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from opmatrix.system.resources import DATA
+from opmatrix.system.package import DATA
 
 MODELS_FORMS = DATA / "models-forms.json"
 SHORT_LIST = 8

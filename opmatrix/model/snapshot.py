@@ -12,9 +12,8 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.records import Catalog, Measurement, Measurements, ProbeSettings, Record, SkipLists, device_type
 from opmatrix.model.transforms import TRANSFORMS, transform_named
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.json_files import read_json, refuse_newer, write_json
-from opmatrix.system.resources import DATA
-from opmatrix.system.version import __version__
+from opmatrix.system.files import read_json, refuse_newer, write_json
+from opmatrix.system.package import DATA, __version__
 
 FORMAT = "opmatrix-snapshot"
 SCHEMA = 2

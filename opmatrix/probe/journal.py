@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opmatrix.model.records import Measurement, Measurements
-from opmatrix.system.cache import seal, unseal
+from opmatrix.system.cache import decode_if_intact, encode_with_checksum
 
 
 class _Line(NamedTuple):
@@ -23,7 +23,7 @@ class Journal:
         found: Measurements = {}
         with contextlib.suppress(OSError):
             for line in self._path.read_bytes().split(b"\n") if self._path else ():
-                if line and (entry := unseal(line, _Line)):
+                if line and (entry := decode_if_intact(line, _Line)):
                     found.setdefault(entry.row, {}).update(entry.cells)
         return found
 
@@ -32,4 +32,4 @@ class Journal:
             with contextlib.suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 with self._path.open("ab", buffering=0) as file:
-                    file.write(b"\n" + seal((row, cells)))
+                    file.write(b"\n" + encode_with_checksum((row, cells)))

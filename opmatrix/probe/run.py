@@ -8,8 +8,8 @@ from opmatrix.model.reasons import Reason
 from opmatrix.model.records import Measurements, ProbeSettings
 from opmatrix.probe.journal import Journal
 from opmatrix.probe.protocol import Task
-from opmatrix.system.cache import Cache, own_files
-from opmatrix.system.progress import progress
+from opmatrix.system.cache import Cache, source_stamps
+from opmatrix.system.terminal import progress
 
 DEFAULT_TIMEOUT = 60.0
 _MOST_JOBS_BY_DEFAULT = 8
@@ -54,7 +54,7 @@ def probe(
 
 
 def _deciding_files(settings: ProbeSettings) -> list[tuple[str, int, int]]:
-    stamps = own_files("probe", "engine", "catalog", "internals", "model", "data", "polyfills")
+    stamps = source_stamps("probe", "engine", "catalog", "internals", "model", "data", "polyfills")
     only_for_rules = () if settings.polyfill else ("polyfills/", "model/polyfills.py", "internals/dispatch.py")
     return [stamp for stamp in stamps if not stamp[0].startswith(("data/snapshots/", "data/schemas/", *only_for_rules))]
 

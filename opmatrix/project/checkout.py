@@ -11,7 +11,7 @@ from opmatrix.catalog.fingerprint import torch_directory
 from opmatrix.model.records import Catalog, Declaration, SkipLists, device_type, minor_version, with_variant
 from opmatrix.project.settings import Settings
 from opmatrix.skiplists import locate
-from opmatrix.system.cache import Cache, digest, own_files
+from opmatrix.system.cache import Cache, digest, source_stamps
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import read_bytes, readable
 from opmatrix.system.text import first_few, one_line
@@ -81,7 +81,7 @@ class Checkout:
             return read()  # a pipe can be read only once, and the reader reports a missing file
         contents = [digest(read_bytes(path, "file", locate.SIZE_LIMIT)) for path in files]
         key = [list(map(self._label, files)), more]
-        return self._cache.get(topic, key, kind, read, [contents, own_files("skiplists", "model")])
+        return self._cache.get(topic, key, kind, read, [contents, source_stamps("skiplists", "model")])
 
     def _label(self, path: Path) -> str:
         """A downloaded file goes by its commit, so that output does not depend on where the cache is."""

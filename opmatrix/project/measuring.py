@@ -16,7 +16,7 @@ from opmatrix.model.transforms import Step, transform_named
 from opmatrix.project.settings import Settings
 from opmatrix.system.cache import Cache
 from opmatrix.system.errors import OpmatrixError, suggest_choices
-from opmatrix.system.version import __version__
+from opmatrix.system.package import __version__
 
 
 class Measured(NamedTuple):

@@ -26,8 +26,7 @@ from opmatrix.project.inputs import chosen_ranking
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
 from opmatrix.system.errors import OpmatrixError, warn
-from opmatrix.system.files import readable
-from opmatrix.system.json_files import read_json
+from opmatrix.system.files import read_json, readable
 from opmatrix.system.text import plural
 
 

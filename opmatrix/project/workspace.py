@@ -18,9 +18,9 @@ from opmatrix.project.forms import Replay, measured_forms
 from opmatrix.project.inputs import Inputs
 from opmatrix.project.measuring import Measured, without_scripts
 from opmatrix.project.settings import Settings
-from opmatrix.system.cache import own_files
+from opmatrix.system.cache import source_stamps
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.resources import bundled
+from opmatrix.system.package import bundled
 
 T = TypeVar("T")
 _DECIDING_FOLDERS = (
@@ -125,7 +125,7 @@ class Workspace(Inputs):
         """Keep what is made from this workspace's cells. `folders` hold the other code that makes it."""
         options = replace(self.settings, top=None, all=False, ops=(), transforms=(), jobs=None, cache_dir=None)
         key = (question, ascii(options), None if options.snapshot else ascii(sys.prefix))
-        inputs = (self._cache_inputs(), own_files(*folders)) if self.cache.directory else None
+        inputs = (self._cache_inputs(), source_stamps(*folders)) if self.cache.directory else None
         entry: Any = GenericAlias(tuple, (kind, bool))
         kept: tuple[T, bool] = self.cache.get(
             topic, key, entry, lambda: (compute(), not self.out_of_memory), inputs, is_fresh=lambda pair: pair[1]
@@ -138,7 +138,7 @@ class Workspace(Inputs):
         What ships with opmatrix is only stamped. What the user gave is read on every run, so its warnings show too.
         """
         settings = self.settings
-        inputs: list[object] = [own_files(*_DECIDING_FOLDERS), bundled("exemptions.toml").read_bytes()]
+        inputs: list[object] = [source_stamps(*_DECIDING_FOLDERS), bundled("exemptions.toml").read_bytes()]
         if not settings.snapshot:
             inputs.append(self.installation.key if settings.imports or settings.opinfos else torch_fingerprint())
         elif any(map(os.path.exists, settings.snapshot)):

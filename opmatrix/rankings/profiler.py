@@ -12,7 +12,7 @@ import msgspec
 from opmatrix.model.names import parse_kernel
 from opmatrix.rankings.columns import Entry
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.json_files import read_json
+from opmatrix.system.files import read_json
 
 _CALLS = "# of Calls"
 _RULE = re.compile(r"\s*-{4,}(?: +-{4,})+\s*")

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from opmatrix.system.resources import DATA
+from opmatrix.system.package import DATA
 
 PATH = DATA / "models.json"
 SCHEMA = 1

@@ -16,12 +16,11 @@ from opmatrix.skiplists.locate import (
     TEST_FOLDER,
     VERSION_FILE,
 )
-from opmatrix.system.cache import seal, unseal
+from opmatrix.system.cache import decode_if_intact, encode_with_checksum
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import write_atomically
 from opmatrix.system.github import Client
-from opmatrix.system.github_hosts import Server, selected_server, server_at, token_from_environment
-from opmatrix.system.http import is_loopback
+from opmatrix.system.github_hosts import Server, is_loopback, selected_server, server_at, token_from_environment
 
 REPOSITORY = "pytorch/pytorch"
 _MANIFEST = "manifest"
@@ -42,7 +41,7 @@ def download_checkout(commit: str, directory: Path) -> Path:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(root / name, data)
         # Written last, so that an interrupted download does not count.
-        write_atomically(root / _MANIFEST, seal({name: _hash(data) for name, data in files.items()}))
+        write_atomically(root / _MANIFEST, encode_with_checksum({name: _hash(data) for name, data in files.items()}))
     except (OSError, OpmatrixError) as error:
         raise UnwritableError(f"{root}: cannot keep the download ({error}). Choose another --cache-dir.") from None
     return root
@@ -58,7 +57,7 @@ def _hash(data: bytes) -> str:
 
 def _is_intact(root: Path) -> bool:
     with contextlib.suppress(OSError):
-        if hashes := unseal((root / _MANIFEST).read_bytes(), dict[str, str]):
+        if hashes := decode_if_intact((root / _MANIFEST).read_bytes(), dict[str, str]):
             return all(_hash((root / name).read_bytes()) == expected for name, expected in hashes.items())
     return False
 

@@ -11,8 +11,7 @@ import msgspec
 
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import write_atomically
-from opmatrix.system.resources import PACKAGE
-from opmatrix.system.version import __version__
+from opmatrix.system.package import PACKAGE, __version__
 
 T = TypeVar("T")
 _CHECKSUM_SIZE = 20
@@ -22,7 +21,7 @@ def digest(*parts: object) -> str:
     return _checksum(msgspec.json.encode(parts), "").decode()
 
 
-def own_files(*folders: str) -> list[tuple[str, int, int]]:
+def source_stamps(*folders: str) -> list[tuple[str, int, int]]:
     """Stamps for a key, so that an edited or upgraded opmatrix does not trust what its earlier code wrote."""
     stamps = []
     for folder in folders:
@@ -31,7 +30,7 @@ def own_files(*folders: str) -> list[tuple[str, int, int]]:
                 if entry.is_file():
                     stamps.append((f"{folder}/{entry.name}", entry.stat().st_size, entry.stat().st_mtime_ns))
                 elif entry.name != "__pycache__":
-                    stamps += own_files(f"{folder}/{entry.name}")
+                    stamps += source_stamps(f"{folder}/{entry.name}")
     return sorted(stamps)
 
 
@@ -41,13 +40,13 @@ def _checksum(data: bytes, salt: str) -> bytes:
     return checksum.hexdigest()[:_CHECKSUM_SIZE].encode()
 
 
-def seal(value: object, salt: str = "") -> bytes:
+def encode_with_checksum(value: object, salt: str = "") -> bytes:
     """Encode a value behind a checksum, since damage that still parses would be a wrong cell."""
     data = msgspec.json.encode(value)
     return _checksum(data, salt) + data
 
 
-def unseal(sealed: bytes, kind: type[T], salt: str = "") -> T | None:
+def decode_if_intact(sealed: bytes, kind: type[T], salt: str = "") -> T | None:
     data = sealed[_CHECKSUM_SIZE:]
     if sealed[:_CHECKSUM_SIZE] != _checksum(data, salt):
         return None
@@ -87,10 +86,10 @@ class Cache:
             return compute()
         salt = digest(inputs)
         with contextlib.suppress(OSError):
-            if (kept := unseal(path.read_bytes(), kind, salt)) is not None and is_fresh(kept):
+            if (kept := decode_if_intact(path.read_bytes(), kind, salt)) is not None and is_fresh(kept):
                 return kept
         value = compute()
         with contextlib.suppress(OSError, OpmatrixError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, seal(value, salt))
+            write_atomically(path, encode_with_checksum(value, salt))
         return value

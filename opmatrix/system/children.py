@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import IO, Any, BinaryIO
 
-from opmatrix.system.resources import PACKAGE
+from opmatrix.system.package import PACKAGE
 
 # It imports nothing before the path is set, since `-c` puts the working folder first. And it finds this very opmatrix.
 _START = (

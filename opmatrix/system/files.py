@@ -1,17 +1,21 @@
-"""Reading the files that users write, and replacing files whole."""
+"""Reading text, TOML and JSON files with clear errors, and replacing files atomically."""
 
 import codecs
 import contextlib
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opmatrix.system.errors import OpmatrixError
 
 MEGABYTE = 2**20
+TOML_LIMIT = 4 * MEGABYTE
+JSON_LIMIT = 256 * MEGABYTE
+_GZIP = 16 + zlib.MAX_WBITS
 _output: ContextVar[Path | None] = ContextVar("output", default=None)
 
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
@@ -41,7 +45,7 @@ def readable(name: str | Path) -> str:
 
 
 @contextlib.contextmanager
-def replacing(output: Path) -> Iterator[None]:
+def reserve_output(output: Path) -> Iterator[None]:
     """While a command runs that will replace `output`, reading that file is an error, however it was named."""
     token = _output.set(output)
     try:
@@ -50,7 +54,7 @@ def replacing(output: Path) -> Iterator[None]:
         _output.reset(token)
 
 
-def refuse_input(path: Path) -> None:
+def refuse_if_output(path: Path) -> None:
     output = _output.get()
     with contextlib.suppress(OSError, ValueError):
         if output is not None and path.samefile(output):
@@ -76,7 +80,7 @@ def open_descriptor(path: Path) -> int | None:
 
 def read_bytes(path: Path, what: str, limit: int) -> bytes:
     """Read a file of at most `limit` bytes. `what` names its kind in messages."""
-    refuse_input(path)
+    refuse_if_output(path)
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -139,3 +143,57 @@ def _replace(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    import tomli
+
+    try:
+        return tomli.loads(text)
+    except ValueError as error:  # a TOMLDecodeError, or a number too long to convert
+        raise OpmatrixError(f"{path}: not valid TOML: {error}. {_toml_remedy(text, str(error))}") from None
+    except RecursionError:
+        raise OpmatrixError(f"{path}: the TOML is nested too deeply. Flatten it.") from None
+
+
+def _toml_remedy(text: str, message: str) -> str:
+    number = re.search(r"at line (\d+)", message)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return "Replace the curly quotes on that line with straight ones."
+    if "\N{NO-BREAK SPACE}" in line:
+        return "Replace the no-break spaces on that line with plain ones."
+    if "\\" in line:
+        return "Put text with backslashes, such as a Windows path, in 'single quotes'."
+    return f"Fix that line, which starts {line.strip()[:30]!r}." if line.strip() else "Fix the file and run again."
+
+
+def write_json(path: Path, data: bytes) -> None:
+    """Compressed when the name ends in `.gz`."""
+    if path.suffix.lower() == ".gz":
+        packer = zlib.compressobj(9, wbits=_GZIP)
+        data = packer.compress(data) + packer.flush()
+    write_atomically(path, data)
+
+
+def read_json(path: Path, what: str) -> bytes:
+    """Return a file's JSON as UTF-8, however it was compressed or re-saved."""
+    data = read_bytes(path, what, JSON_LIMIT)
+    if data.startswith(b"\x1f\x8b"):
+        unpacker = zlib.decompressobj(_GZIP)
+        try:
+            data = unpacker.decompress(data, JSON_LIMIT + 1)
+        except zlib.error as error:
+            raise OpmatrixError(f"{path}: this {what} is damaged ({error}). Write it again.") from None
+        if len(data) > JSON_LIMIT:
+            raise OpmatrixError(f"{path}: unpacks to more than the limit of {JSON_LIMIT // MEGABYTE} MB.")
+        if not unpacker.eof:
+            raise OpmatrixError(f"{path}: this {what} is truncated. Write it again.")
+    return data if data.startswith(b'{"') else decode(data, str(path)).text.encode()
+
+
+def refuse_newer(schema: object, known: int, place: str, what: str) -> None:
+    if isinstance(schema, int) and schema > known:
+        raise OpmatrixError(
+            f"{place}: {what} schema {schema} is newer than this opmatrix reads ({known}). Upgrade opmatrix."
+        )

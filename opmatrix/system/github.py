@@ -11,10 +11,10 @@ import msgspec
 
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import MEGABYTE
-from opmatrix.system.github_hosts import Server
-from opmatrix.system.http import advice_for_final, connection_pool, is_secure, origin, read_body
+from opmatrix.system.github_hosts import Server, is_secure, origin
+from opmatrix.system.http import advice_for_final, connection_pool, read_body
+from opmatrix.system.package import __version__
 from opmatrix.system.text import one_line
-from opmatrix.system.version import __version__
 
 T = TypeVar("T")
 

@@ -3,13 +3,33 @@
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.http import is_secure, origin
 
 _TOKEN = re.compile(r"[!-~]+")
 _TOKEN_VARIABLES = ("GH_TOKEN", "GITHUB_TOKEN")
 _ENTERPRISE_VARIABLES = ("GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
+
+
+def is_loopback(url: str) -> bool:
+    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+
+
+def is_secure(url: str) -> bool:
+    """Whether it is https, or plain http that stays on this machine, and holds no password."""
+    try:
+        parts = urlsplit(url)
+        private = parts.scheme == "https" or (parts.scheme == "http" and is_loopback(url))
+        return private and bool(parts.hostname) and parts.port != 0 and "@" not in parts.netloc
+    except ValueError:
+        return False
+
+
+def origin(url: str) -> tuple[str, str]:
+    """A token follows a redirect only within one origin."""
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
 
 
 class Server(NamedTuple):

@@ -6,31 +6,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.github_hosts import is_loopback
 
 if TYPE_CHECKING:
     import urllib3
 
 _CERTIFICATE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
-
-
-def is_loopback(url: str) -> bool:
-    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
-
-
-def is_secure(url: str) -> bool:
-    """Whether it is https, or plain http that stays on this machine, and holds no password."""
-    try:
-        parts = urlsplit(url)
-        private = parts.scheme == "https" or (parts.scheme == "http" and is_loopback(url))
-        return private and bool(parts.hostname) and parts.port != 0 and "@" not in parts.netloc
-    except ValueError:
-        return False
-
-
-def origin(url: str) -> tuple[str, str]:
-    """A token follows a redirect only within one origin."""
-    parts = urlsplit(url)
-    return parts.scheme, parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
 
 
 def connection_pool(url: str) -> "urllib3.PoolManager":

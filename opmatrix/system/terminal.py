@@ -1,8 +1,10 @@
-"""Plain text laid out for a terminal of any width."""
+"""Text laid out for a terminal of any width, and progress on stderr."""
 
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from opmatrix.system.text import one_line
 
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
 _WIDTH_IN_A_PIPE = 120
+_SECONDS_BETWEEN_LINES = 15
 
 
 def _window_width() -> int:
@@ -76,3 +79,34 @@ class Terminal(NamedTuple):
         """One row of a table that does not fit."""
         rest = ", ".join(f"{name} {cell}" for name, cell in zip(header[1:], row[1:], strict=True) if cell)
         return f"{self.paint(one_line(row[0]), 'bold')}\n{self.wrap(rest, indent=2)}".rstrip()
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each step: a bar on a terminal, and a line now and then elsewhere."""
+    if not sys.stderr.isatty():
+        yield _line_reporter(title, total)
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda: bar.advance(task)
+
+
+def _line_reporter(title: str, total: int) -> Callable[[], None]:
+    start = last_line = time.monotonic()
+    done = 0
+
+    def advance() -> None:
+        nonlocal done, last_line
+        done += 1
+        now = time.monotonic()
+        if now - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = now
+            left = (now - start) / done * max(total - done, 0)
+            print(f"{title}: {done}/{total}, about {left:.0f} s left", file=sys.stderr, flush=True)
+
+    return advance

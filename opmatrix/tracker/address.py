@@ -5,8 +5,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.github_hosts import Server, selected_server, server_at, token_from_environment, token_from_gh
-from opmatrix.system.http import is_loopback
+from opmatrix.system.github_hosts import (
+    Server,
+    is_loopback,
+    selected_server,
+    server_at,
+    token_from_environment,
+    token_from_gh,
+)
 
 _REPOSITORY = r"(?P<repository>[A-Za-z0-9_-]+/(?!\.\.?(?:[/#]|$))[A-Za-z0-9._-]+)"
 _NUMBER = r"(?P<number>[1-9][0-9]{0,9})"

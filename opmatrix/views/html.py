@@ -6,9 +6,8 @@ from opmatrix.analysis.phrases import describe_basis
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.transforms import transform_named
 from opmatrix.system.files import MEGABYTE, read_text
-from opmatrix.system.resources import bundled
+from opmatrix.system.package import __version__, bundled
 from opmatrix.system.text import printable
-from opmatrix.system.version import __version__
 from opmatrix.views.html_data import PageData, page_data
 from opmatrix.views.templating import render
 from opmatrix.views.wording import describe_selection, describe_weighing

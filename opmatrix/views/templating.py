@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE, read_text
-from opmatrix.system.resources import bundled
+from opmatrix.system.package import bundled
 from opmatrix.system.text import code_span, markdown_text, one_line, percent, plural
 from opmatrix.views.layout import blocks_markdown
 from opmatrix.views.summary import totals_table

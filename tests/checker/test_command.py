@@ -9,7 +9,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from opmatrix.system.resources import DATA
+from opmatrix.system.package import DATA
 
 NET = """\
 import torch

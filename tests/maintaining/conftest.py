@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from opmatrix.system.resources import DATA
+from opmatrix.system.package import DATA
 
 
 @pytest.fixture(autouse=True)

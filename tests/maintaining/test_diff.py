@@ -7,7 +7,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 from opmatrix.model.records import Measurement
-from opmatrix.system.resources import PACKAGE
+from opmatrix.system.package import PACKAGE
 from tests.builders import failed, opinfo, write_snapshot
 
 USAGE = {"cat": 50, "solve": 30, "histc": 10, "nn.functional.gelu": 5, "slow": 3, "old": 1, "new": 1}

@@ -14,7 +14,7 @@ from opmatrix.model.records import Build
 from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.model.verdict import Support
 from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
-from opmatrix.system.resources import bundled
+from opmatrix.system.package import bundled
 from tests.builders import catalog, opinfo, write_snapshot
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "exemptions-1.toml"

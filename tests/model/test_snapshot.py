@@ -15,7 +15,7 @@ from opmatrix.model.records import Declaration, Failure, Measurement, ProbeSetti
 from opmatrix.model.snapshot import encode_snapshot, load_snapshot, merge_snapshots, missing_shards, save_snapshot
 from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.resources import DATA
+from opmatrix.system.package import DATA
 from tests.builders import failed, passed, snapshot
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formats" / "snapshot-1.json.gz"
@@ -130,7 +130,7 @@ def test_bad_files(cli, tmp_path, data, message):
 
 
 def test_the_limit_holds_after_unpacking(tmp_path, monkeypatch):
-    monkeypatch.setattr("opmatrix.system.json_files.SIZE_LIMIT", 2**20)
+    monkeypatch.setattr("opmatrix.system.files.JSON_LIMIT", 2**20)
     (tmp_path / "s.gz").write_bytes(gzip.compress(b" " * 2**21))
     with pytest.raises(OpmatrixError, match="limit of 1 MB"):
         load_snapshot(str(tmp_path / "s.gz"))

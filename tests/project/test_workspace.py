@@ -165,4 +165,4 @@ def test_cache_keys_cover_files_in_subfolders(tmp_path, monkeypatch):
     for name in ("rules/family", "rules/__pycache__"):
         Path(name).mkdir(parents=True)
         Path(name, "file").touch()
-    assert [name for name, _, _ in cache.own_files("rules")] == ["rules/family/file"]
+    assert [name for name, _, _ in cache.source_stamps("rules")] == ["rules/family/file"]

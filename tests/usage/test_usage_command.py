@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.system.resources import DATA
+from opmatrix.system.package import DATA
 from opmatrix.tracer.database import Batch, Callee, Destination, append
 from opmatrix.tracer.profiles import Profile
 from tests import builders

@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from opmatrix.system.resources import DATA
+from opmatrix.system.package import DATA
 from tools.schemas import RECORDS, schema_of
 
 

@@ -1,6 +1,8 @@
-"""Files that ship with opmatrix."""
+"""The version of this package, and the files that ship with it."""
 
 from pathlib import Path
+
+__version__ = "0.2.0"
 
 PACKAGE = Path(__file__).parent.parent
 DATA = PACKAGE / "data"
