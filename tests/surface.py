@@ -7,6 +7,7 @@ To record a release, run this file from outside the checkout, with that release 
 
 import contextlib
 import enum
+import functools
 import inspect
 import io
 import json
@@ -166,14 +167,28 @@ def _attributes(path, value, depth):
             yield from _attributes(f"{path}.{name}", attribute, depth - 1)
 
 
-def _documented(fact):
-    """Templates can reach records that the manual does not describe; those are not promised."""
-    manual = "".join(
-        (PACKAGE.parent / "docs" / page).read_text(encoding="utf-8") for page in ("commands.md", "web-page.md")
-    )
-    words = {word for span in re.findall(r"`([^`\n]+)`", manual) for word in re.findall(r"\w+", span)}
-    variable = fact.partition(" has ")[2]
-    return variable.startswith("operators[].cells") or words.issuperset(re.findall(r"\.(\w+)", variable))
+@functools.cache
+def _code_in_manual(*pages):
+    """The text of the code spans and fenced blocks in these pages of the release's manual."""
+    texts = [path.read_text(encoding="utf-8") for page in pages for path in PACKAGE.parent.glob(page)]
+    return "\n".join(code for text in texts for code in re.findall(r"```.*?```|`[^`\n]+`", text, flags=re.DOTALL))
+
+
+def _is_promised(area, fact):
+    """Python code and templates can reach more than the manual shows. Only what it shows has to stay."""
+    if area == "template":
+        variable = fact.partition(" has ")[2]
+        shown = set(re.findall(r"\w+", _code_in_manual("docs/commands.md", "docs/web-page.md")))
+        return shown.issuperset(re.findall(r"(?:^|\.)(\w+)", variable.rpartition(" ")[2]))
+    if area == "python":
+        code = _code_in_manual("README.md", "docs/*.md")
+        constructor = re.match(r"([A-Z]\w+)(\(\w+=\)| needs)", fact)
+        if constructor and f"{constructor[1]}(" not in code:
+            return False
+        keywords = [flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", code)]
+        shown = {*re.findall(r"\w+", code), *keywords, *opmatrix.__all__, *(f"__{name}__" for name in PROTOCOLS)}
+        return shown.issuperset(re.findall(r"\w+", fact.partition(" ")[0]))
+    return True
 
 
 AREAS = {"command": commands, "python": python, "json": json_fields, "template": templates}
@@ -181,5 +196,5 @@ AREAS = {"command": commands, "python": python, "json": json_fields, "template":
 if __name__ == "__main__":
     for area, facts in AREAS.items():
         for fact in sorted(set(facts())):
-            if area != "template" or _documented(fact):
+            if _is_promised(area, fact):
                 print(f"{area}: {fact}")
