@@ -2,7 +2,7 @@
 
 import sys
 
-from opmatrix.model.measured import measured_verdict
+from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import load_shipped, load_snapshot
 
 fresh = load_snapshot(sys.argv[1])

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix, Tally
-from opmatrix.model.measured import known_issue
 from opmatrix.model.records import OpInfo
+from opmatrix.model.rule import known_issue
 from opmatrix.model.transforms import transform_named, transform_names
 from opmatrix.model.verdict import KnownIssue, Support, Verdict
 from opmatrix.project.settings import Settings
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from opmatrix.analysis.explanation import Explanation
-    from opmatrix.views.explained import Explained
+    from opmatrix.views.explanation import Explained
 
 Transforms = str | Iterable[str]
 
@@ -236,7 +236,7 @@ class OperatorSet:
         return self._of_rows(rows, self.workspace)
 
     def _explained(self, text: str, transforms: Transforms) -> Explained:
-        from opmatrix.views.explained import Explained
+        from opmatrix.views.explanation import Explained
 
         return Explained.of(self.explanation(text, transforms))
 

@@ -7,9 +7,8 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from opmatrix.analysis.document import ForwardAd
-from opmatrix.model.funnel import Funnel
 from opmatrix.model.matrix import Matrix
-from opmatrix.model.names import Names
+from opmatrix.model.names import Funnel, Names
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import OWN_SAMPLES, Api, OpInfo
 from opmatrix.model.transforms import transform_named

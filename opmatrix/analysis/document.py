@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from opmatrix.analysis.diff import CellRun, Method, method_of, run_of, run_verdict
 from opmatrix.analysis.phrases import uses_polyfill
-from opmatrix.analysis.regressions import CellRun, Method, method_of, run_of, run_verdict
 from opmatrix.analysis.roots import RootCause, known_issues, wrong_results
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix, Row, Tally

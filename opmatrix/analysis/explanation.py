@@ -6,17 +6,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.analysis.document import SCHEMA
+from opmatrix.analysis.history import Release
 from opmatrix.analysis.phrases import describe_basis, remedy_for
 from opmatrix.analysis.question import Question
-from opmatrix.analysis.releases import Release
 from opmatrix.model.advice import Advice, advise_on, advise_on_cell, describe_polyfills
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import ANY_DEVICE, DeclaredRule
 from opmatrix.model.matrix import Matrix, Row
-from opmatrix.model.measured import describe_samples, measured_verdict
 from opmatrix.model.names import Names
 from opmatrix.model.records import Catalog, OpInfo, device_type, with_variant
-from opmatrix.model.rule import Cell, Evidence
+from opmatrix.model.rule import Cell, Evidence, describe_samples, measured_verdict
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Support, Verdict

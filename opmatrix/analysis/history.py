@@ -4,14 +4,43 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
-from opmatrix.analysis.releases import Release, load_releases
 from opmatrix.analysis.roots import Occurrence
 from opmatrix.model.causes import FAILURES_WORST_FIRST
-from opmatrix.model.records import Measurement, minor_version
-from opmatrix.model.snapshot import load_shipped
+from opmatrix.model.records import Measurement, Measurements, minor_version
+from opmatrix.model.snapshot import load_shipped, shipped_path, shipped_releases
 from opmatrix.model.transforms import transform_named
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import read_json
+
+
+class _Skimmed(msgspec.Struct):
+    measurements: dict[str, msgspec.Raw]
+
+
+class Release:
+    def __init__(self, version: str) -> None:
+        self.version = version
+        path = shipped_path(version)
+        try:
+            self._rows = msgspec.json.decode(read_json(path, "snapshot"), type=_Skimmed).measurements
+        except msgspec.MsgspecError as error:
+            raise OpmatrixError(f"{path}: this snapshot is damaged ({error}). Install opmatrix again.") from None
+
+    def cells(self, row: str) -> dict[str, Measurement]:
+        return msgspec.json.decode(self._rows[row], type=dict[str, Measurement]) if row in self._rows else {}
+
+    def mentioning(self, text: str) -> Measurements:
+        """The operators in whose measurements `text` occurs."""
+        needle = text.encode(errors="replace")
+        return {row: self.cells(row) for row, raw in self._rows.items() if needle in bytes(raw)}
+
+
+def load_releases() -> Iterator[Release]:
+    """Oldest first."""
+    return map(Release, shipped_releases())
 
 
 class Later(Struct, frozen=True):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 
+from opmatrix.analysis.history import Release
 from opmatrix.analysis.kernels import as_kernel, operators_named_after, same_kernel
-from opmatrix.analysis.releases import Release
 from opmatrix.analysis.tracebacks import LONGEST_MESSAGE, FailingCode, failing_code
 from opmatrix.model.advice import GENERAL, Advice, advise
 from opmatrix.model.causes import Cause

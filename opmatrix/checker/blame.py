@@ -18,9 +18,8 @@ from opmatrix.checker.replay import followed, judge_call, kernel_behind, predict
 from opmatrix.engine.direct import looped_samples
 from opmatrix.engine.judgement import Mismatch
 from opmatrix.internals.instruments import FAST_PATH_KERNELS
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Reason
 from opmatrix.model.names import aten_base_name
-from opmatrix.model.reasons import Reason
 
 _LARGE = 1_000_000
 """Elements. A call with more is replayed only where an error, a warning or a wrong result asks for it."""

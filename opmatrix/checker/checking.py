@@ -28,7 +28,7 @@ from opmatrix.engine.judgement import Judgement
 from opmatrix.engine.observe import observe
 from opmatrix.engine.problem import Problem
 from opmatrix.internals.instruments import counting_graph_breaks, without_compiling
-from opmatrix.model.reasons import Reason, describe_reason
+from opmatrix.model.causes import Reason, describe_reason
 from opmatrix.model.transforms import Step
 from opmatrix.polyfills.switch import polyfill
 

@@ -32,8 +32,8 @@ from opmatrix.engine.observe import observe
 from opmatrix.engine.problem import Result
 from opmatrix.engine.steps import Export
 from opmatrix.internals.instruments import without_compiling
+from opmatrix.model.causes import Reason
 from opmatrix.model.messages import brief
-from opmatrix.model.reasons import Reason
 from opmatrix.system.terminal import progress
 
 

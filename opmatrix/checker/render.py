@@ -7,7 +7,6 @@ from opmatrix.checker.findings import Blocker, FallbackCost, Fix, Submodule, Tra
 from opmatrix.model.advice import UNTRIED
 from opmatrix.model.causes import Cause
 from opmatrix.system.text import first_few, plural
-from opmatrix.views.advice import with_code
 from opmatrix.views.page import (
     Block,
     Bullets,
@@ -19,6 +18,7 @@ from opmatrix.views.page import (
     Section,
     Style,
     Text,
+    with_code,
 )
 
 _CAUSES = {

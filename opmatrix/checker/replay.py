@@ -22,8 +22,7 @@ from opmatrix.engine.problem import Problem, Result, Tensors
 from opmatrix.engine.references import by_autograd
 from opmatrix.engine.steps import default_loss
 from opmatrix.internals.kernels import record_kernels
-from opmatrix.model.causes import Cause
-from opmatrix.model.reasons import Reason
+from opmatrix.model.causes import Cause, Reason
 
 _FULL_JACOBIAN_ENTRIES = 4096
 _TAGS_BY_CAUSE = {

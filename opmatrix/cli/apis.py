@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from opmatrix.analysis import apis
 from opmatrix.analysis.document import SCHEMA
 from opmatrix.analysis.phrases import describe_basis
-from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
-from opmatrix.cli.output import emit
-from opmatrix.model.funnel import Funnel
+from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
+from opmatrix.cli.output import emit, format_of, format_option, output_option
+from opmatrix.model.names import Funnel
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
@@ -18,7 +18,6 @@ from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
 from opmatrix.views.apis import apis_csv, apis_page, apis_text
-from opmatrix.views.formats import format_of
 from opmatrix.views.layout import page_markdown
 
 

@@ -5,12 +5,10 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from opmatrix.analysis.audit import audit, finding_keys, with_baseline
-from opmatrix.analysis.stale import passing_rows, tested_with
+from opmatrix.analysis.audit import audit, finding_keys, passing_rows, tested_with, with_baseline
 from opmatrix.cli.baseline import Baseline, baseline_options
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
-from opmatrix.cli.output import fail_gate
-from opmatrix.cli.pages import emit_page, page_options
+from opmatrix.cli.output import emit_page, fail_gate, page_options
 from opmatrix.model.matrix import Matrix
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings

@@ -8,8 +8,8 @@ import click
 
 from opmatrix.checker.limits import KINDS, MAX_JACOBIAN, parse_names
 from opmatrix.checker.report import report_page
-from opmatrix.cli.options import RUNNING, examples, format_option, output_option, with_settings
-from opmatrix.cli.pages import emit_page
+from opmatrix.cli.options import RUNNING, examples, with_settings
+from opmatrix.cli.output import emit_page, format_option, output_option
 from opmatrix.cli.supervise import supervised
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError

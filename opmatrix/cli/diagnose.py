@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from opmatrix.cli.options import examples, format_option, output_option, with_settings
-from opmatrix.cli.pages import emit_page
+from opmatrix.cli.options import examples, with_settings
+from opmatrix.cli.output import emit_page, format_option, output_option
 from opmatrix.cli.supervise import supervised
 from opmatrix.cli.trace import ProgramCommand
 from opmatrix.project.settings import Settings

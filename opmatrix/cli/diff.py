@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from opmatrix.analysis.diff import Change
 from opmatrix.cli.baseline import Baseline, FindingKey, baseline_options
 from opmatrix.cli.options import CACHE, EXEMPTIONS, SELECTION, examples, with_settings
-from opmatrix.cli.output import fail_gate
-from opmatrix.cli.pages import emit_page, page_options
+from opmatrix.cli.output import emit_page, fail_gate, page_options
 from opmatrix.project.settings import Settings
 from opmatrix.project.sides import diff_of
 from opmatrix.system.text import plural

@@ -5,15 +5,13 @@ from pathlib import Path
 
 import click
 
-from opmatrix.cli.options import EVIDENCE, WEIGHING, examples, format_option, output_option, with_settings
-from opmatrix.cli.output import emit
-from opmatrix.cli.pages import emit_page
+from opmatrix.cli.options import EVIDENCE, WEIGHING, examples, with_settings
+from opmatrix.cli.output import emit, emit_page, format_of, format_option, output_option
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE, decode, readable
 from opmatrix.views.explanation import explanation_page
-from opmatrix.views.formats import format_of
 from opmatrix.views.repro import bug_report, repro_scripts
 
 _FORMATS = ("text", "markdown", "json")

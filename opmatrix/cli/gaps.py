@@ -6,7 +6,7 @@ import click
 
 from opmatrix.analysis.gaps import Gaps, find_gaps
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
-from opmatrix.cli.pages import emit_page, page_options
+from opmatrix.cli.output import emit_page, page_options
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.views.gaps import gaps_page

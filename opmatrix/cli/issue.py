@@ -12,12 +12,11 @@ from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import plural
-from opmatrix.tracker.limits import BODY_LIMIT, MAX_WAIT
-from opmatrix.tracker.markers import DEFAULT_NAME, block_name
+from opmatrix.tracker.markers import BODY_LIMIT, DEFAULT_NAME, MAX_WAIT, block_name
 
 if TYPE_CHECKING:
     from opmatrix.system.github import Client
-    from opmatrix.tracker.address import Address
+    from opmatrix.tracker.issues import Address
     from opmatrix.tracker.merge import Merger
     from opmatrix.tracker.publish import Body
 
@@ -105,7 +104,7 @@ def _say(text: str) -> None:
 
 def _connect(target: str, create: bool, write: bool, max_wait: int) -> "tuple[Address, Client]":
     from opmatrix.system.github import Client
-    from opmatrix.tracker.address import choose_server, find_token, parse_address
+    from opmatrix.tracker.issues import choose_server, find_token, parse_address
 
     address = parse_address(target)
     if create and address.number:
@@ -122,7 +121,7 @@ def _connect(target: str, create: bool, write: bool, max_wait: int) -> "tuple[Ad
 
 def _with_remembered(settings: Settings, text: str, place: str, block: str) -> Settings:
     from opmatrix.tracker.merge import remembered_selection
-    from opmatrix.tracker.selection import BlockSelection
+    from opmatrix.tracker.state import BlockSelection
 
     completed = remembered_selection(text, place, block).complete(settings, place)
     if flags := BlockSelection.of(completed).flags_beyond(BlockSelection.of(settings)):
@@ -133,7 +132,7 @@ def _with_remembered(settings: Settings, text: str, place: str, block: str) -> S
 def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool) -> "Merger":
     from opmatrix.operators import OperatorSet
     from opmatrix.tracker.merge import Merger, refusal_to_publish
-    from opmatrix.tracker.selection import BlockSelection
+    from opmatrix.tracker.state import BlockSelection
 
     matrix = OperatorSet.from_settings(settings).matrix(scripts=False)
     if refusal := "" if force else refusal_to_publish(matrix):

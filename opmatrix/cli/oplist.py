@@ -7,9 +7,8 @@ from typing import Any
 
 import click
 
-from opmatrix.cli.destination import guarding_output
 from opmatrix.cli.options import PATH, examples
-from opmatrix.cli.output import emit
+from opmatrix.cli.output import emit, guarding_output
 from opmatrix.system.files import readable
 from opmatrix.system.text import comma_separated
 

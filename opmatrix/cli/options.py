@@ -2,20 +2,17 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from opmatrix.cli.config import find_config
-from opmatrix.cli.destination import guarding_output
 from opmatrix.project.settings import FIELDS, SELECTORS, Field, Settings
-from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.errors import OpmatrixError, suggest_choices
+from opmatrix.system.files import TOML_LIMIT, parse_toml, read_text
 from opmatrix.system.text import comma_separated
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
 _COMMA_SEPARATED = ("ops", "transforms")
@@ -121,25 +118,31 @@ def _from_config(flag: str, value: Any, path: Path) -> Any:
     return tuple(converted) if field.repeatable else converted[0]
 
 
-def format_option(*formats: str, default: str | None = None) -> Callable[[F], F]:
-    """`--format`, passed as `output_format`. Without it, a command asks `format_of`, and then takes the first."""
-    return click.option(
-        "--format",
-        "output_format",
-        type=click.Choice(formats, case_sensitive=False),
-        default=default,
-        help=f"How to print the result (default: by the ending of the -o file, else {formats[0]}).",
-    )
-
-
-def output_option(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`-o`, passed as `output`."""
-    help_text = "Write to this file, atomically; `-` is stdout."
-    return click.option("-o", "--output", type=PATH, metavar="FILE", help=help_text)(
-        guarding_output("output")(function)
-    )
-
-
 def examples(*lines: str) -> str:
     """An epilog for `--help`."""
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:
+    """The file and its table, whose keys are spelled like the options."""
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        raise OpmatrixError("the working folder no longer exists. Change to another one.") from None
+    path = next((file for folder in (here, *here.parents) if (file := folder / "pyproject.toml").is_file()), None)
+    if path is None:
+        return here, {}
+    text = read_text(path, "configuration file", TOML_LIMIT)
+    # Another project's file is not ours to parse, or to find fault with.
+    tools = parse_toml(text, path).get("tool", {}) if "opmatrix" in text.lower() else {}
+    tools = tools if isinstance(tools, dict) else {}
+    if misspelt := [name for name in tools if name.lower() == "opmatrix" != name]:
+        raise OpmatrixError(f"{path}: write [tool.{misspelt[0]}] in lower case, as [tool.opmatrix].")
+    table = tools.get("opmatrix", {})
+    if not isinstance(table, dict):
+        raise OpmatrixError(f"{path}: tool.opmatrix must be a table. Start it with [tool.opmatrix].")
+    table = {key.replace("_", "-"): value for key, value in table.items()}
+    for key in table:
+        if key not in keys:
+            raise OpmatrixError(f"{path}: unknown key {key!r} in [tool.opmatrix].{suggest_choices(key, keys)}")
+    return path, table

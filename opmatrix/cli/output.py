@@ -1,14 +1,54 @@
 """Where a command's result goes."""
 
+import contextlib
 import errno
+import functools
+import os
+import stat
 import sys
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import click
 
+from opmatrix.cli.options import PATH
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.files import open_descriptor, write_atomically
+from opmatrix.system.files import (
+    MEGABYTE,
+    decode,
+    open_descriptor,
+    read_bytes,
+    real_path,
+    refuse_if_output,
+    reserve_output,
+    write_atomically,
+)
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import json_text
+from opmatrix.views.layout import lay_out
+from opmatrix.views.page import Page
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def format_option(*formats: str, default: str | None = None) -> Callable[[F], F]:
+    """`--format`, passed as `output_format`. Without it, a command asks `format_of`, and then takes the first."""
+    return click.option(
+        "--format",
+        "output_format",
+        type=click.Choice(formats, case_sensitive=False),
+        default=default,
+        help=f"How to print the result (default: by the ending of the -o file, else {formats[0]}).",
+    )
+
+
+def output_option(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`-o`, passed as `output`."""
+    help_text = "Write to this file, atomically; `-` is stdout."
+    return click.option("-o", "--output", type=PATH, metavar="FILE", help=help_text)(
+        guarding_output("output")(function)
+    )
 
 
 def emit(text: str, output: Path | None = None) -> None:
@@ -35,3 +75,121 @@ def emit(text: str, output: Path | None = None) -> None:
 def fail_gate(message: str) -> NoReturn:
     click.echo(message, err=True)
     sys.exit(1)
+
+
+_BY_ENDING = {
+    ".md": "markdown",
+    ".markdown": "markdown",
+    ".html": "html",
+    ".htm": "html",
+    ".csv": "csv",
+    ".json": "json",
+}
+
+
+def format_of(output: Path | None, formats: Collection[str]) -> str | None:
+    wanted = _BY_ENDING.get(output.suffix.lower()) if output else None
+    return wanted if wanted in formats else None
+
+
+_LARGEST_TRACKER = 16 * MEGABYTE
+_WORDS = ("ops", "transforms", "output_format", "words", "labels")
+"""Parameters that name no file: `explain cat --repro -o cat.py` reads nothing."""
+
+
+def guarding_output(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For a command whose parameter `name` is the file that it replaces."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def guarded(*args: Any, **values: Any) -> Any:
+            output: Path | None = values[name]
+            if output is None or str(output) == "-" or open_descriptor(output) is not None or not _exists(output):
+                return function(*args, **values)
+            _refuse_stored_work(output)
+            given = [value for key, value in click.get_current_context().params.items() if key not in (name, *_WORDS)]
+            with reserve_output(output):
+                for path in _files_named([*given, output.with_name("pyproject.toml")]):
+                    refuse_if_output(path)
+                return function(*args, **values)
+
+        return guarded
+
+    return decorate
+
+
+def _exists(output: Path) -> bool:
+    """Whether a file would be replaced. Raises where none can be written."""
+    try:
+        mode = output.stat().st_mode
+    except FileNotFoundError:
+        mode = 0
+    except OSError as error:
+        raise OpmatrixError(f"{output}: cannot write: {error.strerror}. Nothing was changed.") from None
+    folder = real_path(output).parent
+    if stat.S_ISDIR(mode):
+        raise OpmatrixError(f"{output}: cannot write: it is a folder. Name a file.")
+    if not folder.is_dir():
+        raise OpmatrixError(f"{output}: cannot write: its folder does not exist. Create it first.")
+    if (stat.S_ISREG(mode) or not mode) and not os.access(folder, os.W_OK):
+        raise OpmatrixError(f"{output}: cannot write: its folder is read-only. Name another file.")
+    return stat.S_ISREG(mode)
+
+
+def _refuse_stored_work(output: Path) -> None:
+    """`trace -o usage.db` and `issue --body-file` make the same name an easy slip in the next command."""
+    from opmatrix.tracer.database import is_database
+
+    if is_database(output):
+        raise OpmatrixError(f"{output}: this is a database, and the output would replace it. Name another file.")
+    text = ""
+    with contextlib.suppress(OpmatrixError):  # a tracker is text, and not this large
+        text = decode(read_bytes(output, "output", _LARGEST_TRACKER), str(output)).text
+    if "<!--" in text and _holds_tracker(text):
+        raise OpmatrixError(
+            f"{output}: it holds a tracker, and the output would replace its notes. "
+            "Name another file, or update it with `opmatrix issue --body-file`."
+        )
+
+
+def _holds_tracker(text: str) -> bool:
+    from opmatrix.tracker.markers import find_blocks
+
+    try:
+        return bool(find_blocks(text, "").blocks)
+    except OpmatrixError:
+        return True  # its markers are damaged, and its notes are still there
+
+
+def _files_named(value: Any) -> Iterator[Path]:
+    """The files that options name, also as `FILE.py:NAME` or `module:name`. Python reads those, and not opmatrix."""
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _files_named(item)
+    elif isinstance(value, str):
+        word = value.rpartition(":")[0] or value
+        yield from (Path(word), Path(word.replace(".", os.sep) + ".py"))
+
+
+_FORMATS = ("text", "markdown", "html", "json")
+_ROWS_AS_TEXT = 25
+
+
+def page_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`--limit`, `--format` and `-o`."""
+    limit_help = f"Rows in each table; 0 is all (default: {_ROWS_AS_TEXT} as text, all in Markdown). JSON holds all."
+    function = format_option(*_FORMATS)(output_option(function))
+    return click.option("--limit", type=click.IntRange(0), metavar="N", help=limit_help)(function)
+
+
+def emit_page(document: object, page: Page, output_format: str | None, limit: int | None, output: Path | None) -> None:
+    """`document` is the JSON form of the page. `limit=0` shows every row."""
+    output_format = output_format or format_of(output, _FORMATS) or "text"
+    if limit is None:
+        limit = _ROWS_AS_TEXT if output_format == "text" else 0
+    if output_format == "json":
+        emit(json_text(document), output)
+    else:
+        emit(lay_out(page, output_format, Terminal.for_output(output), limit), output)

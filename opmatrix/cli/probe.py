@@ -5,11 +5,10 @@ from pathlib import Path
 import click
 
 from opmatrix.cli import options
-from opmatrix.cli.destination import guarding_output
-from opmatrix.cli.output import emit
+from opmatrix.cli.output import emit, guarding_output
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.declared import ANY_DEVICE
-from opmatrix.model.measured import measured_verdict
+from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import Snapshot, encode_snapshot, save_snapshot
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import click
 
-from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
-from opmatrix.cli.output import emit
+from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
+from opmatrix.cli.output import emit, format_of, format_option, output_option
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.views.formats import format_of
 from opmatrix.views.reports import REPORT_FORMATS
 
 

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 import click
 
 from opmatrix.cli.baseline import Baseline, baseline_options
-from opmatrix.cli.options import EVIDENCE, SELECTION, examples, format_option, output_option, with_settings
-from opmatrix.cli.output import emit, fail_gate
+from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
+from opmatrix.cli.output import emit, fail_gate, format_of, format_option, output_option
 from opmatrix.model.matrix import Matrix
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
-from opmatrix.views.formats import format_of
 from opmatrix.views.layout import lay_out
 from opmatrix.views.summary import summary_csv, summary_page
 

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import click
 
-from opmatrix.cli.options import CACHE, PATH, examples, format_option, output_option, with_settings
-from opmatrix.cli.output import emit
+from opmatrix.cli.options import CACHE, PATH, examples, with_settings
+from opmatrix.cli.output import emit, format_of, format_option, output_option
 from opmatrix.project.settings import Settings
-from opmatrix.views.formats import format_of
 
 _FORMATS = ("text", "markdown", "html", "json", "csv")
 
@@ -37,7 +36,7 @@ def command(
 ) -> None:
     """List the APIs, ATen operators and shapes that a trace recorded, and how much of torch's API that covers."""
     from opmatrix.analysis.usage import build_overview
-    from opmatrix.cli.pages import emit_page
+    from opmatrix.cli.output import emit_page
     from opmatrix.operators import OperatorSet
     from opmatrix.tracer.database import read_usage
     from opmatrix.views.usage import overview_csv, overview_page

@@ -19,7 +19,7 @@ from opmatrix.engine.rounding import is_lost_in_rounding
 from opmatrix.engine.spelling import spell_tuple
 from opmatrix.engine.steps import spell_call
 from opmatrix.engine.trial import Trial, parts_of
-from opmatrix.model.reasons import Reason, Reference
+from opmatrix.model.causes import Reason, Reference
 
 _LARGE = 1_000_000
 

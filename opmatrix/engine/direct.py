@@ -13,7 +13,7 @@ from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive,
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Result, Tensors
 from opmatrix.engine.steps import Vmap, spell_call
-from opmatrix.model.reasons import Reason, Reference
+from opmatrix.model.causes import Reason, Reference
 
 MAX_LOOPED_SAMPLES = 16
 _PLAINLY_EQUAL = 5e-5

@@ -21,7 +21,7 @@ from opmatrix.engine.observe import attempt
 from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, Tensors
 from opmatrix.internals.tensors import set_deterministic
-from opmatrix.model.reasons import Reason
+from opmatrix.model.causes import Reason
 
 _MOST_ELEMENTS_TRIED = 2000
 

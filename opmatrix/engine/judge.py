@@ -16,8 +16,8 @@ from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive,
 from opmatrix.engine.observe import Observation, attempt, observe
 from opmatrix.engine.problem import Problem, Result
 from opmatrix.engine.steps import Loss, Vmap, spell_call
+from opmatrix.model.causes import Reason, Reference
 from opmatrix.model.messages import brief
-from opmatrix.model.reasons import Reason, Reference
 
 Guard = Callable[[Callable[[], Any], Callable[[], str]], Any]
 _SMALL = 2000

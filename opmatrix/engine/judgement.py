@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from opmatrix.engine.compare import Comparison
 from opmatrix.engine.problem import Problem
-from opmatrix.model.reasons import Reason, Reference
+from opmatrix.model.causes import Reason, Reference
 
 
 class Status(Enum):

@@ -44,3 +44,71 @@ class Cause(Word):
 
 
 FAILURES_WORST_FIRST = (Cause.WRONG_RESULT, Cause.CRASH, Cause.MISSING_KERNEL, Cause.RAISES, Cause.FALLBACK)
+
+
+class Reference(Word):
+    LOOP = "a loop"
+    AUTOGRAD = "ordinary autograd"
+    FORWARD_MODE = "forward mode"
+    DIFFERENCES = "finite differences"
+    PLAIN_RUN = "a plain run"
+    DOUBLE = "double precision"
+    CPU = "the CPU"
+
+
+class Reason(Word):
+    TYPES_ONLY = "types_only"
+    ROUNDING = "rounding"
+    DELIBERATE = "deliberate"
+    MODES_DIFFER = "modes_differ"
+    UNSTEADY = "unsteady"
+    SLIGHT = "slight"
+    NOT_FINITE = "not_finite"
+    EMPTY = "empty"
+    RANDOM = "random"
+    NOT_REPEATABLE = "not_repeatable"
+    LAYOUT = "layout"
+    SENSITIVE = "sensitive"
+    REPEATED_INDICES = "repeated_indices"
+    NO_REFERENCE = "no_reference"
+    LOOP_FAILS = "loop_fails"
+    ALIKE = "alike"
+    NOT_REPRODUCED = "not_reproduced"
+    PLAIN_FAILS = "plain_fails"
+    TOO_LARGE = "too_large"
+    REFERENCE_CRASHED = "reference_crashed"
+    NO_SAMPLES = "no_samples"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+
+
+_CLAUSES = {
+    Reason.TYPES_ONLY: "its values are random or uninitialised, so shapes and dtypes alone were compared",
+    Reason.ROUNDING: "it differs from its reference by rounding only, and in double precision they agree",
+    Reason.DELIBERATE: "the gradient is cut or redefined on purpose, so finite differences do not apply",
+    Reason.MODES_DIFFER: "forward and reverse mode differ on purpose",
+    Reason.UNSTEADY: "finite differences are unsteady here, as at a kink or a singularity",
+    Reason.SLIGHT: "it differs from its reference by little more than rounding",
+    Reason.NOT_FINITE: "the result is not finite, and its reference does no better",
+    Reason.EMPTY: "the result has no elements",
+    Reason.RANDOM: "it draws random numbers, which a reference cannot repeat",
+    Reason.NOT_REPEATABLE: "two plain runs differ, as with uninitialised memory or randomness from outside torch",
+    Reason.LAYOUT: "the result depends on the inputs' memory layout",
+    Reason.SENSITIVE: "the result jumps when the inputs move by a rounding error",
+    Reason.REPEATED_INDICES: "its indices repeat, so one write may hide another",
+    Reason.NO_REFERENCE: "no reference could be computed",
+    Reason.LOOP_FAILS: "a loop over the batch's slices fails too",
+    Reason.ALIKE: "the members of its batch could not be made to differ",
+    Reason.NOT_REPRODUCED: "a miss did not reproduce in a script",
+    Reason.PLAIN_FAILS: "it fails without any transform",
+    Reason.TOO_LARGE: "its Jacobian is too large to build",
+    Reason.REFERENCE_CRASHED: "a reference call ended the process",
+    Reason.NO_SAMPLES: "it has no samples that can be drawn",
+    Reason.TIMEOUT: "a sample ran past the time limit, which --timeout raises",
+    Reason.OUT_OF_MEMORY: "memory ran out, which says nothing of the operator; try fewer --jobs",
+}
+
+
+def describe_reason(reason: Reason, detail: str = "") -> str:
+    """A clause, without a capital or a full stop."""
+    return _CLAUSES[reason] + (f" ({detail})" if detail else "")

@@ -9,9 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.devices import warn_about_device_typo
 from opmatrix.model.names import expand_prefix, short_name
-from opmatrix.model.records import Build, Measurement, device_type
+from opmatrix.model.records import Build, Measurement, device_type, warn_about_device_typo
 from opmatrix.model.transforms import TRANSFORMS, Transform, transform_named
 from opmatrix.model.verdict import Support
 from opmatrix.system.errors import OpmatrixError, suggest_choices, warn

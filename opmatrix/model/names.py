@@ -1,12 +1,14 @@
 """From any spelling of an operator to its row's name."""
 
 import re
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase, translate
 from functools import cached_property
 from typing import NamedTuple
 
-from opmatrix.model.records import OP_DB, OWN_SAMPLES, Catalog, OpInfo
+from msgspec import Struct
+
+from opmatrix.model.records import OP_DB, OWN_SAMPLES, Api, Catalog, OpInfo
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 
 # Where torch's internal names, and habit, differ from the public spelling. Applied after `torch.` is dropped.
@@ -211,3 +213,49 @@ def _candidates(name: str) -> list[str]:
     if namespace == "functional":  # `torch.functional.einsum`, or `functional.gelu` after `from torch.nn import`
         return [f"nn.{name}", last]
     return [name] if namespace else [name, f"Tensor.{name}", f"nn.functional.{name}", f"nn.{name}"]
+
+
+_METHOD = "torch.Tensor."
+
+
+class Funnel(Struct, frozen=True):
+    public_by: str
+    """`docs` or `introspection`."""
+    apis: tuple[Api, ...]
+    operators: tuple[Api, ...]
+    """Without the methods that have a function of the same name."""
+    out_of_place: tuple[Api, ...]
+    cared_about: tuple[Api, ...]
+    tested: tuple[Api, ...]
+    method_only: tuple[Api, ...]
+
+
+def _looks_public(api: Api) -> bool:
+    return not api.name.rpartition(".")[2].startswith("_") and (api.has_docstring or bool(api.opinfos))
+
+
+def build_funnel(catalog: Catalog, documented: Collection[str] | None, ignored: Collection[str]) -> Funnel:
+    """`documented` holds the full names that the docs list; without it, introspection decides what is public."""
+    apis = [
+        api
+        for api in catalog.apis
+        if api.overridable and (_looks_public(api) if documented is None else api.name in documented)
+    ]
+    names = {api.name for api in apis}
+    operators = [
+        api for api in apis if not api.name.startswith(_METHOD) or f"torch.{short_name(api.name)}" not in names
+    ]
+    out_of_place = [api for api in operators if not api.name.endswith("_")]
+    globs = filter(is_glob, ignored)
+    matches_glob = re.compile("|".join(map(translate, globs)) or "$^").match
+    listed = [api for api in out_of_place if api.name not in ignored]
+    cared_about = [api for api in listed if not matches_glob(api.name)]
+    return Funnel(
+        "introspection" if documented is None else "docs",
+        tuple(apis),
+        tuple(operators),
+        tuple(out_of_place),
+        tuple(cared_about),
+        tuple(api for api in cared_about if api.opinfos),
+        tuple(api for api in listed if api.name.startswith(_METHOD)),
+    )

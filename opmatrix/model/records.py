@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from opmatrix.model.causes import Cause
-from opmatrix.model.reasons import Reason
+from opmatrix.model.causes import Cause, Reason
+from opmatrix.system.errors import did_you_mean, warn
 
 ACCELERATOR = "<accelerator>"
 """Among a declaration's devices: every device but the CPU."""
@@ -264,3 +264,10 @@ class ProbeSettings(Record, frozen=True):
 
 Measurements = dict[str, dict[str, Measurement]]
 """By operator, then by column."""
+
+
+def warn_about_device_typo(device_type: str, place: str) -> None:
+    """Any name can be an out-of-tree backend, so only a likely typo gets a warning."""
+    likeness = "cuda" if device_type == "gpu" else device_type
+    if device_type not in KNOWN_DEVICES and (hint := did_you_mean(likeness, ["cuda"])):
+        warn(f"{place}: torch has no device {device_type!r} of its own.{hint}")

@@ -10,9 +10,8 @@ from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Tensors
 from opmatrix.engine.spelling import spell_tuple
 from opmatrix.engine.steps import spell_call
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Reason, Reference
 from opmatrix.model.messages import brief
-from opmatrix.model.reasons import Reason, Reference
 from opmatrix.probe.outcome import SampleOutcome, failed, faults_of, inconclusive, raised
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.samples import Sample

@@ -13,8 +13,7 @@ from opmatrix.engine.doubts import has_repeated_indices
 from opmatrix.engine.observe import OutOfMemory, attempt
 from opmatrix.engine.problem import merged
 from opmatrix.internals.kernels import record_kernels
-from opmatrix.model.causes import Cause
-from opmatrix.model.reasons import Reason, Reference
+from opmatrix.model.causes import Cause, Reason, Reference
 from opmatrix.model.transforms import Step, transform_named
 from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe import edges

@@ -11,10 +11,9 @@ from msgspec.structs import replace
 
 from opmatrix.engine.naming import dtype_name
 from opmatrix.engine.observe import OutOfMemory, raise_if_out_of_memory
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Reason, describe_reason
 from opmatrix.model.forms import is_form
 from opmatrix.model.messages import brief
-from opmatrix.model.reasons import Reason, describe_reason
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS, Transform, transform_named
 from opmatrix.model.triggers import Family

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from opmatrix.engine import scripts
 from opmatrix.engine.judgement import Judgement, Mismatch, Status
 from opmatrix.engine.problem import Problem
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Reason
 from opmatrix.model.messages import brief, classify
-from opmatrix.model.reasons import Reason
 from opmatrix.model.transforms import Step
 
 RANDOMNESS = 'randomness="different"'

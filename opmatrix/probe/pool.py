@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 
 import msgspec
 
-from opmatrix.model.reasons import Reason
+from opmatrix.model.causes import Reason
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.probe.protocol import Reply, Start, Task, unmeasured
 from opmatrix.probe.watch import EDGE, HANG, SIZE, read_position

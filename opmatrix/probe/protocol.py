@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from opmatrix.model.reasons import Reason, describe_reason
+from opmatrix.model.causes import Reason, describe_reason
 from opmatrix.model.records import Measurement, ProbeSettings
 
 RULES_REACHED = "rules reached"

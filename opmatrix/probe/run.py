@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
-from opmatrix.model.reasons import Reason
+from opmatrix.model.causes import Reason
 from opmatrix.model.records import Measurements, ProbeSettings
 from opmatrix.probe.journal import Journal
 from opmatrix.probe.protocol import Task

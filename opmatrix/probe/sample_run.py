@@ -9,9 +9,8 @@ from opmatrix.engine.compose import jacobian_entries
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import Judgement, Status
 from opmatrix.engine.observe import attempt, raise_if_out_of_memory
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Reason, Reference
 from opmatrix.model.messages import brief, classify
-from opmatrix.model.reasons import Reason, Reference
 from opmatrix.model.records import ProbeSettings
 from opmatrix.model.transforms import BATCHING_STEPS, TRANSFORMS, Step, composition
 from opmatrix.probe.devices import against_cpu, plain_call_failed

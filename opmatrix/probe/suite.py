@@ -13,9 +13,9 @@ from opmatrix.engine.nested import tensors_in, with_tensors
 from opmatrix.engine.observe import Observation, observe
 from opmatrix.engine.precision import is_inexact
 from opmatrix.model.causes import Cause
+from opmatrix.model.declared import DEMANDS
 from opmatrix.model.messages import classify
 from opmatrix.model.records import OP_DB
-from opmatrix.model.suite import DEMANDS
 from opmatrix.probe.choosing import choose
 from opmatrix.probe.samples import reseed
 from opmatrix.probe.subjects import Subjects

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from opmatrix.analysis.explanation import Explanation, build_explanation
+from opmatrix.analysis.history import load_releases
 from opmatrix.analysis.question import Reader
-from opmatrix.analysis.releases import load_releases
 from opmatrix.project.workspace import Workspace
 
 

@@ -5,8 +5,7 @@ from functools import cached_property
 from opmatrix.catalog.load import Installation, load_installation
 from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.exemptions import Exemption, Exemptions, load_exemptions
-from opmatrix.model.funnel import Funnel, build_funnel
-from opmatrix.model.names import Names
+from opmatrix.model.names import Funnel, Names, build_funnel
 from opmatrix.model.ranking import Ranking, github_ranking
 from opmatrix.model.records import Catalog, ProbeSettings, SkipLists
 from opmatrix.model.rule import Evidence

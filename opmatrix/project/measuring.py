@@ -6,10 +6,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from opmatrix.model.causes import Reason
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
-from opmatrix.model.devices import warn_about_device_typo
-from opmatrix.model.reasons import Reason
-from opmatrix.model.records import Build, Measurement, Measurements, ProbeSettings, canonical_dtype, device_type
+from opmatrix.model.records import (
+    Build,
+    Measurement,
+    Measurements,
+    ProbeSettings,
+    canonical_dtype,
+    device_type,
+    warn_about_device_typo,
+)
 from opmatrix.model.rule import Evidence
 from opmatrix.model.snapshot import Snapshot, laid_over, load_shipped, shipped_releases, without_device_index
 from opmatrix.model.transforms import Step, transform_named

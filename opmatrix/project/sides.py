@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping
 from msgspec import UnsetType
 from msgspec.structs import replace
 
-from opmatrix.analysis.diff import Compared, ComparedCell, Diff, Side, compare
+from opmatrix.analysis.diff import CellRun, Compared, ComparedCell, Diff, Method, Side, compare, run_of, run_verdict
 from opmatrix.analysis.document import CellDocument, decode_report, is_report
-from opmatrix.analysis.regressions import CellRun, Method, run_of, run_verdict
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import Build, Catalog, ProbeSettings

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from opmatrix.analysis.regressions import CellChange, CellRun, ChangeKind, Method, cell_change, method_of, run_of
+from opmatrix.analysis.diff import CellChange, CellRun, ChangeKind, Method, cell_change, method_of, run_of
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.rule import Cell
 from opmatrix.model.verdict import Source, Support, Verdict
-from opmatrix.tracker.selection import BlockSelection
 from opmatrix.tracker.state import (
     ABSENT,
     BY_DESIGN,
@@ -21,6 +20,7 @@ from opmatrix.tracker.state import (
     REGRESSED,
     TICKED,
     WORKS,
+    BlockSelection,
     Key,
     State,
 )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from itertools import groupby
 
-from opmatrix.analysis.regressions import CellChange, run_verdict
+from opmatrix.analysis.diff import CellChange, run_verdict
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.system.text import code_span, markdown_text, plural
 from opmatrix.tracker.changes import Changes

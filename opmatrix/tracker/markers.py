@@ -1,12 +1,16 @@
 """Finding the marked blocks of a Markdown body."""
 
 import re
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.tracker.quoting import Fence, Quoting, find_quoting
 
+BODY_LIMIT = 65_536
+"""GitHub's, in characters."""
+MAX_WAIT = 900
+"""The longest wait for a rate limit, in seconds."""
 VERSION = 2
 DEFAULT_NAME = "default"
 REMEDY = "Fix the markers by hand, or restore them from the edit history. Nothing was written."
@@ -30,6 +34,23 @@ _ATTEMPT = re.compile(
 )
 _CODE_SPAN = re.compile(r"`[^`]+`")
 _STRAY_FENCE_LIMIT = 8
+
+
+class Fence(NamedTuple):
+    """A code fence outside any list or quote. Only these can run on past the margin's next line."""
+
+    lines: range
+    missing_close: str
+    """The line that would close it, or nothing if it is closed."""
+
+
+class Quoting(NamedTuple):
+    lines: set[int]
+    fences: list[Fence]
+
+    @property
+    def missing_close(self) -> str:
+        return self.fences[-1].missing_close if self.fences else ""
 
 
 class MarkedBlock(NamedTuple):
@@ -175,3 +196,34 @@ def _fenced_blocks(lines: list[str], quoting: Quoting) -> dict[str, int]:
             elif kind == "state" and name:
                 found[name] = fence.lines.start + 1
     return found
+
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
+
+_MAY_QUOTE = re.compile(r"```|~~~|    |\t|^[ *+\d.)-]*>", re.MULTILINE)
+"""Most bodies have none of these, and are spared the parser's import."""
+
+
+@cache
+def _parser() -> "MarkdownIt":
+    from markdown_it import MarkdownIt
+
+    return MarkdownIt("commonmark").disable(["inline", "text_join", "reference"])
+
+
+def find_quoting(lines: Sequence[str], ignored: Collection[int] = ()) -> Quoting:
+    """`ignored` are lines to read as if they were empty."""
+    text = "".join("\n" if index in ignored else line.rstrip("\r\n") + "\n" for index, line in enumerate(lines))
+    quoting = Quoting(set(), [])
+    for token in _parser().parse(text) if _MAY_QUOTE.search(text) else ():
+        span = range(*token.map) if token.map else range(0)
+        if token.type in ("fence", "code_block"):
+            quoting.lines.update(span)
+        elif token.type == "blockquote_open":
+            # A generated line can end up as a quote's lazy continuation, and is still ours.
+            quoting.lines.update(index for index in span if lines[index].lstrip(" \t-*+0123456789.)").startswith(">"))
+        if token.type == "fence" and token.level == 0:
+            closed = token.content.count("\n") < len(span) - 1
+            quoting.fences.append(Fence(span, "" if closed else token.markup))
+    return quoting

@@ -16,11 +16,9 @@ from opmatrix.tracker.checklist import Checklists, summary_lines
 from opmatrix.tracker.comments import comment_text, with_id
 from opmatrix.tracker.failures import unlisted_roots
 from opmatrix.tracker.items import Items
-from opmatrix.tracker.limits import BODY_LIMIT
-from opmatrix.tracker.markers import DEFAULT_NAME, STATE, MarkedBlock, ParsedBody, block_name, find_blocks
+from opmatrix.tracker.markers import BODY_LIMIT, DEFAULT_NAME, STATE, MarkedBlock, ParsedBody, block_name, find_blocks
 from opmatrix.tracker.notes import Notes, is_item, read_block, stored_memory
-from opmatrix.tracker.selection import BlockSelection
-from opmatrix.tracker.state import FAILING, Key, Memory, State, pack, pack_comment
+from opmatrix.tracker.state import FAILING, BlockSelection, Key, Memory, State, pack, pack_comment
 
 _ROOM_FOR_AN_ID = 100
 _FILLED = 0.85

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from opmatrix.model.verdict import Support
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import unix_lines
-from opmatrix.tracker.markers import REMEDY, STATE, MarkedBlock
+from opmatrix.tracker.markers import REMEDY, STATE, MarkedBlock, Quoting, find_quoting
 from opmatrix.tracker.marks import Emphasis, Marked, read_hand_written, read_marked, without_marks
-from opmatrix.tracker.quoting import Quoting, find_quoting
 from opmatrix.tracker.state import LISTED, TICKED, Key, Memory, State, checksum, read_memory
 
 TOP, AFTER_SUMMARY, BOTTOM = Key("", "top"), Key("", "summary"), Key("", "bottom")

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from opmatrix.analysis.audit import Audit, ExemptCells, SkipListLine
+from opmatrix.analysis.audit import Audit, Candidate, ExemptCells, SkipListLine
 from opmatrix.analysis.phrases import describe_basis
-from opmatrix.analysis.stale import Candidate
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.records import with_variant
 from opmatrix.system.text import plural

@@ -18,8 +18,10 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.records import OP_DB, with_variant
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support, Verdict
-from opmatrix.system.text import first_few
-from opmatrix.views.advice import with_code
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import first_few, json_text
+from opmatrix.views.layout import page_html, page_markdown, page_text
 from opmatrix.views.page import (
     Block,
     Bullets,
@@ -37,8 +39,10 @@ from opmatrix.views.page import (
     Text,
     lines,
     parts,
+    with_code,
 )
-from opmatrix.views.wording import CAUSE_MEANINGS, describe_count, describe_share
+from opmatrix.views.repro import bug_report, repro_scripts
+from opmatrix.views.wording import CAUSE_WORDS, describe_count, describe_share
 
 _STYLES: dict[Support, Style] = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
 _CANDIDATES_SHOWN = 12
@@ -94,7 +98,7 @@ def _known_issues(operator: OperatorEvidence) -> Block:
     items = [
         Item(
             (
-                Styled(CAUSE_MEANINGS[cause].capitalize(), "red" if cause is Cause.WRONG_RESULT else ""),
+                Styled(CAUSE_WORDS[cause].meaning.capitalize(), "red" if cause is Cause.WRONG_RESULT else ""),
                 f" under {', '.join(dict.fromkeys(transforms))}, with {trigger or 'an ordinary call'}",
             ),
             [example],
@@ -240,3 +244,47 @@ def _changes(releases: dict[str, Verdict | None]) -> Iterator[str]:
     for (_, before), (version, after) in pairwise(decided):
         if before is not after:
             yield f"{'Fixed' if after else 'Regressed'} in {version}"
+
+
+class Explained(str):
+    """The text that `opmatrix explain` prints, with its other formats."""
+
+    _explanation: Explanation
+
+    @classmethod
+    def of(cls, explanation: Explanation) -> "Explained":
+        text = cls(page_text(explanation_page(explanation), Terminal()))
+        text._explanation = explanation
+        return text
+
+    @property
+    def advice(self) -> list[str]:
+        """What to do about it, in sentences."""
+        return list(self._explanation.advice)
+
+    def to_json(self) -> str:
+        return json_text(self._explanation)
+
+    def to_markdown(self) -> str:
+        return page_markdown(explanation_page(self._explanation))
+
+    def repro(self) -> str:
+        """A script for each measured failure, which needs only torch."""
+        return repro_scripts(self._explanation, self._measured_operator())
+
+    def bug_report(self) -> str:
+        """Markdown with the versions, the script, and the expected and actual result of each failure."""
+        return page_markdown(bug_report(self._explanation, self._measured_operator()))
+
+    def _measured_operator(self) -> OperatorEvidence:
+        if self._explanation.evidence == "declared":
+            raise OpmatrixError('a script needs measurements, and the evidence here is declared. Give evidence="both".')
+        if self._explanation.operator is None:
+            raise OpmatrixError("a script needs one operator, and this message names none.")
+        return self._explanation.operator
+
+    def _repr_html_(self) -> str:
+        return page_html(explanation_page(self._explanation))
+
+    def __repr__(self) -> str:
+        return str(self)

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from opmatrix.analysis.gaps import Gap, Gaps, IssueGap
+from opmatrix.analysis.gaps import NEEDS, Gap, Gaps, IssueGap
 from opmatrix.analysis.history import Later
-from opmatrix.analysis.needs import NEEDS
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.polyfills import RULES

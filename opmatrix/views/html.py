@@ -1,18 +1,38 @@
 """The matrix as one web page that needs nothing else."""
 
+import base64
+import zlib
+from collections.abc import Hashable
 from pathlib import Path
+from typing import TypeVar
 
-from opmatrix.analysis.phrases import describe_basis
-from opmatrix.model.matrix import Matrix
-from opmatrix.model.transforms import transform_named
+import msgspec
+
+from opmatrix.analysis.kernels import AFFIXES, FAMILIES
+from opmatrix.analysis.phrases import describe_basis, remedy_for
+from opmatrix.analysis.roots import group_by_root, occurrences_in
+from opmatrix.model.advice import Advice, advise_on, advise_on_cell, describe_polyfills
+from opmatrix.model.causes import Cause
+from opmatrix.model.matrix import Matrix, Row
+from opmatrix.model.names import Names
+from opmatrix.model.records import Failure
+from opmatrix.model.rule import Cell, describe_samples
+from opmatrix.model.transforms import NAMES, transform_named
+from opmatrix.model.triggers import describe_trigger
+from opmatrix.model.verdict import Source, Support
 from opmatrix.system.files import MEGABYTE, read_text
 from opmatrix.system.package import __version__, bundled
 from opmatrix.system.text import printable
-from opmatrix.views.html_data import PageData, page_data
 from opmatrix.views.templating import render
-from opmatrix.views.wording import describe_selection, describe_weighing
+from opmatrix.views.wording import CAUSE_WORDS, describe_selection, describe_weighing
 
 _SCRIPTS = ("data.js", "search.js", "view.js", "plot.js", "table.js", "evidence.js", "main.js")
+
+
+class PageData(msgspec.Struct, frozen=True):
+    columns: tuple[str, ...]
+    json: str
+    """Without a `<`, so that no text in it can end the script element or open a comment."""
 
 
 def render_html(matrix: Matrix, template: Path | None = None, page: PageData | None = None) -> str:
@@ -37,3 +57,187 @@ def render_html(matrix: Matrix, template: Path | None = None, page: PageData | N
 
 def _asset(name: str) -> str:
     return read_text(bundled("templates") / "page" / name, "part of the web page", MEGABYTE)
+
+
+T = TypeVar("T", bound=Hashable)
+
+
+class _Numbers(dict[T, int]):
+    """Numbers each distinct value as it is first looked up. Most cells are alike."""
+
+    def __missing__(self, value: T) -> int:
+        number = self[value] = len(self)
+        return number
+
+
+def page_data(matrix: Matrix, whole: Matrix, names: Names | None = None) -> PageData:
+    """The totals are those of `matrix`. The search reaches all of `whole`, whose first columns are the same."""
+    text = msgspec.json.encode(_document(matrix, whole, names)).decode()
+    return PageData(whole.transforms, text.replace("<", "\\u003c"))
+
+
+def _document(matrix: Matrix, whole: Matrix, names: Names | None) -> dict[str, object]:
+    """What the table needs, as plain JSON, and the evidence, which is unpacked when a cell is first opened."""
+    looks, evidence = _Numbers[tuple[object, ...]](), _Evidence(whole)
+    selected = {row.name: row for row in matrix.rows}
+    shares = whole.shares() if whole.weighted else {}
+    rows = [
+        (
+            row.name,
+            row.usage,
+            shares.get(row.name, 0) * whole.usage_share,
+            [looks[_look(cell)] for cell in row.cells.values()],
+            _kernels(row),
+            row.name in selected and _yes_fractions(selected[row.name]),
+        )
+        for row in whole.rows
+    ]
+    return {
+        "torch": matrix.basis.build.version,
+        "ranking": matrix.basis.ranking,
+        "weighted": matrix.weighted,
+        "transforms": [
+            (name, transform_named(name).meaning, transform_named(name).column) for name in whole.transforms
+        ],
+        "selected": len(matrix.transforms),
+        "causes": {
+            cause.value: (words.meaning, remedy_for(cause, matrix.basis)) for cause, words in CAUSE_WORDS.items()
+        },
+        "looks": list(looks),
+        "rows": rows,
+        "search": _search_tables(whole, names),
+        "evidence": evidence.packed([selected.get(row.name, row) for row in whole.rows]),
+    }
+
+
+def _look(cell: Cell) -> tuple[object, ...]:
+    """All that drawing and filtering need to know of a cell, in the order of `makeLook`."""
+    verdict = cell.verdict
+    wrong_at_edges = any(issue.cause is Cause.WRONG_RESULT for issue in verdict.issues)
+    flags = (
+        verdict.partial,
+        verdict.support and verdict.conditions,
+        cell.disagrees,
+        verdict.by_design,
+        verdict.drops_derivative,
+        cell.polyfills,
+        verdict.issues and not wrong_at_edges,
+        wrong_at_edges,
+    )
+    return verdict.support, verdict.source, verdict.cause, *map(bool, flags)
+
+
+def _yes_fractions(row: Row) -> list[float]:
+    """Of its calls, under each selected transform."""
+    fractions = (sum(group.fraction for group in row.calls(name) if group.cell.verdict.support) for name in row.cells)
+    return [round(fraction, 6) if fraction % 1 else int(fraction) for fraction in fractions]
+
+
+def _kernels(row: Row) -> dict[str, list[int]]:
+    """The columns in which each kernel was met, whatever decides the cell."""
+    found: dict[str, list[int]] = {}
+    for column, cell in enumerate(row.cells.values()):
+        kernels = list(cell.verdict.kernels)
+        if run := cell.measurement:
+            kernels += [*run.kernels, *(failure.kernel for failure in run.failures)]
+        for kernel in dict.fromkeys(filter(None, kernels)):
+            found.setdefault(kernel, []).append(column)
+    return found
+
+
+def _search_tables(whole: Matrix, names: Names | None) -> dict[str, object]:
+    """What `explain` knows of spellings, less those that a row's own name gives away."""
+    spellings: dict[str, str] = {}
+    families: list[tuple[str, list[str | None]]] = []
+    if names:
+        for spelling in names.spellings:
+            word = spelling.rpartition(".")[2].lower()
+            row = names.resolve(spelling) or names.resolve(f"aten::{spelling}")
+            if row and row.rpartition(".")[2].lower() != word:
+                spellings.setdefault(word, row)
+        families = [(pattern, list(map(names.resolve, members))) for pattern, members in FAMILIES.items()]
+    return {
+        "spellings": sorted(spellings.items()),
+        "families": families,
+        "affixes": [pattern.pattern for pattern in AFFIXES],
+        "transforms": [(name, transform_named(name).column) for name in NAMES],
+    }
+
+
+class _Evidence:
+    def __init__(self, whole: Matrix) -> None:
+        self._whole = whole
+        self._advice = _Numbers[Advice | None]()
+        self._scripts = _Numbers[str]()
+        self._operators_by_root = {
+            (root.cause, root.name): root.operators for root in group_by_root(occurrences_in(whole))
+        }
+
+    def packed(self, replayed: list[Row]) -> str:
+        """`replayed` are the rows again, with the forms of their calls where the selection has them."""
+        cells = _Numbers[bytes]()
+        rows = [
+            [cells[msgspec.json.encode(self._cell(row, name, forms))] for name in self._whole.transforms]
+            for row, forms in zip(self._whole.rows, replayed, strict=True)
+        ]
+        document = {
+            "rows": rows,
+            "cells": list(map(msgspec.Raw, cells)),
+            "advice": [advice and (advice.meaning, advice.sentences, advice.code) for advice in self._advice],
+            "scripts": list(self._scripts),
+        }
+        return base64.b64encode(zlib.compress(msgspec.json.encode(document), 6)).decode()
+
+    def _cell(self, row: Row, transform: str, forms: Row) -> dict[str, object]:
+        cell = row.cells[transform]
+        run, exemption = cell.measurement, cell.exemption
+        advice = advise_on_cell(cell, row.name, transform)
+        if run and run.failure and not advice:  # an exemption says Yes, and the call fails all the same
+            advice = advise_on(run.failure, row.name, transform)
+        decided = cell.measured is not None and cell.measured.source is Source.MEASURED
+        fields = {
+            "detail": "" if run and run.failure else (cell.measured if decided else cell.verdict).detail,  # type: ignore[union-attr]
+            "failure": run and run.failure and self._failure(run.failure, row.name, advice),
+            "advice": advice and [self._advice[advice]],
+            "kernels": (cell.measured or cell.verdict).kernels,
+            "conditions": (cell.measured or cell.verdict).conditions,
+            "issues": [
+                self._failure(issue, row.name, advise_on(issue, row.name, transform))
+                for issue in (run.issues if run else ())
+            ],
+            "polyfill": _polyfill_for_issues(cell),
+            "withoutEdges": cell.without_edges,
+            "calls": [
+                (group.call, group.fraction, group.cell.verdict.support, group.cell.verdict.cause)
+                for group in forms.groups.get(transform, ())
+            ],
+            "exemption": exemption
+            and (exemption.support, exemption.kind, exemption.reason, exemption.place, exemption.link),
+            "measured": cell.measured and (cell.measured.support, cell.measured.cause),
+            "samples": run and describe_samples(run),
+            "doubt": run.note if run and run.inconclusive and decided else "",
+            "declared": cell.declared and (cell.declared.support, cell.declared.cause, cell.declared.detail),
+        }
+        return {name: value for name, value in fields.items() if value}
+
+    def _failure(self, failure: Failure, operator: str, advice: Advice | None) -> dict[str, object]:
+        others = [name for name in self._operators_by_root.get((failure.cause, failure.root), ()) if name != operator]
+        return {
+            "cause": failure.cause,
+            "call": failure.call + (f" (variant {failure.variant})" if failure.variant else ""),
+            "message": failure.message,
+            "trigger": describe_trigger(failure.trigger),
+            "origin": failure.origin,
+            "advice": self._advice[advice],
+            "script": self._scripts[failure.repro],
+            "others": others[:5],
+            "more": len(others[5:]),
+        }
+
+
+def _polyfill_for_issues(cell: Cell) -> str:
+    """For a Yes whose known issues were all tried again with the rules on, and are gone."""
+    run = cell.polyfilled
+    if cell.verdict.support is Support.YES and cell.verdict.issues and run and run.edges and run.passed:
+        return "" if run.failure or run.issues else describe_polyfills(run.rules)
+    return ""

@@ -138,3 +138,8 @@ def _has_content(block: Block) -> bool:
         case Listing():
             return bool(block.code)
     return bool(shown(block.blocks))
+
+
+def with_code(sentences: str) -> Text:
+    """The advice table marks code with backticks."""
+    return tuple(Code(part, quoted=True) if index % 2 else part for index, part in enumerate(sentences.split("`")))

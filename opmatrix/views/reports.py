@@ -26,14 +26,13 @@ def report_text(matrix: Matrix, workspace: Workspace, output_format: str, templa
         return json_text(report_document(matrix))
     if output_format == "html":
         return _web_page(matrix, workspace, template)
-    from opmatrix.views.full import report_csv, report_markdown
+    from opmatrix.views.report import report_csv, report_markdown
 
     return report_csv(matrix) if output_format == "csv" else report_markdown(matrix, template)
 
 
 def _web_page(matrix: Matrix, workspace: Workspace, template: Path | None) -> str:
-    from opmatrix.views.html import render_html
-    from opmatrix.views.html_data import PageData, page_data
+    from opmatrix.views.html import PageData, page_data, render_html
 
     def collect() -> PageData:
         return page_data(matrix, workspace.whole_matrix(matrix), workspace.names)

@@ -4,7 +4,7 @@ from opmatrix.analysis.explanation import CellEvidence, Explanation, FailureEvid
 from opmatrix.model.causes import Cause
 from opmatrix.system.text import one_line
 from opmatrix.views.page import Block, Code, Facts, Listing, Page, Paragraph, Section, Text
-from opmatrix.views.wording import CAUSE_MEANINGS
+from opmatrix.views.wording import CAUSE_WORDS
 
 _NO_SCRIPT = "# The probe could not write a script that shows this failure with torch alone."
 
@@ -51,7 +51,7 @@ def _selected(operator: OperatorEvidence) -> list[tuple[FailureEvidence, list[st
 
 def _headline(failure: FailureEvidence, transforms: list[str]) -> str:
     trigger = f", with {failure.trigger}" if failure.trigger else ""
-    return f"under {', '.join(transforms)}{trigger}: {CAUSE_MEANINGS[failure.cause]}"
+    return f"under {', '.join(transforms)}{trigger}: {CAUSE_WORDS[failure.cause].meaning}"
 
 
 def _releases(failure: FailureEvidence, cell: CellEvidence) -> str:

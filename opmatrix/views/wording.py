@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from msgspec import Struct
+
 from opmatrix.analysis.phrases import remedy_for
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
@@ -13,25 +15,48 @@ from opmatrix.system.text import percent, plural
 from opmatrix.views.page import Code
 
 _NOT_IN_THE_SNAPSHOT = "the snapshot lacks these runs; drop --snapshot to measure the installed torch."
-CAUSE_MEANINGS = {
-    Cause.EXEMPT: "decided by an exemption",
-    Cause.FACTORY: "a factory, with no tensor to transform",
-    Cause.WRONG_RESULT: "runs, and silently gives a wrong result",
-    Cause.CRASH: "crashes the process",
-    Cause.MISSING_KERNEL: "has no kernel on this device",
-    Cause.RAISES: "raises an error",
-    Cause.FALLBACK: "works only through the slow per-sample fallback",
-    Cause.NOT_DIFFERENTIABLE: "has nothing to differentiate",
-    Cause.PASSED: "passed on every conclusive sample",
-    Cause.XFAIL: "PyTorch's test is expected to fail",
-    Cause.SKIP: "PyTorch's test is skipped",
-    Cause.NO_FORWARD_AD: "has no forward-mode formula",
-    Cause.TESTED: "PyTorch's test runs it",
-    Cause.NO_OPINFO: "has no OpInfo, so no samples",
-    Cause.UNTESTED: "neither a test nor a run decides it",
-    Cause.UNRESOLVED: "a skip-list entry could not be evaluated",
-    Cause.TIMEOUT: "the run timed out",
+
+
+class Words(Struct, frozen=True):
+    """How a reader is told of one cause."""
+
+    label: str
+    """A few words that name it."""
+    meaning: str
+    """A clause about the operator or the call."""
+    need: str = ""
+    """What PyTorch needs in order to be rid of it."""
+
+
+CAUSE_WORDS = {
+    Cause.EXEMPT: Words("exempt", "decided by an exemption", "exempted as No"),
+    Cause.FACTORY: Words("factory", "a factory, with no tensor to transform"),
+    Cause.WRONG_RESULT: Words("wrong result", "runs, and silently gives a wrong result", "correct results"),
+    Cause.CRASH: Words("crash", "crashes the process", "no crash"),
+    Cause.MISSING_KERNEL: Words("missing kernel", "has no kernel on this device", "device kernel"),
+    Cause.RAISES: Words("raises", "raises an error", "no error"),
+    Cause.FALLBACK: Words("slow fallback", "works only through the slow per-sample fallback", "batching rule"),
+    Cause.NOT_DIFFERENTIABLE: Words("not differentiable", "has nothing to differentiate"),
+    Cause.PASSED: Words("passed", "passed on every conclusive sample"),
+    Cause.XFAIL: Words("xfail", "PyTorch's test is expected to fail", "passing test"),
+    Cause.SKIP: Words("skip", "PyTorch's test is skipped"),
+    Cause.NO_FORWARD_AD: Words("no forward AD", "has no forward-mode formula", "forward formula"),
+    Cause.NO_BATCHING_RULE: Words("no batching rule", "has no batching rule", "batching rule"),
+    Cause.NO_DERIVATIVE: Words("no derivative", "has no derivative formula", "derivative"),
+    Cause.RANDOMNESS: Words("randomness", "draws random numbers", "batched randomness"),
+    Cause.MUTATION: Words("mutation of captured or unbatched state", "writes to a shared tensor", "no mutation"),
+    Cause.DATA_DEPENDENT: Words("data-dependent control flow or shape", "reads tensor values", "no data dependence"),
+    Cause.AUTOGRAD_FUNCTION: Words("autograd.Function without transform support", "uses an older autograd.Function"),
+    Cause.FAST_PATH: Words("fast path", "takes an inference fast path that transforms do not support"),
+    Cause.OUT_OF_MEMORY: Words("out of memory", "ran out of memory"),
+    Cause.OTHER: Words("error", "raises an error"),
+    Cause.TESTED: Words("tested", "PyTorch's test runs it"),
+    Cause.NO_OPINFO: Words("no OpInfo", "has no OpInfo, so no samples"),
+    Cause.UNTESTED: Words("untested", "neither a test nor a run decides it"),
+    Cause.UNRESOLVED: Words("unresolved", "a skip-list entry could not be evaluated"),
+    Cause.TIMEOUT: Words("timeout", "the run timed out"),
 }
+"""The one table of words for causes. Every command, the page and the tracker read it."""
 
 
 def describe_selection(matrix: Matrix) -> str:

@@ -13,7 +13,7 @@ from opmatrix.engine.judgement import Status
 from opmatrix.engine.nested import tensors_in
 from opmatrix.engine.observe import OutOfMemory
 from opmatrix.engine.problem import Problem
-from opmatrix.model.reasons import Reason, Reference
+from opmatrix.model.causes import Reason, Reference
 from opmatrix.model.transforms import BATCHING_STEPS, transform_named
 from tests.engine.faults import CASES, RIGHT, custom, slope
 

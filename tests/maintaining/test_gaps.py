@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from opmatrix.analysis.needs import Blocked, Need, in_order_of_gain
+from opmatrix.analysis.gaps import Blocked, Need, in_order_of_gain
 from opmatrix.model.causes import Cause
 from opmatrix.model.records import Measurement
 from opmatrix.model.snapshot import save_snapshot

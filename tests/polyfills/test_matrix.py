@@ -6,7 +6,7 @@ import pytest
 
 from opmatrix import OperatorSet
 from opmatrix.model.causes import Cause
-from opmatrix.model.measured import measured_verdict
+from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import load_snapshot, shipped_releases
 from opmatrix.model.verdict import Support
 

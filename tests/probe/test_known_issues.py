@@ -2,8 +2,8 @@
 
 import pytest
 
-from opmatrix.model.measured import measured_verdict
 from opmatrix.model.records import ProbeSettings
+from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import load_shipped
 from opmatrix.probe.run import probe
 from opmatrix.system.cache import Cache

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from opmatrix.model.measured import measured_verdict
 from opmatrix.model.records import ProbeSettings
+from opmatrix.model.rule import measured_verdict
 from opmatrix.probe.run import probe
 from opmatrix.system.cache import Cache
 from tests.engine.faults import CASES

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from opmatrix.model.declared import DEMANDS
 from opmatrix.model.records import OP_DB
-from opmatrix.model.suite import DEMANDS
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS
 from opmatrix.probe.suite import unmet_demands
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from opmatrix.model.measured import measured_verdict
 from opmatrix.model.records import ProbeSettings
+from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import load_shipped, shipped_releases
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
 from opmatrix.probe.run import probe

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from opmatrix import Operator, OperatorSet
 from opmatrix.catalog.load import Installation
-from opmatrix.model.reasons import Reason
+from opmatrix.model.causes import Reason
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.snapshot import load_snapshot, save_snapshot
 from opmatrix.project.workspace import Workspace

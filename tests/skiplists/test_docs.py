@@ -2,7 +2,7 @@
 
 import pytest
 
-from opmatrix.model.funnel import build_funnel
+from opmatrix.model.names import build_funnel
 from opmatrix.model.records import Api, Build, Catalog
 from opmatrix.skiplists.docs import documented_apis
 from opmatrix.system.errors import OpmatrixError

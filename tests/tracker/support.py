@@ -10,9 +10,8 @@ from cmarkgfm.cmark import Options
 from msgspec.structs import replace
 
 from opmatrix.model.matrix import Basis, Matrix, Row
-from opmatrix.model.measured import measured_verdict
 from opmatrix.model.records import Build, Measurement, ProbeSettings
-from opmatrix.model.rule import Cell
+from opmatrix.model.rule import Cell, measured_verdict
 from opmatrix.tracker.merge import Merger
 from tests.builders import failed, issue, passed
 

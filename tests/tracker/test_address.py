@@ -5,7 +5,7 @@ import os
 import pytest
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.tracker.address import choose_server, find_token, parse_address
+from opmatrix.tracker.issues import choose_server, find_token, parse_address
 
 ALL_TOKENS = {name: name for name in ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")}
 

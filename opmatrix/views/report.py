@@ -19,7 +19,7 @@ from opmatrix.views.page import Bullets, Code, Column, Section, Styled, Table, T
 from opmatrix.views.summary import summary_context
 from opmatrix.views.templating import render
 from opmatrix.views.wording import (
-    CAUSE_MEANINGS,
+    CAUSE_WORDS,
     describe_count,
     describe_disagreement,
     name_transforms,
@@ -73,7 +73,7 @@ def report_markdown(matrix: Matrix, template: Path | None = None) -> str:
     edge_note = "Ordinary calls decide a cell. These failures show only at edge inputs."
     context = summary_context(matrix) | {
         "operators": operators,
-        "causes": {str(cause): meaning for cause, meaning in CAUSE_MEANINGS.items() if cause in causes},
+        "causes": {str(cause): words.meaning for cause, words in CAUSE_WORDS.items() if cause in causes},
         "failing": [operator for operator in operators if operator.name in failing_names],
         "wrong_results": [Section("Silently wrong results", [full_table(wrong_results(matrix))])],
         "failures": [Section("Operators that are No or Unknown", [_failures(failing, matrix), _legend(failing)])],
@@ -97,7 +97,7 @@ def _failures(rows: Sequence[Row], matrix: Matrix) -> Table:
 
 def _legend(rows: Sequence[Row]) -> Bullets:
     used = {note for row in rows for cell in row.cells.values() for note in verdict_notes(cell.verdict)}
-    meanings = {str(cause): meaning for cause, meaning in CAUSE_MEANINGS.items()} | _NOTE_MEANINGS
+    meanings = {str(cause): words.meaning for cause, words in CAUSE_WORDS.items()} | _NOTE_MEANINGS
     return Bullets([(Code(note), f": {meaning}") for note, meaning in meanings.items() if note in used])
 
 
