@@ -17,7 +17,7 @@ import msgspec
 import numpy
 import torch
 
-from opmatrix.engine.nested import tensors_in
+from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.forms import ShippedForm
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace

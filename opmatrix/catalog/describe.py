@@ -11,8 +11,8 @@ import torch
 from opmatrix.catalog.apis import describe_apis
 from opmatrix.catalog.decorators import describe_decorators, dtype_names
 from opmatrix.catalog.sources import inplace_functions, live_opinfos
-from opmatrix.engine.nested import tensors_in
 from opmatrix.internals import opinfos
+from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.records import MODULE_DB, Build, Catalog, OpInfo
 
 _DEVICES_WITH_OWN_DTYPES = ("cuda", "xpu", "mps", "hpu")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opmatrix.checker.places import Site
-from opmatrix.engine.nested import substituted
+from opmatrix.internals.tensors import substituted
 from opmatrix.model.transforms import Step
 
 

@@ -12,7 +12,7 @@ from opmatrix.checker.limits import MAX_JACOBIAN
 from opmatrix.checker.report import CheckReport
 from opmatrix.checker.run import report_on, saved_state
 from opmatrix.checker.selection import batch_dims
-from opmatrix.engine.nested import substituted, tensors_in, with_tensors
+from opmatrix.internals.tensors import substituted, tensors_in, with_tensors
 from opmatrix.model.transforms import Step, composition
 
 

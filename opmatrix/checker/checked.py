@@ -18,9 +18,8 @@ from opmatrix.checker.places import Places, enter
 from opmatrix.checker.selection import arguments_by_name, matching, tensor_paths
 from opmatrix.checker.state import SavedState, reachable
 from opmatrix.engine.directions import directions
-from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in
-from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Tensors
+from opmatrix.internals.tensors import distinct_tensors, is_inexact, substituted, tensors_in
 from opmatrix.model.transforms import Step
 
 _MOST_YIELDED = 1000

@@ -18,8 +18,8 @@ from opmatrix.checker.events import error_event, merged, watch
 from opmatrix.checker.findings import Blocker, TransformResult
 from opmatrix.checker.places import Places, Site, enter, frames_of
 from opmatrix.checker.run import saved_state
-from opmatrix.engine.nested import with_tensors
 from opmatrix.internals.entries import AppliedTransform, TransformCall, applied_transform, first_sample, leaves
+from opmatrix.internals.tensors import with_tensors
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import brief
 from opmatrix.model.transforms import MAX_STEPS

@@ -27,11 +27,11 @@ from opmatrix.checker.recording import Recorder
 from opmatrix.checker.replay import kernel_behind
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import Judgement, inconclusive
-from opmatrix.engine.nested import attributes, distinct_tensors, substituted, tensors_in
 from opmatrix.engine.observe import observe
 from opmatrix.engine.problem import Result
 from opmatrix.engine.steps import Export
 from opmatrix.internals.instruments import without_compiling
+from opmatrix.internals.tensors import attributes, distinct_tensors, substituted, tensors_in
 from opmatrix.model.causes import Reason
 from opmatrix.model.messages import brief
 from opmatrix.system.terminal import progress

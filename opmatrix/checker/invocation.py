@@ -1,17 +1,24 @@
 """A model's call as a function of flat tensors, and the engine's problems that a transform makes of it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opmatrix.engine.compose import compose, jacobian_entries
-from opmatrix.engine.nested import tensors_in
 from opmatrix.engine.problem import Problem, Tensors
-from opmatrix.model.transforms import BATCHING_STEPS, FORWARD_STEPS, REVERSE_STEPS, Step, transform_named
-from opmatrix.system.errors import OpmatrixError
+from opmatrix.engine.steps import compose
+from opmatrix.internals.tensors import tensors_in
+from opmatrix.model.transforms import (
+    BATCHING_STEPS,
+    FORWARD_STEPS,
+    REVERSE_STEPS,
+    Level,
+    Step,
+    Transform,
+    transform_named,
+)
 
 RANDOMNESS = ("error", "different", "same")
 Dims = Sequence[int | None]
@@ -133,16 +140,8 @@ class Invocation:
         self, plan: Plan, plain: Problem, randomness: str, backend: str = "", limit: int | None = None
     ) -> Problem:
         """`limit` is the most entries that a Jacobian may have."""
-        problem, batches = plain, _batches(self.tensors, self.levels)
-        for step, own, chunk_size in reversed(plan.planned):
-            batch = [batches.pop()] if step in BATCHING_STEPS else []
-            problem = compose([step], problem, batch, max(own, randomness, key=RANDOMNESS.index), backend)
-            if chunk_size and problem.inner:
-                problem = replace(problem.step, chunk_size=chunk_size).apply(problem.inner)  # type: ignore[type-var,union-attr]
-            if limit and (entries := jacobian_entries(problem)) > limit:
-                raise OpmatrixError(
-                    f"{plan.name} builds a matrix of {entries:,} entries, above the limit of {limit:,}. Check a "
-                    "smaller model, differentiate fewer tensors with --wrt, check grad, jvp and hvp instead, or raise "
-                    "the limit with --max-jacobian (max_jacobian= in Python)."
-                )
-        return problem
+        levels = [
+            Level(step, randomness=max(own, randomness, key=RANDOMNESS.index), chunk_size=chunk_size, backend=backend)
+            for step, own, chunk_size in plan.planned
+        ]
+        return compose(Transform(plan.name, tuple(levels)).with_in_dims(self.levels), plain, self.tensors, limit or 0)

@@ -15,9 +15,8 @@ from opmatrix.checker.limits import OLDEST_TORCH
 from opmatrix.checker.memory import require_room, size_of
 from opmatrix.checker.places import frames_of
 from opmatrix.checker.recording import Recorder
-from opmatrix.engine.derivative_steps import inexact
-from opmatrix.engine.nested import tensors_in, with_tensors
 from opmatrix.engine.observe import Observation, observe
+from opmatrix.internals.tensors import inexact, tensors_in, with_tensors
 from opmatrix.model.messages import brief
 from opmatrix.model.records import minor_version
 from opmatrix.model.transforms import REVERSE_STEPS, Step, composition

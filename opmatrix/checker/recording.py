@@ -19,8 +19,7 @@ from opmatrix.checker.checked import CheckedModel
 from opmatrix.checker.invocation import Invocation
 from opmatrix.checker.patching import before_method, patched
 from opmatrix.checker.places import is_torch_func_plumbing, live_frames, operator_name
-from opmatrix.engine.deliberate import call_name, seeing_custom_functions
-from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in
+from opmatrix.engine.custom_gradients import call_name, seeing_custom_functions
 from opmatrix.internals import dispatch
 from opmatrix.internals.instruments import (
     BATCH_REDUCTIONS,
@@ -31,6 +30,7 @@ from opmatrix.internals.instruments import (
     storage_key,
     without_compiling,
 )
+from opmatrix.internals.tensors import distinct_tensors, substituted, tensors_in
 
 _METADATA = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "storage_offset", "__len__"}
 _METADATA |= {"is_contiguous", "is_floating_point", "is_complex", "get_device", "__hash__", "_set_grad_enabled"}

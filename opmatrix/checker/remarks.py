@@ -12,11 +12,10 @@ from opmatrix.checker.checked import CheckedModel
 from opmatrix.checker.invocation import Invocation, batch_sizes, flat_outputs
 from opmatrix.checker.places import live_frames, operator_name
 from opmatrix.engine.compare import all_finite, compare
-from opmatrix.engine.nested import attributes, tensors_in
+from opmatrix.engine.derivative_steps import default_loss
 from opmatrix.engine.observe import observe
-from opmatrix.engine.precision import is_inexact
-from opmatrix.engine.steps import default_loss
 from opmatrix.internals.instruments import is_batch_norm
+from opmatrix.internals.tensors import attributes, is_inexact, tensors_in
 from opmatrix.system.text import first_few
 
 

@@ -11,18 +11,18 @@ from opmatrix.checker.calls import Origin, RecordedCall
 from opmatrix.checker.events import Event, watch, wrong_result
 from opmatrix.checker.invocation import Invocation, Plan, flat_outputs
 from opmatrix.checker.places import Places, enter
-from opmatrix.engine.compose import bind, jacobian_entries
-from opmatrix.engine.derivative_steps import Vjp, inexact
+from opmatrix.engine.derivative_steps import Vjp, default_loss
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import Judgement, Mismatch, inconclusive
 from opmatrix.engine.observe import observe
-from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, Result, Tensors
 from opmatrix.engine.references import by_autograd
-from opmatrix.engine.steps import default_loss
-from opmatrix.internals.kernels import record_kernels
+from opmatrix.engine.steps import bind, jacobian_entries
+from opmatrix.internals.tensors import inexact, is_inexact
+from opmatrix.internals.tracing import record_kernels
 from opmatrix.model.causes import Cause, Reason
+from opmatrix.model.transforms import Level
 
 _FULL_JACOBIAN_ENTRIES = 4096
 _TAGS_BY_CAUSE = {
@@ -76,7 +76,7 @@ def _invocation(samples: Sequence[RecordedCall], plan: Plan) -> Invocation:
 def _with_inner_steps(call: RecordedCall, plain: Problem) -> Problem:
     inner = tuple(index for index, origin in enumerate(call.origins) if origin & Origin.INNER)
     for step in reversed(call.inner_steps):
-        plain = bind(step, wrt=(*inner, len(call.tensors))).apply(plain)
+        plain = bind(Level(step, wrt=(*inner, len(call.tensors)))).apply(plain)
     return plain
 
 

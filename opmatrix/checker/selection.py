@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from opmatrix.checker.limits import KINDS
-from opmatrix.engine.nested import named_tensors, tensors_in
-from opmatrix.engine.precision import is_inexact
+from opmatrix.internals.tensors import is_inexact, named_tensors, tensors_in
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 from opmatrix.system.text import first_few
 

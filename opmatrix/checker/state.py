@@ -12,9 +12,8 @@ import numpy
 import torch
 from torch import nn
 
-from opmatrix.engine.nested import attributes
 from opmatrix.internals.instruments import is_transform_wrapper, set_backend_flag
-from opmatrix.internals.tensors import write_count
+from opmatrix.internals.tensors import attributes, write_count
 
 _SEARCH_DEPTH = 6
 _SEARCH_WIDTH = 10_000

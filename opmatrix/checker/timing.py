@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import torch
 
 from opmatrix.checker.invocation import Invocation
-from opmatrix.engine.derivative_steps import Grad, Jacobian, Jvp, Vjp, inexact
+from opmatrix.engine.derivative_steps import Grad, Jacobian, Jvp, Vjp
 from opmatrix.engine.observe import observe
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.references import by_autograd
 from opmatrix.engine.steps import Vmap
+from opmatrix.internals.tensors import inexact
 
 T = TypeVar("T")
 _MOST_RUNS = 5

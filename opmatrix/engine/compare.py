@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opmatrix.engine.precision import at_least_single, is_inexact
+from opmatrix.internals.tensors import is_inexact
 
 _CHUNK = 1 << 18
 
@@ -179,3 +179,9 @@ def graded(error: float, tolerance: Tolerance, actual: complex, expected: comple
     error = error if error < 1e30 else 1e30  # NaN too
     agreement = Agreement((error > tolerance.rounding) + (error >= tolerance.miss))
     return Comparison(agreement, error, f"{actual:.4g}", f"{expected:.4g}", floor)
+
+
+def at_least_single(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return tensor if tensor.element_size() > 4 else tensor.to(torch.complex64)
+    return tensor.float() if tensor.element_size() < 4 and tensor.is_floating_point() else tensor

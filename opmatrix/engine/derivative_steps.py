@@ -11,14 +11,52 @@ import torch
 from torch import Tensor
 
 from opmatrix.engine.directions import directions, tangents_at
-from opmatrix.engine.precision import is_inexact
-from opmatrix.engine.problem import BoundStep, Function, Problem, Tensors, merged, template
-from opmatrix.engine.spelling import spell_tuple
-from opmatrix.engine.steps import Loss, Wrapped, as_real, spell_call
+from opmatrix.engine.problem import BoundStep, Function, Problem, Tensors, Wrapped, merged, template
+from opmatrix.engine.scripts import tuple_source
+from opmatrix.internals.tensors import inexact, is_inexact
 
 
-def inexact(tensors: Sequence[Tensor]) -> Tensors:
-    return tuple([tensor for tensor in tensors if is_inexact(tensor)])
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def default_loss(outputs: Sequence[Tensor]) -> Tensor:
+    terms = [_weighted_squares(as_real(tensor)) for tensor in outputs if is_inexact(tensor)]
+    return sum(terms[1:], terms[0])
+
+
+def _weighted_squares(tensor: Tensor) -> Tensor:
+    # Without weights, the result would be constant after a softmax or a normalisation, and its gradient mere noise.
+    flat = tensor.reshape(-1).to(torch.promote_types(tensor.dtype, torch.float32))
+    weights = torch.linspace(0.5, 1.5, flat.shape[0], dtype=flat.dtype, device=flat.device)
+    return (weights * (flat * flat + flat)).sum()
+
+
+class Loss(BoundStep):
+    """Reduces the outputs to one number, unless they are one already."""
+
+    def apply(self, inner: Problem) -> Problem:
+        outputs = [output for output in inner.templates if is_inexact(output)]
+        if len(inner.templates) == len(outputs) == 1 and outputs[0].dim() == 0 and not outputs[0].is_complex():
+            return inner
+        return inner.transformed(self, [default_loss([template((), output) for output in outputs])])
+
+    def wrap(self, inner: Problem) -> Wrapped:
+        function = inner.function
+
+        def reduced(*inputs: Tensor) -> tuple[Tensors, None]:
+            return (default_loss(function(*inputs)),), None
+
+        return reduced
+
+    def source(self, problem: Problem) -> list[str]:
+        assert problem.inner
+        return [
+            f"ys = [real(y).reshape(-1) for y in {problem.inner.call_source}]",
+            "ys = [y.to(torch.promote_types(y.dtype, torch.float32)) for y in ys]",
+            "weights = [torch.linspace(0.5, 1.5, len(y), dtype=y.dtype, device=y.device) for y in ys]",
+            "return (sum((w * (y * y + y)).sum() for w, y in zip(weights, ys)),)",
+        ]
 
 
 def of_primals(function: Function, inputs: Sequence[Tensor], wrt: Sequence[int]) -> Function:
@@ -63,15 +101,15 @@ class Derivative(BoundStep):
         """w J, if the result holds it."""
         return None
 
-    def spell_primals(self, inner: Problem) -> list[str]:
+    def primal_names(self, inner: Problem) -> list[str]:
         return [inner.names[index] for index in self.indices(inner)]
 
-    def spell_function(self, inner: Problem) -> str:
+    def function_source(self, inner: Problem) -> str:
         if self.indices(inner) == tuple(range(len(inner.inputs))):
             return inner.entry
-        return f"lambda {', '.join(self.spell_primals(inner))}: {spell_call(inner)}"
+        return f"lambda {', '.join(self.primal_names(inner))}: {inner.call_source}"
 
-    def spell_both(self, problem: Problem) -> str:
+    def source_with_value(self, problem: Problem) -> str:
         """An expression whose first item is the function's own value, as the transform returns it."""
         raise NotImplementedError
 
@@ -88,7 +126,7 @@ def _own_inputs(problem: Problem) -> Tensors:
 
 def _own_names(problem: Problem) -> str:
     assert problem.inner
-    return spell_tuple(list(problem.names[len(problem.inner.inputs) :]))
+    return tuple_source(list(problem.names[len(problem.inner.inputs) :]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,13 +167,13 @@ class Jvp(Derivative):
     def pushed(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
         return outputs
 
-    def spell_both(self, problem: Problem) -> str:
+    def source_with_value(self, problem: Problem) -> str:
         assert problem.inner
-        primals = spell_tuple(self.spell_primals(problem.inner))
-        return f"jvp({self.spell_function(problem.inner)}, {primals}, {_own_names(problem)})"
+        primals = tuple_source(self.primal_names(problem.inner))
+        return f"jvp({self.function_source(problem.inner)}, {primals}, {_own_names(problem)})"
 
     def source(self, problem: Problem) -> list[str]:
-        return [f"return {self.spell_both(problem)}[1]"]
+        return [f"return {self.source_with_value(problem)}[1]"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,12 +201,12 @@ class Vjp(Derivative):
     def pulled(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
         return outputs
 
-    def spell_both(self, problem: Problem) -> str:
+    def source_with_value(self, problem: Problem) -> str:
         assert problem.inner
-        return f"vjp({self.spell_function(problem.inner)}, {', '.join(self.spell_primals(problem.inner))})"
+        return f"vjp({self.function_source(problem.inner)}, {', '.join(self.primal_names(problem.inner))})"
 
     def source(self, problem: Problem) -> list[str]:
-        return [f"return {self.spell_both(problem)}[1]({_own_names(problem)})"]
+        return [f"return {self.source_with_value(problem)}[1]({_own_names(problem)})"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,16 +235,16 @@ class Grad(Derivative):
     def pulled(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
         return outputs
 
-    def _spell(self, problem: Problem, transform: str) -> str:
+    def _call_source(self, problem: Problem, transform: str) -> str:
         assert problem.inner
         function = f"lambda *xs: {problem.inner.entry}(*xs)[0]"
         return f"{transform}({function}, argnums={self.indices(problem.inner)})({', '.join(problem.names)})"
 
-    def spell_both(self, problem: Problem) -> str:
-        return f"[{self._spell(problem, 'grad_and_value')}[1:]]"
+    def source_with_value(self, problem: Problem) -> str:
+        return f"[{self._call_source(problem, 'grad_and_value')}[1:]]"
 
     def source(self, problem: Problem) -> list[str]:
-        return [f"return {self._spell(problem, 'grad')}"]
+        return [f"return {self._call_source(problem, 'grad')}"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,7 +254,7 @@ class Jacobian(Derivative):
     def transform(self, function: Callable[..., Any], argnums: tuple[int, ...]) -> Callable[..., Any]:
         raise NotImplementedError
 
-    def spell_transform(self, function: str, options: str) -> str:
+    def transform_source(self, function: str, options: str) -> str:
         raise NotImplementedError
 
     def apply(self, inner: Problem) -> Problem:
@@ -259,23 +297,26 @@ class Jacobian(Derivative):
         terms = ([torch.tensordot(w.to(b.dtype), b, w.dim()) for b, w in zip(c, reals, strict=True)] for c in columns)
         return tuple(_like(reduce(torch.add, column), like) for column, like in zip(terms, tangents, strict=True))
 
-    def _spell(self, inner: Problem, has_aux: bool) -> str:
-        names, wrt = self.spell_primals(inner), self.indices(inner)
+    def _call_source(self, inner: Problem, has_aux: bool) -> str:
+        names, wrt = self.primal_names(inner), self.indices(inner)
         pairs = {inner.names[index] for index in wrt if inner.inputs[index].is_complex()}
         arguments = (f"torch.view_as_complex({name}.contiguous())" if name in pairs else name for name in inner.names)
         call = f"{inner.entry}({', '.join(arguments)})"
         value = f"tuple(map(real, {call}))" if any(output.is_complex() for output in inner.templates) else call
         function = f"lambda {', '.join(names)}: {f'({value}, {call})' if has_aux else value}"
-        transformed = self.spell_transform(function, f"argnums={tuple(range(len(wrt)))}{', has_aux=True' * has_aux}")
+        transformed = self.transform_source(function, f"argnums={tuple(range(len(wrt)))}{', has_aux=True' * has_aux}")
         return f"{transformed}({', '.join(f'real({name})' if name in pairs else name for name in names)})"
 
-    def spell_both(self, problem: Problem) -> str:
+    def source_with_value(self, problem: Problem) -> str:
         assert problem.inner
-        return f"{self._spell(problem.inner, has_aux=True)}[1:]"
+        return f"{self._call_source(problem.inner, has_aux=True)}[1:]"
 
     def source(self, problem: Problem) -> list[str]:
         assert problem.inner
-        return [f"rows = {self._spell(problem.inner, False)}", "return tuple(block for row in rows for block in row)"]
+        return [
+            f"rows = {self._call_source(problem.inner, False)}",
+            "return tuple(block for row in rows for block in row)",
+        ]
 
 
 def _real_template(tensor: Tensor) -> Tensor:
@@ -293,7 +334,7 @@ class Jacrev(Jacobian):
     def transform(self, function: Callable[..., Any], argnums: tuple[int, ...]) -> Callable[..., Any]:
         return torch.func.jacrev(function, argnums, has_aux=True, chunk_size=self.chunk_size)
 
-    def spell_transform(self, function: str, options: str) -> str:
+    def transform_source(self, function: str, options: str) -> str:
         return f"jacrev({function}, {options}{f', chunk_size={self.chunk_size}' if self.chunk_size else ''})"
 
 
@@ -305,5 +346,5 @@ class Jacfwd(Jacobian):
     def transform(self, function: Callable[..., Any], argnums: tuple[int, ...]) -> Callable[..., Any]:
         return torch.func.jacfwd(function, argnums, has_aux=True, randomness=self.randomness)
 
-    def spell_transform(self, function: str, options: str) -> str:
+    def transform_source(self, function: str, options: str) -> str:
         return f"jacfwd({function}, {options}{f', randomness={self.randomness!r}' * (self.randomness != 'error')})"

@@ -4,21 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opmatrix.engine import doubts
+import torch
+
+from opmatrix.engine import reference_checks
 from opmatrix.engine.compare import DOUBLE, all_finite, compare_types, compare_values, flat, tolerance_for
-from opmatrix.engine.deliberate import Intent, gradient_intent
-from opmatrix.engine.derivative_steps import Derivative, Jacobian, inexact
-from opmatrix.engine.direct import PRIMAL, Check, Pair, Runner, accuse, is_plainly_equal, judge_directly
+from opmatrix.engine.custom_gradients import Intent, gradient_intent
+from opmatrix.engine.derivative_steps import Derivative, Jacobian
+from opmatrix.engine.direct import PRIMAL, Check, Pair, Runner, is_plainly_equal, judge_directly, wrong_result
 from opmatrix.engine.directions import directions, is_hermitian, keeping_structure, structures_of
 from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import widen
-from opmatrix.engine.problem import Problem, Result, Tensors, merged
-from opmatrix.engine.references import STEPS, Differences, by_autograd, central_in_place
-from opmatrix.engine.rounding import is_lost_in_rounding
-from opmatrix.engine.spelling import spell_tuple
-from opmatrix.engine.steps import spell_call
-from opmatrix.engine.trial import Trial, parts_of
+from opmatrix.engine.problem import Problem, Result, Tensors, merged, widen
+from opmatrix.engine.references import STEPS, Differences, Trial, by_autograd, central_in_place, parts_of
+from opmatrix.engine.scripts import tuple_source
+from opmatrix.internals.tensors import inexact, is_inexact
 from opmatrix.model.causes import Reason, Reference
 
 _LARGE = 1_000_000
@@ -30,10 +29,10 @@ def judge_derivative(problem: Problem, result: Result, runner: Runner) -> Judgem
     if primal.status is Status.WRONG:
         return primal
     if not (types := compare_types(result.outputs, problem.templates)).same:
-        expected = spell_tuple([f"torch.empty({tuple(t.shape)}, dtype={t.dtype})" for t in problem.templates])
+        expected = tuple_source([f"torch.empty({tuple(t.shape)}, dtype={t.dtype})" for t in problem.templates])
         mismatch = Mismatch(problem, Reference.PLAIN_RUN, types, "derivative")
-        return accuse(
-            mismatch, lambda: [*_expected_types(problem, expected), f"actual = {spell_call(problem)}"], DOUBLE
+        return wrong_result(
+            mismatch, lambda: [*_expected_types(problem, expected), f"actual = {problem.call_source}"], DOUBLE
         )
     if not all(any(tensor.numel() for tensor in side) for side in (step.primals(inner), inexact(inner.outputs))):
         return inconclusive(Reason.EMPTY)
@@ -48,7 +47,7 @@ def _expected_types(problem: Problem, literal: str) -> list[str]:
     step, inner = parts_of(problem)
     if isinstance(step, Jacobian):
         return [f"expected = {literal}"]
-    return [f"expected = {spell_call(inner) if step.is_forward else spell_tuple(step.spell_primals(inner))}"]
+    return [f"expected = {inner.call_source if step.is_forward else tuple_source(step.primal_names(inner))}"]
 
 
 def _autograd_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
@@ -119,14 +118,20 @@ def _against_double(narrow: Trial, wide: Trial) -> Judgement | None:
     if not miss.different or problem.is_random:
         return None
     levels = (problem.plain, narrow.inner)
-    is_noise = any(doubts.loses_precision(level, miss) for level in levels) or doubts.is_sensitive(problem, miss)
-    if is_noise or doubts.overflows(wide.outputs, narrow.outputs) or not doubts.error_persists(problem):
+    is_noise = any(reference_checks.loses_precision(level, miss) for level in levels) or reference_checks.is_sensitive(
+        problem, miss
+    )
+    if (
+        is_noise
+        or reference_checks.overflows(wide.outputs, narrow.outputs)
+        or not reference_checks.error_persists(problem)
+    ):
         return passed(Reference.DIFFERENCES, reason=Reason.ROUNDING)
-    if doubt := doubts.arbitrary_result(narrow.inner):
+    if doubt := reference_checks.arbitrary_result(narrow.inner):
         return inconclusive(doubt)
-    inputs = spell_tuple(list(problem.names))
-    ending = [f"actual = {spell_call(problem)}", f"expected = {problem.entry}(*map(double, {inputs}))"]
-    return accuse(Mismatch(problem, Reference.DOUBLE, miss, "derivative"), lambda: ending, narrow.tolerance)
+    inputs = tuple_source(list(problem.names))
+    ending = [f"actual = {problem.call_source}", f"expected = {problem.entry}(*map(double, {inputs}))"]
+    return wrong_result(Mismatch(problem, Reference.DOUBLE, miss, "derivative"), lambda: ending, narrow.tolerance)
 
 
 def _retried(trial: Trial, problem: Problem, tangents: Tensors, runner: Runner) -> Trial | None:
@@ -189,7 +194,7 @@ def _settle(first: Trial, runner: Runner) -> Judgement:
         if worse is None:
             return inconclusive(Reason.SLIGHT)
         trial = worse
-    return _excuse(trial) or accuse(
+    return _benign_mismatch_reason(trial) or wrong_result(
         Mismatch(trial.problem, Reference.DIFFERENCES, trial.miss, "derivative", projected=trial.pushed is None),
         trial.ending,
         trial.tolerance,
@@ -237,10 +242,10 @@ def _intent(trial: Trial) -> Intent:
     return gradient_intent(plain, sorted(wrt))
 
 
-def _excuse(trial: Trial) -> Judgement | None:
+def _benign_mismatch_reason(trial: Trial) -> Judgement | None:
     """Why a gross miss against steady finite differences is no fault, if it is none."""
     inner, is_forward = trial.inner, trial.step.is_forward
-    if doubt := doubts.arbitrary_result(inner):
+    if doubt := reference_checks.arbitrary_result(inner):
         return inconclusive(doubt)
     intent = _intent(trial)
     if not all_finite(trial.outputs):
@@ -256,11 +261,53 @@ def _excuse(trial: Trial) -> Judgement | None:
         if trial.against_autograd().same:
             return passed(Reference.AUTOGRAD, reason=reason, detail=intent.overridden_by)
         return inconclusive(reason, intent.overridden_by)
-    if is_lost_in_rounding(trial):
+    if _is_lost_in_rounding(trial):
         return _without_differences(trial)
-    if doubts.has_repeated_indices(inner.inputs):
+    if reference_checks.has_repeated_indices(inner.inputs):
         # Forward mode repeats the call's own writes, which on the CPU land in the same order.
         unordered = inner.inputs[0].device.type != "cpu"
-        if unordered or (trial.pulled and not is_forward and doubts.overwrites(inner, trial.wrt, trial.pulled)):
+        if unordered or (
+            trial.pulled and not is_forward and reference_checks.overwrites(inner, trial.wrt, trial.pulled)
+        ):
             return inconclusive(Reason.REPEATED_INDICES)
     return None
+
+
+_COARSE_STEP = 2e-2
+
+
+def _is_lost_in_rounding(trial: Trial) -> bool:
+    miss, differences = trial.miss, trial.differences
+    if reference_checks.resolution(trial.inner.outputs) / differences.step * 6 > miss.error * miss.floor:
+        return True  # the step is absorbed by huge values, such as a mask of finfo.min
+    coarse = trial.against(attempt(differences.with_step, _COARSE_STEP))
+    if coarse.reference_is_finite and not reference_checks.explains(coarse.error, miss):
+        return True  # the function computes in fewer bits than its dtype has
+    if _is_staircase(trial):
+        return True
+    is_flat = not any(flat(slope).any() for slope in differences.central or ())
+    if is_flat and all_finite(trial.outputs) and reference_checks.looks_half_precision(trial.inner.outputs):
+        wide_step = trial.against(attempt(differences.with_step, 0.5))
+        if wide_step.error < 1:  # 16 bits cannot show a smaller step at all
+            return True
+    # Scaling keeps zeros, ties and singular matrices, and changes a result that is cancellation alone.
+    factor = 1 + trial.tolerance.rounding / 1000
+    outputs = attempt(trial.problem.call, [x * factor if is_inexact(x) else x for x in trial.problem.inputs])
+    if outputs is None or not all_finite(trial.outputs):
+        return False
+    still_misses = replace(trial, outputs=outputs).against(differences.central).different
+    return still_misses and reference_checks.explains(
+        compare_values(outputs, trial.outputs, trial.tolerance).error, miss
+    )
+
+
+def _is_staircase(trial: Trial) -> bool:
+    """A rounded quotient has many treads within one step where its divisor is near zero, which looks like a slope."""
+    differences = trial.differences
+    if trial.tolerance is not DOUBLE or any(flat(slope).any() for slope in trial.outputs) or not differences.central:
+        return False
+    rises = torch.cat([flat(slope).abs() for slope in differences.central]) * (2 * differences.step)
+    if rises.max() > 0.5 and (rises - rises.round()).abs().max() < 1e-6:
+        return True
+    fine = attempt(differences.with_step, differences.step / 1000)
+    return fine is not None and not any(flat(slope).any() for slope in fine)

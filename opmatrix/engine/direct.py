@@ -1,18 +1,18 @@
 """Judging a result against the same values computed another way: by a loop, the eager run, or ordinary autograd."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from opmatrix.engine import doubts, scripts
+from opmatrix.engine import reference_checks, scripts
 from opmatrix.engine.compare import SAME, SINGLE, Comparison, Tolerance, compare, compare_types, tolerance_for
-from opmatrix.engine.derivative_steps import Derivative, inexact
-from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
+from opmatrix.engine.derivative_steps import Derivative
+from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status, inconclusive, passed
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Result, Tensors
-from opmatrix.engine.steps import Vmap, spell_call
+from opmatrix.engine.steps import Vmap
+from opmatrix.internals.tensors import inexact
 from opmatrix.model.causes import Reason, Reference
 
 MAX_LOOPED_SAMPLES = 16
@@ -61,7 +61,7 @@ def _loop_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
         yield Pair(tuple(output[position] for output in result.outputs), member.outputs, member)
 
 
-def spell_loop(problem: Problem) -> list[str]:
+def loop_source(problem: Problem) -> list[str]:
     step = problem.step
     assert isinstance(step, Vmap) and problem.inner
     pairs = zip(problem.names, step.dims(len(problem.inputs)), strict=True)
@@ -70,7 +70,7 @@ def spell_loop(problem: Problem) -> list[str]:
 
 
 def _loop_ending(problem: Problem) -> list[str]:
-    return [*spell_loop(problem), "expected = tuple(map(torch.stack, zip(*loop)))", f"actual = {spell_call(problem)}"]
+    return [*loop_source(problem), "expected = tuple(map(torch.stack, zip(*loop)))", f"actual = {problem.call_source}"]
 
 
 def _eager_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
@@ -80,7 +80,7 @@ def _eager_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
 
 def _eager_ending(problem: Problem) -> list[str]:
     assert problem.inner
-    return [f"expected = {spell_call(problem.inner)}", f"actual = {spell_call(problem)}"]
+    return [f"expected = {problem.inner.call_source}", f"actual = {problem.call_source}"]
 
 
 def _primal_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
@@ -90,7 +90,7 @@ def _primal_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
 
 def _primal_ending(problem: Problem) -> list[str]:
     assert isinstance(problem.step, Derivative) and problem.inner
-    return [f"expected = {spell_call(problem.inner)}", f"actual = {problem.step.spell_both(problem)}[0]"]
+    return [f"expected = {problem.inner.call_source}", f"actual = {problem.step.source_with_value(problem)}[0]"]
 
 
 LOOP = Check(Reference.LOOP, "result", _loop_pairs, _loop_ending)
@@ -119,7 +119,7 @@ def _worst(problem: Problem, result: Result, check: Check) -> tuple[Comparison, 
 def judge_directly(problem: Problem, result: Result, check: Check, runner: Runner) -> Judgement:
     narrow, source, tolerance = _worst(problem, result, check)
     if narrow.of_types:
-        return _accuse(problem, check, narrow, tolerance)
+        return _wrong_result(problem, check, narrow, tolerance)
     if not problem.has_values:
         return passed(reason=Reason.TYPES_ONLY)
     if is_plainly_equal(narrow, runner):
@@ -133,12 +133,12 @@ def judge_directly(problem: Problem, result: Result, check: Check, runner: Runne
         settled = None  # widening the tensors does not widen a dtype among the options
     if wide and settled and settled[0].different:
         doubt = _doubt(settled[1], settled[0])
-        return inconclusive(doubt) if doubt else _accuse(wide, check, settled[0], settled[2])
+        return inconclusive(doubt) if doubt else _wrong_result(wide, check, settled[0], settled[2])
     if narrow.different:
         # The dtype picks the kernel, so a pass in double precision does not excuse a gross miss.
         doubt = _doubt(source, narrow) or (Reason.SENSITIVE if _is_noisy(problem, source, check, narrow) else None)
         if not doubt:
-            return _accuse(problem, check, narrow, tolerance)
+            return _wrong_result(problem, check, narrow, tolerance)
         if doubt is not Reason.SENSITIVE or not (settled and settled[0].same):
             return inconclusive(doubt)
     if settled[0].same if settled else narrow.same:
@@ -153,35 +153,40 @@ def _is_noisy(problem: Problem, source: Problem, check: Check, miss: Comparison)
         result = problem.at(inputs).run()
         return result.primals if check is PRIMAL and result.primals else result.outputs
 
-    return doubts.loses_precision(source, miss) or doubts.is_sensitive(problem, miss, actual)
+    return reference_checks.loses_precision(source, miss) or reference_checks.is_sensitive(problem, miss, actual)
 
 
 def _doubt(source: Problem, miss: Comparison) -> Reason | None:
     if miss.of_types:
         return None
-    if miss.error < SINGLE.miss and doubts.looks_half_precision(source.outputs):
+    if miss.error < SINGLE.miss and reference_checks.looks_half_precision(source.outputs):
         return Reason.SLIGHT
-    if any(tensor.device.type != "cpu" for tensor in source.inputs) and doubts.has_repeated_indices(source.inputs):
+    if any(tensor.device.type != "cpu" for tensor in source.inputs) and reference_checks.has_repeated_indices(
+        source.inputs
+    ):
         return Reason.REPEATED_INDICES  # parallel writes have no order
-    return doubts.arbitrary_result(source) or (Reason.SENSITIVE if doubts.is_sensitive(source, miss) else None)
+    return reference_checks.arbitrary_result(source) or (
+        Reason.SENSITIVE if reference_checks.is_sensitive(source, miss) else None
+    )
 
 
-def _accuse(problem: Problem, check: Check, comparison: Comparison, tolerance: Tolerance) -> Judgement:
+def _wrong_result(problem: Problem, check: Check, comparison: Comparison, tolerance: Tolerance) -> Judgement:
     mismatch = Mismatch(problem, check.reference, comparison, check.subject)
-    return accuse(mismatch, lambda: check.ending(problem), tolerance)
+    return wrong_result(mismatch, lambda: check.ending(problem), tolerance)
 
 
-def accuse(
+def wrong_result(
     mismatch: Mismatch,
     ending: Callable[[], Sequence[str]],
     tolerance: Tolerance,
     extra: Mapping[str, Tensor] | None = None,
 ) -> Judgement:
     """A wrong result, provided that its script shows it."""
-    wrong = Judgement(Status.WRONG, mismatch=mismatch)
     if not mismatch.problem.plain.source:
-        return wrong
+        return Judgement(Status.WRONG, failure=FailedRun.wrong(mismatch))
     script = scripts.showing_miss(
         mismatch.problem, [*ending(), *scripts.assertion(mismatch.comparison, tolerance)], extra
     )
-    return replace(wrong, script=lambda: script) if script else inconclusive(Reason.NOT_REPRODUCED, mismatch.describe())
+    if not script:
+        return inconclusive(Reason.NOT_REPRODUCED, mismatch.describe())
+    return Judgement(Status.WRONG, failure=FailedRun.wrong(mismatch, script=lambda: script))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,13 +10,13 @@ import torch
 
 from opmatrix.engine import scripts
 from opmatrix.engine.compare import compare, compare_types, identical, tolerance_for
-from opmatrix.engine.derivative_steps import Derivative
+from opmatrix.engine.derivative_steps import Derivative, Loss
 from opmatrix.engine.derivatives import judge_derivative
-from opmatrix.engine.direct import EAGER, LOOP, accuse, is_plainly_equal, judge_directly, members_of, spell_loop
-from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
+from opmatrix.engine.direct import EAGER, LOOP, is_plainly_equal, judge_directly, loop_source, members_of, wrong_result
+from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status, inconclusive, passed
 from opmatrix.engine.observe import Observation, attempt, observe
 from opmatrix.engine.problem import Problem, Result
-from opmatrix.engine.steps import Loss, Vmap, spell_call
+from opmatrix.engine.steps import Vmap
 from opmatrix.model.causes import Reason, Reference
 from opmatrix.model.messages import brief
 
@@ -40,7 +41,7 @@ class Judge:
     def __call__(self, problem: Problem, result: Result | None = None) -> Judgement:
         """`result` is that of `problem.run()`, if the caller has run it."""
         if result is not None:
-            return self._judge(problem, Observation(result, None, ()))
+            return self._judge(problem, Observation(result))
         if problem not in self._judged:
             self._judged[problem] = self._judge(problem, self._run(problem))
         return self._judged[problem]
@@ -60,19 +61,22 @@ class Judge:
     def _judge(self, problem: Problem, run: Observation) -> Judgement:
         seen = observe(lambda: self._refusal(problem, run.error) if run.error else self._compare(problem, run.value))
         judgement: Judgement = seen.value or inconclusive(Reason.NO_REFERENCE, brief(seen.error or "", 100))
-        return replace(judgement, fallbacks=run.fallbacks) if run.fallbacks else judgement
+        if not run.fallbacks:
+            return judgement
+        script = partial(scripts.showing_fallback, problem) if problem.plain.source else str
+        return replace(judgement, fallback=FailedRun.fell_back(run.fallbacks, script=script))
 
     def _refusal(self, problem: Problem, error: Exception) -> Judgement:
         assert problem.inner
-        before = [f"{spell_call(problem.inner)}  # works"]
+        before = [f"{problem.inner.call_source}  # works"]
         if isinstance(problem.step, Vmap):
             if attempt(lambda: [member.outputs for _, member in members_of(problem)]) is None:
                 return inconclusive(Reason.LOOP_FAILS)
-            before = spell_loop(problem)
+            before = loop_source(problem)
         elif problem.inner.step:
             before = []
         script = scripts.showing_error(problem, error, before) if problem.plain.source else str
-        return Judgement(Status.RAISED, error=error, script=script)
+        return Judgement(Status.RAISED, failure=FailedRun.raised(error, script=script))
 
     def _compare(self, problem: Problem, result: Result) -> Judgement:
         inner = self._inner(problem)
@@ -111,7 +115,7 @@ class Judge:
         assert problem.inner
         if not (sizes := [output.shape[0] for output in result.outputs]) or set(sizes) != {step.size}:
             types = compare_types(result.outputs, problem.templates)
-            return accuse(Mismatch(problem, Reference.LOOP, types), lambda: LOOP.ending(problem), tolerance_for())
+            return wrong_result(Mismatch(problem, Reference.LOOP, types), lambda: LOOP.ending(problem), tolerance_for())
         judgement = self._against_members(problem, step, result) or judge_directly(problem, result, LOOP, self)
         if judgement.status is not Status.PASSED:
             return judgement

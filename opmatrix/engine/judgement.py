@@ -1,19 +1,19 @@
-"""What the judge makes of one run."""
+"""The records of a run: how it failed, if it did, and what the judge makes of it."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
 
-from opmatrix.engine.compare import Comparison
-from opmatrix.engine.problem import Problem
-from opmatrix.model.causes import Reason, Reference
+from opmatrix.model.causes import Cause, Reason, Reference
+from opmatrix.model.messages import brief, classify
+from opmatrix.model.transforms import Step
 
-
-class Status(Enum):
-    PASSED = auto()
-    WRONG = auto()
-    RAISED = auto()
-    INCONCLUSIVE = auto()
+if TYPE_CHECKING:
+    from opmatrix.engine.compare import Comparison
+    from opmatrix.engine.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,53 @@ class Mismatch:
         return f"the {self.subject}{along} {verb} {self.comparison.detail} (by {self.reference})"
 
 
+@dataclass(frozen=True, eq=False)
+class FailedRun:
+    """An error, a wrong result, a crash or a use of vmap's fallback, in one run of a transform."""
+
+    cause: Cause
+    """One of `FAILURES_WORST_FIRST`."""
+    message: str
+    """For readers. Code reads the other fields."""
+    reason: Cause | None = None
+    """What lies behind an error, such as a missing batching rule."""
+    kernels: tuple[str, ...] = ()
+    """The kernel that an error names, or those that fell back."""
+    error: Exception | None = None
+    mismatch: Mismatch | None = None
+    steps: tuple[Step, ...] = ()
+    """The transform at fault, if the caller has narrowed that down."""
+    place: Any = None
+    """Where it happened, as told by the `locate` that was given to `observe`."""
+    script: Callable[[], str] = field(default=str, repr=False)
+    """Gives a script that was run and showed the failure. That is empty unless the problem has a `source`."""
+
+    @classmethod
+    def raised(cls, error: Exception, **fields: Any) -> FailedRun:
+        reason, kernel = classify(error)
+        return cls(Cause.RAISES, brief(error), reason, (kernel,) if kernel else (), error, **fields)
+
+    @classmethod
+    def wrong(cls, mismatch: Mismatch, **fields: Any) -> FailedRun:
+        return cls(Cause.WRONG_RESULT, f"{mismatch.describe()}.", mismatch=mismatch, **fields)
+
+    @classmethod
+    def fell_back(cls, kernels: Sequence[str], **fields: Any) -> FailedRun:
+        message = f"no batching rule for {', '.join(kernels)}, so vmap loops."
+        return cls(Cause.FALLBACK, message, Cause.FALLBACK, tuple(kernels), **fields)
+
+    @property
+    def kernel(self) -> str | None:
+        return self.kernels[0] if self.kernels else None
+
+
+class Status(Enum):
+    PASSED = auto()
+    WRONG = auto()
+    RAISED = auto()
+    INCONCLUSIVE = auto()
+
+
 @dataclass(frozen=True)
 class Judgement:
     status: Status
@@ -42,11 +89,14 @@ class Judgement:
     """Goes with the reason: an error's text, or the call that overrides the gradient."""
     references: tuple[Reference, ...] = ()
     """Those that the values agreed with."""
-    mismatch: Mismatch | None = None
-    error: Exception | None = None
-    fallbacks: tuple[str, ...] = ()
-    script: Callable[[], str] = field(default=str, repr=False)
-    """For a wrong result or an error of a problem that has a source: a script that was run, and showed it."""
+    failure: FailedRun | None = None
+    """The error or the wrong result."""
+    fallback: FailedRun | None = None
+    """All the kernels that fell back. A run with a fallback can still pass."""
+
+    @property
+    def mismatch(self) -> Mismatch | None:
+        return self.failure.mismatch if self.failure else None
 
 
 def passed(*references: Reference, reason: Reason | None = None, detail: str = "") -> Judgement:

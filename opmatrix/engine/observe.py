@@ -1,12 +1,14 @@
 """Running a call with no hooks or modes, and noting what it raised and which kernels fell back."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 
+from opmatrix.engine.judgement import FailedRun
 from opmatrix.internals.functorch import enable_fallback_warnings
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import brief, classify
@@ -38,9 +40,17 @@ def attempt(function: Callable[..., T], *args: Any) -> T | None:
 @dataclass(frozen=True)
 class Observation:
     value: Any
-    error: Exception | None
-    fallbacks: tuple[str, ...]
-    """The kernels that ran through vmap's per-sample fallback, in order of first use."""
+    failures: tuple[FailedRun, ...] = ()
+    """The error, if there was one, and then a fallback for each kernel and place, in order of first use."""
+
+    @property
+    def error(self) -> Exception | None:
+        return self.failures[0].error if self.failures else None
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """The kernels that ran through vmap's per-sample fallback."""
+        return tuple(dict.fromkeys(kernel for run in self.failures if run.error is None for kernel in run.kernels))
 
 
 class _Hosted:
@@ -64,15 +74,35 @@ class _Hosted:
         return 0
 
 
-def observe(call: Callable[[], Any]) -> Observation:
+def observe(
+    call: Callable[[], Any], locate: Callable[[Exception | None], Hashable] = lambda error: None
+) -> Observation:
+    """Run `call`, and return its value with what went wrong.
+
+    `locate` gives each failure its `place`. It gets the error, or for a fallback None: Python shows a warning while
+    the frame that caused it is still on the stack, so there it can look at the stack.
+    """
+    fallbacks: dict[tuple[str, Hashable], None] = {}
+
+    def on_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+        if kernel := _fallback_kernel(str(message)):
+            fallbacks[kernel, locate(None)] = None
+
     enable_fallback_warnings()
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
+        warnings.showwarning = on_warning
         run = _Hosted(call)
-    if run.error is not None and not isinstance(run.error, Exception):
-        raise run.error
+    failures = [FailedRun.fell_back([kernel], place=place) for kernel, place in fallbacks]
     if run.error is not None:
+        if not isinstance(run.error, Exception):
+            raise run.error
         raise_if_out_of_memory(run.error)
-    classified = map(classify, dict.fromkeys(str(warning.message) for warning in caught))
-    kernels = (kernel for cause, kernel in classified if cause is Cause.FALLBACK and kernel)
-    return Observation(run.value, run.error, tuple(dict.fromkeys(kernels)))
+        failures.insert(0, FailedRun.raised(run.error, place=locate(run.error)))
+    return Observation(run.value, tuple(failures))
+
+
+@lru_cache(maxsize=256)
+def _fallback_kernel(warning: str) -> str | None:
+    cause, kernel = classify(warning)
+    return kernel if cause is Cause.FALLBACK else None

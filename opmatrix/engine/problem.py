@@ -6,17 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import doubling, widen
 from opmatrix.internals.functorch import clean_compiler_state
+from opmatrix.internals.tensors import tensors_in, with_tensors
 
 Tensors = tuple[Tensor, ...]
 Function = Callable[..., Tensors]
+Wrapped = Callable[..., tuple[Tensors, Tensors | None]]
 
 
 class Result(NamedTuple):
@@ -78,6 +80,17 @@ class Problem:
     """For each tangent among the inputs, the input that it moves."""
     output_types: Tensors | None = None
 
+    @classmethod
+    def of(
+        cls, call: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], finish: Any = tensors_in, **fields: Any
+    ) -> Problem:
+        """The plain problem of a `Call` at these inputs. `finish` picks the tensors out of its result."""
+
+        def function(*tensors: Tensor) -> Tensors:
+            return tuple(finish(call(tensors)))
+
+        return cls(function, tuple(inputs), **fields)
+
     @property
     def chain(self) -> list[Problem]:
         """The plain problem first, and this one last."""
@@ -96,6 +109,11 @@ class Problem:
         """What a script calls this problem's function."""
         depth = len(self.chain) - 1
         return "fgh"[depth] if depth < 3 else f"f{depth}"
+
+    @property
+    def call_source(self) -> str:
+        """How a script calls it, such as `g(x0, t1)`."""
+        return f"{self.entry}({', '.join(self.names)})"
 
     @cached_property
     def outputs(self) -> Tensors:
@@ -187,3 +205,51 @@ def merged(inputs: Sequence[Tensor], indices: Sequence[int], values: Sequence[Te
 def template(shape: Sequence[int], like: Tensor) -> Tensor:
     """A tensor that stands for a shape and a dtype, and takes no memory."""
     return torch.empty((), dtype=like.dtype, device=like.device).expand(tuple(shape))
+
+
+T = TypeVar("T")
+_WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex32: torch.complex128,
+    torch.complex64: torch.complex128,
+}
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
+
+
+def doubling(function: Callable[..., T]) -> Callable[..., T]:
+    def in_double(*inputs: Tensor) -> T:
+        with _Doubling():
+            return function(*inputs)
+
+    return in_double
+
+
+class _Doubling(TorchFunctionMode):
+    """Widens what the arguments cannot: captured tensors, new tensors and explicit casts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+            func = Tensor.double
+        keywords = {name: self._widen(value) for name, value in kwargs.items()} if kwargs else {}
+        result = func(*map(self._widen, args), **keywords)
+        return widen(result) if isinstance(result, Tensor) else result
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.dtype not in _WIDER:
+                return value
+            if id(value) not in self._copies:  # one copy, so that writes to it last
+                self._copies[id(value)] = (value, widen(value))
+            return self._copies[id(value)][1]
+        if isinstance(value, torch.dtype):
+            return _WIDER.get(value, value)
+        return with_tensors(value, self._widen) if isinstance(value, list | tuple) else value

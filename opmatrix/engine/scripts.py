@@ -7,17 +7,122 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum, IntEnum
 from types import ModuleType
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from opmatrix.engine.compare import Comparison, Tolerance
+from opmatrix.engine.compare import DOUBLE, Comparison, Tolerance, tolerance_for
+from opmatrix.engine.naming import api_name, dtype_name
 from opmatrix.engine.problem import Problem
-from opmatrix.engine.spelling import Fidelity, spell_tensor
-from opmatrix.engine.steps import spell_call
 from opmatrix.internals.functorch import FALLBACK_SWITCH, clean_compiler_state, enable_fallback
+from opmatrix.internals.tensors import is_inexact
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import classify
+
+TensorWriter = Callable[[torch.Tensor], str]
+CONSTRUCTOR = "_opmatrix_constructor"
+"""The attribute in which a module keeps its constructor's arguments."""
+_SHORT_LITERAL = 16
+
+
+class Fidelity(IntEnum):
+    """How closely a script's tensors follow the sample's. The shortest that still shows the failure is kept."""
+
+    RANDOM = 0
+    RANDOM_FLOATS = 1
+    EXACT = 2
+
+
+def arguments_source(args: Any, kwargs: dict[str, Any], tensor: TensorWriter) -> str:
+    return ", ".join(
+        [*(to_source(each, tensor) for each in args), *(f"{k}={to_source(v, tensor)}" for k, v in kwargs.items())]
+    )
+
+
+def tuple_source(items: list[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def to_source(value: Any, tensor: TensorWriter) -> str:
+    if isinstance(value, torch.Tensor):
+        return tensor(value)
+    if isinstance(value, list):
+        return f"[{', '.join(to_source(each, tensor) for each in value)}]"
+    if isinstance(value, tuple):
+        return tuple_source([to_source(each, tensor) for each in value])
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {to_source(each, tensor)}" for key, each in value.items()) + "}"
+    if isinstance(value, torch.nn.Module):
+        args, kwargs = getattr(value, CONSTRUCTOR, ((), {}))
+        return f"torch.nn.{type(value).__name__}({arguments_source(args, kwargs, tensor)})"
+    if isinstance(value, torch.device):
+        return repr(str(value))
+    if isinstance(value, torch.Generator):
+        return "torch.Generator()"
+    if isinstance(value, Enum):
+        return f"{type(value).__module__}.{type(value).__name__}.{value.name}"
+    if type(value).__module__ == "numpy":
+        return to_source(value.tolist(), tensor)
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if callable(value):
+        return api_name(value) or getattr(value, "__name__", type(value).__name__)
+    if hasattr(value, "__dataclass_fields__"):
+        fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
+        return f"{type(value).__module__}.{type(value).__name__}({arguments_source((), fields, tensor)})"
+    text = repr(value)
+    return type(value).__name__ if " at 0x" in text else text
+
+
+def tensor_type(tensor: torch.Tensor) -> str:
+    """Such as `float32[3, 4]`."""
+    layout = "" if tensor.layout == torch.strided else f"{str(tensor.layout).removeprefix('torch.')} "
+    return f"{layout}{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def tensor_source(tensor: torch.Tensor, fidelity: Fidelity = Fidelity.EXACT) -> str:
+    if tensor.layout != torch.strided:
+        return f"{tensor_source(tensor.to_dense(), fidelity)}.{_conversion_to(tensor)}"
+    if tensor.is_conj():
+        return f"{tensor_source(tensor.conj(), fidelity)}.conj()"
+    shape = tuple(tensor.shape)
+    options = "" if tensor.dtype == torch.float32 else f", dtype={tensor.dtype}"
+    options += "" if tensor.device.type == "cpu" else f", device='{tensor.device}'"
+    if not tensor.numel():
+        return f"torch.zeros({shape}{options})"
+    if is_inexact(tensor) and fidelity <= Fidelity.RANDOM_FLOATS:
+        values = f"torch.rand({shape}{options})"
+    elif fidelity is Fidelity.RANDOM and tensor.numel() > _SHORT_LITERAL:
+        values = f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape}{options})"
+    else:
+        digits = 17 if tolerance_for(tensor) is DOUBLE else 9  # enough to give back every bit
+        values = f"torch.tensor({_numbers(tensor.cpu().tolist(), digits)}{options})"
+    strides, offset = tensor.stride(), tensor.storage_offset()
+    if fidelity is Fidelity.RANDOM or 0 in strides or (tensor.is_contiguous() and not offset):
+        return values
+    length = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return f"torch.zeros({length}{options}).as_strided({shape}, {strides}, {offset}).copy_({values})"
+
+
+def _conversion_to(tensor: torch.Tensor) -> str:
+    if tensor.is_mkldnn:
+        return "to_mkldnn()"
+    if tensor.layout not in (torch.sparse_bsr, torch.sparse_bsc):
+        return f"to_sparse(layout={tensor.layout})"
+    start = tensor.dim() - tensor.dense_dim() - 1  # past the batch dimensions and the one that counts blocks
+    return f"to_sparse(layout={tensor.layout}, blocksize={tuple(tensor.values().shape[start : start + 2])})"
+
+
+def _numbers(values: Any, digits: int) -> str:
+    if isinstance(values, list):
+        return f"[{', '.join(_numbers(each, digits) for each in values)}]"
+    if isinstance(values, complex):
+        return f"complex({_numbers(values.real, digits)}, {_numbers(values.imag, digits)})"
+    return to_source(float(f"{values:.{digits}g}") if isinstance(values, float) else values, tensor_type)
+
 
 _FILE = "<reproduction>"
 _MODULE_NUMBERS = itertools.count()
@@ -46,7 +151,7 @@ def write_script(
         lines = [
             *lines,
             "",
-            f"def {spell_call(level)}:",
+            f"def {level.call_source}:",
             *(f"    {line}".rstrip() for line in level.step.source(level)),
         ]
     tensors = {**dict(zip(problem.names, problem.inputs, strict=True)), **(extra or {})}
@@ -61,7 +166,7 @@ def write_script(
         header.append(f"from torch.func import {', '.join(used)}")
     helpers = [line for name, body in _HELPERS.items() if uses(name) for line in (f"def {name}(t):", f"    {body}", "")]
     helpers += [*_DOT, ""] if uses("dot") else []
-    inputs = [f"{name} = {spell_tensor(tensor, fidelity)}" for name, tensor in tensors.items()]
+    inputs = [f"{name} = {tensor_source(tensor, fidelity)}" for name, tensor in tensors.items()]
     body = "\n".join([*helpers, *lines, "", *inputs, *ending])
     seed = ["torch.manual_seed(0)", ""] if "rand" in body or "module" in body else []
     return "\n".join([*header, "", *seed, body, ""])
@@ -84,7 +189,7 @@ def showing_miss(problem: Problem, ending: Sequence[str], extra: Mapping[str, Te
 
 
 def plain_ending(problem: Problem, before: Sequence[str] = ()) -> list[str]:
-    return [*before, spell_call(problem)]
+    return [*before, problem.call_source]
 
 
 def showing_error(problem: Problem, error: Exception, before: Sequence[str] = ()) -> Callable[[], str]:

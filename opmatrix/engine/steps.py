@@ -1,38 +1,18 @@
-"""The steps that do not differentiate: batching, compiling, exporting, and reducing to a loss."""
+"""The steps that batch, compile and export, and `compose`, which applies a whole transform to a problem."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opmatrix.engine.derivative_steps import Derivative, Grad, Jacfwd, Jacobian, Jacrev, Jvp, Loss, Vjp
 from opmatrix.engine.directions import directions, tangents_at
-from opmatrix.engine.precision import is_inexact
-from opmatrix.engine.problem import BoundStep, Function, Problem, Tensors, template
-from opmatrix.engine.spelling import spell_tuple
-
-Wrapped = Callable[..., tuple[Tensors, Tensors | None]]
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def default_loss(outputs: Sequence[Tensor]) -> Tensor:
-    terms = [_weighted_squares(as_real(tensor)) for tensor in outputs if is_inexact(tensor)]
-    return sum(terms[1:], terms[0])
-
-
-def _weighted_squares(tensor: Tensor) -> Tensor:
-    # Without weights, the result would be constant after a softmax or a normalisation, and its gradient mere noise.
-    flat = tensor.reshape(-1).to(torch.promote_types(tensor.dtype, torch.float32))
-    weights = torch.linspace(0.5, 1.5, flat.shape[0], dtype=flat.dtype, device=flat.device)
-    return (weights * (flat * flat + flat)).sum()
-
-
-def spell_call(problem: Problem) -> str:
-    return f"{problem.entry}({', '.join(problem.names)})"
+from opmatrix.engine.problem import BoundStep, Function, Problem, Tensors, Wrapped, template
+from opmatrix.engine.scripts import tuple_source
+from opmatrix.model.transforms import BATCHING_STEPS, Level, Step, Transform
+from opmatrix.system.errors import OpmatrixError
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,33 +79,6 @@ class Vmap(BoundStep):
         return [f"return vmap({problem.inner.entry}, {options})({', '.join(problem.names)})"]
 
 
-class Loss(BoundStep):
-    """Reduces the outputs to one number, unless they are one already."""
-
-    def apply(self, inner: Problem) -> Problem:
-        outputs = [output for output in inner.templates if is_inexact(output)]
-        if len(inner.templates) == len(outputs) == 1 and outputs[0].dim() == 0 and not outputs[0].is_complex():
-            return inner
-        return inner.transformed(self, [default_loss([template((), output) for output in outputs])])
-
-    def wrap(self, inner: Problem) -> Wrapped:
-        function = inner.function
-
-        def reduced(*inputs: Tensor) -> tuple[Tensors, None]:
-            return (default_loss(function(*inputs)),), None
-
-        return reduced
-
-    def source(self, problem: Problem) -> list[str]:
-        assert problem.inner
-        return [
-            f"ys = [real(y).reshape(-1) for y in {spell_call(problem.inner)}]",
-            "ys = [y.to(torch.promote_types(y.dtype, torch.float32)) for y in ys]",
-            "weights = [torch.linspace(0.5, 1.5, len(y), dtype=y.dtype, device=y.device) for y in ys]",
-            "return (sum((w * (y * y + y)).sum() for w, y in zip(weights, ys)),)",
-        ]
-
-
 @dataclass(frozen=True, eq=False)
 class Compile(BoundStep):
     backend: str = ""
@@ -179,6 +132,66 @@ class Export(BoundStep):
             "    def forward(self, *inputs):",
             f"        return {problem.inner.entry}(*inputs)",
             "",
-            f"inputs = {spell_tuple(list(problem.names))}",
+            f"inputs = {tuple_source(list(problem.names))}",
             "return tuple(torch.export.export(Module(), inputs, strict=False).module()(*inputs))",
         ]
+
+
+_DERIVATIVES: dict[Step, type[Derivative]] = {Step.VJP: Vjp, Step.GRAD: Grad, Step.JVP: Jvp}
+
+
+def bind(level: Level) -> BoundStep:
+    """The engine's step for any level that needs no batch."""
+    if level.step is Step.JACFWD:
+        # The columns of a Jacobian belong to one function only when they share their random numbers.
+        return Jacfwd(level.wrt, "error" if level.randomness == "error" else "same")
+    if level.step is Step.JACREV:
+        return Jacrev(level.wrt, level.chunk_size)
+    if level.step is Step.COMPILE:
+        return Compile(level.backend)
+    if level.step in (Step.LOSS, Step.EXPORT):
+        return Loss() if level.step is Step.LOSS else Export()
+    return _DERIVATIVES[level.step](level.wrt)
+
+
+def sample_of(tensors: Sequence[Tensor], levels: Sequence[Level], index: int = 0) -> list[Tensor]:
+    """What the function sees of these tensors inside the batching levels, at `index` in each batch."""
+    for level in levels:
+        if level.step in BATCHING_STEPS:
+            pairs = zip(tensors, level.in_dims, strict=True)
+            tensors = [x if dim is None else x.select(dim, index % x.shape[dim]) for x, dim in pairs]
+    return list(tensors)
+
+
+def compose(transform: Transform, plain: Problem, tensors: Sequence[Tensor] = (), max_jacobian: int = 0) -> Problem:
+    """Apply a transform. `tensors` hold the whole batches, and `plain` is at `sample_of(tensors, transform.levels)`.
+
+    Raises OpmatrixError as soon as a level would build more than `max_jacobian` entries, unless that is 0.
+    """
+    problem = plain
+    for depth, level in reversed(list(enumerate(transform.levels))):
+        if level.step in BATCHING_STEPS:
+            whole = sample_of(tensors, transform.levels[:depth])
+            batch = {index: (whole[index], dim) for index, dim in enumerate(level.in_dims) if dim is not None}
+            step = Vmap.with_vectors(problem, batch, randomness=level.randomness, chunk_size=level.chunk_size)
+            problem = step.apply(problem)
+        else:
+            problem = bind(level).apply(problem)
+        if max_jacobian and (entries := jacobian_entries(problem)) > max_jacobian:
+            raise OpmatrixError(
+                f"{transform.name} builds a matrix of {entries:,} entries, above the limit of {max_jacobian:,}. Check "
+                "a smaller model, differentiate fewer tensors with --wrt, check grad, jvp and hvp instead, or raise "
+                "the limit with --max-jacobian (max_jacobian= in Python)."
+            )
+    return problem
+
+
+def jacobian_entries(problem: Problem) -> int:
+    """The size of the largest Jacobian or basis that a run builds, over all its batches; 0 if it builds none."""
+    largest = 0
+    for level in problem.chain:
+        if isinstance(level.step, Vmap):
+            largest *= level.step.size
+        elif isinstance(level.step, Jacobian) and level.inner:
+            largest = max(largest, level.step.entries(level.inner))
+    return largest

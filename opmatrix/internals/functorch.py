@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import torch
+
 from opmatrix.internals.lookup import require
 
 FALLBACK_SWITCH = "torch._C._functorch._set_vmap_fallback_enabled"
@@ -33,8 +35,6 @@ def clean_compiler_state(enabled: bool = True) -> Iterator[None]:
     if not enabled:
         yield
         return
-    import torch
-
     feature = "compile as a transform"
     depth = require("torch._C._functorch.get_dynamic_layer_stack_depth", feature)()
     forward_ad, eager = torch.autograd.forward_ad, require("torch._functorch.eager_transforms", feature)
@@ -82,3 +82,8 @@ def _release_guards(error: BaseException) -> None:
                 with contextlib.suppress(RuntimeError):  # A frame that is still running.
                     frame.clear()
     gc.collect()
+
+
+def set_deterministic(mode: bool, *, warn_only: bool) -> None:
+    """The public switch imports the compiler, which takes seconds."""
+    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)

@@ -1,6 +1,108 @@
-"""What tensors and autograd keep to themselves."""
+"""Finding and replacing the tensors in nested values, and asking a tensor what it is.
+
+torch's pytrees will not do for the search, since models also take dataclasses, tokenizers' batches and plain objects
+with tensors inside.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from types import ModuleType
+from typing import Any
 
 import torch
+
+from opmatrix.system.errors import OpmatrixError
+
+MAX_DEPTH = 64
+_ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+
+Path = tuple[Any, ...]
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """The fields of an object that holds data. Code, such as a module or a function, has none."""
+    if callable(value) or isinstance(value, ModuleType | Enum):
+        return {}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return getattr(value, "__dict__", {})
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, slice):
+        return dict(enumerate((value.start, value.stop, value.step)))
+    return attributes(value)
+
+
+def named_tensors(value: Any) -> list[tuple[Path, torch.Tensor]]:
+    found: list[tuple[Path, torch.Tensor]] = []
+    _collect(value, (), set(), found)
+    return found
+
+
+def _collect(value: Any, path: Path, above: set[int], found: list[tuple[Path, torch.Tensor]]) -> None:
+    if isinstance(value, torch.Tensor):
+        found.append((path, value))
+    elif type(value) not in _ATOMS and id(value) not in above:
+        if len(path) > MAX_DEPTH:
+            raise OpmatrixError(f"arguments or outputs are nested more than {MAX_DEPTH} deep. Flatten them.")
+        above.add(id(value))
+        is_mapping = not isinstance(value, (tuple, list)) and isinstance(value, Mapping)
+        for key, child in (value if is_mapping else _children(value)).items():
+            if type(child) not in _ATOMS:
+                _collect(child, (*path, key), above, found)
+        above.remove(id(value))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Every occurrence of a tensor, in order."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    # torch.compile cannot trace the general search, and a graph break would run a whole transform eagerly.
+    if torch.compiler.is_dynamo_compiling() and (value is None or isinstance(value, (tuple, list, dict))):
+        parts = value.values() if isinstance(value, dict) else value or ()
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [tensor for _, tensor in named_tensors(value)]
+
+
+def distinct_tensors(value: Any) -> list[torch.Tensor]:
+    return list({id(tensor): tensor for tensor in tensors_in(value)}.values())
+
+
+def with_tensors(value: Any, replace: Callable[[torch.Tensor], Any], above: tuple[int, ...] = ()) -> Any:
+    """A copy with each tensor replaced. Parts that hold no tensor are shared with the original."""
+    if isinstance(value, torch.Tensor):
+        return replace(value)
+    if type(value) in _ATOMS or id(value) in above:
+        return value
+    old = _children(value)
+    new = {key: with_tensors(child, replace, (*above, id(value))) for key, child in old.items()}
+    changed = {key: child for key, child in new.items() if child is not old[key]}
+    if not changed:
+        return value
+    if isinstance(value, slice):
+        return slice(*new.values())
+    if isinstance(value, tuple):
+        return type(value)(*new.values()) if hasattr(value, "_fields") else type(value)(tuple(new.values()))
+    twin = copy.copy(value)
+    for key, child in changed.items():
+        if isinstance(value, list | dict):
+            twin[key] = child
+        else:
+            object.__setattr__(twin, key, child)  # a frozen dataclass too
+    return twin
+
+
+def substituted(value: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Any:
+    """`value` with `new` for `old`. A tensor that occurs twice stays one tensor, which attention layers test for."""
+    by_id = {id(before): after for before, after in zip(old, new, strict=True)}
+    return with_tensors(value, lambda tensor: by_id.get(id(tensor), tensor))
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -8,13 +110,17 @@ def write_count(tensor: torch.Tensor) -> int:
     return int(getattr(tensor, "_version", 0))
 
 
-def set_deterministic(mode: bool, *, warn_only: bool) -> None:
-    """The public switch imports the compiler, which takes seconds."""
-    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
-
-
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor inside the wrappers of function transforms."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    """Whether it is floating-point or complex, and so can have a derivative."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def inexact(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    return tuple([tensor for tensor in tensors if is_inexact(tensor)])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import cache
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.text import printable
@@ -33,20 +33,39 @@ REVERSE_STEPS = frozenset({Step.VJP, Step.GRAD, Step.JACREV})
 FORWARD_STEPS = frozenset({Step.JVP, Step.JACFWD})
 
 
+RANDOMNESS = ("error", "different", "same")
+"""The values of vmap's `randomness`, strictest first."""
+
+
+class Level(NamedTuple):
+    """One step of a transform, with its options. They count the flat tensors of the call that is transformed."""
+
+    step: Step
+    in_dims: tuple[int | None, ...] = ()
+    """For a batching step, each tensor's batch dimension once the outer levels' dimensions are taken off."""
+    wrt: tuple[int, ...] | None = None
+    """For a derivative, the tensors to differentiate by. The default is the problem's own."""
+    randomness: str = "error"
+    chunk_size: int | None = None
+    backend: str = ""
+    """For `compile`. Empty for torch's default."""
+
+
 class Transform(NamedTuple):
     name: str
     """As it was asked for, in lower case and without spaces."""
-    meaning: str
+    levels: tuple[Level, ...]
+    """Outermost first."""
+    meaning: str = ""
     test: str = ""
     """PyTorch's test. A transform without one is measured only, and shown on request."""
     test_classes: tuple[str, ...] = _OPS_CLASSES
-    differentiates: bool = True
     needs_forward_ad: bool = False
     """Whether PyTorch's test asks for `supports_forward_ad`."""
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        return _steps(self.runner)
+        return tuple(level.step for level in self.levels)
 
     @property
     def column(self) -> str:
@@ -65,7 +84,11 @@ class Transform(NamedTuple):
     @property
     def batched(self) -> bool:
         """Whether it maps over a batch of inputs or of models. The vmap inside a Jacobian does not count."""
-        return not BATCHING_STEPS.isdisjoint(self.steps)
+        return bool(self.batching)
+
+    @property
+    def batching(self) -> tuple[Level, ...]:
+        return tuple(level for level in self.levels if level.step in BATCHING_STEPS)
 
     @property
     def reverse(self) -> bool:
@@ -75,36 +98,30 @@ class Transform(NamedTuple):
     def forward(self) -> bool:
         return not FORWARD_STEPS.isdisjoint(self.steps)
 
+    @property
+    def differentiates(self) -> bool:
+        return self.reverse or self.forward
 
-TRANSFORMS = {
-    transform.name: transform
-    for transform in (
-        Transform("vjp", "reverse mode", "test_vjp"),
-        Transform("vmap", "batching, by any means", "test_vmap_exhaustive", _VMAP_CLASSES, differentiates=False),
-        Transform(
-            "fast_vmap",
-            "batching without the per-sample fallback",
-            "test_op_has_batch_rule",
-            _VMAP_CLASSES,
-            differentiates=False,
-        ),
-        Transform("vmapvjp", "per-sample gradients, jacrev", "test_vmapvjp"),
-        Transform("fast_vmapvjp", "vmapvjp without the fallback", "test_vmapvjp_has_batch_rule"),
-        Transform("jvp", "forward mode", "test_jvp", needs_forward_ad=True),
-        Transform("vmapjvp", "jacfwd", "test_vmapjvpall", needs_forward_ad=True),
-        Transform(
-            "fast_vmapjvp", "vmapjvp without the fallback", "test_vmapjvpall_has_batch_rule", needs_forward_ad=True
-        ),
-        Transform("jvpvjp", "Hessian-vector products", "test_jvpvjp"),
-        Transform("vjpvjp", "reverse mode, twice"),
-        Transform("vjpvmap", "reverse mode through a batched call"),
-        Transform("jvpjvp", "forward mode, twice"),
-        Transform("vmapvmap", "batching, twice", differentiates=False),
-        Transform("vjpjvp", "reverse mode over forward mode"),
-    )
-}
-"""The columns that `all` stands for."""
-DEFAULT_TRANSFORMS = tuple(name for name, transform in TRANSFORMS.items() if transform.test)
+    @property
+    def of_loss(self) -> bool:
+        """Whether the innermost derivative is that of a loss."""
+        derivatives = [step for step in self.steps if step not in (*BATCHING_STEPS, Step.COMPILE)]
+        return derivatives[-1:] in ([Step.GRAD], [Step.LOSS])
+
+    def eager(self) -> "Transform":
+        """The same without `compile`. It keeps its name."""
+        return self._replace(levels=tuple(level for level in self.levels if level.step is not Step.COMPILE))
+
+    def with_options(self, **options: Any) -> "Transform":
+        """Set fields of `Level`, such as `randomness`, at every level. A step ignores those that it does not take."""
+        return self._replace(levels=tuple(level._replace(**options) for level in self.levels))
+
+    def with_in_dims(self, in_dims: Sequence[Sequence[int | None]]) -> "Transform":
+        """`in_dims` has an entry for each batching level, outermost first."""
+        remaining = map(tuple, in_dims)
+        levels = [one._replace(in_dims=next(remaining)) if one.step in BATCHING_STEPS else one for one in self.levels]
+        return self._replace(levels=tuple(levels))
+
 
 _OTHER_NAMES = {
     "grad": ((Step.GRAD,), "the gradient of a loss"),
@@ -117,6 +134,44 @@ _OTHER_NAMES = {
     "compile": ((Step.COMPILE,), "torch.compile"),
     "export": ((Step.EXPORT,), "torch.export"),
 }
+
+
+@cache
+def _levels(name: str) -> tuple[Level, ...]:
+    steps: list[Step] = []
+    for word in re.findall(r"\w+", name):
+        steps += _OTHER_NAMES[word][0] if word in _OTHER_NAMES else map(Step, re.findall("vmap|vjp|jvp", word))
+    return tuple(map(Level, steps))
+
+
+def _listed(name: str, *fields: Any, **more: Any) -> Transform:
+    return Transform(name, _levels(name), *fields, **more)
+
+
+TRANSFORMS = {
+    transform.name: transform
+    for transform in (
+        _listed("vjp", "reverse mode", "test_vjp"),
+        _listed("vmap", "batching, by any means", "test_vmap_exhaustive", _VMAP_CLASSES),
+        _listed("fast_vmap", "batching without the per-sample fallback", "test_op_has_batch_rule", _VMAP_CLASSES),
+        _listed("vmapvjp", "per-sample gradients, jacrev", "test_vmapvjp"),
+        _listed("fast_vmapvjp", "vmapvjp without the fallback", "test_vmapvjp_has_batch_rule"),
+        _listed("jvp", "forward mode", "test_jvp", needs_forward_ad=True),
+        _listed("vmapjvp", "jacfwd", "test_vmapjvpall", needs_forward_ad=True),
+        _listed(
+            "fast_vmapjvp", "vmapjvp without the fallback", "test_vmapjvpall_has_batch_rule", needs_forward_ad=True
+        ),
+        _listed("jvpvjp", "Hessian-vector products", "test_jvpvjp"),
+        _listed("vjpvjp", "reverse mode, twice"),
+        _listed("vjpvmap", "reverse mode through a batched call"),
+        _listed("jvpjvp", "forward mode, twice"),
+        _listed("vmapvmap", "batching, twice"),
+        _listed("vjpjvp", "reverse mode over forward mode"),
+    )
+}
+"""The columns that `all` stands for."""
+DEFAULT_TRANSFORMS = tuple(name for name, transform in TRANSFORMS.items() if transform.test)
+
 NAMES = (*TRANSFORMS, *_OTHER_NAMES)
 """Every name that an expression can hold."""
 _IN_A_COLUMN = {Step.GRAD: "vjp", Step.JACREV: "vmapvjp", Step.JACFWD: "vmapjvp", Step.LOSS: ""}
@@ -127,22 +182,10 @@ def composition(names: Sequence[str]) -> str:
     return "(".join(names) + ")" * (len(names) - 1)
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"\w+", name)
-
-
-@cache
-def _steps(name: str) -> tuple[Step, ...]:
-    steps: list[Step] = []
-    for word in _words(name):
-        steps += _OTHER_NAMES[word][0] if word in _OTHER_NAMES else map(Step, re.findall("vmap|vjp|jvp", word))
-    return tuple(steps)
-
-
 @cache
 def _column(name: str) -> str:
-    plain = name.replace("fast_", "")
-    joined = "fast_" * (plain != name) + "".join(_IN_A_COLUMN.get(step, step.value) for step in _steps(plain))
+    prefix = "fast_" if "fast_" in name else ""
+    joined = prefix + "".join(_IN_A_COLUMN.get(level.step, level.step.value) for level in _levels(name))
     return joined if joined in TRANSFORMS else name
 
 
@@ -152,10 +195,9 @@ def transform_named(name: str) -> Transform:
     words = _parse(name)
     spelling = composition(words)
     meaning = _OTHER_NAMES[spelling][1] if spelling in _OTHER_NAMES else " of ".join(words)
-    if column := TRANSFORMS.get(_column(spelling)):
-        return column if column.name == spelling else column._replace(name=spelling, meaning=meaning)
-    transform = Transform(spelling, meaning)
-    return transform._replace(differentiates=transform.reverse or transform.forward)
+    if column := TRANSFORMS.get(_column(spelling)):  # it shares that column's test
+        return TRANSFORMS.get(spelling) or column._replace(name=spelling, levels=_levels(spelling), meaning=meaning)
+    return _listed(spelling, meaning)
 
 
 def _parse(text: str) -> list[str]:

@@ -2,30 +2,34 @@
 
 import torch
 
-from opmatrix.engine import doubts, scripts
+from opmatrix.engine import reference_checks, scripts
 from opmatrix.engine.compare import compare, compare_values, flat, tolerance_for
-from opmatrix.engine.direct import accuse
-from opmatrix.engine.judgement import Mismatch
+from opmatrix.engine.direct import wrong_result
+from opmatrix.engine.judgement import FailedRun, Mismatch
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Tensors
-from opmatrix.engine.spelling import spell_tuple
-from opmatrix.engine.steps import spell_call
+from opmatrix.engine.scripts import tuple_source
 from opmatrix.model.causes import Cause, Reason, Reference
 from opmatrix.model.messages import brief
-from opmatrix.probe.outcome import SampleOutcome, failed, faults_of, inconclusive, raised
+from opmatrix.probe.outcome import SampleOutcome, failed, faults_of, in_context, inconclusive
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.samples import Sample
 
 
 def plain_call_failed(sample: Sample, error: Exception, device: str) -> SampleOutcome:
-    fault = raised(error, scripts.showing_error(PreparedSample(sample).problem, error), (), device)
+    script = scripts.showing_error(PreparedSample(sample).problem, error)
+    fault = in_context(FailedRun.raised(error, script=script), (), device)
     return failed(fault) if fault.cause is Cause.MISSING_KERNEL else inconclusive(Reason.PLAIN_FAILS, brief(error, 100))
 
 
 def against_cpu(prepared: PreparedSample, device: str) -> SampleOutcome | None:
     """A transform that is faithful to a wrong kernel is still wrong."""
     problem = prepared.problem
-    if torch.device(device).type == "cpu" or not problem.has_values or doubts.has_repeated_indices(problem.inputs):
+    if (
+        torch.device(device).type == "cpu"
+        or not problem.has_values
+        or reference_checks.has_repeated_indices(problem.inputs)
+    ):
         return None
     on_cpu = problem.at([tensor.cpu() for tensor in problem.inputs])
     expected = attempt(lambda: on_cpu.outputs)
@@ -39,14 +43,18 @@ def against_cpu(prepared: PreparedSample, device: str) -> SampleOutcome | None:
         and not compare_values(_magnitudes(problem.outputs), _magnitudes(expected), tolerance).different
     ):
         return None
-    if doubts.arbitrary_result(on_cpu) or doubts.is_sensitive(on_cpu, miss) or doubts.loses_precision(on_cpu, miss):
+    if (
+        reference_checks.arbitrary_result(on_cpu)
+        or reference_checks.is_sensitive(on_cpu, miss)
+        or reference_checks.loses_precision(on_cpu, miss)
+    ):
         return None
     ending = [
-        f"actual = [t.cpu() for t in {spell_call(problem)}]",
-        f"expected = [t.cpu() for t in f(*(x.cpu() for x in {spell_tuple(list(problem.names))}))]",
+        f"actual = [t.cpu() for t in {problem.call_source}]",
+        f"expected = [t.cpu() for t in f(*(x.cpu() for x in {tuple_source(list(problem.names))}))]",
     ]
-    judgement = accuse(Mismatch(problem, Reference.CPU, miss, "plain result"), lambda: ending, tolerance)
-    faults = faults_of(judgement, problem, (), device, "")
+    judgement = wrong_result(Mismatch(problem, Reference.CPU, miss, "plain result"), lambda: ending, tolerance)
+    faults = faults_of(judgement, (), device)
     return failed(faults[0]) if faults else inconclusive(Reason.NOT_REPRODUCED, judgement.detail)
 
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from opmatrix.engine.directions import is_hermitian, structures_of
-from opmatrix.engine.precision import is_inexact
-from opmatrix.probe.calls import ChangedCall
+from opmatrix.internals.tensors import is_inexact
 from opmatrix.probe.samples import Sample
 
 Edge = tuple[str, Callable[[], Sample | None]]
@@ -163,7 +162,7 @@ def _complex(sample: Sample, indices: list[int]) -> Sample:
 
 def _ignores_dtypes(sample: Sample) -> bool:
     """A dtype among the options casts the input, and a call on scalars may return before it looks at their dtype."""
-    return "dtype" in getattr(sample.call, "kwargs", ()) or all(tensor.numel() == 1 for tensor in sample.first)
+    return "dtype" in sample.call.kwargs or all(tensor.numel() == 1 for tensor in sample.first)
 
 
 def _other_precision(tensor: Tensor) -> Tensor:
@@ -179,7 +178,7 @@ def dtype_edges(sample: Sample) -> Iterator[Edge]:
     floats, everything = _floats(sample), _all_floats(sample)
     if not floats or _ignores_dtypes(sample):
         return
-    autocast = ChangedCall(sample.call, {}, sample.first[0].device.type)
+    autocast = replace(sample.call, autocast=((sample.first[0].device.type, torch.bfloat16),))
     yield "complex", partial(_complex, sample, everything)
     yield "autocast", partial(replace, sample, call=autocast, has_values=False)
     for index in floats if len(everything) > 1 else ():
@@ -194,7 +193,7 @@ def dtype_edges(sample: Sample) -> Iterator[Edge]:
 
 
 def _changed(sample: Sample, changes: dict[int, str]) -> Sample:
-    return replace(sample, call=ChangedCall(sample.call, changes))
+    return replace(sample, call=replace(sample.call, changes=changes))
 
 
 def _conjugated(sample: Sample, indices: list[int]) -> Sample:

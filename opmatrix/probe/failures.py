@@ -10,17 +10,16 @@ from msgspec.structs import replace as replace_fields
 from torch import Tensor
 
 from opmatrix.engine.directions import structures_of
-from opmatrix.engine.nested import tensors_in
+from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import is_inexact
-from opmatrix.internals.kernels import KernelCall, record_kernels
+from opmatrix.internals.tensors import is_inexact, tensors_in
+from opmatrix.internals.tracing import KernelCall, record_kernels
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.messages import brief
 from opmatrix.model.records import Failure
 from opmatrix.model.transforms import BATCHING_STEPS
 from opmatrix.model.triggers import TRIGGERS, Family
-from opmatrix.probe.calls import FunctionCall
-from opmatrix.probe.outcome import Fault
+from opmatrix.probe.calls import SampleCall
 from opmatrix.probe.sample_run import SampleRun, column_of
 from opmatrix.probe.samples import Sample, paired_with_itself
 from opmatrix.probe.validity import is_well_formed
@@ -30,7 +29,7 @@ from opmatrix.probe.ways import Steps
 _CALL_WIDTH = 300
 _MOST_KERNELS_TRIED = 12
 _POLYFILL_HEADER = "import opmatrix\nimport torch\n"
-Found = tuple[SampleRun, Fault]
+Found = tuple[SampleRun, FailedRun]
 
 
 def size_of(sample: Sample) -> tuple[bool, int, int]:
@@ -43,7 +42,7 @@ class Failures:
     """Writes down the faults of one row. A fault that several columns share is written once."""
 
     def __init__(self) -> None:
-        self._written: dict[int, tuple[Fault, Failure]] = {}
+        self._written: dict[int, tuple[FailedRun, Failure]] = {}
 
     def simplest(self, found: Sequence[Found], steps: Steps, trigger: str = "") -> Failure:
         """The simplest call that shows the worst cause, and whose script shows it too."""
@@ -75,13 +74,13 @@ class Failures:
             sorted((one for one in issues if one.repro), key=lambda one: FAILURES_WORST_FIRST.index(one.cause))
         )
 
-    def _failure(self, run: SampleRun, fault: Fault, trigger: str) -> Failure:
+    def _failure(self, run: SampleRun, fault: FailedRun, trigger: str) -> Failure:
         if id(fault) not in self._written:
             self._written[id(fault)] = (fault, _write(run, fault, trigger))
         return self._written[id(fault)][1]
 
 
-def _write(run: SampleRun, fault: Fault, trigger: str) -> Failure:
+def _write(run: SampleRun, fault: FailedRun, trigger: str) -> Failure:
     kernel = fault.kernels[0] if fault.kernels else ""
     if fault.cause is Cause.WRONG_RESULT and fault.steps:
         run, fault = _shrunk(run, fault)
@@ -113,7 +112,7 @@ def _write(run: SampleRun, fault: Fault, trigger: str) -> Failure:
     )
 
 
-def _root(fault: Fault, kernel: str, trigger: str) -> str:
+def _root(fault: FailedRun, kernel: str, trigger: str) -> str:
     rule = "batching" if fault.steps and fault.steps[0] in BATCHING_STEPS else "derivative"
     # A conjugated input is a complex one too, and mostly fails for that.
     family = TRIGGERS["complex" if trigger == "conjugated" else trigger].family if trigger else None
@@ -131,7 +130,7 @@ def _root(fault: Fault, kernel: str, trigger: str) -> str:
     return f"{rule}, {' '.join(words.split()[:8])}" + ("" if family is Family.DTYPES else f", {kernel}")
 
 
-def _same_fault(run: SampleRun, sample: Sample, name: str, fault: Fault) -> Found | None:
+def _same_fault(run: SampleRun, sample: Sample, name: str, fault: FailedRun) -> Found | None:
     other = replace(run, sample=sample, place=f"{run.place}, {name}")
     is_about_types = fault.mismatch and fault.mismatch.comparison.of_types
     for found in other.outcome(fault.steps).failures:
@@ -140,7 +139,7 @@ def _same_fault(run: SampleRun, sample: Sample, name: str, fault: Fault) -> Foun
     return None
 
 
-def _shrunk(run: SampleRun, fault: Fault) -> Found:
+def _shrunk(run: SampleRun, fault: FailedRun) -> Found:
     """Smaller tensors and shorter numbers, as long as the result stays wrong."""
     sizes = {size for tensor in run.sample.first for size in tensor.shape if size > 2}
     for size in sorted(sizes, reverse=True):
@@ -152,7 +151,7 @@ def _shrunk(run: SampleRun, fault: Fault) -> Found:
     return _changed(run, fault, _short, "short numbers") or (run, fault)
 
 
-def _changed(run: SampleRun, fault: Fault, change: Callable[[Tensor], Tensor], name: str) -> Found | None:
+def _changed(run: SampleRun, fault: FailedRun, change: Callable[[Tensor], Tensor], name: str) -> Found | None:
     sample = run.sample.mapped(change)
     keeps_structure = all(map(set.issubset, map(structures_of, run.sample.first), map(structures_of, sample.first)))
     return _same_fault(run, sample, name, fault) if keeps_structure and is_well_formed(run.sample, sample) else None
@@ -175,7 +174,7 @@ def _short(tensor: Tensor) -> Tensor:
     return torch.ldexp((mantissa * 32).round() / 32, exponent).to(tensor.dtype)
 
 
-def _kernel_at_fault(run: SampleRun, fault: Fault) -> str:
+def _kernel_at_fault(run: SampleRun, fault: FailedRun) -> str:
     """The call's only kernel, or else the first that is wrong when it is transformed by itself."""
     run.begin(f"{column_of(fault.steps)}, kernels")
     recorded = attempt(record_kernels, lambda: run.sample.call([tensor.clone() for tensor in run.sample.first])) or []
@@ -186,11 +185,11 @@ def _kernel_at_fault(run: SampleRun, fault: Fault) -> str:
     return calls[0].name.partition(".")[0].rstrip("_") if len(calls) == 1 else ""
 
 
-def _wrong_kernels(run: SampleRun, calls: Sequence[KernelCall], fault: Fault) -> Iterator[KernelCall]:
+def _wrong_kernels(run: SampleRun, calls: Sequence[KernelCall], fault: FailedRun) -> Iterator[KernelCall]:
     subject = replace(run.subject, in_domain=None)
     for call in sorted(calls, key=lambda call: call.is_pointwise)[:_MOST_KERNELS_TRIED]:
-        function = FunctionCall(call.kernel, call.args, call.kwargs, call.name, f"torch.ops.{call.kernel}")
-        sample = paired_with_itself(function, tensors_in((call.args, call.kwargs)))
+        function = SampleCall(call.kernel, call.args, call.kwargs, title=call.name, api=f"torch.ops.{call.kernel}")
+        sample = paired_with_itself(function)
         alone = replace(run, subject=subject, sample=sample, place=f"{run.place}, {call.name}")
         if alone.outcome(fault.steps).cause is Cause.WRONG_RESULT:
             yield call

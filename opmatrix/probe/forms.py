@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from opmatrix.engine.naming import torch_attribute
-from opmatrix.engine.nested import tensors_in
-from opmatrix.engine.precision import is_inexact
+from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.model.forms import Form, parse_form, shipped_forms
 from opmatrix.model.forms import is_form as is_form
 from opmatrix.model.names import short_name
 from opmatrix.model.shrinking import small_versions
-from opmatrix.probe.calls import Call, FunctionCall
+from opmatrix.probe.calls import SampleCall
 from opmatrix.probe.form_arguments import draw_arguments
 from opmatrix.probe.samples import Draw, Subject
 
@@ -69,16 +68,10 @@ def _function(form: Form) -> Callable[..., Any] | None:
 def _draws(keys: Sequence[str], device: str, requires_grad: bool) -> Iterator[Draw]:
     for key in keys:
         if valid := _valid_version(key, device, requires_grad):
-            call = _call(*valid, device, requires_grad)
-            arguments = (call.args, call.kwargs)
-            yield Draw(arguments, tensors_in(arguments), partial(_built, call))
+            yield Draw.of(_call(*valid, device, requires_grad))
 
 
-def _built(call: Call) -> tuple[Call, tuple[torch.Tensor, ...]]:
-    return call, ()
-
-
-def _call(form: Form, strict: bool, device: str, requires_grad: bool) -> FunctionCall:
+def _call(form: Form, strict: bool, device: str, requires_grad: bool) -> SampleCall:
     function = _function(form)
     assert function is not None
     args, kwargs = draw_arguments(form, device, strict=strict)
@@ -86,7 +79,7 @@ def _call(form: Form, strict: bool, device: str, requires_grad: bool) -> Functio
         # Without grad mode only parameters are marked, and a user may differentiate by a model's input anyway.
         tensor.requires_grad_(requires_grad and (tensor.requires_grad or index == 0))
     spelling = form.api + ".__get__" * (getattr(function, "__name__", "") == "__get__")
-    return FunctionCall(function, args, kwargs, form.api, spelling)
+    return SampleCall(function, args, kwargs, title=form.api, api=spelling)
 
 
 @cache
@@ -117,8 +110,7 @@ def _runs(form: Form, strict: bool, device: str, requires_grad: bool) -> bool:
         call = _call(form, strict, device, requires_grad)
         if _OVERWRITES.search(form.api) and _repeats_indices(tensors_in((call.args[1:], call.kwargs))):
             return False
-        inputs = tensors_in((call.args, call.kwargs))
-        outputs = tensors_in(call([tensor.clone() if tensor.requires_grad else tensor for tensor in inputs]))
+        outputs = tensors_in(call([tensor.clone() if tensor.requires_grad else tensor for tensor in call.tensors]))
         if outputs and not 0 < sum(math.prod(output.shape) for output in outputs) <= MOST_ELEMENTS:
             return False
         if linked := [output for output in outputs if output.requires_grad]:

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from opmatrix.engine.compare import all_finite
 from opmatrix.engine.directions import tangents_at
-from opmatrix.engine.doubts import has_repeated_indices
+from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.observe import OutOfMemory, attempt
 from opmatrix.engine.problem import merged
-from opmatrix.internals.kernels import record_kernels
+from opmatrix.engine.reference_checks import has_repeated_indices
+from opmatrix.internals.tracing import record_kernels
 from opmatrix.model.causes import Cause, Reason, Reference
 from opmatrix.model.transforms import Step, transform_named
 from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe import edges
 from opmatrix.probe.failures import Found, size_of
-from opmatrix.probe.outcome import Fault
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.sample_run import SampleRun, simpler_than
 from opmatrix.probe.samples import Sample
@@ -215,7 +215,7 @@ def _edge_run(
     )
 
 
-def _own_faults(edge: EdgeRun, steps: Steps) -> list[Fault]:
+def _own_faults(edge: EdgeRun, steps: Steps) -> list[FailedRun]:
     faults = [fault for fault in edge.run.outcome(steps).failures if fault.steps == steps]
     if edge.trigger == "wide_range":
         faults = [fault for fault in faults if not _is_saturation(fault)]
@@ -228,7 +228,7 @@ def _own_faults(edge: EdgeRun, steps: Steps) -> list[Fault]:
     return faults
 
 
-def _is_saturation(fault: Fault) -> bool:
+def _is_saturation(fault: FailedRun) -> bool:
     """At large values, single precision rounds a small slope to zero. That is no fault, as an overflow to NaN is."""
     mismatch = fault.mismatch
     return bool(mismatch and mismatch.reference is Reference.DOUBLE and all_finite(mismatch.problem.outputs))

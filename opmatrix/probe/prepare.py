@@ -12,18 +12,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opmatrix.engine.compare import identical
-from opmatrix.engine.derivative_steps import inexact
 from opmatrix.engine.directions import directions
 from opmatrix.engine.naming import api_name
-from opmatrix.engine.nested import tensors_in
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, Tensors, merged
 from opmatrix.engine.references import by_autograd
-from opmatrix.engine.scripts import new_module
-from opmatrix.engine.spelling import spell_tuple
-from opmatrix.internals.tensors import write_count
-from opmatrix.probe.calls import Call, ChangedCall, tensor_paths
+from opmatrix.engine.scripts import new_module, tuple_source
+from opmatrix.internals.tensors import inexact, is_inexact, tensors_in, write_count
+from opmatrix.probe.calls import SampleCall, tensor_paths
 from opmatrix.probe.samples import Sample
 
 _ALLOCATOR = re.compile(
@@ -70,7 +66,7 @@ class PreparedSample:
     """The outputs that count; None is all. With none, a copy of an input stands in, for a transform to act on."""
     by_magnitude: bool = False
     """Whether complex outputs count by their absolute values."""
-    in_domain: Callable[[Call], Call] | None = None
+    in_domain: Callable[[SampleCall], SampleCall] | None = None
 
     @cached_property
     def groups(self) -> tuple[tuple[int, ...], ...]:
@@ -83,7 +79,7 @@ class PreparedSample:
     def second(self) -> Tensors:
         return self.sample.second or (torch.ones(()),)
 
-    def _outputs(self, call: Call, *tensors: Tensor) -> Tensors:
+    def _outputs(self, call: SampleCall, *tensors: Tensor) -> Tensors:
         inputs: Sequence[Tensor] = tensors[: len(self.sample.first)]
         if self.written:
             inputs = [tensor.clone() if index in self.written else tensor for index, tensor in enumerate(inputs)]
@@ -100,7 +96,7 @@ class PreparedSample:
         return outputs if self.kept is None else tuple(outputs[index] for index in self.kept)
 
     def _source(self) -> list[str]:
-        setup, body = self.sample.call.source(self.sample.first)
+        setup, body = self.sample.call.setup_source(self.sample.first), self.sample.call.source(self.sample.first)
         copies = [f"x{index} = x{index}.clone()" for index in sorted(self.written)]
         paths = [
             f"torch.zeros_like({path})" if index in self.blanked else path for index, path in enumerate(self.paths)
@@ -108,12 +104,12 @@ class PreparedSample:
         paths = paths if self.kept is None else [paths[index] for index in self.kept]
         if self.by_magnitude:
             paths = [f"{path}.abs() if {path}.is_complex() else {path}" for path in paths]
-        lines = [*copies, *body, f"return {spell_tuple(paths or [f'x{self.sample.differentiable[0]}.clone()'])}"]
+        lines = [*copies, *body, f"return {tuple_source(paths or [f'x{self.sample.differentiable[0]}.clone()'])}"]
         names = ", ".join(f"x{index}" for index in range(max(len(self.sample.first), 1)))
         return [*setup, *[""] * bool(setup), f"def f({names}):", *(f"    {line}" for line in lines)]
 
     @cached_property
-    def _call_in_double(self) -> Call:
+    def _call_in_double(self) -> SampleCall:
         return self.sample.call.in_double()
 
     @cached_property
@@ -122,9 +118,7 @@ class PreparedSample:
 
         def wrapped() -> Problem:
             assert in_domain
-            call = sample.call
-            call = replace(call, call=in_domain(call.call)) if isinstance(call, ChangedCall) else in_domain(call)
-            return replace(self, sample=replace(sample, call=call), in_domain=None).problem
+            return replace(self, sample=replace(sample, call=in_domain(sample.call)), in_domain=None).problem
 
         return Problem(
             partial(self._outputs, sample.call),
@@ -183,7 +177,7 @@ class PreparedSample:
         return bool(self.linked_outputs([index])) and self.has_gradients([index])
 
 
-def prepare(sample: Sample, device: str, in_domain: Callable[[Call], Call] | None = None) -> PreparedSample:
+def prepare(sample: Sample, device: str, in_domain: Callable[[SampleCall], SampleCall] | None = None) -> PreparedSample:
     """Raises whatever the plain call raises."""
     copies = [tensor.clone() for tensor in sample.first]
     counts = list(map(write_count, copies))

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from opmatrix.engine.compose import jacobian_entries
 from opmatrix.engine.judge import Judge
-from opmatrix.engine.judgement import Judgement, Status
+from opmatrix.engine.judgement import FailedRun, Judgement, Status
 from opmatrix.engine.observe import attempt, raise_if_out_of_memory
+from opmatrix.engine.steps import jacobian_entries
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Reason, Reference
-from opmatrix.model.messages import brief, classify
+from opmatrix.model.messages import brief
 from opmatrix.model.records import ProbeSettings
 from opmatrix.model.transforms import BATCHING_STEPS, TRANSFORMS, Step, composition
 from opmatrix.probe.devices import against_cpu, plain_call_failed
@@ -18,7 +18,6 @@ from opmatrix.probe.outcome import (
     RANDOMNESS,
     SAME_SHAPE,
     WRITTEN,
-    Fault,
     SampleOutcome,
     failed,
     faults_of,
@@ -168,17 +167,22 @@ class SampleRun:
         batches = not BATCHING_STEPS.isdisjoint(steps)
         conditions = {RANDOMNESS: prepared.is_random, WRITTEN: prepared.written and len(prepared.groups) > 1}
         judgements: list[Judgement] = []
-        faults: list[Fault] = []
+        faults: list[FailedRun] = []
         for way, judgement in self._judged(prepared, steps):
-            if judgement.error and not prepared.is_random and classify(judgement.error).cause is Cause.RANDOMNESS:
+            failure = judgement.failure
+            if failure and failure.reason is Cause.RANDOMNESS and not prepared.is_random:
                 # It drew no numbers this time, as with p=0, and vmap asks all the same.
                 return self._apply(replace(prepared, is_random=True), steps)
-            if _WRITES_TO_AN_ARGUMENT in str(judgement.error) and judgements and judgements[0].status is Status.PASSED:
+            if (
+                _WRITES_TO_AN_ARGUMENT in str(failure and failure.error)
+                and judgements
+                and judgements[0].status is Status.PASSED
+            ):
                 conditions[WRITTEN] = True  # a write that changed no value, and so went unseen
                 continue
             conditions[SAME_SHAPE] = conditions.get(SAME_SHAPE) or way.is_ragged
             judgements.append(judgement)
-            faults += faults_of(judgement, way.problem, steps, self.settings.device, way.context)
+            faults += faults_of(judgement, steps, self.settings.device, way.context)
         if not judgements:
             return inconclusive(Reason.NO_REFERENCE if _COSTLY_STEPS.isdisjoint(steps) else Reason.TOO_LARGE)
         held = tuple(condition for condition, holds in conditions.items() if holds and batches)
@@ -197,12 +201,12 @@ class SampleRun:
             problem = Ways(constant, deep=False).everything(steps)
             judgement = self._judge(problem)
             drops = judgement.mismatch is not None and judgement.mismatch.reference is Reference.DIFFERENCES
-            if not drops and (faults := faults_of(judgement, problem, steps, self.settings.device, "")):
+            if not drops and (faults := faults_of(judgement, steps, self.settings.device)):
                 return failed(faults[0])
         return replace(outer, cause=Cause.NOT_DIFFERENTIABLE, reason=None, detail="", drops_derivative=drops)
 
 
-def _added_up(judgements: list[Judgement], faults: list[Fault], conditions: tuple[str, ...]) -> SampleOutcome:
+def _added_up(judgements: list[Judgement], faults: list[FailedRun], conditions: tuple[str, ...]) -> SampleOutcome:
     passes = [judgement for judgement in judgements if judgement.status is Status.PASSED]
     failures = [fault.cause for fault in faults if fault.cause is not Cause.FALLBACK]
     telling = [judgement for judgement in judgements if judgement.reason not in _SAYS_NOTHING] or judgements
@@ -216,7 +220,7 @@ def _added_up(judgements: list[Judgement], faults: list[Fault], conditions: tupl
         tuple(faults),
         conditions,
         works_somehow=bool(passes),
-        works_somehow_fast=any(not judgement.fallbacks for judgement in passes),
+        works_somehow_fast=any(not judgement.fallback for judgement in passes),
     )
 
 
@@ -225,4 +229,4 @@ def _after(death: WorkerDied, steps: Steps) -> SampleOutcome:
         return SampleOutcome(Cause.TIMEOUT, Reason.TIMEOUT)
     if death.script is None:
         return inconclusive(Reason.REFERENCE_CRASHED, death.ending)
-    return failed(Fault(Cause.CRASH, f"the process ended ({death.ending}).", death.script, steps))
+    return failed(FailedRun(Cause.CRASH, f"the process ended ({death.ending}).", steps=steps, script=death.script))

@@ -10,9 +10,9 @@ from typing import Any
 import numpy
 import torch
 
-from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import merged
-from opmatrix.probe.calls import Call
+from opmatrix.internals.tensors import is_inexact
+from opmatrix.probe.calls import SampleCall
 from opmatrix.probe.choosing import choose
 
 _LARGE_MAGNITUDE = 100.0
@@ -25,8 +25,12 @@ class Draw:
     arguments: Any
     """What tells this sample from others."""
     tensors: Sequence[torch.Tensor]
-    build: Callable[[], tuple[Call, tuple[torch.Tensor, ...]]]
-    """Gives the call and the tensors that it adds: a module's parameters."""
+    build: Callable[[], SampleCall]
+    """Gives the call. A module's has its parameters after `tensors`."""
+
+    @classmethod
+    def of(cls, call: SampleCall) -> "Draw":
+        return cls((call.args, call.kwargs), call.tensors, lambda: call)
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,13 @@ class Subject:
     draw: Callable[[bool], Iterator[Draw]]
     """Given `requires_grad`, yields the samples."""
     limit: int
-    in_domain: Callable[[Call], Call] | None = None
+    in_domain: Callable[[SampleCall], SampleCall] | None = None
     """Applies the OpInfo's `gradcheck_wrapper`, where it has one."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    call: Call
+    call: SampleCall
     first: tuple[torch.Tensor, ...]
     second: tuple[torch.Tensor, ...]
     differentiable: tuple[int, ...]
@@ -110,13 +114,14 @@ def draw_samples(subject: Subject, *, for_derivatives: bool, thorough: bool) -> 
     return [*samples.values(), *(_magnified(samples[index]) for index in chosen if thorough)]
 
 
-def paired_with_itself(call: Call, tensors: Sequence[torch.Tensor]) -> Sample:
-    draw = Draw((), [tensor.detach() for tensor in tensors], lambda: (call, ()))
+def paired_with_itself(call: SampleCall) -> Sample:
+    draw = Draw((), [tensor.detach() for tensor in call.tensors], lambda: call)
     return _paired(draw, draw)
 
 
 def _paired(one: Draw, other: Draw) -> Sample:
-    call, parameters = one.build()
+    call = one.build()
+    parameters = call.tensors[len(one.tensors) :]
     first = (*one.tensors, *parameters)
     others: Sequence[torch.Tensor] = (*other.tensors, *parameters) if len(other.tensors) == len(one.tensors) else first
     marked = tuple(index for index, tensor in enumerate(first) if tensor.requires_grad)

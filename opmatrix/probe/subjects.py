@@ -1,7 +1,6 @@
 """What there is to probe for a row: OpInfos through the row's own function, and modules in both modes."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -16,13 +15,12 @@ from opmatrix.catalog.own_samples.inputs import Make
 from opmatrix.catalog.own_samples.opinfos import FLOATING_DTYPES, opinfo_for
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, live_opinfos
 from opmatrix.engine.naming import dtype_name, torch_attribute
-from opmatrix.engine.nested import tensors_in
-from opmatrix.engine.precision import is_inexact
-from opmatrix.engine.spelling import CONSTRUCTOR, SpellTensor, spell_arguments
+from opmatrix.engine.scripts import CONSTRUCTOR
 from opmatrix.internals import opinfos
+from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
 from opmatrix.model.records import KNOWN_DEVICES, OP_DB, OWN_SAMPLES, ProbeSettings, device_type
-from opmatrix.probe.calls import Call, FunctionCall, ModuleCall
+from opmatrix.probe.calls import ModuleCall, SampleCall
 from opmatrix.probe.choosing import novel
 from opmatrix.probe.forms import form_subject, is_form, model_subject
 from opmatrix.probe.samples import Draw, Subject
@@ -110,13 +108,18 @@ class Subjects:
         with contextlib.nullcontext() if origin in (OP_DB, OWN_SAMPLES) else naming_users_line():
             samples = list(generator(opinfo, self.device, dtype, requires_grad))
         calls = [
-            FunctionCall(function, (sample.input, *sample.args), dict(sample.kwargs), title, spelling, imports + setup)
+            SampleCall(
+                function,
+                (sample.input, *sample.args),
+                dict(sample.kwargs),
+                title=title,
+                api=spelling,
+                setup=imports + setup,
+            )
             for sample in samples
             if not (in_place and (sample.broadcasts_input or not isinstance(sample.input, torch.Tensor)))
         ]
-        for call in (*calls, *_with_plain_ints(calls)):
-            arguments = (call.args, call.kwargs)
-            yield Draw(arguments, tensors_in(arguments), partial(_built, call))
+        yield from map(Draw.of, (*calls, *_with_plain_ints(calls)))
 
     def _draw_module(self, info: Any, mode: str, dtype: torch.dtype, requires_grad: bool) -> Iterator[Draw]:
         device = self.device
@@ -133,7 +136,7 @@ class Subjects:
     def _module_draw(self, kind: type[torch.nn.Module], made: Any, called: Any, mode: str, dtype: torch.dtype) -> Draw:
         """`made` holds the `args` and `kwargs` of the constructor, and `called` those of `forward`."""
         inputs = (tuple(called.args), dict(called.kwargs))
-        build = partial(_module_call, kind, made, inputs, mode, self.device, dtype)
+        build = partial(ModuleCall.of, kind, made, called, mode, self.device, dtype)
         return Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_in(inputs), build)
 
 
@@ -173,10 +176,10 @@ def _is_ordinary(draw: Draw) -> bool:
     return bool(floating) and not has_size and all(abs(number) < _HUGE for number in numbers)
 
 
-def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:
+def _with_plain_ints(calls: Sequence[SampleCall]) -> Iterator[SampleCall]:
     """Where every sample passes lists of ints, one more that passes plain ints, since those pick another overload."""
 
-    def lists(call: FunctionCall) -> set[int]:
+    def lists(call: SampleCall) -> set[int]:
         sequences = {place: arg for place, arg in enumerate(call.args) if isinstance(arg, list | tuple) and arg}
         return {place for place, arg in sequences.items() if all(type(item) is int for item in arg)}
 
@@ -184,28 +187,8 @@ def _with_plain_ints(calls: Sequence[FunctionCall]) -> Iterator[FunctionCall]:
         args = tuple(arg[0] if place in places else arg for place, arg in enumerate(calls[0].args))
         call = replace(calls[0], args=args)
         with contextlib.suppress(Exception):  # most operators have no such overload
-            call([tensor.detach().clone() for tensor in tensors_in((call.args, call.kwargs))])
+            call([tensor.detach().clone() for tensor in call.tensors])
             yield call
-
-
-def _built(call: Call) -> tuple[Call, tuple[torch.Tensor, ...]]:
-    return call, ()
-
-
-def _module_call(
-    kind: type[torch.nn.Module], made: Any, inputs: Any, mode: str, device: str, dtype: torch.dtype
-) -> tuple[Call, tuple[torch.Tensor, ...]]:
-    module = kind(*made.args, **made.kwargs).to(device, dtype).train(mode == "train")
-    is_lazy = any(map(torch.nn.parameter.is_lazy, module.parameters()))
-    if is_lazy:
-        module(*inputs[0], **inputs[1])
-
-    def constructor(tensor: SpellTensor) -> str:
-        return f"torch.nn.{kind.__name__}({spell_arguments(made.args, made.kwargs, tensor)})"
-
-    parameters = {name: copy.copy(parameter) for name, parameter in module.named_parameters()}
-    call = ModuleCall(module, inputs[0], inputs[1], tuple(parameters), constructor, dtype, device, is_lazy)
-    return call, tuple(parameters.values())
 
 
 def _remember_constructor(kind: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -215,13 +198,12 @@ def _remember_constructor(kind: type, /, *args: Any, **kwargs: Any) -> Any:
     return module
 
 
-def _in_domain(opinfo: Any) -> Callable[[Call], Call] | None:
+def _in_domain(opinfo: Any) -> Callable[[SampleCall], SampleCall] | None:
     wrapper = opinfo.gradcheck_wrapper
     if wrapper is type(opinfo).gradcheck_wrapper:
         return None
 
-    def wrap(call: Call) -> Call:
-        assert isinstance(call, FunctionCall)
-        return replace(call, function=partial(wrapper, call.function), spelling=None)
+    def wrap(call: SampleCall) -> SampleCall:
+        return replace(call, function=partial(wrapper, call.function), api=None)
 
     return wrap

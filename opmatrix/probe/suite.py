@@ -9,9 +9,8 @@ import torch
 from torch.func import jvp, vmap
 
 from opmatrix.engine.compare import compare, identical
-from opmatrix.engine.nested import tensors_in, with_tensors
 from opmatrix.engine.observe import Observation, observe
-from opmatrix.engine.precision import is_inexact
+from opmatrix.internals.tensors import is_inexact, tensors_in, with_tensors
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import DEMANDS
 from opmatrix.model.messages import classify

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from opmatrix.engine.compare import SINGLE, all_finite, compare, compare_types, compare_values, identical
-from opmatrix.engine.derivative_steps import inexact
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, Tensors, merged
+from opmatrix.internals.tensors import inexact, is_inexact
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.samples import Sample
 

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 
 from opmatrix.engine.compare import compare_types
-from opmatrix.engine.compose import bind
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Tensors
-from opmatrix.engine.steps import Vmap
-from opmatrix.model.transforms import BATCHING_STEPS, FORWARD_STEPS, REVERSE_STEPS, Step
+from opmatrix.engine.steps import Vmap, bind
+from opmatrix.model.transforms import BATCHING_STEPS, FORWARD_STEPS, REVERSE_STEPS, Level, Step
 from opmatrix.probe.prepare import PreparedSample
 
 Steps = tuple[Step, ...]
@@ -123,7 +122,7 @@ class Ways:
             return self._batched(below, Batching(frozenset(batched)))
         # As in PyTorch's tests, the vectors of inner steps are differentiated too.
         wrt = wrt or (*inner.wrt, *range(count - len(inner.added), count))
-        problem = bind(step, self._randomness, self.backend, wrt).apply(inner)
+        problem = bind(Level(step, wrt=wrt, randomness=self._randomness, backend=self.backend)).apply(inner)
         return below._replace(problem=problem, second=below.second + tangents_at(problem.inputs[count:], seed=-7))
 
     @property

@@ -7,27 +7,24 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from opmatrix.engine.compose import compose, jacobian_entries
+from opmatrix.engine.call import Call
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import Status
-from opmatrix.engine.nested import tensors_in
 from opmatrix.engine.observe import OutOfMemory
 from opmatrix.engine.problem import Problem
+from opmatrix.engine.steps import compose, jacobian_entries, sample_of
+from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.causes import Reason, Reference
-from opmatrix.model.transforms import BATCHING_STEPS, transform_named
+from opmatrix.model.transforms import transform_named
 from tests.engine.faults import CASES, RIGHT, custom, slope
 
 
 def problem_of(name, function, x, source=None, backend=""):
     """`x` has one leading dimension for each batching step."""
-    steps, batches = transform_named(name).steps, []
-    for step in steps:
-        if step in BATCHING_STEPS:
-            batches.append({0: (x, 0)})
-            x = x[0]
+    transform = transform_named(name).with_options(backend=backend, in_dims=(0,))
     lines = source and (lambda: source.splitlines())
-    plain = Problem(lambda x: tuple(tensors_in(function(x))), (x,), (0,), source=lines)
-    return compose(steps, plain, batches, backend=backend)
+    plain = Problem.of(Call(function, (x,)), sample_of([x], transform.levels), wrt=(0,), source=lines)
+    return compose(transform, plain, [x])
 
 
 def points(*shape, dtype=torch.float32):
@@ -61,8 +58,8 @@ def test_a_script_shows_the_miss_at_any_depth(name):
     judgement = Judge()(problem_of(name, CASES["frozen_second_order"].function, points(2, 2, 2), source))
     assert judgement.status is Status.WRONG
     with pytest.raises(AssertionError):
-        exec(judgement.script(), {})
-    exec(judgement.script().replace("CASES['frozen_second_order'].function", "torch.square"), {})
+        exec(judgement.failure.script(), {})
+    exec(judgement.failure.script().replace("CASES['frozen_second_order'].function", "torch.square"), {})
 
 
 @pytest.mark.torch_release("2.13.0")
@@ -156,11 +153,11 @@ def test_a_script_whose_compile_fails_does_not_fail_the_next_transform():
         (0,),
         source=lambda: ["def f(x0):", "    return ((x0**3).sum() + x0.sin().prod(),)"],
     )
-    batch = {0: (torch.ones(3, 2, dtype=torch.float64), 0)}
-    problem = compose(transform_named("compile(vmap(hessian))").steps, plain, [batch], backend="aot_eager")
+    transform = transform_named("compile(vmap(hessian))").with_options(in_dims=(0,), backend="aot_eager")
+    problem = compose(transform, plain, [torch.ones(3, 2, dtype=torch.float64)])
     gc.disable()
     try:
-        assert "torch.compile(" in Judge()(problem).script()
+        assert "torch.compile(" in Judge()(problem).failure.script()
         assert torch.func.grad(collects_garbage)(torch.ones(2)).tolist() == [1, 1]
         assert torch.func.vmap(torch.func.grad(torch.sin))(torch.zeros(2)).tolist() == [1, 1]
     finally:

@@ -12,12 +12,12 @@ from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, stac
 from torch.testing import assert_close
 
 from opmatrix import polyfill
-from opmatrix.engine.compose import compose
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import Status
-from opmatrix.engine.nested import tensors_in
 from opmatrix.engine.observe import observe
 from opmatrix.engine.problem import Problem
+from opmatrix.engine.steps import compose
+from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.polyfills import RULES
 from opmatrix.model.transforms import transform_named
 from opmatrix.polyfills.cases import case_fails
@@ -162,7 +162,7 @@ def test_second_derivatives_pass_the_judge(name, transform):
     function, *inputs = CALLS[name]
     problem = Problem(as_tuple(function), tuple(inputs), tuple(range(len(inputs))))
     with polyfill():
-        judgement = Judge()(compose(transform_named(transform).steps, problem))
+        judgement = Judge()(compose(transform_named(transform), problem))
     assert judgement.status is Status.PASSED, judgement
 
 

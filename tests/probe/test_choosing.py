@@ -1,6 +1,6 @@
 import torch
 
-from opmatrix.engine.nested import tensors_in
+from opmatrix.internals.tensors import tensors_in
 from opmatrix.probe.choosing import choose, novel
 
 

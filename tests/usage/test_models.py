@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import opmatrix
-from opmatrix.engine.nested import tensors_in
+from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.forms import parse_form, shipped_forms
 from opmatrix.model.snapshot import shipped_releases
 from opmatrix.project.settings import Settings

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opmatrix.engine.compare import identical
-from opmatrix.engine.derivative_steps import inexact
 from opmatrix.engine.directions import directions, tangents_at
-from opmatrix.engine.nested import distinct_tensors, substituted, tensors_in
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, merged
+from opmatrix.internals.lookup import patched
+from opmatrix.internals.tensors import distinct_tensors, inexact, is_inexact, substituted, tensors_in
 
 _CUTS = frozenset({"detach", "detach_", "data", "tensor", "new_tensor", "requires_grad_", "__deepcopy__"})
 _LEAVES_TORCH = frozenset({"item", "tolist", "numpy", "__float__", "__complex__", "__array__", "register_hook"})
@@ -40,30 +39,23 @@ def redefines_gradient(name: str, kwargs: dict[str, Any]) -> bool:
 def seeing_custom_functions(on_forward: CustomForward) -> Iterator[None]:
     """Hands each `autograd.Function` that runs to `on_forward(cls, args, kwargs, run)`.
 
-    No mode sees `Function.apply`, and callers keep bound copies of it. But `forward` is looked up anew.
+    No mode sees `Function.apply`, and callers keep bound copies of it. But `forward` is looked up at every call.
     """
 
-    def seen(cls: Any, forward: Callable[..., Any]) -> Any:
+    def reporting(cls: Any, forward: Callable[..., Any]) -> Any:
         @functools.wraps(forward)
-        def noting(*args: Any, **kwargs: Any) -> Any:
+        def replacement(*args: Any, **kwargs: Any) -> Any:
             given = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
             return on_forward(cls, given, kwargs, lambda: forward(*args, **kwargs))
 
-        return staticmethod(noting)
+        return staticmethod(replacement)
 
-    classes = list(dict.fromkeys(_subclasses(torch.autograd.Function)))
-    own = [vars(cls).get("forward") for cls in classes]
-    replacements = [seen(cls, cls.forward) for cls in classes]
-    try:
-        for cls, replacement in zip(classes, replacements, strict=True):
-            cls.forward = replacement
+    # All are wrapped before any is patched, or a subclass would wrap the patch that it inherits.
+    replacements = {cls: reporting(cls, cls.forward) for cls in _subclasses(torch.autograd.Function)}
+    with contextlib.ExitStack() as patches:
+        for cls, replacement in replacements.items():
+            patches.enter_context(patched(cls, "forward", replacement))
         yield
-    finally:
-        for cls, original in zip(classes, own, strict=True):
-            if original is not None:
-                cls.forward = original
-            elif "forward" in vars(cls):
-                del cls.forward
 
 
 def _subclasses(base: Any) -> Iterator[Any]:

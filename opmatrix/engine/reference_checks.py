@@ -18,9 +18,9 @@ from opmatrix.engine.compare import (
 )
 from opmatrix.engine.directions import directions
 from opmatrix.engine.observe import attempt
-from opmatrix.engine.precision import is_inexact
 from opmatrix.engine.problem import Problem, Tensors
-from opmatrix.internals.tensors import set_deterministic
+from opmatrix.internals.functorch import set_deterministic
+from opmatrix.internals.tensors import is_inexact
 from opmatrix.model.causes import Reason
 
 _MOST_ELEMENTS_TRIED = 2000
