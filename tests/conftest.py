@@ -1,10 +1,14 @@
+import contextlib
 import os
+import sys
 from importlib.metadata import version
 from typing import NamedTuple
 
 import pytest
 
 from opmatrix.cli.main import run
+from opmatrix.system import children
+from tests.warm import python_with
 
 TORCH_RELEASE = version("torch").partition("+")[0]
 
@@ -13,6 +17,10 @@ class Result(NamedTuple):
     exit_code: int
     stdout: str
     stderr: str
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fresh-children", action="store_true", help="start a new interpreter for every child process")
 
 
 def pytest_configure(config):
@@ -34,10 +42,38 @@ def plain_environment(tmp_path_factory):
             own = name.startswith("OPMATRIX_") and not name.startswith("OPMATRIX_TEST_")
             if own or name.startswith(("GH_", "GITHUB_")) or name in ("COLUMNS", "FORCE_COLOR", "NO_COLOR"):
                 patch.delenv(name)
+        os.unsetenv("COLUMNS")  # `readline` sets it for child processes, unseen by `os.environ`
         patch.setenv(
             "OPMATRIX_CACHE_DIR", str((shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "cache")
         )
         yield
+
+
+def _python_with(config, *modules):
+    can_fork = sys.platform == "linux" and not config.getoption("--fresh-children")
+    return python_with(*modules) if can_fork else contextlib.nullcontext(sys.executable)
+
+
+@pytest.fixture(scope="session")
+def warm_python(pytestconfig, plain_environment):
+    """Use it in place of `sys.executable` to start a child that has torch imported already."""
+    with _python_with(pytestconfig, "torch", "torch._dynamo") as python:
+        yield python
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_children(pytestconfig, plain_environment):
+    """The children that read the catalog and run the probe start with torch's OpInfos imported already."""
+    opinfos = ["torch.testing._internal.common_methods_invocations", "torch.testing._internal.common_modules"]
+    with _python_with(pytestconfig, *opinfos) as python, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(children, "PYTHON", python)
+        yield
+
+
+@pytest.fixture
+def fresh_children(monkeypatch):
+    """For a test that depends on what those children import first."""
+    monkeypatch.setattr(children, "PYTHON", sys.executable)
 
 
 @pytest.fixture

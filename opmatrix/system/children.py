@@ -11,6 +11,7 @@ from typing import IO, Any, BinaryIO
 
 from opmatrix.system.package import PACKAGE
 
+PYTHON = sys.executable
 # It imports nothing before the path is set, since `-c` puts the working folder first. And it finds this very opmatrix.
 _START = (
     "import sys; sys.path[:] = sys.argv[1:]; import opmatrix; del sys.path[0], sys.argv[1:]; import {0}; {0}.main()"
@@ -33,7 +34,7 @@ def start_child(module: str, stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
         apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     return subprocess.Popen(
         [
-            sys.executable,
+            PYTHON,
             "-c",
             _START.format(module),
             str(PACKAGE.parent),

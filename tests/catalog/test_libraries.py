@@ -1,6 +1,5 @@
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -42,7 +41,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="this torch has no custom_op")
-def test_a_custom_op_is_taken_alone_and_inside_an_opinfo(cli):
+def test_a_custom_op_is_taken_alone_and_inside_an_opinfo(cli, warm_python):
     Path("mine.py").write_text(LIBRARY, encoding="utf-8")
     options = ["--opinfos", "mine:scale", "--opinfos", "mine:held", "--transforms", "vmap,fast_vmap,vjp"]
     report = cli("report", *options, "--ops", "mine.*", "--format", "json")
@@ -51,7 +50,7 @@ def test_a_custom_op_is_taken_alone_and_inside_an_opinfo(cli):
         assert [cell["cause"] for cell in cells[name].values()] == ["passed", "fallback", "raises"]
     assert "mine.py:16" in cells["mine.misspelt"]["vmap"]["detail"]
     script = cli("explain", "mine.held", *options[:-1], "vjp", "--repro").stdout
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, encoding="utf-8")
+    run = subprocess.run([warm_python, "-c", script], capture_output=True, encoding="utf-8")
     assert "torch.func.vjp" in script or "import vjp" in script
     assert "autograd" in run.stderr.splitlines()[-1]
 
