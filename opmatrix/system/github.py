@@ -12,7 +12,6 @@ import msgspec
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import MEGABYTE
 from opmatrix.system.github_hosts import Server, is_secure, origin
-from opmatrix.system.http import advice_for_final, connection_pool, read_body
 from opmatrix.system.package import __version__
 from opmatrix.system.text import one_line
 
@@ -31,7 +30,7 @@ class Response(NamedTuple):
     headers: Mapping[str, str]
     data: bytes
     url: str
-    """Where the redirects led."""
+    """The address after all redirects."""
 
     @property
     def ok(self) -> bool:
@@ -39,16 +38,16 @@ class Response(NamedTuple):
 
     @property
     def in_doubt(self) -> bool:
-        """Whether the server may or may not have done as it was asked."""
+        """Whether the outcome is unknown: after a server error or a lost reply, a write may still have been made."""
         return self.status == _NO_REPLY or self.status >= 500
 
     @property
     def rate_limited(self) -> bool:
-        said = self.message.lower()
+        message = self.message.lower()
         if self.status != 403:
-            return self.status == 429 or (self.status == 422 and "submitted too quickly" in said)
+            return self.status == 429 or (self.status == 422 and "submitted too quickly" in message)
         spent = self.headers.get("x-ratelimit-remaining") == "0"
-        return spent or "retry-after" in self.headers or "rate limit" in said or "abuse detection" in said
+        return spent or "retry-after" in self.headers or "rate limit" in message or "abuse detection" in message
 
     @property
     def message(self) -> str:
@@ -100,7 +99,7 @@ class Client:
         self._last_write: float | None = None
 
     def request(self, method: str, url: str, payload: object = None) -> Response:
-        """GET or POST, with retries. A POST is sent again only when a rate limit has plainly turned it away."""
+        """Send a GET or a POST, with retries. A POST is repeated only after a rate limit, which never creates twice."""
         attempt = 1
         while True:
             reply = self.send(method, url, payload)
@@ -109,7 +108,7 @@ class Client:
             attempt += 1
 
     def send(self, method: str, url: str, payload: object = None) -> Response:
-        """One try, which follows redirects."""
+        """Send a request once, following redirects."""
         if method != "GET":
             self.pace()
         for _ in range(_REDIRECT_LIMIT + 1):
@@ -117,7 +116,7 @@ class Client:
             if reply.status in (400, 410) and "version" in reply.message.lower() and len(self._versions) > 1:
                 del self._versions[0]
             elif reply.status in ((301, 302, 303, 307, 308) if method == "GET" else (301, 307, 308)):
-                url = self._checked(reply, reply.headers.get("location", ""))
+                url = self._safe_target(reply, reply.headers.get("location", ""))
             else:
                 if method != "GET":
                     self._last_write = time.monotonic()
@@ -131,19 +130,19 @@ class Client:
             self._last_write = None
 
     def wait_to_retry(self, reply: Response, attempt: int) -> bool:
-        """Wait as long as the reply calls for. False when another try is of no use."""
+        """Sleep as long as the reply asks and return True, or return False if another try is of no use."""
         if attempt >= TRIES or not (reply.rate_limited or reply.in_doubt):
             return False
         seconds = _seconds_to_wait(reply, attempt)
         if seconds > self._max_wait:
             return False
-        cause = "rate limit reached" if reply.rate_limited else self._said(reply)
+        cause = "rate limit reached" if reply.rate_limited else self._describe(reply)
         warn(f"{self.server.host}: {cause}; try {attempt + 1} of {TRIES} follows in {seconds:.0f} s.")
         time.sleep(seconds)
         return True
 
     def decode(self, reply: Response, kind: type[T], place: str) -> T:
-        """The content of a good reply. Any other becomes an error."""
+        """Decode the JSON of a successful reply. Any other reply raises an error."""
         if not reply.ok:
             raise self.error(reply, place)
         try:
@@ -155,17 +154,17 @@ class Client:
 
     def next_page(self, reply: Response) -> str | None:
         link = re.search(r'<([^>]+)>; *rel="next"', reply.headers.get("link", ""))
-        return self._checked(reply, link[1]) if link else None
+        return self._safe_target(reply, link[1]) if link else None
 
     def error(self, reply: Response, place: str, remedy: str = "", also: str = "") -> OpmatrixError:
         """`remedy` replaces the usual advice, and `also` follows it."""
-        return OpmatrixError(f"{place}: {self._said(reply)}. {remedy or self._remedy(reply)} {also}".rstrip())
+        return OpmatrixError(f"{place}: {self._describe(reply)}. {remedy or self._remedy(reply)} {also}".rstrip())
 
     def redact(self, text: str) -> str:
-        """Make a server's words fit for a log."""
+        """Return a server's message as one short line, without the token."""
         return one_line(text.replace(self.token, "[token]") if self.token else text)[:300]
 
-    def _said(self, reply: Response) -> str:
+    def _describe(self, reply: Response) -> str:
         message = self.redact(reply.message).rstrip(".")
         if reply.status == _NO_REPLY:
             return f"no reply from {self.server.api} ({message})"
@@ -184,7 +183,7 @@ class Client:
         return "Check the address and GITHUB_API_URL."
 
     def _exchange(self, method: str, url: str, payload: object) -> Response:
-        import urllib3
+        from opmatrix.system.http import exchange
 
         headers = {
             "Accept": "application/vnd.github.raw" if self._raw else "application/vnd.github+json",
@@ -197,21 +196,12 @@ class Client:
             headers["Content-Type"] = "application/json"
         body = None if payload is None else msgspec.json.encode(payload)
         try:
-            # The server may close an idle connection, and a POST that meets that could not be sent again.
-            with connection_pool(url) as pool:
-                response = pool.request(method, url, body, headers=headers, redirect=False, preload_content=False)
-                data = read_body(response, self._size_limit)
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            said = str(error.__cause__ or error)
-            if advice := advice_for_final(error):
-                raise OpmatrixError(f"cannot connect to {self.server.host} ({self.redact(said)}). {advice}") from None
-            return Response(_NO_REPLY, {}, said.encode(errors="replace"), url)
-        if data is None:
-            raise OpmatrixError(f"{self.redact(url)}: larger than the limit of {self._size_limit // MEGABYTE} MB.")
-        return Response(response.status, response.headers, data, url)
+            return Response(*exchange(method, url, headers, body, self._size_limit), url)
+        except ConnectionError as error:
+            return Response(_NO_REPLY, {}, str(error).encode(errors="replace"), url)
 
-    def _checked(self, reply: Response, target: str) -> str:
-        """Where a redirect or a link leads, if it is safe to go there."""
+    def _safe_target(self, reply: Response, target: str) -> str:
+        """Resolve a redirect or a link, and refuse one that would take the token to another host."""
         with contextlib.suppress(ValueError):
             url = urljoin(reply.url, target)
             if origin(url) == origin(self.server.api) or (self._raw and is_secure(url)):

@@ -1,84 +1,73 @@
-"""Connections: which addresses are safe for a token, proxies, certificates, and replies of a bounded size."""
+"""One HTTP exchange through `requests`, which deals with proxies, SOCKS and certificates.
 
-import importlib.util
+This uses a transport adapter and not a session. A session would follow redirects and send credentials from `.netrc`,
+and the GitHub client decides for itself where a token may go. The client imports this module only when it sends.
+"""
+
 import os
-from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote, urlsplit
+import ssl
+import sys
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.github_hosts import is_loopback
-
-if TYPE_CHECKING:
-    import urllib3
+from opmatrix.system.files import MEGABYTE
+from opmatrix.system.github_hosts import is_loopback, origin
 
 _CERTIFICATE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+_CONNECT_AND_READ_SECONDS = (15, 60)
 
 
-def connection_pool(url: str) -> "urllib3.PoolManager":
-    """A pool for `url` that honours the proxy and certificate variables, and neither retries nor follows redirects."""
-    from urllib.request import getproxies, proxy_bypass
-
-    import urllib3
-
-    parts = urlsplit(url)
-    timeout = urllib3.Timeout(connect=15, read=60)
-    options: dict[str, Any] = {"retries": False, "timeout": timeout, "ca_certs": _certificates()}
-    proxies = {} if is_loopback(url) or proxy_bypass(parts.netloc) else getproxies()
-    scheme = parts.scheme if parts.scheme in proxies else "all"
-    if scheme in proxies:
-        return _proxy_pool(proxies[scheme].strip(), f"{scheme.upper()}_PROXY", options)
-    return urllib3.PoolManager(**options)
+class _Adapter(HTTPAdapter):
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        """By default, trust the system's certificates rather than certifi's: an organisation installs its own there."""
+        if verify is not True:
+            super().cert_verify(conn, url, verify, cert)
 
 
-def _certificates() -> str | None:
-    """The bundle that the user names, or None for the system's."""
-    for variable in _CERTIFICATE_VARIABLES:
-        if path := os.environ.get(variable):
-            if not os.path.isfile(path):
-                raise OpmatrixError(f"{variable} names {path!r}, which is no file. Give a PEM bundle, or unset it.")
-            return path
-    return None
+def exchange(
+    method: str, url: str, headers: Mapping[str, str], body: bytes | None, size_limit: int
+) -> tuple[int, Mapping[str, str], bytes]:
+    """Return the status, headers and body of the reply. A ConnectionError means that another try may work.
 
-
-def _proxy_pool(proxy: str, variable: str, options: dict[str, Any]) -> "urllib3.PoolManager":
-    """Messages leave the proxy's address out, since it may hold a password."""
-    import urllib3
-
+    Each call makes a new connection. The server may close an idle one, and a POST that met that could not be repeated.
+    """
+    host = origin(url)[1]
+    verify = next(filter(None, map(os.environ.get, _CERTIFICATE_VARIABLES)), True)
+    proxies = {} if is_loopback(url) else requests.utils.get_environ_proxies(url)
+    outer_error = sys.exc_info()[1]
     try:
-        address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-        if (address.scheme or "").startswith("socks"):
-            if not importlib.util.find_spec("socks"):
-                raise OpmatrixError(f"{variable} names a SOCKS proxy. Run `pip install PySocks`, or use an HTTP proxy.")
-            from urllib3.contrib.socks import SOCKSProxyManager
+        request = requests.Request(method, url, headers, data=body).prepare()
+        with closing(_Adapter()) as adapter:
+            response = adapter.send(request, timeout=_CONNECT_AND_READ_SECONDS, verify=verify, proxies=proxies)
+            data = bytearray()
+            for chunk in response.iter_content(MEGABYTE):
+                data += chunk
+                if len(data) > size_limit:
+                    response.close()
+                    raise OpmatrixError(f"a reply of {host} is larger than the limit of {size_limit // MEGABYTE} MB.")
+    except (OSError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__context__ and cause.__context__ is not outer_error:
+            cause = cause.__context__
+        if advice := _advice(error, cause):
+            raise OpmatrixError(f"cannot connect to {host}: {advice}") from None
+        raise ConnectionError(str(cause)) from None
+    return response.status_code, response.headers, bytes(data)
 
-            return SOCKSProxyManager(address.url, **options)
-        if not address.host:
-            raise ValueError("no host")
-        headers = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
-        return urllib3.ProxyManager(address._replace(auth=None).url, proxy_headers=headers, **options)
-    except ValueError:
-        raise OpmatrixError(f"{variable} must look like http://HOST:PORT or http://USER:PASSWORD@HOST:PORT.") from None
 
-
-def advice_for_final(error: BaseException) -> str:
-    """What to do about a failed connection that another try would not change. Empty for any other."""
-    import ssl
-
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, ssl.SSLCertVerificationError) or getattr(cause, "library", "") in ("X509", "PEM"):
-            return "Set SSL_CERT_FILE or REQUESTS_CA_BUNDLE to a PEM file that holds your organisation's certificate."
-        if "Tunnel connection failed: 407" in str(cause):  # http.client gives the status in no other way
-            return "The proxy wants a name and password. Write HTTPS_PROXY as http://USER:PASSWORD@HOST:PORT."
-        cause = cause.__cause__ or cause.__context__
+def _advice(error: Exception, cause: BaseException) -> str:
+    """What went wrong and what to do, if another try would fail in the same way. Otherwise the empty string."""
+    is_missing_bundle = type(error) is OSError  # the other errors of `requests` have classes of their own
+    is_bad_bundle = getattr(cause, "library", "") in ("X509", "PEM")
+    if is_missing_bundle or is_bad_bundle or isinstance(cause, ssl.SSLCertVerificationError):
+        return f"{cause}. Set SSL_CERT_FILE or REQUESTS_CA_BUNDLE to a PEM file with your organisation's certificate."
+    if "Tunnel connection failed: 407" in str(cause):  # http.client gives the status in no other way
+        return "the proxy wants a name and password. Write HTTPS_PROXY as http://USER:PASSWORD@HOST:PORT."
+    if isinstance(error, ValueError):  # its text is left out, since it may quote the proxy's password
+        return "its address or the proxy's is not valid. HTTPS_PROXY must look like http://USER:PASSWORD@HOST:PORT."
     return ""
-
-
-def read_body(response: "urllib3.BaseHTTPResponse", limit: int) -> bytes | None:
-    """A reply's body, or None when it has more than `limit` bytes."""
-    with response:
-        data = response.read(limit + 1)
-        if len(data) > limit:
-            return None
-        response.read(1)  # a reply that was cut short shows only now
-        return data

@@ -8,11 +8,10 @@ import ssl
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from socketserver import StreamRequestHandler, TCPServer
 
 import pytest
 
-from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.http import connection_pool
 from tests.tracker.github_server import GitHub
 from tests.tracker.support import missing
 
@@ -48,6 +47,13 @@ def secure(certificate, monkeypatch):
     server.close()
 
 
+def relay(connection, port):
+    with socket.create_connection(("127.0.0.1", port)) as upstream:
+        ends = {connection: upstream, upstream: connection}
+        while (ready := select.select(list(ends), [], [], 5)[0]) and (data := ready[0].recv(65536)):
+            ends[ready[0]].sendall(data)
+
+
 @pytest.fixture
 def proxy(secure, certificate, monkeypatch):
     class Tunnel(BaseHTTPRequestHandler):
@@ -55,12 +61,8 @@ def proxy(secure, certificate, monkeypatch):
             allowed = self.headers["Proxy-Authorization"] == server.password
             self.send_response(200 if allowed else 407)
             self.end_headers()
-            if not allowed:
-                return
-            with socket.create_connection(("127.0.0.1", secure.port)) as upstream:
-                ends = {self.connection: upstream, upstream: self.connection}
-                while (ready := select.select(list(ends), [], [], 5)[0]) and (data := ready[0].recv(65536)):
-                    ends[ready[0]].sendall(data)
+            if allowed:
+                relay(self.connection, secure.port)
 
         def log_message(self, *arguments):
             pass
@@ -86,9 +88,18 @@ def test_a_bundle_makes_it_trusted(issue, secure, certificate, monkeypatch, vari
     monkeypatch.setenv(variable, str(certificate))
     assert issue("o/r#1", "--write").exit_code == 0
     monkeypatch.setenv(variable, str(certificate) + "x")
-    assert f"{variable} names" in issue("o/r#1").stderr
+    assert f"{certificate}x. Set SSL_CERT_FILE" in issue("o/r#1").stderr
     monkeypatch.setenv(variable, __file__)
     assert ("to a PEM file" in issue("o/r#1").stderr, waits) == (True, [])
+
+
+@pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "SSL_CERT_DIR"])
+def test_a_folder_of_certificates(issue, secure, certificate, monkeypatch, tmp_path, variable):
+    """SSL_CERT_DIR moves the system's own store, so it shows that the store is trusted by default."""
+    shutil.copy(certificate, tmp_path)
+    subprocess.run(["openssl", "rehash", tmp_path], check=True, capture_output=True)
+    monkeypatch.setenv(variable, str(tmp_path))
+    assert issue("o/r#1").exit_code == 0
 
 
 def test_a_proxy_without_a_scheme(issue, proxy, secure, monkeypatch):
@@ -106,25 +117,44 @@ def test_a_proxy_with_a_password(issue, proxy, secure, monkeypatch, waits):
     assert "proxy-authorization" not in secure.requests[0].headers
 
 
-@pytest.mark.parametrize(
-    ("value", "message"),
-    [
-        ("socks5://me:secret@127.0.0.1:1", "pip install PySocks"),
-        ("ftp://me:secret@127.0.0.1:1", "must look like"),
-        ("http://me:secret@127.0.0.1:port", "must look like"),
-        ("http://", "must look like"),
-    ],
-)
-def test_a_proxy_that_cannot_be_used_is_named(monkeypatch, value, message):
+@pytest.mark.parametrize("value", ["ftp://me:secret@127.0.0.1:1", "http://me:secret@127.0.0.1:port", "http://"])
+def test_a_proxy_that_cannot_be_used_is_named(issue, proxy, monkeypatch, waits, value):
     monkeypatch.setenv("HTTPS_PROXY", value)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(OpmatrixError, match=f"HTTPS_PROXY .*{message}") as error:
-        connection_pool(REMOTE)
-    assert "secret" not in str(error.value)
+    error = issue("o/r#1").stderr
+    assert ("HTTPS_PROXY must look like" in error, "secret" in error, waits) == (True, False, [])
 
 
-def test_no_proxy_takes_a_port(monkeypatch):
-    monkeypatch.setenv("ALL_PROXY", "127.0.0.1:1")
-    monkeypatch.setenv("NO_PROXY", "git.example:8443")
-    assert connection_pool("https://git.example:8443").proxy is None
-    assert connection_pool(REMOTE).proxy.port == 1
+def test_a_socks_proxy(issue, proxy, secure, monkeypatch):
+    class Socks(StreamRequestHandler):
+        def handle(self):
+            self.rfile.read(self.rfile.read(2)[1])  # the ways to log in
+            self.wfile.write(b"\5\0")
+            hosts.append(self.rfile.read(self.rfile.read(5)[4] + 2)[:-2])
+            self.wfile.write(b"\5\0\0\1" + bytes(6))
+            relay(self.connection, secure.port)
+
+    hosts = []
+    with TCPServer(("127.0.0.1", 0), Socks) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        monkeypatch.delenv("HTTPS_PROXY")
+        monkeypatch.setenv("ALL_PROXY", f"socks5h://127.0.0.1:{server.server_address[1]}")
+        assert (issue("o/r#1").exit_code, hosts) == (0, [b"git.example"])
+
+
+def test_no_proxy_takes_a_port(issue, proxy, secure, monkeypatch):
+    look_up = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest: look_up("127.0.0.1", *rest))
+    monkeypatch.setenv("GITHUB_API_URL", f"https://git.example:{secure.port}/api/v3")
+    proxy.password = "one that is never given"
+    monkeypatch.setenv("NO_PROXY", "git.example:1")
+    assert "wants a name and password" in issue("o/r#1").stderr
+    monkeypatch.setenv("NO_PROXY", f"git.example:{secure.port}")
+    assert issue("o/r#1").exit_code == 0
+
+
+def test_netrc_does_not_replace_the_token(issue, secure, certificate, monkeypatch, tmp_path):
+    (tmp_path / "netrc").write_text("default login me password secret", encoding="utf-8")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert issue("o/r#1").exit_code == 0
+    assert secure.requests[0].headers["authorization"].startswith("Bearer ")
