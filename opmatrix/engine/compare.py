@@ -1,9 +1,9 @@
-"""Whether two results agree. Between rounding and a gross miss lies a band in which nothing is claimed."""
+"""Whether two results agree. An error between rounding and a clear difference is unclear, and proves nothing."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,16 +19,19 @@ class Agreement(IntEnum):
     DIFFERENT = 2
 
 
-class Comparison(NamedTuple):
+@dataclass(frozen=True)
+class Comparison:
     agreement: Agreement
     error: float = 0.0
-    """The largest relative error; infinite when the number, shapes or dtypes of the tensors differ."""
+    """The largest relative error. It is infinite when the number, shapes or dtypes of the tensors differ."""
     actual: str = ""
+    """The worst element, or the shape or dtype that differs."""
     expected: str = ""
     floor: float = 0.0
-    """The magnitude that was added to each element's own, to measure its error against."""
+    """An element's error is `|actual - expected| / (|expected| + floor)`."""
     reference_is_finite: bool = True
     of_dtypes: bool = False
+    """Whether it is a dtype that differs."""
 
     @property
     def same(self) -> bool:
@@ -40,6 +43,7 @@ class Comparison(NamedTuple):
 
     @property
     def of_types(self) -> bool:
+        """Whether the number, shapes or dtypes of the tensors differ, so that values were not compared."""
         return self.error == math.inf
 
     @property
@@ -47,26 +51,31 @@ class Comparison(NamedTuple):
         return f"{self.actual} instead of {self.expected}"
 
 
-class Tolerance(NamedTuple):
-    """Relative errors up to `rounding` are agreement, and those from `miss` on are disagreement."""
+@dataclass(frozen=True)
+class Tolerance:
+    """The limits for one precision."""
 
     rounding: float
-    miss: float
+    """Relative errors up to this are agreement."""
+    wrong: float
+    """Relative errors from this on are a clear difference."""
     floor: float
-    """The smallest magnitude that an error is measured against, so that noise around zero is no miss."""
+    """The smallest magnitude that an error is measured against, so that noise around zero is no difference."""
+    epsilons: tuple[float, float]
+    """For finite differences: the usual one, and a larger one for functions that lose digits."""
     share: float = 1e-2
-    """The share of the largest expected value that an error is measured against."""
+    """The floor is at least this share of the largest expected value."""
 
 
-DOUBLE = Tolerance(1e-5, 1e-3, 1e-4)
-SINGLE = Tolerance(2e-3, 1e-1, 1e-3)
-HALF = Tolerance(1e-1, 5e-1, 2e-2, share=0.25)
+DOUBLE = Tolerance(1e-5, 1e-3, 1e-4, epsilons=(1e-6, 1e-4))
+SINGLE = Tolerance(2e-3, 1e-1, 1e-3, epsilons=(4e-3, 3e-2))
+HALF = Tolerance(1e-1, 5e-1, 2e-2, epsilons=(0.125, 0.5), share=0.25)
 SAME = Comparison(Agreement.SAME)
 NO_REFERENCE = Comparison(Agreement.UNCLEAR, 1.0, reference_is_finite=False)
 
 
 def tolerance_for(*tensors: Tensor) -> Tolerance:
-    """The tolerance of the least precise among them."""
+    """The tolerance for the least precise of these tensors."""
     bits = min(
         (tensor.element_size() * (4 if tensor.is_complex() else 8) for tensor in tensors if is_inexact(tensor)),
         default=64,
@@ -85,6 +94,10 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
     return all(bool(flat(tensor).isfinite().all()) for tensor in tensors)
 
 
+def is_zero(tensors: Sequence[Tensor]) -> bool:
+    return not any(flat(tensor).any() for tensor in tensors)
+
+
 def compare_types(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Comparison:
     """Compare the number of tensors, their shapes and their dtypes."""
     if len(actual) != len(expected):
@@ -100,27 +113,22 @@ def compare_types(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Compa
 def compare(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: Tolerance | None = None) -> Comparison:
     """Compare shapes, dtypes and values."""
     types = compare_types(actual, expected)
-    if not types.same or all(map(_equal, actual, expected)):
+    if not types.same or all(map(_exactly_equal, actual, expected)):
         return types
     return compare_values(actual, expected, tolerance or tolerance_for(*expected))
 
 
-def _equal(one: Tensor, other: Tensor) -> bool:
-    dense = one.layout == other.layout == torch.strided
-    return (
-        dense
-        and one.is_cpu
-        and other.is_cpu
-        and one.element_size() > 1
-        and one.dtype != torch.complex32
-        and torch.equal(one, other)
-    )
+def _exactly_equal(one: Tensor, other: Tensor) -> bool:
+    """A shortcut for equal dtypes. It is False for the layouts, devices and dtypes that `torch.equal` may refuse."""
+    is_plain = all(tensor.layout == torch.strided and tensor.is_cpu for tensor in (one, other))
+    return is_plain and one.element_size() > 1 and one.dtype != torch.complex32 and torch.equal(one, other)
 
 
 def compare_values(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: Tolerance) -> Comparison:
-    """An element's error is relative to its own size plus a share of the largest expected value.
+    """Compare values of equal shapes. Integers must be equal, and floats are held to the tolerance.
 
-    A mismatch against a reference that is not finite is unclear, and so is a match that holds no finite value.
+    Where the expected values are not all finite, the result is never DIFFERENT. It is SAME if the infinities and NaNs
+    match exactly, and some finite values remain and agree.
     """
     pairs = []
     for one, other in zip(actual, expected, strict=True):
@@ -143,7 +151,7 @@ def compare_values(actual: Sequence[Tensor], expected: Sequence[Tensor], toleran
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """Dense, on the CPU, and in at least single precision."""
+    """A dense vector on the CPU, in at least single precision."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.layout != torch.strided:
@@ -152,7 +160,7 @@ def flat(tensor: Tensor) -> Tensor:
 
 
 def _chunks(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pieces that fit the cache, since whole temporaries of a model's gradients cost more than the gradients."""
+    """The pairs in pieces that fit the CPU's cache. For a large model, whole temporaries are slow and costly."""
     for got, wanted in pairs:
         if wanted.numel() > _CHUNK:
             yield from zip(got.split(_CHUNK), wanted.split(_CHUNK), strict=True)
@@ -166,18 +174,18 @@ def _compare_finite(pairs: Sequence[tuple[Tensor, Tensor]], largest: float, tole
     for got, wanted in _chunks(pairs):
         errors = (got - wanted).abs() / (wanted.abs() + floor)
         error = errors.max().item()
-        if not error <= worst:  # NaN too
+        if not error <= worst:  # true for NaN too
             worst, place = (error if error < 1e30 else 1e30), (got, wanted, errors)
     if place is None or worst <= tolerance.rounding:
         return Comparison(Agreement.SAME, worst, floor=floor)
     got, wanted, errors = place
     where = int(errors.nan_to_num(1e30).argmax())
-    return graded(worst, tolerance, got[where].item(), wanted[where].item(), floor)
+    return _graded(worst, tolerance, got[where].item(), wanted[where].item(), floor)
 
 
-def graded(error: float, tolerance: Tolerance, actual: complex, expected: complex, floor: float) -> Comparison:
-    error = error if error < 1e30 else 1e30  # NaN too
-    agreement = Agreement((error > tolerance.rounding) + (error >= tolerance.miss))
+def _graded(error: float, tolerance: Tolerance, actual: complex, expected: complex, floor: float) -> Comparison:
+    error = error if error < 1e30 else 1e30  # NaN is capped too, and infinity is kept for `of_types`
+    agreement = Agreement((error > tolerance.rounding) + (error >= tolerance.wrong))
     return Comparison(agreement, error, f"{actual:.4g}", f"{expected:.4g}", floor)
 
 
@@ -185,3 +193,22 @@ def at_least_single(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return tensor if tensor.element_size() > 4 else tensor.to(torch.complex64)
     return tensor.float() if tensor.element_size() < 4 and tensor.is_floating_point() else tensor
+
+
+def dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> tuple[float, float]:
+    """The real inner product, and the norm of its terms. The sum may cancel, so errors are measured against that."""
+    total = squares = 0.0
+    for one, other in zip(left, right, strict=True):
+        terms = (flat(one).conj() * flat(other)).real
+        total += terms.sum().item()
+        squares += torch.linalg.vector_norm(terms).item() ** 2
+    return total, squares**0.5
+
+
+def compare_products(actual: tuple[float, float], expected: tuple[float, float], tolerance: Tolerance) -> Comparison:
+    """Compare two results of `dot`."""
+    (got, got_norm), (wanted, wanted_norm) = actual, expected
+    if not math.isfinite(wanted + wanted_norm):
+        return NO_REFERENCE
+    floor = max(wanted_norm, got_norm if math.isfinite(got_norm) else 0, tolerance.floor)
+    return _graded(abs(got - wanted) / (abs(wanted) + floor), tolerance, got, wanted, floor)

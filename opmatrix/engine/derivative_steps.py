@@ -1,58 +1,62 @@
-"""The steps that differentiate. Each can say what its result gives along a tangent, or for a cotangent."""
+"""The steps that differentiate: jvp, vjp, grad, jacrev and jacfwd.
+
+Here and in the judge, J is the Jacobian of the inner function, v a tangent and w a cotangent. Each step says which of
+the products J v and w J can be read from its result, so that one judge serves them all.
+"""
 
 from __future__ import annotations  # torch.compile cannot trace an evaluated `tuple[...]`
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opmatrix.engine.directions import directions, tangents_at
-from opmatrix.engine.problem import BoundStep, Function, Problem, Tensors, Wrapped, merged, template
-from opmatrix.engine.scripts import tuple_source
-from opmatrix.internals.tensors import inexact, is_inexact
+from opmatrix.engine.problem import BoundStep, Function, Names, Problem, Tensors, Wrapped, merged, template
+from opmatrix.engine.scripts import options_source, tuple_source
+from opmatrix.internals.tensors import inexact
 
 
-def as_real(tensor: Tensor) -> Tensor:
+def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _from_real(real: Tensor, like: Tensor) -> Tensor:
+    return torch.view_as_complex(real.contiguous()) if like.is_complex() else real
+
+
 def default_loss(outputs: Sequence[Tensor]) -> Tensor:
-    terms = [_weighted_squares(as_real(tensor)) for tensor in outputs if is_inexact(tensor)]
+    """One number that depends nonlinearly on every floating-point output."""
+    terms = [_weighted_squares(_as_real(tensor)) for tensor in inexact(outputs)]
     return sum(terms[1:], terms[0])
 
 
 def _weighted_squares(tensor: Tensor) -> Tensor:
-    # Without weights, the result would be constant after a softmax or a normalisation, and its gradient mere noise.
+    # Without weights, the sum would be constant after a softmax or a normalisation, and its gradient only noise.
     flat = tensor.reshape(-1).to(torch.promote_types(tensor.dtype, torch.float32))
     weights = torch.linspace(0.5, 1.5, flat.shape[0], dtype=flat.dtype, device=flat.device)
     return (weights * (flat * flat + flat)).sum()
 
 
 class Loss(BoundStep):
-    """Reduces the outputs to one number, unless they are one already."""
+    """Reduces the outputs to one real number, unless they are one already."""
 
     def apply(self, inner: Problem) -> Problem:
-        outputs = [output for output in inner.templates if is_inexact(output)]
+        outputs = inexact(inner.templates)
         if len(inner.templates) == len(outputs) == 1 and outputs[0].dim() == 0 and not outputs[0].is_complex():
             return inner
         return inner.transformed(self, [default_loss([template((), output) for output in outputs])])
 
     def wrap(self, inner: Problem) -> Wrapped:
         function = inner.function
+        return lambda *inputs: ((default_loss(function(*inputs)),), None)
 
-        def reduced(*inputs: Tensor) -> tuple[Tensors, None]:
-            return (default_loss(function(*inputs)),), None
-
-        return reduced
-
-    def source(self, problem: Problem) -> list[str]:
-        assert problem.inner
+    def source(self, inner: Problem, names: Names) -> list[str]:
         return [
-            f"ys = [real(y).reshape(-1) for y in {problem.inner.call_source}]",
+            f"ys = [real(y).reshape(-1) for y in {inner.call_source}]",
             "ys = [y.to(torch.promote_types(y.dtype, torch.float32)) for y in ys]",
             "weights = [torch.linspace(0.5, 1.5, len(y), dtype=y.dtype, device=y.device) for y in ys]",
             "return (sum((w * (y * y + y)).sum() for w, y in zip(weights, ys)),)",
@@ -60,19 +64,17 @@ class Loss(BoundStep):
 
 
 def of_primals(function: Function, inputs: Sequence[Tensor], wrt: Sequence[int]) -> Function:
-    """The floating outputs as a function of the inputs at `wrt`, with the others held."""
-
-    def partial(*primals: Tensor) -> Tensors:
-        return inexact(function(*merged(inputs, wrt, primals)))
-
-    return partial
+    """The floating-point outputs as a function of the inputs at `wrt`, with the other inputs held constant."""
+    return lambda *primals: inexact(function(*merged(inputs, wrt, primals)))
 
 
 @dataclass(frozen=True, eq=False)
 class Derivative(BoundStep):
+    """In its methods, `inner` is the problem that is differentiated, and `problem` what `apply` made of it."""
+
     wrt: tuple[int, ...] | None = None
-    """The inputs to differentiate by; by default the problem's."""
-    is_forward: ClassVar[bool] = False
+    """The inputs to differentiate by. The default is the problem's own."""
+    is_forward: bool = field(default=False, kw_only=True)
 
     def indices(self, inner: Problem) -> tuple[int, ...]:
         return inner.wrt if self.wrt is None else self.wrt
@@ -80,71 +82,55 @@ class Derivative(BoundStep):
     def primals(self, inner: Problem) -> Tensors:
         return tuple(inner.inputs[index] for index in self.indices(inner))
 
-    def tangents(self, problem: Problem, seed: int = 0) -> Tensors:
-        """The direction along which the result is checked."""
-        assert problem.inner
-        return tangents_at(self.primals(problem.inner), seed + len(problem.inputs))
-
-    def cotangents(self, problem: Problem) -> Tensors:
-        assert problem.inner
-        return directions(inexact(problem.inner.templates if problem.inner.step is None else problem.inner.outputs), -1)
-
-    def along(self, problem: Problem, tangents: Tensors) -> Problem:
-        """The problem whose result holds the derivative along these tangents."""
-        return problem
-
-    def pushed(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors | None:
-        """J v, if the result holds it."""
-        return None
-
-    def pulled(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors | None:
-        """w J, if the result holds it."""
-        return None
-
     def primal_names(self, inner: Problem) -> list[str]:
         return [inner.names[index] for index in self.indices(inner)]
 
-    def function_source(self, inner: Problem) -> str:
+    def cotangents(self, problem: Problem) -> Tensors:
+        """The w with which the result is checked."""
+        assert problem.inner
+        return directions(inexact(problem.inner.templates if problem.inner.step is None else problem.inner.outputs), -1)
+
+    def jvp_in(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors | None:
+        """J v, read from the step's outputs. None if they do not hold it."""
+        return outputs if self.is_forward else None
+
+    def vjp_in(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors | None:
+        """w J, read from the step's outputs. None if they do not hold it."""
+        return None if self.is_forward else outputs
+
+    def source_with_value(self, inner: Problem, names: Names) -> str:
+        """An expression whose first item is the function's own value, as the transform returns it."""
+        raise NotImplementedError
+
+    def _function_source(self, inner: Problem) -> str:
         if self.indices(inner) == tuple(range(len(inner.inputs))):
             return inner.entry
         return f"lambda {', '.join(self.primal_names(inner))}: {inner.call_source}"
 
-    def source_with_value(self, problem: Problem) -> str:
-        """An expression whose first item is the function's own value, as the transform returns it."""
-        raise NotImplementedError
 
-
-def _added(inner: Problem, letter: str, vectors: Tensors) -> dict[str, Any]:
+def _with_vectors(inner: Problem, letter: str, vectors: Tensors) -> dict[str, Any]:
+    """The fields of a problem that takes these tangents or cotangents as further inputs."""
     names = (f"{letter}{index}" for index in range(len(inner.inputs), len(inner.inputs) + len(vectors)))
     return {"inputs": inner.inputs + vectors, "added": (*inner.added, *names)}
-
-
-def _own_inputs(problem: Problem) -> Tensors:
-    assert problem.inner
-    return problem.inputs[len(problem.inner.inputs) :]
-
-
-def _own_names(problem: Problem) -> str:
-    assert problem.inner
-    return tuple_source(list(problem.names[len(problem.inner.inputs) :]))
 
 
 @dataclass(frozen=True, eq=False)
 class Jvp(Derivative):
     """From inputs and tangents to the outputs' tangents."""
 
-    vectors: Tensors | None = None
-    is_forward: ClassVar[bool] = True
+    tangents: Tensors | None = None
+    """Random ones by default."""
+    is_forward: bool = field(default=True, kw_only=True)
 
     def apply(self, inner: Problem) -> Problem:
-        count, wrt = len(inner.inputs), self.indices(inner)
-        tangent_of = {count + position: index for position, index in enumerate(wrt)}
+        count = len(inner.inputs)
+        tangent_of = dict(enumerate(self.indices(inner), count))
         return inner.transformed(
             self,
             inexact(inner.templates),
             tangent_of={**inner.tangent_of, **tangent_of},
             written=inner.written | {tangent for tangent, index in tangent_of.items() if index in inner.written},
-            **_added(inner, "t", self.vectors or tangents_at(self.primals(inner), count)),
+            **_with_vectors(inner, "t", self.tangents or tangents_at(self.primals(inner), count)),
         )
 
     def wrap(self, inner: Problem) -> Wrapped:
@@ -157,34 +143,20 @@ class Jvp(Derivative):
 
         return pushforward
 
-    def tangents(self, problem: Problem, seed: int = 0) -> Tensors:
-        return super().tangents(problem, seed) if seed else _own_inputs(problem)
+    def source_with_value(self, inner: Problem, names: Names) -> str:
+        primals, tangents = tuple_source(self.primal_names(inner)), tuple_source(names[len(inner.inputs) :])
+        return f"jvp({self._function_source(inner)}, {primals}, {tangents})"
 
-    def along(self, problem: Problem, tangents: Tensors) -> Problem:
-        assert problem.inner
-        return replace(problem, inputs=problem.inner.inputs + tangents)
-
-    def pushed(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
-        return outputs
-
-    def source_with_value(self, problem: Problem) -> str:
-        assert problem.inner
-        primals = tuple_source(self.primal_names(problem.inner))
-        return f"jvp({self.function_source(problem.inner)}, {primals}, {_own_names(problem)})"
-
-    def source(self, problem: Problem) -> list[str]:
-        return [f"return {self.source_with_value(problem)}[1]"]
+    def source(self, inner: Problem, names: Names) -> list[str]:
+        return [f"return {self.source_with_value(inner, names)}[1]"]
 
 
-@dataclass(frozen=True, eq=False)
 class Vjp(Derivative):
     """From inputs and cotangents to gradients."""
 
-    vectors: Tensors | None = None
-
     def apply(self, inner: Problem) -> Problem:
-        cotangents = self.vectors or directions(inexact(inner.templates), -len(inner.inputs))
-        return inner.transformed(self, self.primals(inner), **_added(inner, "u", cotangents))
+        cotangents = directions(inexact(inner.templates), -len(inner.inputs))
+        return inner.transformed(self, self.primals(inner), **_with_vectors(inner, "u", cotangents))
 
     def wrap(self, inner: Problem) -> Wrapped:
         function, count, wrt = inner.function, len(inner.inputs), self.indices(inner)
@@ -196,22 +168,17 @@ class Vjp(Derivative):
         return pullback
 
     def cotangents(self, problem: Problem) -> Tensors:
-        return _own_inputs(problem)
+        return problem.own_inputs
 
-    def pulled(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
-        return outputs
+    def source_with_value(self, inner: Problem, names: Names) -> str:
+        return f"vjp({self._function_source(inner)}, {', '.join(self.primal_names(inner))})"
 
-    def source_with_value(self, problem: Problem) -> str:
-        assert problem.inner
-        return f"vjp({self.function_source(problem.inner)}, {', '.join(self.primal_names(problem.inner))})"
-
-    def source(self, problem: Problem) -> list[str]:
-        return [f"return {self.source_with_value(problem)}[1]({_own_names(problem)})"]
+    def source(self, inner: Problem, names: Names) -> list[str]:
+        return [f"return {self.source_with_value(inner, names)}[1]({tuple_source(names[len(inner.inputs) :])})"]
 
 
-@dataclass(frozen=True, eq=False)
 class Grad(Derivative):
-    """The gradient of the output if that is one number, and else of the default loss."""
+    """The gradient of the output if that is one number, and otherwise of the default loss."""
 
     def apply(self, inner: Problem) -> Problem:
         return Loss().apply(inner).transformed(self, self.primals(inner))
@@ -219,11 +186,8 @@ class Grad(Derivative):
     def wrap(self, inner: Problem) -> Wrapped:
         function, wrt = inner.function, self.indices(inner)
 
-        def loss(*inputs: Tensor) -> Tensor:
-            return function(*inputs)[0]
-
         def gradient(*inputs: Tensor) -> tuple[Tensors, Tensors]:
-            gradients, value = torch.func.grad_and_value(loss, wrt)(*inputs)
+            gradients, value = torch.func.grad_and_value(lambda *xs: function(*xs)[0], wrt)(*inputs)
             return gradients, (value,)
 
         return gradient
@@ -232,70 +196,67 @@ class Grad(Derivative):
         assert problem.inner
         return (torch.ones_like(problem.inner.outputs[0]),)
 
-    def pulled(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
-        return outputs
+    def _arguments_source(self, inner: Problem) -> str:
+        return f"(lambda *xs: {inner.entry}(*xs)[0], argnums={self.indices(inner)})({', '.join(inner.names)})"
 
-    def _call_source(self, problem: Problem, transform: str) -> str:
-        assert problem.inner
-        function = f"lambda *xs: {problem.inner.entry}(*xs)[0]"
-        return f"{transform}({function}, argnums={self.indices(problem.inner)})({', '.join(problem.names)})"
+    def source_with_value(self, inner: Problem, names: Names) -> str:
+        return f"[grad_and_value{self._arguments_source(inner)}[1:]]"
 
-    def source_with_value(self, problem: Problem) -> str:
-        return f"[{self._call_source(problem, 'grad_and_value')}[1:]]"
-
-    def source(self, problem: Problem) -> list[str]:
-        return [f"return {self._call_source(problem, 'grad')}"]
+    def source(self, inner: Problem, names: Names) -> list[str]:
+        return [f"return grad{self._arguments_source(inner)}"]
 
 
 @dataclass(frozen=True, eq=False)
 class Jacobian(Derivative):
-    """One block for each output and input, row by row. Complex tensors count as pairs of real numbers."""
+    """`jacfwd` or `jacrev`. Its outputs are one block for each output and input, row by row.
 
-    def transform(self, function: Callable[..., Any], argnums: tuple[int, ...]) -> Callable[..., Any]:
-        raise NotImplementedError
+    Both transforms refuse complex tensors, so each complex number is passed as a pair of real ones.
+    """
 
-    def transform_source(self, function: str, options: str) -> str:
-        raise NotImplementedError
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def _sides(self, inner: Problem) -> tuple[list[Tensor], list[Tensor]]:
+        """Templates of the real inputs and outputs."""
+        return list(map(_real_template, self.primals(inner))), list(map(_real_template, inexact(inner.templates)))
 
     def apply(self, inner: Problem) -> Problem:
-        ins, outs = (
-            [_real_template(each) for each in side] for side in (self.primals(inner), inexact(inner.templates))
-        )
-        blocks = [template((*out.shape, *one.shape), out if self.is_forward else one) for out in outs for one in ins]
+        inputs, outputs = self._sides(inner)
+        blocks = [template((*y.shape, *x.shape), y if self.is_forward else x) for y in outputs for x in inputs]
         return inner.transformed(self, blocks)
 
     def entries(self, inner: Problem) -> int:
-        """The size of the largest matrix that it builds, which may be its basis."""
-        sides = (self.primals(inner), inexact(inner.templates))
-        ins, outs = (sum(_real_template(tensor).numel() for tensor in side) for side in sides)
-        return (ins if self.is_forward else outs) * max(ins, outs)
+        """The size of the largest matrix that it builds: the Jacobian, or the identity matrix that it maps over."""
+        columns, rows = (sum(map(Tensor.numel, side)) for side in self._sides(inner))
+        return (columns if self.is_forward else rows) * max(columns, rows)
 
     def wrap(self, inner: Problem) -> Wrapped:
-        function, wrt, transform = inner.function, self.indices(inner), self.transform
+        function, wrt, options = inner.function, self.indices(inner), self.options
+        transform: Any = torch.func.jacfwd if self.is_forward else torch.func.jacrev
         argnums = tuple(range(len(wrt)))
 
         def jacobian(*inputs: Tensor) -> tuple[Tensors, Tensors]:
             def real_function(*reals: Tensor) -> tuple[Tensors, Tensors]:
-                primals = [_like(reals[position], inputs[wrt[position]]) for position in argnums]
+                primals = [_from_real(reals[position], inputs[wrt[position]]) for position in argnums]
                 outputs = of_primals(function, inputs, wrt)(*primals)
-                return tuple([as_real(output) for output in outputs]), outputs
+                return tuple([_as_real(output) for output in outputs]), outputs
 
-            rows, primals = transform(real_function, argnums)(*[as_real(inputs[index]) for index in wrt])
-            return tuple([block for row in rows for block in row]), primals
+            reals = [_as_real(inputs[index]) for index in wrt]
+            rows, values = transform(real_function, argnums, has_aux=True, **options)(*reals)
+            return tuple([block for row in rows for block in row]), values
 
         return jacobian
 
-    def pushed(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
+    def jvp_in(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
         rows = [outputs[start : start + len(tangents)] for start in range(0, len(outputs), len(tangents))]
-        reals = [as_real(tangent) for tangent in tangents]
+        reals = [_as_real(tangent) for tangent in tangents]
         terms = ([torch.tensordot(b, v.to(b.dtype), v.dim()) for b, v in zip(row, reals, strict=True)] for row in rows)
-        return tuple(_like(reduce(torch.add, row), like) for row, like in zip(terms, cotangents, strict=True))
+        return tuple(_from_real(reduce(torch.add, row), like) for row, like in zip(terms, cotangents, strict=True))
 
-    def pulled(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
+    def vjp_in(self, outputs: Tensors, tangents: Tensors, cotangents: Tensors) -> Tensors:
         columns = [outputs[start :: len(tangents)] for start in range(len(tangents))]
-        reals = [as_real(cotangent) for cotangent in cotangents]
+        reals = [_as_real(cotangent) for cotangent in cotangents]
         terms = ([torch.tensordot(w.to(b.dtype), b, w.dim()) for b, w in zip(c, reals, strict=True)] for c in columns)
-        return tuple(_like(reduce(torch.add, column), like) for column, like in zip(terms, tangents, strict=True))
+        return tuple(_from_real(reduce(torch.add, column), like) for column, like in zip(terms, tangents, strict=True))
 
     def _call_source(self, inner: Problem, has_aux: bool) -> str:
         names, wrt = self.primal_names(inner), self.indices(inner)
@@ -304,47 +265,17 @@ class Jacobian(Derivative):
         call = f"{inner.entry}({', '.join(arguments)})"
         value = f"tuple(map(real, {call}))" if any(output.is_complex() for output in inner.templates) else call
         function = f"lambda {', '.join(names)}: {f'({value}, {call})' if has_aux else value}"
-        transformed = self.transform_source(function, f"argnums={tuple(range(len(wrt)))}{', has_aux=True' * has_aux}")
-        return f"{transformed}({', '.join(f'real({name})' if name in pairs else name for name in names)})"
+        options = options_source(argnums=tuple(range(len(wrt))), has_aux=has_aux, **self.options)
+        reals = ", ".join(f"real({name})" if name in pairs else name for name in names)
+        return f"{'jacfwd' if self.is_forward else 'jacrev'}({function}{options})({reals})"
 
-    def source_with_value(self, problem: Problem) -> str:
-        assert problem.inner
-        return f"{self._call_source(problem.inner, has_aux=True)}[1:]"
+    def source_with_value(self, inner: Problem, names: Names) -> str:
+        return f"{self._call_source(inner, has_aux=True)}[1:]"
 
-    def source(self, problem: Problem) -> list[str]:
-        assert problem.inner
-        return [
-            f"rows = {self._call_source(problem.inner, False)}",
-            "return tuple(block for row in rows for block in row)",
-        ]
+    def source(self, inner: Problem, names: Names) -> list[str]:
+        rows = self._call_source(inner, has_aux=False)
+        return [f"rows = {rows}", "return tuple(block for row in rows for block in row)"]
 
 
 def _real_template(tensor: Tensor) -> Tensor:
     return template((*tensor.shape, 2), template((), tensor).real) if tensor.is_complex() else tensor
-
-
-def _like(real: Tensor, original: Tensor) -> Tensor:
-    return torch.view_as_complex(real.contiguous()) if original.is_complex() else real
-
-
-@dataclass(frozen=True, eq=False)
-class Jacrev(Jacobian):
-    chunk_size: int | None = None
-
-    def transform(self, function: Callable[..., Any], argnums: tuple[int, ...]) -> Callable[..., Any]:
-        return torch.func.jacrev(function, argnums, has_aux=True, chunk_size=self.chunk_size)
-
-    def transform_source(self, function: str, options: str) -> str:
-        return f"jacrev({function}, {options}{f', chunk_size={self.chunk_size}' if self.chunk_size else ''})"
-
-
-@dataclass(frozen=True, eq=False)
-class Jacfwd(Jacobian):
-    randomness: str = "error"
-    is_forward: ClassVar[bool] = True
-
-    def transform(self, function: Callable[..., Any], argnums: tuple[int, ...]) -> Callable[..., Any]:
-        return torch.func.jacfwd(function, argnums, has_aux=True, randomness=self.randomness)
-
-    def transform_source(self, function: str, options: str) -> str:
-        return f"jacfwd({function}, {options}{f', randomness={self.randomness!r}' * (self.randomness != 'error')})"

@@ -1,55 +1,59 @@
-"""Judging a result against the same values computed another way: by a loop, the eager run, or ordinary autograd."""
+"""Judging a result against the same values computed another way: by a loop, the eager run, or ordinary autograd.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+A close match passes at once. Anything else is run again in float64, where rounding cannot be mistaken for a fault.
+A clear difference at either precision is a wrong result, unless a check in `reference_checks` shows that the
+reference cannot be trusted.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
 from opmatrix.engine import reference_checks, scripts
-from opmatrix.engine.compare import SAME, SINGLE, Comparison, Tolerance, compare, compare_types, tolerance_for
-from opmatrix.engine.derivative_steps import Derivative
+from opmatrix.engine.compare import SINGLE, Comparison, Tolerance, compare, compare_types, tolerance_for
 from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status, inconclusive, passed
 from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Result, Tensors
+from opmatrix.engine.references import by_autograd, parts_of
 from opmatrix.engine.steps import Vmap
 from opmatrix.internals.tensors import inexact
 from opmatrix.model.causes import Reason, Reference
 
 MAX_LOOPED_SAMPLES = 16
-_PLAINLY_EQUAL = 5e-5
+_CLOSE_IN_A_SEARCH = 5e-5
+Pair = tuple[Tensors, Tensors, Problem]
+"""Actual values, expected values, and the problem that the expected ones were computed from."""
 
 
 class Runner(Protocol):
-    @property
-    def search(self) -> bool: ...
+    """What this module and `derivatives` need of the `Judge`."""
 
-    def result_of(self, problem: Problem | None) -> Result | None: ...
+    search: bool
 
-
-class Pair(NamedTuple):
-    actual: Tensors
-    expected: Tensors
-    source: Problem
-    """The problem that `expected` was computed from."""
+    def result_of(self, problem: Problem) -> Result | None: ...
 
 
-class Check(NamedTuple):
+@dataclass(frozen=True)
+class Recomputation:
     """One way to compute a result again."""
 
     reference: Reference
     subject: str
-    pairs: Callable[[Problem, Result], Iterator[Pair]]
+    pairs: Callable[[Problem, Result], Iterable[Pair]]
     ending: Callable[[Problem], list[str]]
     """A script's lines that define `actual` and `expected`."""
 
 
 def looped_samples(size: int) -> list[int]:
+    """The positions in a batch that the loop covers: all of a small batch, and some evenly spread in a large one."""
     count = min(size, MAX_LOOPED_SAMPLES)
     return [step * (size - 1) // max(count - 1, 1) for step in range(count)]
 
 
 def members_of(problem: Problem) -> Iterator[tuple[int, Problem]]:
-    """The inner problem at each member of the batch that the loop covers."""
+    """Each position that the loop covers, with the inner problem at that member of the batch."""
     step, inner = problem.step, problem.inner
     assert isinstance(step, Vmap) and inner
     for position in looped_samples(step.size):
@@ -58,24 +62,24 @@ def members_of(problem: Problem) -> Iterator[tuple[int, Problem]]:
 
 def _loop_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
     for position, member in members_of(problem):
-        yield Pair(tuple(output[position] for output in result.outputs), member.outputs, member)
+        yield tuple(output[position] for output in result.outputs), member.outputs, member
 
 
-def loop_source(problem: Problem) -> list[str]:
+def loop_source(problem: Problem) -> str:
     step = problem.step
     assert isinstance(step, Vmap) and problem.inner
     pairs = zip(problem.names, step.dims(len(problem.inputs)), strict=True)
     slices = (name if dim is None else f"{name}.select({dim}, i)" if dim else f"{name}[i]" for name, dim in pairs)
-    return [f"loop = [{problem.inner.entry}({', '.join(slices)}) for i in range({step.size})]"]
+    return f"loop = [{problem.inner.entry}({', '.join(slices)}) for i in range({step.size})]"
 
 
 def _loop_ending(problem: Problem) -> list[str]:
-    return [*loop_source(problem), "expected = tuple(map(torch.stack, zip(*loop)))", f"actual = {problem.call_source}"]
+    return [loop_source(problem), "expected = tuple(map(torch.stack, zip(*loop)))", f"actual = {problem.call_source}"]
 
 
 def _eager_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
     assert problem.inner
-    yield Pair(result.outputs, problem.inner.outputs, problem.inner)
+    yield result.outputs, problem.inner.outputs, problem.inner
 
 
 def _eager_ending(problem: Problem) -> list[str]:
@@ -85,108 +89,108 @@ def _eager_ending(problem: Problem) -> list[str]:
 
 def _primal_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
     assert problem.inner and result.primals is not None
-    yield Pair(result.primals, inexact(problem.inner.outputs), problem.inner)
+    yield result.primals, inexact(problem.inner.outputs), problem.inner
 
 
 def _primal_ending(problem: Problem) -> list[str]:
-    assert isinstance(problem.step, Derivative) and problem.inner
-    return [f"expected = {problem.inner.call_source}", f"actual = {problem.step.source_with_value(problem)}[0]"]
+    step, inner = parts_of(problem)
+    return [f"expected = {inner.call_source}", f"actual = {step.source_with_value(inner, problem.names)}[0]"]
 
 
-LOOP = Check(Reference.LOOP, "result", _loop_pairs, _loop_ending)
-EAGER = Check(Reference.PLAIN_RUN, "result", _eager_pairs, _eager_ending)
-PRIMAL = Check(Reference.PLAIN_RUN, "value", _primal_pairs, _primal_ending)
+def _autograd_pairs(problem: Problem, result: Result) -> Iterator[Pair]:
+    step, inner = parts_of(problem)
+    cotangents = step.cotangents(problem)
+    gradients = step.vjp_in(result.outputs, step.primals(inner), cotangents)
+    assert gradients is not None
+    yield gradients, by_autograd(inner, step.indices(inner), cotangents), problem
 
 
-def is_plainly_equal(comparison: Comparison, runner: Runner) -> bool:
-    """Whether a match at the dtype in use is close enough to need no second run in double precision."""
-    return comparison.same and (not runner.search or comparison.error <= _PLAINLY_EQUAL)
+LOOP = Recomputation(Reference.LOOP, "result", _loop_pairs, _loop_ending)
+EAGER = Recomputation(Reference.PLAIN_RUN, "result", _eager_pairs, _eager_ending)
+PRIMAL = Recomputation(Reference.PLAIN_RUN, "value", _primal_pairs, _primal_ending)
+AUTOGRAD = Recomputation(Reference.AUTOGRAD, "gradient", _autograd_pairs, lambda problem: [])
 
 
-def _worst(problem: Problem, result: Result, check: Check) -> tuple[Comparison, Problem, Tolerance]:
-    worst: tuple[Comparison, Problem, Tolerance] | None = None
-    for pair in check.pairs(problem, result):
-        tolerance = tolerance_for(*problem.inputs, *pair.expected)
-        if problem.has_values:
-            comparison = compare(pair.actual, pair.expected, tolerance)
-        else:
-            comparison = compare_types(pair.actual, pair.expected)
-        if worst is None or comparison[:2] > worst[0][:2]:
-            worst = (comparison, problem if comparison.same else pair.source, tolerance)
-    return worst or (SAME, problem, SINGLE)
+def is_close_enough(comparison: Comparison, runner: Runner) -> bool:
+    """Whether a match at the original dtype is so close that it needs no second run in float64."""
+    return comparison.same and (not runner.search or comparison.error <= _CLOSE_IN_A_SEARCH)
 
 
-def judge_directly(problem: Problem, result: Result, check: Check, runner: Runner) -> Judgement:
-    narrow, source, tolerance = _worst(problem, result, check)
-    if narrow.of_types:
-        return _wrong_result(problem, check, narrow, tolerance)
+def _worst(problem: Problem, result: Result, method: Recomputation) -> tuple[Comparison, Problem, Tolerance]:
+    """The worst comparison, the problem that its expected values came from, and the tolerance that it used."""
+
+    def compared(actual: Tensors, expected: Tensors, source: Problem) -> tuple[Comparison, Problem, Tolerance]:
+        tolerance = tolerance_for(*problem.inputs, *expected)
+        comparison = compare(actual, expected, tolerance) if problem.has_values else compare_types(actual, expected)
+        return comparison, problem if comparison.same else source, tolerance
+
+    found = (compared(*pair) for pair in method.pairs(problem, result))
+    return max(found, key=lambda one: (one[0].agreement, one[0].error), default=(compare([], []), problem, SINGLE))
+
+
+def judge_directly(problem: Problem, result: Result, method: Recomputation, runner: Runner) -> Judgement:
+    def wrong(at: Problem, comparison: Comparison, tolerance: Tolerance) -> Judgement:
+        return wrong_result(Mismatch(at, method.reference, comparison, method.subject), method.ending(at), tolerance)
+
+    original, source, tolerance = _worst(problem, result, method)
+    if original.of_types:
+        return wrong(problem, original, tolerance)
     if not problem.has_values:
         return passed(reason=Reason.TYPES_ONLY)
-    if is_plainly_equal(narrow, runner):
-        return passed(check.reference)
+    if is_close_enough(original, runner):
+        return passed(method.reference)
     if problem.is_random:
-        return passed(check.reference) if narrow.same else inconclusive(Reason.RANDOM)
-    wide = problem.in_double()
-    again = runner.result_of(wide) if wide is not problem else None
-    settled = attempt(_worst, wide, again, check) if wide and again else None
-    if settled and settled[0].of_types:
-        settled = None  # widening the tensors does not widen a dtype among the options
-    if wide and settled and settled[0].different:
-        doubt = _doubt(settled[1], settled[0])
-        return inconclusive(doubt) if doubt else _wrong_result(wide, check, settled[0], settled[2])
-    if narrow.different:
-        # The dtype picks the kernel, so a pass in double precision does not excuse a gross miss.
-        doubt = _doubt(source, narrow) or (Reason.SENSITIVE if _is_noisy(problem, source, check, narrow) else None)
-        if not doubt:
-            return _wrong_result(problem, check, narrow, tolerance)
-        if doubt is not Reason.SENSITIVE or not (settled and settled[0].same):
-            return inconclusive(doubt)
-    if settled[0].same if settled else narrow.same:
-        return passed(check.reference, reason=None if narrow.same else Reason.ROUNDING)
-    return inconclusive(Reason.SLIGHT if narrow.reference_is_finite else Reason.NOT_FINITE)
+        return passed(method.reference) if original.same else inconclusive(Reason.RANDOM)
+    float64 = None
+    if (doubled := problem.in_double()) and doubled is not problem and (again := runner.result_of(doubled)):
+        worst = attempt(_worst, doubled, again, method)
+        # Other dtypes in this run mean that an option such as `dtype=` was not widened, so the run says nothing.
+        if worst and not worst[0].of_types:
+            float64, its_source, its_tolerance = worst
+            if float64.different:
+                reason = _distrust_reason(its_source, float64)
+                return inconclusive(reason) if reason else wrong(doubled, float64, its_tolerance)
+    if original.different:
+        # Each dtype has its own kernel, so a pass in float64 does not excuse a clear difference by itself.
+        reason = _distrust_reason(source, original) or _noise_reason(problem, source, method, original)
+        if not reason:
+            return wrong(problem, original, tolerance)
+        if reason is not Reason.SENSITIVE or not (float64 and float64.same):
+            return inconclusive(reason)
+    if (float64 or original).same:
+        return passed(method.reference, reason=None if original.same else Reason.ROUNDING)
+    return inconclusive(Reason.SLIGHT if original.reference_is_finite else Reason.NOT_FINITE)
 
 
-def _is_noisy(problem: Problem, source: Problem, check: Check, miss: Comparison) -> bool:
-    """Either side may be the one that loses digits: a transform decomposes kernels that compute in more bits."""
+def _distrust_reason(source: Problem, comparison: Comparison) -> Reason | None:
+    """Why the expected values, which `source` gave, cannot be trusted. None if they can."""
+    if comparison.error < SINGLE.wrong and reference_checks.looks_half_precision(source.outputs):
+        return Reason.SLIGHT
+    if not all(tensor.is_cpu for tensor in source.inputs) and reference_checks.has_repeated_indices(source.inputs):
+        return Reason.REPEATED_INDICES  # parallel writes to one element have no order
+    if reason := reference_checks.arbitrary_result(source):
+        return reason
+    return Reason.SENSITIVE if reference_checks.is_sensitive(source, comparison) else None
+
+
+def _noise_reason(problem: Problem, source: Problem, method: Recomputation, comparison: Comparison) -> Reason | None:
+    """SENSITIVE if either side loses many digits. A transform may decompose a kernel that computes in more bits."""
 
     def actual(inputs: Tensors) -> Tensors:
         result = problem.at(inputs).run()
-        return result.primals if check is PRIMAL and result.primals else result.outputs
+        return result.primals if method is PRIMAL and result.primals else result.outputs
 
-    return reference_checks.loses_precision(source, miss) or reference_checks.is_sensitive(problem, miss, actual)
-
-
-def _doubt(source: Problem, miss: Comparison) -> Reason | None:
-    if miss.of_types:
-        return None
-    if miss.error < SINGLE.miss and reference_checks.looks_half_precision(source.outputs):
-        return Reason.SLIGHT
-    if any(tensor.device.type != "cpu" for tensor in source.inputs) and reference_checks.has_repeated_indices(
-        source.inputs
-    ):
-        return Reason.REPEATED_INDICES  # parallel writes have no order
-    return reference_checks.arbitrary_result(source) or (
-        Reason.SENSITIVE if reference_checks.is_sensitive(source, miss) else None
-    )
-
-
-def _wrong_result(problem: Problem, check: Check, comparison: Comparison, tolerance: Tolerance) -> Judgement:
-    mismatch = Mismatch(problem, check.reference, comparison, check.subject)
-    return wrong_result(mismatch, lambda: check.ending(problem), tolerance)
+    is_noisy = reference_checks.loses_precision(source, comparison)
+    return Reason.SENSITIVE if is_noisy or reference_checks.is_sensitive(problem, comparison, actual) else None
 
 
 def wrong_result(
-    mismatch: Mismatch,
-    ending: Callable[[], Sequence[str]],
-    tolerance: Tolerance,
-    extra: Mapping[str, Tensor] | None = None,
+    mismatch: Mismatch, ending: Sequence[str], tolerance: Tolerance, extra: Mapping[str, Tensor] | None = None
 ) -> Judgement:
-    """A wrong result, provided that its script shows it."""
-    if not mismatch.problem.plain.source:
-        return Judgement(Status.WRONG, failure=FailedRun.wrong(mismatch))
-    script = scripts.showing_miss(
-        mismatch.problem, [*ending(), *scripts.assertion(mismatch.comparison, tolerance)], extra
-    )
-    if not script:
-        return inconclusive(Reason.NOT_REPRODUCED, mismatch.describe())
+    """The judgement WRONG. If the problem has a source, a script with this `ending` must show the mismatch too."""
+    script = ""
+    if mismatch.problem.plain.source:
+        lines = [*ending, *scripts.assertion(mismatch.comparison, tolerance)]
+        if not (script := scripts.showing_mismatch(mismatch.problem, lines, extra)):
+            return inconclusive(Reason.NOT_REPRODUCED, mismatch.describe())
     return Judgement(Status.WRONG, failure=FailedRun.wrong(mismatch, script=lambda: script))

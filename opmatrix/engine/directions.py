@@ -1,4 +1,4 @@
-"""Tangents and cotangents: fixed random directions, and those that keep a point in a function's domain."""
+"""Tangents and cotangents: fixed random directions, and those that keep an input in a function's domain."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ _draw_small = lru_cache(maxsize=4096)(_draw)
 
 
 def directions(like: Sequence[Tensor], seed: int = 0) -> tuple[Tensor, ...]:
-    """Random tensors in 32nds: short to write down, and the same at every precision and on every device."""
+    """Seeded random tensors. They hold multiples of 1/32: short in a script, and exact in every dtype."""
 
     def direction(index: int, tensor: Tensor) -> Tensor:
         arguments = (tuple(tensor.shape), tensor.dtype, seed * 1009 + index)
@@ -40,7 +40,7 @@ def directions(like: Sequence[Tensor], seed: int = 0) -> tuple[Tensor, ...]:
 
 
 def tangents_at(points: Sequence[Tensor], seed: int = 0) -> tuple[Tensor, ...]:
-    """Directions that are scaled by a power of two where a point is far from unit size."""
+    """Random directions. For a point with very large or small values, they are scaled to match by a power of two."""
 
     def scaled(direction: Tensor, point: Tensor) -> Tensor:
         if not point.numel() or point.layout != torch.strided or point.element_size() == 1:
@@ -53,6 +53,9 @@ def tangents_at(points: Sequence[Tensor], seed: int = 0) -> tuple[Tensor, ...]:
 
 def _is_square(point: Tensor) -> bool:
     return point.dim() >= 2 and point.shape[-1] == point.shape[-2] > 1
+
+
+# Each of these four projects a direction so that it keeps the point's structure, or gives None if it has none.
 
 
 def _hermitian(point: Tensor, direction: Tensor) -> Tensor | None:
@@ -76,24 +79,25 @@ def _log_probabilities(point: Tensor, direction: Tensor) -> Tensor | None:
 _STRUCTURES: tuple[Callable[[Tensor, Tensor], Tensor | None], ...] = (_hermitian, _lower, _upper, _log_probabilities)
 
 
-def _has_structure(point: Tensor) -> bool:
+def _can_have_structure(point: Tensor) -> bool:
     return point.layout == torch.strided and point.numel() > 1 and point.element_size() > 1
 
 
 def structures_of(point: Tensor) -> set[int]:
-    """Which of the structures that operators expect this tensor has."""
-    kinds = enumerate(_STRUCTURES) if _has_structure(point) else ()
+    """Whether the tensor is Hermitian, triangular or log-probabilities, as indices into `_STRUCTURES`."""
+    kinds = enumerate(_STRUCTURES) if _can_have_structure(point) else ()
     return {index for index, keep in kinds if keep(point, point) is not None}
 
 
 def is_hermitian(point: Tensor) -> bool:
-    return _has_structure(point) and _hermitian(point, point) is not None
+    return _can_have_structure(point) and _hermitian(point, point) is not None
 
 
 def keeping_structure(points: Sequence[Tensor], tangents: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
     """Tangents along which symmetric and triangular matrices stay so, and log-probabilities still sum to one.
 
-    Operators that expect such an input define no derivative across. A diagonal matrix has three structures.
+    An operator that expects such an input has no derivative in other directions. An input may have several
+    structures, as a diagonal matrix does, and then each gives its own tangents.
     """
     kept = [
         [_STRUCTURES[index](point, tangent) for index in sorted(structures_of(point))]

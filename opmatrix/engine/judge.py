@@ -1,4 +1,9 @@
-"""The one judge: it checks the outermost step against its reference, and recurses into what that step transforms."""
+"""The judge, which decides whether a transform's result is right.
+
+It runs the outermost step, judges the levels inside it, and then compares the result with that step's reference: a
+loop for `vmap`, finite differences for a derivative, and the eager run for anything else. Inner levels come first,
+since a reference is computed from them: a loop over a wrong gradient would confirm a wrong `vmap(grad)`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +17,7 @@ from opmatrix.engine import scripts
 from opmatrix.engine.compare import compare, compare_types, identical, tolerance_for
 from opmatrix.engine.derivative_steps import Derivative, Loss
 from opmatrix.engine.derivatives import judge_derivative
-from opmatrix.engine.direct import EAGER, LOOP, is_plainly_equal, judge_directly, loop_source, members_of, wrong_result
+from opmatrix.engine.direct import EAGER, LOOP, is_close_enough, judge_directly, loop_source, members_of, wrong_result
 from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status, inconclusive, passed
 from opmatrix.engine.observe import Observation, attempt, observe
 from opmatrix.engine.problem import Problem, Result
@@ -22,15 +27,16 @@ from opmatrix.model.messages import brief
 
 Guard = Callable[[Callable[[], Any], Callable[[], str]], Any]
 _SMALL = 2000
-"""Up to this many input elements, the inner steps are judged at every member of a batch, and else at the first."""
-_TAINTS_DERIVATIVES = (Reason.UNSTEADY, Reason.NOT_FINITE, Reason.REPEATED_INDICES, Reason.LAYOUT)
+"""Up to this many input elements, the inner steps are judged at every member of a batch, and beyond at the first."""
+_NO_DERIVATIVE = (Reason.UNSTEADY, Reason.NOT_FINITE, Reason.REPEATED_INDICES, Reason.LAYOUT)
 
 
 class Judge:
-    """With `search`, the inputs are mere samples: the judge is stricter about small errors, and may move the point.
+    """Call it on a transformed problem to get a `Judgement`. Running out of memory raises OutOfMemory.
 
-    Without it they are a user's own, and ordinary autograd is consulted too. `guard(run, script)` wraps each run of
-    a transform that is under judgement. Running out of memory raises OutOfMemory.
+    With `search`, the inputs are samples in a search for faults, so the judge follows up small errors and may try
+    other points. Without it they are a user's own, and ordinary autograd is consulted too. `guard(run, script)` wraps
+    each run of a transform, which lets the probe tell a crash in a transform from one in a reference.
     """
 
     def __init__(self, search: bool = False, guard: Guard | None = None) -> None:
@@ -46,45 +52,48 @@ class Judge:
             self._judged[problem] = self._judge(problem, self._run(problem))
         return self._judged[problem]
 
-    def result_of(self, problem: Problem | None) -> Result | None:
-        result: Result | None = self._run(problem).value if problem else None
+    def result_of(self, problem: Problem) -> Result | None:
+        """Run a transform without judging it. None if it raises."""
+        result: Result | None = self._run(problem).value
         return result
 
     def _run(self, problem: Problem) -> Observation:
         if self._guard is None:
             return observe(problem.run)
         run: Observation = self._guard(
-            lambda: observe(problem.run), lambda: scripts.write_script(problem, scripts.plain_ending(problem))
+            lambda: observe(problem.run), lambda: scripts.write_script(problem, [problem.call_source])
         )
         return run
 
     def _judge(self, problem: Problem, run: Observation) -> Judgement:
-        seen = observe(lambda: self._refusal(problem, run.error) if run.error else self._compare(problem, run.value))
+        # An error while judging comes from a reference, and says nothing about the transform.
+        seen = observe(lambda: self._raised(problem, run.error) if run.error else self._returned(problem, run.value))
         judgement: Judgement = seen.value or inconclusive(Reason.NO_REFERENCE, brief(seen.error or "", 100))
         if not run.fallbacks:
             return judgement
         script = partial(scripts.showing_fallback, problem) if problem.plain.source else str
         return replace(judgement, fallback=FailedRun.fell_back(run.fallbacks, script=script))
 
-    def _refusal(self, problem: Problem, error: Exception) -> Judgement:
+    def _raised(self, problem: Problem, error: Exception) -> Judgement:
+        """An error counts against `vmap` only if a loop over the same batch works."""
         assert problem.inner
         before = [f"{problem.inner.call_source}  # works"]
         if isinstance(problem.step, Vmap):
             if attempt(lambda: [member.outputs for _, member in members_of(problem)]) is None:
                 return inconclusive(Reason.LOOP_FAILS)
-            before = loop_source(problem)
+            before = [loop_source(problem)]
         elif problem.inner.step:
             before = []
         script = scripts.showing_error(problem, error, before) if problem.plain.source else str
         return Judgement(Status.RAISED, failure=FailedRun.raised(error, script=script))
 
-    def _compare(self, problem: Problem, result: Result) -> Judgement:
-        inner = self._inner(problem)
+    def _returned(self, problem: Problem, result: Result) -> Judgement:
+        inner = self._judge_inner(problem)
         if inner and inner.status is Status.WRONG:
             return inner
         if isinstance(problem.step, Derivative):
             judgement = judge_derivative(problem, result, self)
-            if inner and inner.reason in _TAINTS_DERIVATIVES and judgement.mismatch:
+            if inner and inner.reason in _NO_DERIVATIVE and judgement.mismatch:
                 # Where the inner derivative does not exist, neither does this one.
                 return judgement if judgement.mismatch.comparison.of_types else inconclusive(inner.reason)
         elif isinstance(problem.step, Vmap):
@@ -98,7 +107,8 @@ class Judge:
                 return replace(judgement, reason=inner.reason, detail=inner.detail)
         return judgement
 
-    def _inner(self, problem: Problem) -> Judgement | None:
+    def _judge_inner(self, problem: Problem) -> Judgement | None:
+        """Judge the next transform inside the outermost one. None if only the plain function is left."""
         inner = problem.inner
         while inner and isinstance(inner.step, Loss):
             inner = inner.inner
@@ -115,7 +125,7 @@ class Judge:
         assert problem.inner
         if not (sizes := [output.shape[0] for output in result.outputs]) or set(sizes) != {step.size}:
             types = compare_types(result.outputs, problem.templates)
-            return wrong_result(Mismatch(problem, Reference.LOOP, types), lambda: LOOP.ending(problem), tolerance_for())
+            return wrong_result(Mismatch(problem, Reference.LOOP, types), LOOP.ending(problem), tolerance_for())
         judgement = self._against_members(problem, step, result) or judge_directly(problem, result, LOOP, self)
         if judgement.status is not Status.PASSED:
             return judgement
@@ -123,12 +133,12 @@ class Judge:
             return inconclusive(Reason.EMPTY)
         first, *others = step.members or (None,)
         if first and problem.has_values and all(all(map(identical, first.inputs, o.inputs)) for o in others):
-            return inconclusive(Reason.ALIKE)
+            return inconclusive(Reason.ALIKE)  # a rule that mixed up equal members would pass too
         return judgement
 
     def _against_members(self, problem: Problem, step: Vmap, result: Result) -> Judgement | None:
-        """A quick pass from outputs that were computed before. Anything else is looked at on the batch's own slices."""
+        """Pass if the result matches the cached outputs of the step's `members`. None means that a loop must decide."""
         if not step.members or not problem.has_values:
             return None
         expected = [torch.stack(outputs) for outputs in zip(*(member.outputs for member in step.members), strict=True)]
-        return passed(Reference.LOOP) if is_plainly_equal(compare(result.outputs, expected), self) else None
+        return passed(Reference.LOOP) if is_close_enough(compare(result.outputs, expected), self) else None

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Mismatch:
     problem: Problem
-    """Its outermost step is the one at fault. It may be an inner part of what was judged, or in double precision."""
+    """The level at fault. It may lie inside the problem that was judged, or be its float64 version."""
     reference: Reference
     comparison: Comparison
     subject: str = "result"

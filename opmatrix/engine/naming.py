@@ -1,4 +1,4 @@
-"""The public spelling of a torch callable or dtype. `model.names` takes a callable from there to a row.
+"""The public name of a torch callable or dtype. `model.names` maps such a name to a row of the matrix.
 
 `torch.overrides.resolve_name` will not do: it looks up by equality, under which `torch.mm` is `torch.spmm`, and it
 misses builtins such as the one behind `silu`.
@@ -52,12 +52,11 @@ def members() -> Iterator[tuple[str, Any]]:
 
 
 @cache
-def _spellings() -> dict[int, tuple[str, Any]]:
-    found: dict[int, tuple[str, Any]] = {}  # holds each member, so that its id stays its own
-    named_elsewhere_first = sorted(
-        members(), key=lambda pair: pair[0].rpartition(".")[2] == getattr(pair[1], "__name__", None)
-    )
-    for name, member in reversed(named_elsewhere_first):
+def _public_names() -> dict[int, tuple[str, Any]]:
+    """By a member's id, its best name: one that ends in its `__name__`, and of those the first in NAMESPACES."""
+    found: dict[int, tuple[str, Any]] = {}  # each member is kept alive, so that no other object gets its id
+    aliases_first = sorted(members(), key=lambda pair: pair[0].rpartition(".")[2] == getattr(pair[1], "__name__", None))
+    for name, member in reversed(aliases_first):
         known = found.get(id(member))
         if known is None or known[0].rpartition(".")[2] == name.rpartition(".")[2]:
             found[id(member)] = (name, member)
@@ -66,10 +65,10 @@ def _spellings() -> dict[int, tuple[str, Any]]:
 
 def api_name(function: Any) -> str | None:
     """Such as `torch.mm`, `torch.nn.functional.silu`, `torch.Tensor.add_`, or `torch.Tensor.shape` for a getter."""
-    if known := _spellings().get(id(function)):
+    if known := _public_names().get(id(function)):
         return known[0]
     name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__") and (known := _spellings().get(id(getattr(function, "__self__", None)))):
+    if name in ("__get__", "__set__") and (known := _public_names().get(id(getattr(function, "__self__", None)))):
         return known[0]
     module = getattr(function, "__module__", None) or ""
     if module.startswith(("torch._ops", "torch.ops")):

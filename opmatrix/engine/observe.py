@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class OutOfMemory(OpmatrixError):
-    """Says nothing about a transform, so it passes through everything that takes an error for a result."""
+    """Running out of memory says nothing about a transform, so `attempt` and `observe` let this error through."""
 
 
 def raise_if_out_of_memory(error: Exception) -> None:
@@ -29,7 +29,7 @@ def raise_if_out_of_memory(error: Exception) -> None:
 
 
 def attempt(function: Callable[..., T], *args: Any) -> T | None:
-    """None where a reference cannot be had, such as a second derivative that autograd lacks."""
+    """The function's result, or None if it raises, as for a second derivative that autograd lacks."""
     try:
         return function(*args)
     except Exception as error:
@@ -53,11 +53,11 @@ class Observation:
         return tuple(dict.fromkeys(kernel for run in self.failures if run.error is None for kernel in run.kernels))
 
 
-class _Hosted:
-    """Runs a call from inside one of torch's bindings.
+class _InsideBinding:
+    """Runs a call from inside one of torch's Python bindings, so that its C++ warnings become Python warnings.
 
-    Those turn C++ warnings into Python's. `torch.ops.*` does not, so the fallback of a custom operator would go
-    straight to stderr. `torch.Size` is a binding that calls back into Python, and that no mode intercepts.
+    Most bindings convert them, but `torch.ops.*` does not, so the fallback of a custom operator would go straight to
+    stderr. `torch.Size` serves as the host: it calls `__index__` on its items, and no mode intercepts it.
     """
 
     def __init__(self, call: Callable[[], Any]) -> None:
@@ -92,7 +92,7 @@ def observe(
     with warnings.catch_warnings():
         warnings.simplefilter("always")
         warnings.showwarning = on_warning
-        run = _Hosted(call)
+        run = _InsideBinding(call)
     failures = [FailedRun.fell_back([kernel], place=place) for kernel, place in fallbacks]
     if run.error is not None:
         if not isinstance(run.error, Exception):

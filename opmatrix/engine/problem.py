@@ -1,12 +1,18 @@
-"""A function of flat tensors at given inputs. A step turns one problem into another, so transforms compose."""
+"""The `Problem`: a function of flat tensors at given inputs, which is all that the engine works on.
+
+A plain problem is a call with no transform. A step such as `vmap` turns one problem into another, whose `inner` is
+the first, so transforms compose and the judge can look at each level. A step may add inputs: `jvp` makes `f(x0)` into
+`g(x0, t1)`. Every problem can be moved to other inputs, run in float64, and written as a script.
+"""
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,11 +23,13 @@ from opmatrix.internals.functorch import clean_compiler_state
 from opmatrix.internals.tensors import tensors_in, with_tensors
 
 Tensors = tuple[Tensor, ...]
+Names = Sequence[str]
 Function = Callable[..., Tensors]
 Wrapped = Callable[..., tuple[Tensors, Tensors | None]]
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True)
+class Result:
     outputs: Tensors
     primals: Tensors | None = None
     """The function's own value, where the outermost step returns it too."""
@@ -30,24 +38,23 @@ class Result(NamedTuple):
 class BoundStep(ABC):
     """A step of a transform with its arguments, such as `vmap` with a batch."""
 
+    compiles = False
+
     @abstractmethod
     def apply(self, inner: Problem) -> Problem:
-        """The transformed problem. Nothing runs but the plain function, for the shapes of its outputs."""
+        """The transformed problem. Only the plain function is run, to learn the shapes of its outputs."""
 
     @abstractmethod
     def wrap(self, inner: Problem) -> Callable[..., tuple[Tensors, Tensors | None]]:
         """The transformed function, which returns the fields of a Result."""
 
     @abstractmethod
-    def source(self, problem: Problem) -> list[str]:
-        """The body of the transformed function in a script."""
+    def source(self, inner: Problem, names: Names) -> list[str]:
+        """The body of the transformed function in a script, where its arguments have these names."""
 
     def inner_inputs(self, inner: Problem, inputs: Tensors) -> Tensors:
+        """The inputs of `inner`, given those of the transformed problem."""
         return inputs[: len(inner.inputs)]
-
-    @property
-    def compiles(self) -> bool:
-        return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +66,13 @@ class Problem:
     written: frozenset[int] = frozenset()
     """The inputs that the function may change in place. Each evaluation gets copies of them."""
     has_values: bool = True
-    """False when the outputs are random or uninitialised, which leaves shapes and dtypes to judge."""
+    """False when the outputs are random or uninitialised, so that only shapes and dtypes can be judged."""
     is_random: bool = False
-    """Whether it draws numbers. `reset` lets a reference draw the same ones, but perhaps in another order."""
+    """Whether it draws random numbers. `reset` lets a reference draw the same ones, but perhaps in another order."""
     reset: Callable[[], None] | None = None
     """Brings back the state that every evaluation starts from."""
     source: Callable[[], list[str]] | None = None
-    """Lines that define the plain function as `f(x0, x1, ...)`. A miss must then show in a script too."""
+    """Lines that define the plain function as `f(x0, x1, ...)`. A wrong result must then show in a script too."""
     double_function: Function | None = None
     """The function for inputs in double precision. By default a mode widens every tensor that `function` meets."""
     in_domain: Callable[[], Problem] | None = None
@@ -79,6 +86,7 @@ class Problem:
     tangent_of: dict[int, int] = field(default_factory=dict)
     """For each tangent among the inputs, the input that it moves."""
     output_types: Tensors | None = None
+    """See `templates`."""
 
     @classmethod
     def of(
@@ -101,7 +109,13 @@ class Problem:
         return self.inner.plain if self.inner else self
 
     @property
+    def own_inputs(self) -> Tensors:
+        """The tangents or cotangents that the outermost step added."""
+        return self.inputs[len(self.inner.inputs) :] if self.inner else ()
+
+    @property
     def names(self) -> tuple[str, ...]:
+        """What a script calls the inputs."""
         return (*(f"x{index}" for index in range(len(self.inputs) - len(self.added))), *self.added)
 
     @property
@@ -130,12 +144,11 @@ class Problem:
             self.reset()
         if self.written:
             inputs = [tensor.clone() if index in self.written else tensor for index, tensor in enumerate(inputs)]
-        if not self._compiles:
-            return function(*inputs)
-        with clean_compiler_state():
+        with clean_compiler_state() if self._compiles else contextlib.nullcontext():
             return function(*inputs)
 
     def call(self, inputs: Sequence[Tensor]) -> Tensors:
+        """The detached outputs at other inputs."""
         outputs = [
             tensor.detach() if tensor.requires_grad else tensor for tensor in self.evaluate(self.function, inputs)
         ]
@@ -143,7 +156,7 @@ class Problem:
         return tuple(tensor.clone() for tensor in outputs) if self.reset and not self.step else tuple(outputs)
 
     def run(self) -> Result:
-        """The real run of the outermost step, with no mode or hook."""
+        """Run the outermost step as a user would, with no mode or hook of ours active."""
         assert self.step and self.inner
         return Result(*self.evaluate(self.step.wrap(self.inner), self.inputs))
 
@@ -169,7 +182,7 @@ class Problem:
         plain = self.plain._in_double
         if plain is None or plain is self.plain:
             return plain and self
-        widened = {id(narrow): wide for narrow, wide in zip(self.plain.inputs, plain.inputs, strict=True)}
+        widened = {id(old): new for old, new in zip(self.plain.inputs, plain.inputs, strict=True)}
         inputs = [widened[id(tensor)] if id(tensor) in widened else widen(tensor) for tensor in self.inputs]
         return self.at(inputs, plain) if self.step else plain
 
@@ -188,10 +201,7 @@ class Problem:
 
 
 def _outputs_only(both: Callable[..., tuple[Tensors, Tensors | None]]) -> Function:
-    def outputs(*inputs: Tensor) -> Tensors:
-        return both(*inputs)[0]
-
-    return outputs
+    return lambda *inputs: both(*inputs)[0]
 
 
 def merged(inputs: Sequence[Tensor], indices: Sequence[int], values: Sequence[Tensor]) -> Tensors:
@@ -218,6 +228,7 @@ _WIDER = {
 
 
 def widen(tensor: Tensor) -> Tensor:
+    """The tensor in double precision, if it is floating-point or complex."""
     return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
 
 

@@ -1,4 +1,8 @@
-"""Scripts that need only torch and show a failure. Each is run before it is kept."""
+"""Writing values as Python source, and failures as scripts that need only torch.
+
+A script defines a function for each level of a problem, then the inputs, and ends with lines that show the failure.
+Each is run before it is kept, and counts only if it fails in its last line, in the expected way.
+"""
 
 import itertools
 import math
@@ -38,23 +42,29 @@ class Fidelity(IntEnum):
 
 def arguments_source(args: Any, kwargs: dict[str, Any], tensor: TensorWriter) -> str:
     return ", ".join(
-        [*(to_source(each, tensor) for each in args), *(f"{k}={to_source(v, tensor)}" for k, v in kwargs.items())]
+        [*(to_source(item, tensor) for item in args), *(f"{k}={to_source(v, tensor)}" for k, v in kwargs.items())]
     )
 
 
-def tuple_source(items: list[str]) -> str:
+def options_source(**options: Any) -> str:
+    """Keyword arguments of a transform, each after a comma. Those that have torch's default are left out."""
+    return "".join(f", {name}={value!r}" for name, value in options.items() if value not in (None, False, "error"))
+
+
+def tuple_source(items: Sequence[str]) -> str:
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
 def to_source(value: Any, tensor: TensorWriter) -> str:
+    """An expression for an argument. `tensor` writes the tensors in it."""
     if isinstance(value, torch.Tensor):
         return tensor(value)
     if isinstance(value, list):
-        return f"[{', '.join(to_source(each, tensor) for each in value)}]"
+        return f"[{', '.join(to_source(item, tensor) for item in value)}]"
     if isinstance(value, tuple):
-        return tuple_source([to_source(each, tensor) for each in value])
+        return tuple_source([to_source(item, tensor) for item in value])
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key!r}: {to_source(each, tensor)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{key!r}: {to_source(item, tensor)}" for key, item in value.items()) + "}"
     if isinstance(value, torch.nn.Module):
         args, kwargs = getattr(value, CONSTRUCTOR, ((), {}))
         return f"torch.nn.{type(value).__name__}({arguments_source(args, kwargs, tensor)})"
@@ -118,7 +128,7 @@ def _conversion_to(tensor: torch.Tensor) -> str:
 
 def _numbers(values: Any, digits: int) -> str:
     if isinstance(values, list):
-        return f"[{', '.join(_numbers(each, digits) for each in values)}]"
+        return f"[{', '.join(_numbers(item, digits) for item in values)}]"
     if isinstance(values, complex):
         return f"complex({_numbers(values.real, digits)}, {_numbers(values.imag, digits)})"
     return to_source(float(f"{values:.{digits}g}") if isinstance(values, float) else values, tensor_type)
@@ -128,13 +138,10 @@ _FILE = "<reproduction>"
 _MODULE_NUMBERS = itertools.count()
 _TRANSFORMS = ("grad", "grad_and_value", "jacfwd", "jacrev", "jvp", "vjp", "vmap")
 _HELPERS = {
-    "real": "return torch.view_as_real(t.resolve_conj()) if t.is_complex() else t",
-    "double": "return t.cdouble() if t.is_complex() else t.double() if t.is_floating_point() else t",
+    "real(t)": "return torch.view_as_real(t.resolve_conj()) if t.is_complex() else t",
+    "double(t)": "return t.cdouble() if t.is_complex() else t.double() if t.is_floating_point() else t",
+    "dot(ps, qs)": "return sum((p.to_dense().conj() * q.to_dense()).sum().real for p, q in zip(ps, qs)).item()",
 }
-_DOT = [
-    "def dot(ps, qs):",
-    "    return sum((p.to_dense().conj() * q.to_dense()).sum().real for p, q in zip(ps, qs)).item()",
-]
 
 
 def write_script(
@@ -143,16 +150,15 @@ def write_script(
     fidelity: Fidelity = Fidelity.EXACT,
     extra: Mapping[str, Tensor] | None = None,
 ) -> str:
-    """The functions of every level, the inputs, and then `ending`."""
+    """The functions of every level, the inputs with any `extra` tensors, and then `ending`."""
     assert problem.plain.source
-    lines = problem.plain.source()
-    for level in problem.chain[1:]:
+    lines = list(problem.plain.source())
+    for inner, level in itertools.pairwise(problem.chain):
         assert level.step
-        lines = [
-            *lines,
+        lines += [
             "",
             f"def {level.call_source}:",
-            *(f"    {line}".rstrip() for line in level.step.source(level)),
+            *(f"    {line}".rstrip() for line in level.step.source(inner, level.names)),
         ]
     tensors = {**dict(zip(problem.names, problem.inputs, strict=True)), **(extra or {})}
     code = "\n".join([*lines, *ending])
@@ -164,8 +170,7 @@ def write_script(
     header.append("import torch")
     if used := list(filter(uses, _TRANSFORMS)):
         header.append(f"from torch.func import {', '.join(used)}")
-    helpers = [line for name, body in _HELPERS.items() if uses(name) for line in (f"def {name}(t):", f"    {body}", "")]
-    helpers += [*_DOT, ""] if uses("dot") else []
+    helpers = [f"def {head}:\n    {body}\n" for head, body in _HELPERS.items() if uses(head.partition("(")[0])]
     inputs = [f"{name} = {tensor_source(tensor, fidelity)}" for name, tensor in tensors.items()]
     body = "\n".join([*helpers, *lines, "", *inputs, *ending])
     seed = ["torch.manual_seed(0)", ""] if "rand" in body or "module" in body else []
@@ -177,49 +182,51 @@ def assertion(comparison: Comparison, tolerance: Tolerance) -> list[str]:
     if comparison.of_types:
         actual, expected = (f"[(tuple(t.shape), t.dtype) for t in {name}]" for name in ("actual", "expected"))
         return [f"types = {actual}, {expected}", "assert types[0] == types[1], types"]
-    relative = math.sqrt(tolerance.rounding * tolerance.miss)
+    relative = math.sqrt(tolerance.rounding * tolerance.wrong)
     options = f"rtol={relative:.1g}, atol={relative * comparison.floor:.1g}"
     return [f"torch.testing.assert_close(actual, expected, {options}, equal_nan=True, check_dtype=False)"]
 
 
-def showing_miss(problem: Problem, ending: Sequence[str], extra: Mapping[str, Tensor] | None = None) -> str:
-    """Empty when the miss does not reproduce."""
+def showing_mismatch(problem: Problem, ending: Sequence[str], extra: Mapping[str, Tensor] | None = None) -> str:
+    """A script whose last line fails its assertion. Empty if the mismatch does not reproduce."""
     text = write_script(problem, ending, Fidelity.EXACT, extra)
     return text if isinstance(_error_in_last_line(text), AssertionError) else ""
 
 
-def plain_ending(problem: Problem, before: Sequence[str] = ()) -> list[str]:
-    return [*before, problem.call_source]
-
-
 def showing_error(problem: Problem, error: Exception, before: Sequence[str] = ()) -> Callable[[], str]:
-    """`before` shows that the call is valid."""
+    """A function that finds a script with the same error. The lines `before` show that the call is valid."""
     kind, classified = type(error), classify(error)
 
-    def is_it(seen: Exception) -> bool:
+    def is_expected(seen: Exception) -> bool:
         return type(seen) is kind and classify(seen) == classified
 
-    return lambda: _shortest(problem, plain_ending(problem, before), is_it)
+    return lambda: _shortest(problem, [*before, problem.call_source], is_expected)
 
 
 def showing_fallback(problem: Problem) -> str:
-    def is_it(error: Exception) -> bool:
+    """A script that turns the fallback into an error."""
+
+    def is_expected(error: Exception) -> bool:
         return classify(error).cause is Cause.FALLBACK
 
-    # Under `torch.ops`, the warning never reaches Python's filters.
+    # The second is for calls through `torch.ops`, whose warnings never reach Python's filters.
     switches = ("warnings.filterwarnings('error', '.*performance drop')", f"{FALLBACK_SWITCH}(False)")
     try:
-        return next(filter(None, (_shortest(problem, plain_ending(problem, [line]), is_it) for line in switches)), "")
+        return next(
+            filter(None, (_shortest(problem, [line, problem.call_source], is_expected) for line in switches)), ""
+        )
     finally:
         enable_fallback()
 
 
-def _shortest(problem: Problem, ending: Sequence[str], is_it: Callable[[Exception], bool]) -> str:
+def _shortest(problem: Problem, ending: Sequence[str], is_expected: Callable[[Exception], bool]) -> str:
+    """The script at the lowest fidelity that raises the expected error. Empty if none does."""
     texts: Iterable[str] = (write_script(problem, ending, fidelity) for fidelity in Fidelity)
-    return next((text for text in texts if (error := _error_in_last_line(text)) and is_it(error)), "")
+    return next((text for text in texts if (error := _error_in_last_line(text)) and is_expected(error)), "")
 
 
 def _error_in_last_line(text: str) -> Exception | None:
+    """Run a script. None if it passes, or fails before its last line."""
     # Seeding every backend is slow, and the CPU's generator is what a script on the CPU draws from.
     runnable = text if "device=" in text else text.replace("torch.manual_seed(", "torch.default_generator.manual_seed(")
     module = new_module()
@@ -237,7 +244,7 @@ def _error_in_last_line(text: str) -> Exception | None:
 
 
 def new_module() -> ModuleType:
-    """A home for a script's code. Dynamo finds a function's globals by importing its module, and remembers the name."""
+    """An empty module with a new name, to run a script in. Dynamo imports a function's module, and caches it."""
     module = ModuleType(f"reproduction_{next(_MODULE_NUMBERS)}")
     sys.modules[module.__name__] = module
     return module

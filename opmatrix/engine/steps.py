@@ -1,16 +1,16 @@
 """The steps that batch, compile and export, and `compose`, which applies a whole transform to a problem."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opmatrix.engine.derivative_steps import Derivative, Grad, Jacfwd, Jacobian, Jacrev, Jvp, Loss, Vjp
+from opmatrix.engine.derivative_steps import Derivative, Grad, Jacobian, Jvp, Loss, Vjp
 from opmatrix.engine.directions import directions, tangents_at
-from opmatrix.engine.problem import BoundStep, Function, Problem, Tensors, Wrapped, template
-from opmatrix.engine.scripts import tuple_source
+from opmatrix.engine.problem import BoundStep, Function, Names, Problem, Tensors, Wrapped, template
+from opmatrix.engine.scripts import options_source, tuple_source
 from opmatrix.model.transforms import BATCHING_STEPS, Level, Step, Transform
 from opmatrix.system.errors import OpmatrixError
 
@@ -19,14 +19,13 @@ from opmatrix.system.errors import OpmatrixError
 class Vmap(BoundStep):
     batch: Mapping[int, tuple[Tensor, int]]
     """For each input that is batched, the whole batch and its dimension. The others are shared."""
-    randomness: Any = "error"
-    chunk_size: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)
     members: Sequence[Problem] = field(default=(), repr=False)
-    """The inner problem at each member, where the caller has them. Their outputs are then computed once."""
+    """The inner problem at each member, if the caller has it. The judge then reuses those outputs."""
 
     @classmethod
     def with_vectors(cls, inner: Problem, batch: Mapping[int, tuple[Tensor, int]], **options: Any) -> "Vmap":
-        """Also gives each member its own cotangents, and its own tangents for the inputs that are batched."""
+        """A vmap that also batches the cotangents of inner steps, and the tangents of the inputs that it batches."""
         whole = dict(batch)
         size = cls(batch).size
         for index in range(len(inner.inputs) - len(inner.added), len(inner.inputs)):
@@ -35,7 +34,7 @@ class Vmap(BoundStep):
                 whole.setdefault(index, (directions([template(shape, inner.inputs[index])], index)[0], 0))
             elif moved := whole.get(inner.tangent_of[index]):
                 whole.setdefault(index, (tangents_at([moved[0]], index)[0], moved[1]))
-        return cls(whole, **options)
+        return cls(whole, options)
 
     @property
     def size(self) -> int:
@@ -53,54 +52,39 @@ class Vmap(BoundStep):
         return self.member(inputs, 0)
 
     def apply(self, inner: Problem) -> Problem:
-        inputs = (self.batch[index][0] if index in self.batch else each for index, each in enumerate(inner.inputs))
+        inputs = (self.batch[index][0] if index in self.batch else x for index, x in enumerate(inner.inputs))
         types = [template((self.size, *output.shape), output) for output in inner.templates]
         has_values = inner.has_values and not inner.is_random
         return inner.transformed(self, types, inputs=tuple(inputs), has_values=has_values)
 
     def wrap(self, inner: Problem) -> Wrapped:
-        function, dims, randomness, chunk = (
-            inner.function,
-            self.dims(len(inner.inputs)),
-            self.randomness,
-            self.chunk_size,
-        )
+        function, dims, options = inner.function, self.dims(len(inner.inputs)), self.options
+        return lambda *inputs: (torch.func.vmap(function, dims, **options)(*inputs), None)
 
-        def batched(*inputs: Tensor) -> tuple[Tensors, None]:
-            return torch.func.vmap(function, dims, randomness=randomness, chunk_size=chunk)(*inputs), None
-
-        return batched
-
-    def source(self, problem: Problem) -> list[str]:
-        assert problem.inner
-        options = f"in_dims={self.dims(len(problem.inputs))}"
-        options += f", randomness={self.randomness!r}" if self.randomness != "error" else ""
-        options += f", chunk_size={self.chunk_size}" if self.chunk_size else ""
-        return [f"return vmap({problem.inner.entry}, {options})({', '.join(problem.names)})"]
+    def source(self, inner: Problem, names: Names) -> list[str]:
+        options = options_source(in_dims=self.dims(len(names)), **self.options)
+        return [f"return vmap({inner.entry}{options})({', '.join(names)})"]
 
 
-@dataclass(frozen=True, eq=False)
-class Compile(BoundStep):
-    backend: str = ""
-    """Empty for torch's default."""
-
-    @property
-    def compiles(self) -> bool:
-        return True
+class _SameResult(BoundStep):
+    """A step that should leave the result as it is. The judge compares it with the eager run."""
 
     def apply(self, inner: Problem) -> Problem:
         # Compiled code draws other random numbers than eager code does.
-        return replace(inner.transformed(self, inner.templates), has_values=inner.has_values and not inner.is_random)
+        return inner.transformed(self, inner.templates, has_values=inner.has_values and not inner.is_random)
+
+
+@dataclass(frozen=True, eq=False)
+class Compile(_SameResult):
+    options: dict[str, Any]
+    compiles = True
 
     def wrap(self, inner: Problem) -> Wrapped:
-        options: dict[str, Any] = {"backend": self.backend} if self.backend else {}
-        compiled = torch.compile(inner.function, **options)
+        compiled = torch.compile(inner.function, **self.options)
         return lambda *inputs: (compiled(*inputs), None)
 
-    def source(self, problem: Problem) -> list[str]:
-        assert problem.inner
-        backend = f", backend={self.backend!r}" if self.backend else ""
-        return [f"return torch.compile({problem.inner.entry}{backend})({', '.join(problem.names)})"]
+    def source(self, inner: Problem, names: Names) -> list[str]:
+        return [f"return torch.compile({inner.entry}{options_source(**self.options)})({', '.join(names)})"]
 
 
 class _Module(torch.nn.Module):
@@ -112,11 +96,8 @@ class _Module(torch.nn.Module):
         return self.function(*inputs)
 
 
-class Export(BoundStep):
+class Export(_SameResult):
     """Exports the function, and runs the exported program."""
-
-    def apply(self, inner: Problem) -> Problem:
-        return inner.transformed(self, inner.templates, has_values=inner.has_values and not inner.is_random)
 
     def wrap(self, inner: Problem) -> Wrapped:
         def exported(*inputs: Tensor) -> tuple[Tensors, None]:
@@ -125,14 +106,13 @@ class Export(BoundStep):
 
         return exported
 
-    def source(self, problem: Problem) -> list[str]:
-        assert problem.inner
+    def source(self, inner: Problem, names: Names) -> list[str]:
         return [
             "class Module(torch.nn.Module):",
             "    def forward(self, *inputs):",
-            f"        return {problem.inner.entry}(*inputs)",
+            f"        return {inner.entry}(*inputs)",
             "",
-            f"inputs = {tuple_source(list(problem.names))}",
+            f"inputs = {tuple_source(names)}",
             "return tuple(torch.export.export(Module(), inputs, strict=False).module()(*inputs))",
         ]
 
@@ -144,11 +124,11 @@ def bind(level: Level) -> BoundStep:
     """The engine's step for any level that needs no batch."""
     if level.step is Step.JACFWD:
         # The columns of a Jacobian belong to one function only when they share their random numbers.
-        return Jacfwd(level.wrt, "error" if level.randomness == "error" else "same")
+        return Jacobian(level.wrt, {"randomness": "error" if level.randomness == "error" else "same"}, is_forward=True)
     if level.step is Step.JACREV:
-        return Jacrev(level.wrt, level.chunk_size)
+        return Jacobian(level.wrt, {"chunk_size": level.chunk_size})
     if level.step is Step.COMPILE:
-        return Compile(level.backend)
+        return Compile({"backend": level.backend} if level.backend else {})
     if level.step in (Step.LOSS, Step.EXPORT):
         return Loss() if level.step is Step.LOSS else Export()
     return _DERIVATIVES[level.step](level.wrt)
@@ -187,7 +167,7 @@ def compose(transform: Transform, plain: Problem, tensors: Sequence[Tensor] = ()
 
 
 def jacobian_entries(problem: Problem) -> int:
-    """The size of the largest Jacobian or basis that a run builds, over all its batches; 0 if it builds none."""
+    """The entries of the largest matrix that a Jacobian step builds, times its batches. 0 if there is no such step."""
     largest = 0
     for level in problem.chain:
         if isinstance(level.step, Vmap):

@@ -84,6 +84,13 @@ def _release_guards(error: BaseException) -> None:
     gc.collect()
 
 
-def set_deterministic(mode: bool, *, warn_only: bool) -> None:
-    """The public switch imports the compiler, which takes seconds."""
-    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
+@contextlib.contextmanager
+def filling_new_memory() -> Iterator[None]:
+    """Deterministic mode, in which `empty` fills its result with NaN. The public switch imports the whole compiler."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)

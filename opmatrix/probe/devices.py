@@ -53,7 +53,7 @@ def against_cpu(prepared: PreparedSample, device: str) -> SampleOutcome | None:
         f"actual = [t.cpu() for t in {problem.call_source}]",
         f"expected = [t.cpu() for t in f(*(x.cpu() for x in {tuple_source(list(problem.names))}))]",
     ]
-    judgement = wrong_result(Mismatch(problem, Reference.CPU, miss, "plain result"), lambda: ending, tolerance)
+    judgement = wrong_result(Mismatch(problem, Reference.CPU, miss, "plain result"), ending, tolerance)
     faults = faults_of(judgement, (), device)
     return failed(faults[0]) if faults else inconclusive(Reason.NOT_REPRODUCED, judgement.detail)
 

@@ -213,5 +213,5 @@ class Ways:
             along = {"first": "", "middle": " along a middle dimension", "last": " along the last dimension"}[place]
             words.append(f"{which} batched{along}")
         words += [f"a batch of {size}"] * (size != 2)
-        problem = Vmap(batch, self._randomness, members=members).apply(first)
+        problem = Vmap(batch, {"randomness": self._randomness}, members=members).apply(first)
         return Way(problem, tuple(others), tuple(words), is_ragged or below.is_ragged)

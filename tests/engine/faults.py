@@ -54,6 +54,15 @@ def padded(x):
     return F.embedding(torch.tensor([0, 1, 0]), x.reshape(-1, 2), padding_idx=0)
 
 
+def power_with_slope(factor):
+    """Its first element's derivative overflows. In float32, that of the others is off by `factor`."""
+
+    def tangent(t, x):
+        return 46 * x**45 * t * torch.where(x > 2, 1, factor if x.dtype == torch.float32 else 1)
+
+    return custom(lambda x: x**46, jvp=tangent)
+
+
 RIGHT = slope(2)
 FIRST_ORDER = ("vmap", "vjp", "jvp")
 

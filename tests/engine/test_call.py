@@ -11,6 +11,7 @@ from opmatrix.engine.call import Call
 from opmatrix.engine.observe import observe
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.steps import compose, sample_of
+from opmatrix.internals.functorch import clean_compiler_state
 from opmatrix.internals.lookup import patched
 from opmatrix.model.transforms import transform_named
 from opmatrix.system.errors import OpmatrixError
@@ -57,6 +58,17 @@ def test_a_problem_of_a_call_compiles_without_a_graph_break():
     problem = Problem.of(call, call.tensors)
     assert problem.outputs[0].tolist() == [6, 6]
     assert torch.compile(problem.function, backend="eager", fullgraph=True)(C, C)[0].tolist() == [12, 12]
+
+
+@pytest.mark.torch_release("2.13.0")
+@pytest.mark.parametrize("name", ["vmap(grad)", "jvp", "jacrev"])
+def test_the_steps_compile_without_a_graph_break(name):
+    transform, batch = transform_named(name).with_options(in_dims=(0,)), torch.ones(3, 2)
+    problem = compose(transform, Problem.of(Call(torch.sin, (A,)), [batch[0]], wrt=(0,)), [batch])
+    expected = problem.outputs
+    with clean_compiler_state():
+        compiled = torch.compile(problem.function, backend="eager", fullgraph=True)(*problem.inputs)
+    torch.testing.assert_close(compiled, expected)
 
 
 def test_each_level_batches_by_its_own_dimensions():

@@ -16,7 +16,7 @@ from opmatrix.engine.steps import compose, jacobian_entries, sample_of
 from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.causes import Reason, Reference
 from opmatrix.model.transforms import transform_named
-from tests.engine.faults import CASES, RIGHT, custom, slope
+from tests.engine.faults import CASES, RIGHT, custom, power_with_slope, slope
 
 
 def problem_of(name, function, x, source=None, backend=""):
@@ -180,4 +180,17 @@ def test_a_derivative_beyond_the_range_of_its_dtype_accuses_nobody():
     source = "def f(x0):\n    return (x0**46,)"
     problem = problem_of("jvp", lambda x: x**46, torch.tensor([6.8, 6.75, 6.85, 6.7]), source)
     assert problem.plain.outputs[0].isfinite().all() and problem.run().outputs[0].isinf().any()
-    assert Judge(search=True)(problem).status is not Status.WRONG
+    judgement = Judge(search=True)(problem)
+    assert (judgement.status, judgement.reason) == (Status.PASSED, Reason.ROUNDING)
+
+
+def test_an_element_that_overflows_excuses_no_other():
+    source = "def f(x0):\n    return (function(x0),)"
+    x = torch.tensor([6.88, 1.01, 0.99, 1.02])
+    problem = problem_of("jvp", power_with_slope(3), x)
+    assert problem.run().outputs[0].isinf().tolist() == [True, False, False, False]
+    assert Judge(search=True)(problem).mismatch.reference is Reference.DOUBLE
+
+    header = "from tests.engine.faults import power_with_slope\nfunction = power_with_slope(3)\n"
+    script = Judge(search=True)(problem_of("jvp", power_with_slope(3), x, header + source)).failure.script()
+    exec(script.replace("power_with_slope(3)", "power_with_slope(1)"), {})  # it passes once the formula is mended
