@@ -14,6 +14,8 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from opmatrix import OperatorSet
+
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from opmatrix.model.causes import Cause
@@ -88,7 +90,9 @@ def stated_rule(workspace, row, transform, theirs):
 
 def compare_cells(workspace, key):
     rows = {name: workspace.names.resolve(name) or name for name in key["cells"]}
-    matrix = {row.name: row for row in workspace.matrix(list(set(rows.values()))).rows}
+    matrix = {
+        row.name: row for row in OperatorSet.from_settings(workspace.settings).with_rows(rows.values()).matrix().rows
+    }
     by_rule = defaultdict(list)
     for name, cells in key["cells"].items():
         for transform, theirs in cells.items():
@@ -114,7 +118,7 @@ def compare_with_ancestor(key_path, root):
     check(f"funnel: {len(methods)} method_only", methods, set(key["funnel"]["method_only"]))
     for size in (60, 125, 160):
         names = key["sets"][f"top{size}"]
-        matrix = workspace.matrix(workspace.ranking.top(size))
+        matrix = OperatorSet.top(size, pytorch_root=root, device="any").matrix()
         check(f"top {size}: the operators", {row.name for row in matrix.rows}, set(names))
         share = round(matrix.usage_share, 9)
         check(f"top {size}: {share:.1%} of usage", share, round(key["usage_share"][f"top{size}"], 9))
@@ -124,7 +128,7 @@ def compare_with_ancestor(key_path, root):
     compare_cells(workspace, key)
     comparisons = ["eq", "ne", "gt", "ge", "lt"]
     for device, expected in (("any", "no"), ("cpu", "yes")):
-        matrix = Workspace(Settings(pytorch_root=root, device=device)).matrix(comparisons, ["vmap"])
+        matrix = OperatorSet.from_names(comparisons, pytorch_root=root, device=device).matrix("vmap")
         found = {str(row.cells["vmap"].verdict.support) for row in matrix.rows}
         check(f"{', '.join(comparisons)} under vmap with --device {device}: {expected}", found, {expected})
 
@@ -144,7 +148,7 @@ def main():
     if catalog.build.release == "2.0.1":
         compare_with_ancestor(arguments.keys / "ancestor-torch-2.0.1.json", arguments.checkout)
     if catalog.build.release == "2.13.0":
-        [row] = Workspace(Settings(skip_list=port)).matrix(["bmm"], ["jvp"]).rows
+        [row] = OperatorSet.from_names("bmm", skip_list=port).matrix("jvp").rows
         check("bmm under jvp on cpu, by the port's files: yes", row.cells["jvp"].verdict.cause, Cause.TESTED)
     return 1 if failures else 0
 

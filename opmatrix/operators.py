@@ -1,64 +1,91 @@
-"""`Operator` and `OperatorSet`: the matrix from Python, and what the commands go through."""
+"""`Operator` and `OperatorSet`: from torch's APIs to a matrix. The Python API and every command go through them.
+
+1. The catalog lists torch's APIs and its OpInfos. An operator is a row of the matrix. It answers for all the APIs that
+   are one function (`torch.abs` and `Tensor.abs`), and its OpInfos are those that have its name or alias. `lookup`
+   finds the operator for any spelling.
+2. A set selects operators (`_select`): by name, by usage, or as all the public ones.
+3. The set decides its matrix (`_decide`). It asks the workspace for the evidence, which is the measurements of the
+   OpInfos' samples, PyTorch's declarations about the OpInfos, and the exemptions. Then it puts each operator under
+   each transform to the cell rule, which is in `model/rule.py`.
+4. Summaries, reports, gaps, audits and diffs are all read from matrices.
+
+The workspace only fetches and caches inputs. Methods import their views when called, since start-up is most of the
+time that a warm command takes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Matrix, Tally
+from opmatrix.model.faults import failures_behind
+from opmatrix.model.matrix import Basis, CallGroup, Matrix, Row, Tally
+from opmatrix.model.names import Names
+from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import OpInfo
-from opmatrix.model.rule import known_issue
-from opmatrix.model.transforms import transform_named, transform_names
+from opmatrix.model.rule import CellRule, Evidence, known_issue
+from opmatrix.model.snapshot import Snapshot, columns_for, columns_of, missing_shards
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
 from opmatrix.model.verdict import KnownIssue, Support, Verdict
-from opmatrix.project.settings import Settings
-from opmatrix.project.shared import shared_workspace
-from opmatrix.project.workspace import Workspace
-from opmatrix.system.errors import OpmatrixError
+from opmatrix.project.measuring import Measured, without_scripts
+from opmatrix.project.settings import Options, Settings, settings_from
+from opmatrix.project.usage import MeasuredForm, chosen_ranking
+from opmatrix.project.workspace import Workspace, shared_workspace
+from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import comma_separated
-from opmatrix.views.reports import check_report_format, report_text
+from opmatrix.system.text import comma_separated, json_text
 
 if TYPE_CHECKING:
     from os import PathLike
 
+    from typing_extensions import Unpack
+
+    from opmatrix.analysis.apis import ApisDocument
+    from opmatrix.analysis.audit import Audit
+    from opmatrix.analysis.diff import Compared, Diff
+    from opmatrix.analysis.document import ForwardAd
     from opmatrix.analysis.explanation import Explanation
+    from opmatrix.analysis.gaps import Gaps
     from opmatrix.views.explanation import Explained
 
 Transforms = str | Iterable[str]
-
-
-def explain(subject: str | BaseException, transforms: Transforms = (), **options: Any) -> Explained:
-    """Explain an operator, an ATen kernel, a pasted message or a caught exception, as `opmatrix explain` does."""
-    if isinstance(subject, BaseException):
-        import traceback
-
-        subject = "".join(traceback.format_exception(subject))
-    return OperatorSet._of_rows((), shared_workspace(options))._explained(_checked(subject), transforms)
+_CHOSEN = "chosen operators"
+REPORT_FORMATS = ("markdown", "html", "csv", "json")
 
 
 class Operator:
     """One row of the matrix.
 
-    `Operator("cat").supports("vmap")` needs no set-up. `name` is any spelling (`cat`, `torch.cat`, `F.gelu`, `add_`,
-    `nn.LSTM`), and the keywords are the command line's options. An unknown name raises OpmatrixError.
+    `name` is any spelling, such as `cat`, `torch.cat`, `F.gelu`, `add_` or `nn.LSTM`. An unknown name raises
+    OpmatrixError. The keywords are the command line's options. Without them, the answers are for the installed torch.
+
+    >>> cdist = Operator("torch.cdist", snapshot="2.13.0")
+    >>> print(cdist.supports("vmap"), cdist.supports("jvp"))
+    yes no
+    >>> cdist.verdict("jvp").kernels
+    ('aten::_cdist_forward',)
     """
 
-    def __init__(self, name: str, **options: Any) -> None:
-        self._workspace = shared_workspace(options)
+    def __init__(self, name: str, **options: Unpack[Options]) -> None:
+        self._workspace = shared_workspace(settings_from(options))
         self._name = self._workspace.names.require(_checked(name))
-        self._neighbours: Sequence[str] = ()
+        self._owner: OperatorSet | None = None
 
     @classmethod
-    def _of_row(cls, row: str, workspace: Workspace, neighbours: Sequence[str]) -> Operator:
+    def _member(cls, row: str, owner: OperatorSet) -> Operator:
         operator = cls.__new__(cls)
-        operator._workspace, operator._name, operator._neighbours = workspace, row, neighbours
+        operator._workspace, operator._name, operator._owner = owner._workspace, row, owner
         return operator
 
     @property
     def name(self) -> str:
+        """The name of its row, such as `nn.functional.gelu`."""
         return self._name
 
     @property
@@ -68,7 +95,7 @@ class Operator:
 
     @property
     def has_opinfo(self) -> bool:
-        """opmatrix's own samples do not count."""
+        """Whether PyTorch, or a library that the options name, has an OpInfo for it. opmatrix's own do not count."""
         return self._workspace.names.has_opinfo(self._name)
 
     @property
@@ -82,11 +109,18 @@ class Operator:
 
     def verdict(self, transform: str) -> Verdict:
         """The support, with its source, cause and detail."""
-        return self._workspace.verdict(self._name, transform_named(transform).name, self._neighbours)
+        workspace, column = self._workspace, transform_named(transform).name
+        if (self._name, column) not in workspace.verdicts or self._name in workspace.out_of_memory:
+            # A probe is slow to start, so decide what is likely to be asked next as well. For a member of a set that
+            # is the rest of the column, and otherwise the rest of the row.
+            columns = DEFAULT_TRANSFORMS if column in DEFAULT_TRANSFORMS and not self._owner else [column]
+            for row in (self._owner or self._alone()).matrix(columns).rows:
+                workspace.verdicts.update(((row.name, name), cell.verdict) for name, cell in row.cells.items())
+        return workspace.verdicts[self._name, column]
 
     @property
     def issues(self) -> dict[str, tuple[KnownIssue, ...]]:
-        """By column, for all that were measured: a wrong result of an ordinary call, then the known issues."""
+        """Its wrong results at ordinary calls and its known issues, for each measured column that has any."""
         [row] = self._alone().matrix().rows
         found = {}
         for column, cell in (row.cells | row.other_cells).items():
@@ -98,14 +132,14 @@ class Operator:
 
     def explain(self, transforms: Transforms = ()) -> Explained:
         """Each transform's verdict with all its evidence, as `opmatrix explain` prints it."""
-        return self._alone()._explained(self._name, transforms)
+        return _explained(self._alone(), self._name, transforms)
 
     def repro(self, transforms: Transforms = ()) -> str:
         """A script for each measured failure, which needs only torch, as `opmatrix explain --repro` prints it."""
         return self.explain(transforms).repro()
 
     def _alone(self) -> OperatorSet:
-        return OperatorSet._of_rows([self._name], self._workspace)
+        return OperatorSet._of(self._workspace, [self._name])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Operator):
@@ -129,122 +163,342 @@ class Summary(dict[str, Tally]):
 
 
 class OperatorSet:
-    """An immutable set of operators that were made with the same options. It iterates most used first."""
+    """An immutable set of operators that were made with the same options. It iterates most used first.
+
+    >>> operators = OperatorSet.from_names("cat, nonzero, cdist", snapshot="2.13.0")
+    >>> operators.query("jvp")[Support.NO].names
+    ['cdist']
+    >>> operators.summary("vmap")["vmap"].yes
+    2
+    """
 
     _selectors: Settings | None = None
-    """What selected the rows, unless they were listed. Such a set's matrix is cached."""
+    """The `top`, `all` or `ops` that select the operators. It is None for a set that was given its operators."""
 
     def __init__(self, operators: Iterable[Operator] = ()) -> None:
         members = list(operators)
         if not all(isinstance(member, Operator) for member in members):
             raise TypeError("OperatorSet takes Operators. For names, use OperatorSet.from_names().")
-        self.workspace = _common([member._workspace for member in members])
-        self._rows = frozenset(member.name for member in members)
-
-    @cached_property
-    def _rows(self) -> frozenset[str]:
-        return frozenset(self.workspace.select(self._selectors).rows if self._selectors else ())
+        self._workspace = _common([member._workspace for member in members])
+        self._selection = frozenset(member.name for member in members), _CHOSEN
 
     @classmethod
-    def _of_rows(cls, rows: Iterable[str], workspace: Workspace) -> OperatorSet:
-        made = cls.__new__(cls)
-        made.workspace, made._rows = workspace, frozenset(rows)
-        return made
+    def all(cls, **options: Unpack[Options]) -> OperatorSet:
+        """The public overridable out-of-place operators, as `--all` selects them."""
+        return cls._selected(shared_workspace(settings_from(options)), Settings(all=True))
 
     @classmethod
-    def _selected(cls, selectors: Settings, options: dict[str, Any]) -> OperatorSet:
-        workspace = shared_workspace(options)
-        made = cls._of_rows(workspace.select(selectors).rows, workspace)
-        made._selectors = selectors
-        return made
+    def top(cls, n: int | str, **options: Unpack[Options]) -> OperatorSet:
+        """The `n` most used operators. `"100+25"` splits them between `torch` and `nn.functional`.
+
+        >>> OperatorSet.top(3, snapshot="2.13.0").names
+        ['cat', 'sum', 'mode']
+        """
+        return cls._selected(shared_workspace(settings_from(options)), Settings(top=str(n)))
+
+    @classmethod
+    def from_names(cls, names: str | Iterable[str], **options: Unpack[Options]) -> OperatorSet:
+        """The operators with these names, in any spelling. A name may be a glob.
+
+        >>> OperatorSet.from_names(["F.gelu", "linalg.eigh*"], snapshot="2.13.0")
+        OperatorSet.from_names(['nn.functional.gelu', 'linalg.eigh'])
+        """
+        workspace = shared_workspace(settings_from(options))
+        patterns = comma_separated([names]) if isinstance(names, str) else map(_checked, names)
+        return cls._of(workspace, workspace.names.select(patterns))
 
     @classmethod
     def from_settings(cls, settings: Settings) -> OperatorSet:
-        """For commands: what their options select. Nothing is read before it is needed."""
+        """What a command's options select. Nothing is read until it is needed, so a cached matrix needs no catalog."""
         made = cls.__new__(cls)
-        made.workspace, made._selectors = Workspace(settings), settings
+        made._workspace, made._selectors = Workspace(settings), settings
         return made
 
     @classmethod
-    def all(cls, **options: Any) -> OperatorSet:
-        """The public overridable out-of-place operators, as `--all` selects them."""
-        return cls._selected(Settings(all=True), options)
+    def _selected(cls, workspace: Workspace, selectors: Settings) -> OperatorSet:
+        made = cls._of(workspace, ())
+        made._selectors, made._selection = selectors, made._select(selectors)
+        return made
 
     @classmethod
-    def top(cls, n: int | str, **options: Any) -> OperatorSet:
-        """The `n` most used operators. `"100+25"` splits them between `torch` and `nn.functional`."""
-        return cls._selected(Settings(top=str(n)), options)
+    def _of(cls, workspace: Workspace, rows: Iterable[str], title: str = _CHOSEN) -> OperatorSet:
+        made = cls.__new__(cls)
+        made._workspace, made._selection = workspace, (frozenset(rows), title)
+        return made
 
-    @classmethod
-    def from_names(cls, names: str | Iterable[str], **options: Any) -> OperatorSet:
-        """Operators in any spelling, and globs such as `linalg.*`."""
-        workspace = shared_workspace(options)
-        patterns = comma_separated([names]) if isinstance(names, str) else map(_checked, names)
-        return cls._of_rows(workspace.names.select(patterns), workspace)
+    # Selecting
+
+    @property
+    def lookup(self) -> Names:
+        """Every operator of this torch, by any spelling of its APIs, with its OpInfos."""
+        return self._workspace.names
+
+    @property
+    def ranking(self) -> Ranking:
+        """How much each operator is used."""
+        return self._workspace.ranking
+
+    @cached_property
+    def _selection(self) -> tuple[frozenset[str], str]:
+        return self._select(self._selectors or Settings())
+
+    @property
+    def _rows(self) -> frozenset[str]:
+        return self._selection[0]
+
+    def _select(self, selectors: Settings) -> tuple[frozenset[str], str]:
+        """The rows that `top`, `all` or `ops` stands for, or else the default ones, and a few words that name them."""
+        workspace = self._workspace
+        if selectors.narrowed_to:
+            return selectors.select(self.lookup, self.ranking), selectors.narrowed_to
+        # The funnel leads from all overridable APIs to the public, out-of-place ones. A library's OpInfos join them.
+        rows = {api.operator for api in workspace.funnel.cared_about}
+        rows |= {info.name for info in workspace.catalog.opinfos if info.origin in workspace.probe_settings.opinfos}
+        title = f"all that are public by {workspace.funnel.public_by}"
+        if selectors.all:
+            return frozenset(rows), title
+        # A snapshot of a few operators selects those. But what a missing shard held is to show as Unknown.
+        snapshot = workspace.snapshot
+        measured = snapshot.measurements if snapshot and not missing_shards(snapshot) else {}
+        if measured and self.evidence != "declared" and any(map(self.lookup.opinfos, rows.difference(measured))):
+            rows, title = set(measured), "those in the snapshot"
+        # What the user's own programs call is always selected, in-place operators included.
+        return frozenset(rows.union(self.ranking.counts if workspace.settings.usage else ())), title
 
     @property
     def names(self) -> list[str]:
-        """Most used first."""
-        return self.workspace.ranking.most_used_first(self._rows) if self._rows else []
+        """The operators' names, most used first."""
+        return self.ranking.most_used_first(self._rows) if self._rows else []
 
     @property
     def usage_share(self) -> float:
         """The set's share of all usage in the ranking, from 0 to 1."""
-        return self.workspace.ranking.share(self.names) if self._rows else 0.0
+        return self.ranking.share(self.names) if self._rows else 0.0
+
+    def with_rows(self, rows: Iterable[str]) -> OperatorSet:
+        """Another set with the same options."""
+        return self._of(self._workspace, rows)
+
+    def filter(self, predicate: Callable[[Operator], object]) -> OperatorSet:
+        """The operators for which `predicate` is true.
+
+        >>> OperatorSet.from_names("cat, cdist", snapshot="2.13.0").filter(lambda op: op.supports("jvp")).names
+        ['cat']
+        """
+        return self.with_rows(operator.name for operator in self if predicate(operator))
 
     def query(
         self, transform: str, supports: Support | str | Iterable[Support | str] = tuple(Support)
     ) -> dict[Support, OperatorSet]:
-        """Split the set by its support for a transform. `supports` picks the groups to return."""
+        """Split the set by its support for a transform. `supports` picks the groups to return.
+
+        >>> OperatorSet.from_names("cat, nonzero", snapshot="2.13.0").query("vmap", "no")["no"]
+        OperatorSet.from_names(['nonzero'])
+        """
         name = transform_named(transform).name
         wanted = list(map(_support, [supports] if isinstance(supports, str) else supports))
         matrix = self.matrix(name, scripts=False)
         return {support: self.with_rows(row.name for row in matrix.rows_with(name, support)) for support in wanted}
 
-    def filter(self, predicate: Callable[[Operator], object]) -> OperatorSet:
-        """The operators for which `predicate` is true."""
-        return self.with_rows(operator.name for operator in self if predicate(operator))
+    # Deciding
+
+    @property
+    def evidence(self) -> Evidence:
+        """Whether measurements, declarations or both decide the cells."""
+        return self._workspace.evidence
+
+    def matrix(self, transforms: Transforms = (), *, scripts: bool = True) -> Matrix:
+        """Every operator's cell under each transform. What is neither shipped nor cached is probed.
+
+        Reproduction scripts are most of a matrix's size, so a caller that shows none can leave them out.
+        """
+        workspace, selectors = self._workspace, self._selectors
+        columns = _names(transforms) or workspace.transforms
+        if selectors is None:
+            return self._decide(columns, scripts=scripts)
+        by_docs = workspace.reads_checkout and not selectors.narrowed_to
+        public = sorted(workspace.checkout.documented or ()) if by_docs else None
+        question = (selectors.top, selectors.all, selectors.ops, public, columns, scripts)
+        return workspace.cached("matrix", question, Matrix, lambda: self._decide(columns, scripts=scripts))
+
+    def _decide(self, transforms: Sequence[str], known: Measured | None = None, *, scripts: bool = True) -> Matrix:
+        """Fetch the evidence, and apply the cell rule. With `known` measurements, nothing is probed."""
+        workspace, rows = self._workspace, self.names
+        self._rule(Measured())  # This reads the exemptions and the test files, so a bad one shows before a long probe.
+        measured = known or workspace.measured(rows, transforms)
+        replay = workspace.prober.run if workspace.may_probe and known is None else None
+        forms = workspace.measured_forms(rows, transforms, measured, replay)
+        rule = self._rule(measured if scripts else without_scripts(measured, rows))
+        skip_lists, settings = workspace.skip_lists_in_evidence, workspace.probe_settings
+        basis = Basis(
+            workspace.catalog.build,
+            settings.device,
+            settings.dtype,
+            self.evidence,
+            selection=self._selection[1],
+            ranking=self.ranking.title,
+            measured=measured.origin,
+            test_files=skip_lists.files if skip_lists else (),
+            settings=settings,
+            opmatrix=measured.opmatrix,
+        )
+        decided = tuple(decide_row(row, transforms, rule, self.ranking, (forms or {}).get(row, ())) for row in rows)
+        return Matrix(basis, tuple(transforms), decided, self.usage_share, by_call=forms is not None)
+
+    def _rule(self, measured: Measured) -> CellRule:
+        declarations, exemptions = self._workspace.declarations, self._workspace.exempt_cells
+        return CellRule(
+            self.lookup, self.evidence, declarations, measured.measurements, exemptions, measured.polyfilled
+        )
+
+    def _whole_matrix(self, matrix: Matrix) -> Matrix:
+        """Every operator, in the columns of `matrix` and all others that are measured already."""
+        measured = self._workspace.measured([row.name for row in matrix.rows], matrix.transforms)
+        others = [name for name in columns_of(measured.measurements) if name not in columns_for(matrix.transforms)]
+        everything = self._of(self._workspace, self.lookup.rows, "every operator")
+        return everything._decide([*matrix.transforms, *others], measured)
+
+    # Reading the matrix
 
     def summary(self, transforms: Transforms = ()) -> Summary:
-        """What `opmatrix summary` counts, for these transforms or the usual nine."""
+        """What `opmatrix summary` counts, for these transforms or the usual nine.
+
+        >>> vmap = OperatorSet.from_names("cat, nonzero", snapshot="2.13.0").summary()["vmap"]
+        >>> vmap.yes, vmap.no, vmap.by_design
+        (1, 1, 1)
+        """
         return Summary(self.matrix(transforms, scripts=False).summary())
 
     def report(
         self, format: str = "markdown", transforms: Transforms = (), template: str | PathLike[str] | None = None
     ) -> str:
-        """What `opmatrix report` writes, as markdown, html, csv or json. `template` is your own Jinja2 file."""
+        """What `opmatrix report` writes, as markdown, html, csv or json. `template` is your own Jinja2 file.
+
+        >>> OperatorSet.from_names("cat", snapshot="2.13.0").report("csv", "vmap").splitlines()[1]
+        'cat,...,vmap,yes,measured,passed,...'
+        """
         path = Path(template) if template else None
-        check_report_format(format, path)
-        return report_text(self.matrix(transforms, scripts=bool(path)), self.workspace, format, path)
+        if format not in REPORT_FORMATS:
+            raise OpmatrixError(f"a report has no format {format!r}.{suggest_choices(format, REPORT_FORMATS)}")
+        if path and format in ("csv", "json"):
+            raise OpmatrixError(f"--template goes with --format markdown or html, not {format}. Drop one of them.")
+        matrix = self.matrix(transforms, scripts=bool(path))
+        if format == "json":
+            from opmatrix.analysis.document import report_document
 
-    # The commands also use the next three, `workspace` and `from_settings`. They are not part of the public API.
+            return json_text(report_document(matrix))
+        if format == "html":
+            from opmatrix.views.html import PageData, page_data, render_html
 
-    def matrix(self, transforms: Transforms = (), *, scripts: bool = True) -> Matrix:
-        """The decided cells. It probes what it lacks. Without `scripts`, a `repro` may be left out."""
-        if self._selectors:
-            return self.workspace.selected_matrix(self._selectors, _names(transforms), scripts=scripts)
-        return self.workspace.matrix(self.names, _names(transforms))
+            page = self._workspace.cached_from(
+                matrix, PageData, lambda: page_data(matrix, self._whole_matrix(matrix), self.lookup)
+            )
+            return render_html(matrix, path, page)
+        from opmatrix.views.report import report_csv, report_markdown
+
+        return report_csv(matrix) if format == "csv" else report_markdown(matrix, path)
+
+    # The rest of these serve one command each. They are not part of the public API.
 
     def explanation(self, text: str, transforms: Transforms = ()) -> Explanation:
-        """Of any operator, kernel or message, under this set's options."""
-        from opmatrix.project import explaining
+        """All the evidence for any operator, kernel or message, under this set's options."""
+        from opmatrix.analysis.explanation import build_explanation
+        from opmatrix.analysis.history import load_releases
+        from opmatrix.analysis.question import Reader
 
-        return explaining.explain(self.workspace, text, _names(transforms))
+        workspace, releases = self._workspace, list(load_releases())
+        stored = workspace.snapshot.measurements if workspace.snapshot else {}
+        question = Reader(self.lookup, self.ranking, stored, releases, workspace.catalog.build.release).read(text)
+        matrix = self.with_rows([question.subject] if question.subject else []).matrix(transforms)
+        return build_explanation(question, matrix, workspace.catalog, self.lookup, workspace.declarations, releases)
 
-    def with_rows(self, rows: Iterable[str]) -> OperatorSet:
-        """Another set with the same options."""
-        return self._of_rows(rows, self.workspace)
+    def apis(self, listed: str | None, per_test: bool) -> ApisDocument:
+        """The funnel from APIs to OpInfos, with one of its lists or with the counts for each of PyTorch's tests."""
+        from opmatrix.analysis import apis
 
-    def _explained(self, text: str, transforms: Transforms) -> Explained:
-        from opmatrix.views.explanation import Explained
+        workspace, narrowed_to = self._workspace, self._workspace.settings.narrowed_to
+        funnel = apis.narrow(workspace.funnel, self._rows) if narrowed_to else workspace.funnel
+        document = apis.funnel_document(funnel, workspace.catalog.build, narrowed_to or "all operators")
+        if per_test:
+            return apis.with_counts(document, funnel, self.with_rows(api.operator for api in funnel.tested).matrix())
+        if listed in ("need-opinfo", "ranking"):
+            # The funnel covers the whole catalog, however few operators a snapshot has measured.
+            rows: Iterable[str] = self._rows if narrowed_to else self._rows | self._select(Settings(all=True))[0]
+            if listed == "need-opinfo":
+                rows = apis.needing_opinfo(rows, self.lookup, workspace.exemptions.need_no_opinfo)
+            return replace(document, list=listed, names=apis.list_by_count(rows, self.ranking))
+        return (
+            replace(document, list=listed, names=apis.list_stage(funnel, listed, self.ranking)) if listed else document
+        )
 
-        return Explained.of(self.explanation(text, transforms))
+    def forward_ad(self) -> ForwardAd:
+        """How many of the OpInfo-tested operators claim forward mode, and how many of those have it."""
+        from opmatrix.analysis.apis import forward_ad_figures, narrow
+
+        tested = narrow(self._workspace.funnel, self._rows).tested
+        return forward_ad_figures(tested, self.lookup, self.matrix("jvp", scripts=False))
+
+    def gaps(self) -> tuple[Gaps, Matrix]:
+        """What to implement next, and the matrix that it was read from."""
+        from opmatrix.analysis.gaps import Gaps, find_gaps
+
+        workspace, matrix = self._workspace, self.matrix(scripts=False)
+        spared = sorted(workspace.exemptions.need_no_opinfo)
+
+        def find() -> Gaps:
+            return find_gaps(matrix, self.lookup, spared, workspace.catalog.composite_kernels)
+
+        return workspace.cached_from(matrix, Gaps, find, spared), matrix
+
+    def audit(self) -> tuple[Audit, Matrix]:
+        """Where declarations, exemptions and runs disagree, and the matrix that it was read from."""
+        from opmatrix.analysis.audit import audit, rows_to_retest
+
+        workspace, settings, audited = self._workspace, self._workspace.settings, self
+        if not (settings.narrowed_to or settings.all):
+            entries = workspace.skip_lists.entries if workspace.skip_lists else ()
+            rows = {entry.operator for entry in entries if entry.operator and self.lookup.opinfos(entry.operator)}
+            rows.update(self._rows, (row for row, _ in workspace.exempt_cells))
+            audited = self._of(workspace, rows, "all, and those that entries or exemptions name")
+        matrix = audited.matrix()
+        # Only a probe with edge inputs tries what PyTorch's tests demand beyond a right result.
+        retest = rows_to_retest(matrix, self.lookup)
+        strict = Workspace(replace(settings, edges=True)) if retest and not settings.snapshot else workspace
+        related = self._of(strict, retest).matrix()
+        return audit(matrix, related, workspace.declarations, self.lookup, workspace.skip_lists_in_evidence), matrix
+
+    def probe(self, shard: tuple[int, int] | None = None) -> Snapshot:
+        """Run the transforms on the installed torch. `shard` picks the Kth of N parts of the set."""
+        if not any(map(self.lookup.opinfos, self._rows)):
+            raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
+        # An operator's shard follows from its name, so that machines agree whatever each has selected or cached.
+        rows = [row for row in self.names if not shard or zlib.crc32(row.encode()) % shard[1] == shard[0] - 1]
+        return replace(self._workspace.take_snapshot(rows), shards=(shard,) if shard else ())
+
+    @classmethod
+    def _stored(cls, source: str, snapshot: Snapshot, settings: Settings) -> OperatorSet:
+        """The operators that a snapshot has measured. `source` is the name that it was loaded by."""
+        workspace = Workspace(replace(settings, snapshot=(source,)))
+        workspace.snapshot = snapshot
+        return cls._of(workspace, snapshot.measurements, "those in the snapshot")
+
+    def _side(self) -> Compared:
+        """This set as one side of a diff. It must come from `_stored`."""
+        from opmatrix.analysis.diff import measured_side
+
+        workspace = self._workspace
+        assert workspace.snapshot
+        rule = self._rule(workspace.measured((), ()))
+        source, polyfill = workspace.settings.snapshot[0], workspace.settings.polyfill
+        return measured_side(source, workspace.snapshot, rule, polyfill, workspace.github_ranking)
+
+    # Set operations
 
     def _combine(
         self, other: OperatorSet, how: Callable[[frozenset[str], frozenset[str]], Iterable[str]]
     ) -> OperatorSet:
-        workspace = _common([side.workspace for side in (self, other) if side] or [self.workspace])
-        return self._of_rows(how(self._rows, other._rows), workspace)
+        workspace = _common([side._workspace for side in (self, other) if side] or [self._workspace])
+        return self._of(workspace, how(self._rows, other._rows))
 
     def __or__(self, other: OperatorSet) -> OperatorSet:
         return self._combine(other, frozenset.union) if isinstance(other, OperatorSet) else NotImplemented
@@ -269,7 +523,7 @@ class OperatorSet:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, OperatorSet):
             return NotImplemented
-        return self._rows == other._rows and (not self._rows or self.workspace.settings == other.workspace.settings)
+        return self._rows == other._rows and (not self._rows or self._workspace.settings == other._workspace.settings)
 
     def __hash__(self) -> int:
         return hash(self._rows)
@@ -277,14 +531,13 @@ class OperatorSet:
     def __contains__(self, operator: object) -> bool:
         """Takes an Operator, or a name in any spelling."""
         if isinstance(operator, Operator):
-            return operator.name in self._rows and operator._workspace.settings == self.workspace.settings
+            return operator.name in self._rows and operator._workspace.settings == self._workspace.settings
         if not (isinstance(operator, str) and self._rows):
             return False
-        return operator in self._rows or self.workspace.names.resolve(operator) in self._rows
+        return operator in self._rows or self._workspace.names.resolve(operator) in self._rows
 
     def __iter__(self) -> Iterator[Operator]:
-        names = self.names
-        return (Operator._of_row(row, self.workspace, names) for row in names)
+        return (Operator._member(row, self) for row in self.names)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -293,15 +546,98 @@ class OperatorSet:
         return f"OperatorSet.from_names({self.names!r})"
 
 
+def explain(subject: str | BaseException, transforms: Transforms = (), **options: Unpack[Options]) -> Explained:
+    """Explain an operator, an ATen kernel, a pasted message or a caught exception, as `opmatrix explain` does.
+
+    >>> print(explain("aten::_cdist_forward", "jvp", snapshot="2.13.0"))
+    The kernel is aten::_cdist_forward.
+    ...
+    jvp (forward mode): No (raises)
+    ...
+    """
+    if isinstance(subject, BaseException):
+        import traceback
+
+        subject = "".join(traceback.format_exception(subject))
+    return _explained(OperatorSet._of(shared_workspace(settings_from(options)), ()), _checked(subject), transforms)
+
+
+def diff_of(before: str, after: str, settings: Settings) -> tuple[Diff, list[str]]:
+    """Compare the sets of two snapshots, and return the diff and the operators that both have.
+
+    A saved report stands in for the set that wrote it. The installed torch plays no part.
+    """
+    from opmatrix.analysis import diff
+
+    loaded = [diff.load_side(source) for source in (before, after)]
+    # A snapshot is judged by the same kind of evidence as the report beside it.
+    evidence = settings.evidence or next((one.side.evidence for one in loaded if not isinstance(one, Snapshot)), None)
+    options = replace(settings, evidence=evidence)
+    old, new = (
+        OperatorSet._stored(source, one, options)._side() if isinstance(one, Snapshot) else one
+        for source, one in zip((before, after), loaded, strict=True)
+    )
+    names = Names(new.catalog if new.catalog.apis else old.catalog, also=old.rows | new.rows)
+    ranking = chosen_ranking(settings, names, diff.joint_ranking(old, new))
+    rows = settings.select(names, ranking) if settings.narrowed_to else diff.default_rows(old, new)
+    return diff.compare(old, new, rows, settings.transforms, ranking)
+
+
+def _explained(operators: OperatorSet, text: str, transforms: Transforms) -> Explained:
+    from opmatrix.views.explanation import Explained
+
+    return Explained.of(operators.explanation(text, transforms))
+
+
+def decide_row(
+    name: str, transforms: Sequence[str], rule: CellRule, ranking: Ranking, forms: Sequence[MeasuredForm] = ()
+) -> Row:
+    """One operator's cells. `forms` are the ways in which a trace saw it called."""
+    selected = columns_for(transforms)
+    row = Row(
+        name,
+        ranking.count(name),
+        ranking.weight(name),
+        rule.names.has_opinfo(name),
+        cells={transform: rule.cell(name, transform_named(transform)) for transform in transforms},
+        other_cells={
+            column: rule.cell(name, transform_named(column))
+            for column, run in rule.measurements.get(name, {}).items()
+            if column not in selected
+            and (run.issues or (run.failure and run.failure.cause in (Cause.WRONG_RESULT, Cause.CRASH)))
+        },
+        variants=rule.names.variants(name),
+        alias_of=next((opinfo.name for opinfo in rule.names.opinfos(name) if name in opinfo.aliases), ""),
+    )
+    return replace(row, groups=_call_groups(row, rule, forms)) if forms and row.weight else row
+
+
+def _call_groups(row: Row, rule: CellRule, forms: Sequence[MeasuredForm]) -> dict[str, tuple[CallGroup, ...]]:
+    """Decide each traced form by its own measurements and the row's exemptions, and group the forms by their faults."""
+    found: dict[str, dict[Hashable, CallGroup]] = {}
+    total = max(row.weight, sum(form.weight for form in forms))
+    for form in sorted(forms, key=lambda form: -form.weight):
+        measurements, polyfilled = {row.name: form.measurements}, {row.name: form.polyfilled}
+        form_rule = replace(rule, evidence="measured", measurements=measurements, polyfilled=polyfilled)
+        for transform in row.cells:
+            cell = form_rule.cell(row.name, transform_named(transform))
+            if cell.measurement and cell.verdict.support is not Support.UNKNOWN:
+                groups = found.setdefault(transform, {})
+                key = frozenset(failures_behind(row, transform, cell)), cell.verdict.by_design, cell.polyfills
+                group = groups.get(key) or CallGroup(0, cell, form.call)
+                groups[key] = replace(group, fraction=group.fraction + form.weight / total)
+    return {transform: tuple(groups.values()) for transform, groups in found.items()}
+
+
 def _checked(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f'an operator\'s name is a string such as "cat" or "F.gelu", not a {type(name).__name__}')
     return name
 
 
-def _names(transforms: Transforms) -> tuple[str, ...] | None:
+def _names(transforms: Transforms) -> tuple[str, ...]:
     words = comma_separated([transforms]) if isinstance(transforms, str) else list(transforms)
-    return transform_names(words) if words else None
+    return transform_names(words) if words else ()
 
 
 def _support(word: Support | str) -> Support:
@@ -317,4 +653,4 @@ def _common(workspaces: Sequence[Workspace]) -> Workspace:
             "these operators were made with different options, so one set cannot answer for them. "
             "Give the same options, or compare their names."
         )
-    return workspaces[0] if workspaces else shared_workspace({})
+    return workspaces[0] if workspaces else shared_workspace(settings_from({}))

@@ -103,7 +103,7 @@ def _keywords():
     """What `**options` takes."""
     if (PACKAGE / "workspace").is_dir():  # release 0.1
         return import_module("opmatrix.workspace.shared").Options.__annotations__
-    return import_module("opmatrix.project.shared").KEYWORDS
+    return import_module("opmatrix.project.settings").KEYWORDS
 
 
 def json_fields():

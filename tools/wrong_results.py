@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opmatrix.analysis.history import History
-from opmatrix.analysis.roots import Occurrence, RootCause, group_by_root, occurrences_of
-from opmatrix.model.causes import Cause
+from opmatrix.model.faults import Cause, Fault, Occurrence, group_faults
 from opmatrix.model.snapshot import load_shipped, shipped_releases
 from opmatrix.model.triggers import describe_trigger
 from opmatrix.system.text import plural
@@ -17,37 +16,37 @@ PAGE = Path(__file__).parents[1] / "docs" / "wrong-results.md"
 _OPERATORS_OF_A_CAUSE = 8
 
 
-def wrong_results_of(release: str) -> list[RootCause]:
-    rows = sorted(load_shipped(release).measurements.items())
-    found = (occurrence for row, cells in rows for occurrence in occurrences_of(row, cells))
-    return group_by_root(occurrence for occurrence in found if occurrence.failure.cause is Cause.WRONG_RESULT)
+def wrong_results_of(release: str) -> list[Fault]:
+    found = (
+        Occurrence(row, column, failure)
+        for row, cells in sorted(load_shipped(release).measurements.items())
+        for column, measurement in cells.items()
+        for failure in measurement.failures
+    )
+    return group_faults(occurrence for occurrence in found if occurrence.failure.cause is Cause.WRONG_RESULT)
 
 
 def document() -> str:
     releases = shipped_releases()
-    causes: list[tuple[str, RootCause]] = []
+    faults: list[tuple[str, Fault]] = []
     seen: set[object] = set()
     for release in releases:
-        for root in wrong_results_of(release):
+        for fault in wrong_results_of(release):
             # A later release may name the same fault otherwise.
-            marks = {root.name, *map(_place, root.occurrences)}
+            marks = {fault.root, *map(_place, fault.occurrences)}
             if seen.isdisjoint(marks):
-                causes.append((release, root))
+                faults.append((release, fault))
             seen |= marks
     histories = {release: History(release) for release in releases}
     groups: dict[str, list[Text]] = {title: [] for title in _titles(releases)}
-    listed = {root.name for _, root in causes}
-    still_there = [root for root in wrong_results_of(releases[-1]) if root.name in listed]
-    for release, root in causes:
-        # Two causes can meet in one call. It goes on failing for the other one after this one is fixed.
-        of_others = {_place(found) for other in still_there if other.name != root.name for found in other.occurrences}
-        later = histories[release].later(found for found in root.occurrences if _place(found) not in of_others)
+    for release, fault in faults:
+        later = histories[release].later(fault.occurrences)
         title = f"Not fixed in {releases[-1]}"
-        if len(later) == len(root.operators):
+        if len(later) == len(fault.operators):
             title = f"Fixed in {max((entry.release for entry in later), key=releases.index)}"
-        groups[title].append(_line(root, "" if release == releases[0] else release))
+        groups[title].append(_line(fault, "" if release == releases[0] else release))
     sections = [Section(title, [Bullets(lines)]) for title, lines in groups.items()]
-    return page_markdown(Page("Wrong results", [*_introduction(causes), *sections]))
+    return page_markdown(Page("Wrong results", [*_introduction(faults), *sections]))
 
 
 def _place(found: Occurrence) -> tuple[str, str, str]:
@@ -58,14 +57,14 @@ def _titles(releases: Sequence[str]) -> list[str]:
     return [f"Not fixed in {releases[-1]}", *(f"Fixed in {release}" for release in reversed(releases))]
 
 
-def _introduction(causes: Sequence[tuple[str, RootCause]]) -> list[Paragraph | Listing]:
-    operators = {name for _, root in causes for name in root.operators}
-    release, root = min(causes, key=lambda cause: (bool(cause[1].triggers), len(cause[1].example.transform)))
-    example = root.example
+def _introduction(faults: Sequence[tuple[str, Fault]]) -> list[Paragraph | Listing]:
+    operators = {name for _, fault in faults for name in fault.operators}
+    release, fault = min(faults, key=lambda cause: (bool(cause[1].triggers), len(cause[1].example.transform)))
+    example = fault.example
     command = f"$ opmatrix explain {example.operator} --snapshot {release} --transforms {example.transform} --repro"
     return [
         Paragraph(
-            f"These calls give a wrong answer and no error: {plural(len(causes), 'cause')} in "
+            f"These calls give a wrong answer and no error: {plural(len(faults), 'cause')} in "
             f"{plural(len(operators), 'operator')}, in the shipped CPU measurements. For example:"
         ),
         Paragraph((Code(example.failure.call), f" under {example.transform}: {example.failure.message}")),
@@ -81,14 +80,15 @@ def _introduction(causes: Sequence[tuple[str, RootCause]]) -> list[Paragraph | L
     ]
 
 
-def _line(root: RootCause, since: str) -> Text:
-    example = root.example
-    operators = list(dict.fromkeys([example.operator, *root.operators]))
+def _line(fault: Fault, since: str) -> Text:
+    example = fault.example
+    operators = list(dict.fromkeys([example.operator, *fault.operators]))
     trigger = f", {describe_trigger(example.failure.trigger)}" if example.failure.trigger else ""
     return (
         *code_list(operators, _OPERATORS_OF_A_CAUSE),
-        f": {example.transform}{trigger}" + " (dtype only)" * root.only_dtype,
-        f" (since {since})" * bool(since),
+        f": {example.transform}{trigger}",
+        " (dtype only)" if fault.only_dtype else "",
+        f" (since {since})" if since else "",
     )
 
 

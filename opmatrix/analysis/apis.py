@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from opmatrix.analysis.document import ForwardAd
-from opmatrix.model.matrix import Matrix
+from opmatrix.analysis.document import SCHEMA, ForwardAd
+from opmatrix.model.matrix import Matrix, describe_basis
 from opmatrix.model.names import Funnel, Names
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import OWN_SAMPLES, Api, OpInfo
+from opmatrix.model.records import OWN_SAMPLES, Api, Build, OpInfo
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
 
@@ -63,8 +63,14 @@ def stage(funnel: Funnel, name: str) -> tuple[Api, ...]:
     return apis
 
 
-def list_apis(apis: Iterable[Api], ranking: Ranking) -> tuple[Listed, ...]:
-    return tuple(Listed(api.name, ranking.count(api.operator)) for api in sorted(apis, key=lambda api: api.name))
+def funnel_document(funnel: Funnel, build: Build, selection: str) -> ApisDocument:
+    counts = {name: len(stage(funnel, name)) for name in STAGES}
+    return ApisDocument(SCHEMA, build.version, funnel.public_by, selection, counts)
+
+
+def list_stage(funnel: Funnel, name: str, ranking: Ranking) -> tuple[Listed, ...]:
+    apis = sorted(stage(funnel, name), key=lambda api: api.name)
+    return tuple(Listed(api.name, ranking.count(api.operator)) for api in apis)
 
 
 def list_by_count(rows: Iterable[str], ranking: Ranking) -> tuple[Listed, ...]:
@@ -82,15 +88,16 @@ def needing_opinfo(rows: Iterable[str], names: Names, need_none: Collection[str]
     ]
 
 
-def per_test_counts(tested: Sequence[Api], matrix: Matrix) -> dict[str, PerTest]:
+def with_counts(document: ApisDocument, funnel: Funnel, matrix: Matrix) -> ApisDocument:
+    """Add, for each of PyTorch's tests, the verdicts of the OpInfo-tested operators, which `matrix` holds."""
     cells = {row.name: row.cells for row in matrix.rows}
     found = {}
     for name in matrix.transforms:
-        counts = Counter(cells[api.operator][name].verdict.support for api in tested)
+        counts = Counter(cells[api.operator][name].verdict.support for api in funnel.tested)
         found[name] = PerTest(
             transform_named(name).test, counts[Support.YES], counts[Support.NO], counts[Support.UNKNOWN]
         )
-    return found
+    return msgspec.structs.replace(document, rests_on=describe_basis(matrix.basis), per_test=found)
 
 
 def forward_ad_figures(tested: Sequence[Api], names: Names, under_jvp: Matrix) -> ForwardAd:

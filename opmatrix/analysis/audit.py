@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from opmatrix.analysis.phrases import describe_verdict
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import ALIAS_COLUMNS, DEMANDS, INPLACE_COLUMNS, DeclaredRule
 from opmatrix.model.matrix import Matrix, Row
@@ -14,7 +13,7 @@ from opmatrix.model.names import Names
 from opmatrix.model.records import Declaration, OpInfo, SkipLists, device_type, with_variant
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import TRANSFORMS, Transform, transform_named
-from opmatrix.model.verdict import Source, Support
+from opmatrix.model.verdict import Source, Support, describe_verdict
 
 _FLAG_CAVEAT = "supports_forward_ad also turns on PyTorch's gradcheck tests, which the probe does not imitate"
 
@@ -53,14 +52,10 @@ class _Origin(NamedTuple):
     """None is every variant."""
 
 
-def passing_rows(matrix: Matrix) -> list[str]:
-    """The rows with a declared No that passes when run."""
-    return [row.name for row in matrix.rows if _passing(row)]
-
-
-def tested_with(rows: Sequence[str], names: Names) -> list[str]:
-    """Those rows with their OpInfos' aliases and in-place variants, which PyTorch runs in the same test."""
-    return list(dict.fromkeys(other for row in rows for opinfo in names.op_db_opinfos(row) for other in opinfo.rows))
+def rows_to_retest(matrix: Matrix, names: Names) -> list[str]:
+    """The rows that pass despite a declared No, with the aliases and in-place variants that PyTorch tests with them."""
+    opinfos = [opinfo for row in matrix.rows if _passing(row) for opinfo in names.op_db_opinfos(row.name)]
+    return list(dict.fromkeys(row for opinfo in opinfos for row in opinfo.rows))
 
 
 def _passing(row: Row) -> list[str]:
@@ -69,7 +64,7 @@ def _passing(row: Row) -> list[str]:
 
 class StaleEntries:
     def __init__(self, rule: DeclaredRule, names: Names, related: Matrix) -> None:
-        """`related` holds the rows that `tested_with` gives."""
+        """`related` holds the rows that `rows_to_retest` gives."""
         self._rule = rule
         self._names = names
         self._device = device_type(related.basis.device)

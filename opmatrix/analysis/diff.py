@@ -1,151 +1,29 @@
-"""What changed between two matrices."""
+"""What changed between two sets of operators, each from a snapshot or from a saved report."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, UnsetType
+from msgspec.structs import replace
 
-from opmatrix.model.causes import Cause, Word
-from opmatrix.model.matrix import Basis
+from opmatrix.analysis.document import CellDocument, decode_report, is_report
+from opmatrix.analysis.regressions import CellChange, CellRun, ChangeKind, Method, cell_change, run_of, run_verdict
+from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import Build, Measurement, ProbeSettings, minor_version
-from opmatrix.model.rule import Cell
-from opmatrix.model.triggers import describe_trigger
+from opmatrix.model.records import Build, Catalog, ProbeSettings
+from opmatrix.model.rule import CellRule, Evidence
+from opmatrix.model.snapshot import (
+    Snapshot,
+    decode_snapshot,
+    load_shipped,
+    locate_snapshot,
+    missing_shards,
+    shipped_releases,
+)
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
 from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict
-
-# 0.1 filed a missing kernel under `raises`, so the two are equally bad.
-_SEVERITY = {Cause.FALLBACK: 1, Cause.MISSING_KERNEL: 2, Cause.RAISES: 2, Cause.CRASH: 3, Cause.WRONG_RESULT: 4}
-
-
-class ChangeKind(Word):
-    REGRESSED = "regressed"
-    FIXED = "fixed"
-    FOUND = "found"
-    """Worse than it was, but where the earlier side did not look: in a new variant, or by a stricter probe."""
-    CHANGED = "changed"
-
-
-class Method(Struct, frozen=True):
-    """What one side measured, and how hard it looked."""
-
-    build: str = ""
-    """Equal on two sides that ran the same code. Empty when that is not known, as with a user's own modules."""
-    opmatrix: str = "0.1.0"
-    """The release whose probe ran."""
-    thorough: bool = False
-
-    @classmethod
-    def of(cls, build: Build, settings: ProbeSettings, opmatrix: str) -> "Method":
-        own_code = settings.imports or settings.opinfos
-        ran = f"{build.version} {settings.device} {settings.dtype} {settings.polyfill}"
-        return cls("" if own_code else ran, opmatrix, settings.thorough)
-
-    def stricter_than(self, other: "Method") -> bool:
-        return minor_version(self.opmatrix) > minor_version(other.opmatrix) or self.thorough > other.thorough
-
-
-class CellRun(Struct, frozen=True, omit_defaults=True):
-    """What a comparison needs of a cell, with no exemption over it."""
-
-    support: Support
-    cause: Cause
-    source: Source = Source.MEASURED
-    partial: bool = False
-    edges: bool = False
-    """Whether edge inputs were tried."""
-    issues: tuple[tuple[str, Cause, str], ...] = ()
-    """The trigger, cause and variant of each known issue."""
-    variant: str = ""
-    """The one that fails."""
-    passed: int = 0
-    """How many samples passed. The earlier side may leave it out."""
-
-
-class CellChange(NamedTuple):
-    kind: ChangeKind
-    new_variant: bool = False
-    new_triggers: tuple[str, ...] = ()
-    """Those of the known issues that are new or worse."""
-    fixed_triggers: tuple[str, ...] = ()
-
-
-def method_of(basis: Basis) -> Method:
-    return Method.of(basis.build, basis.settings or ProbeSettings(basis.device, basis.dtype), basis.opmatrix)
-
-
-def run_verdict(cell: Cell) -> Verdict:
-    """The verdict with no exemption, and with no declared Yes to cover for a run that does not decide."""
-    return cell.measured if cell.measured and cell.unexempted.support else cell.unexempted
-
-
-def run_of(cell: Cell) -> CellRun:
-    verdict, measurement = run_verdict(cell), cell.measurement or Measurement()
-    return CellRun(
-        verdict.support,
-        verdict.cause,
-        verdict.source,
-        verdict.partial,
-        measurement.edges,
-        tuple((issue.trigger, issue.cause, issue.variant) for issue in measurement.issues),
-        measurement.failure.variant if measurement.failure else "",
-        measurement.passed,
-    )
-
-
-def cell_change(
-    old: CellRun, new: CellRun, methods: tuple[Method, Method], new_variants: Collection[str] = ()
-) -> CellChange | None:
-    """How a cell changed, if it did. `new_variants` are those of its operator that only the later side has."""
-    if old == new:
-        return None
-    stricter = methods[1].stricter_than(methods[0]) or (old.source is Source.DECLARED and new.source is Source.MEASURED)
-    same_code = bool(methods[0].build) and methods[0].build == methods[1].build
-    # A cell keeps one failure, so it is the count of passes that vouches for the older variants.
-    old_passes = old.passed or int(old.support is Support.YES)
-    in_new_variant = new.support is Support.NO and new.variant in new_variants and new.passed >= old_passes
-    old_ran = old.source is Source.MEASURED and old.cause is not Cause.NOT_DIFFERENTIABLE
-    kind = _direction(old, new)
-    if kind is ChangeKind.REGRESSED:
-        # Whatever the probe, a cell in which nothing passes any more is broken, unless the code is the same.
-        broken = new.support is Support.NO and not new.partial and not same_code and old_ran
-        if in_new_variant or old.source is Source.EXEMPTION or (stricter and not broken):
-            kind = ChangeKind.FOUND
-    appeared = _worse_issues(old, new)
-    fixed = _worse_issues(new, old) if new.edges and new.support is not Support.UNKNOWN else {}
-    if old.edges and not stricter and any(variant not in new_variants for variant in appeared.values()):
-        kind = ChangeKind.REGRESSED
-    elif appeared and kind in (None, ChangeKind.CHANGED):
-        kind = ChangeKind.FOUND
-    elif fixed and kind is None:
-        kind = ChangeKind.FIXED
-    return CellChange(kind, in_new_variant, tuple(appeared), tuple(fixed)) if kind else None
-
-
-def _direction(old: CellRun, new: CellRun) -> ChangeKind | None:
-    if old.support is Support.UNKNOWN:
-        return {Support.NO: ChangeKind.FOUND, Support.YES: ChangeKind.CHANGED}.get(new.support)
-    if old.support is Support.YES:
-        lost_derivative = old.cause is Cause.PASSED and new.cause is Cause.NOT_DIFFERENTIABLE
-        return ChangeKind.REGRESSED if lost_derivative or not new.support else None
-    if new.support is not Support.NO:
-        return ChangeKind.FIXED if new.support else ChangeKind.CHANGED
-    if old.cause not in _SEVERITY or new.cause not in _SEVERITY:
-        return None if old.cause is new.cause else ChangeKind.CHANGED
-    was, now = ((_SEVERITY[run.cause], not run.partial) for run in (old, new))
-    return None if was == now else ChangeKind.REGRESSED if now > was else ChangeKind.CHANGED
-
-
-def _worse_issues(one: CellRun, other: CellRun) -> dict[str, str]:
-    """The variant for each trigger at which `other` fails worse than `one`. A No hides issues that are no worse."""
-    hidden = _SEVERITY.get(one.cause, 0) if one.support is Support.NO and other.cause is not one.cause else 0
-    known = {trigger: _SEVERITY.get(cause, 2) for trigger, cause, _ in reversed(one.issues)}
-    return {
-        trigger: variant
-        for trigger, cause, variant in other.issues
-        if _SEVERITY.get(cause, 2) > known.get(trigger, hidden)
-    }
-
+from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.files import read_json, readable
+from opmatrix.system.text import plural
 
 SCHEMA = 1
 
@@ -155,24 +33,31 @@ class Side(Struct, frozen=True):
     torch: str
     device: str
     dtype: str
-    evidence: str
+    evidence: Evidence
     polyfill: bool
     method: Method
 
 
-class ComparedCell(NamedTuple):
+class ComparedCell(Struct, frozen=True):
     verdict: Verdict
     """With no exemption over it."""
     run: CellRun
-    root: str = ""
 
 
-class Compared(NamedTuple):
+class Compared(Struct, frozen=True):
+    """One side of a diff."""
+
     side: Side
-    cells: Mapping[str, Mapping[str, ComparedCell]]
-    """By operator, then by transform."""
-    variants: Mapping[str, Collection[str]]
-    """Of the operators for which they are known."""
+    rows: frozenset[str]
+    columns: Sequence[str]
+    cell: Callable[[str, str], ComparedCell | None]
+    """Gives the cell of a row and a column, or None if this side does not hold it."""
+    variants: Mapping[str, Sequence[str]]
+    """For each operator that this side's torch is known to have OpInfos for, whether it was measured or not."""
+    without_opinfo: frozenset[str]
+    ranking: Ranking
+    catalog: Catalog
+    """That of a saved report is empty."""
 
 
 class Change(Struct, frozen=True):
@@ -188,7 +73,7 @@ class Change(Struct, frozen=True):
     new_issues: tuple[KnownIssue, ...] = ()
     fixed_issues: tuple[KnownIssue, ...] = ()
     root: str = ""
-    """Equal for changes that share a root cause."""
+    """The root of the fault that was fixed, or else of the one that `after` shows."""
 
 
 class OneSided(Struct, frozen=True):
@@ -225,79 +110,209 @@ class Diff(Struct, frozen=True):
     """Regressions that the baseline holds. They are not in `regressed`."""
 
 
-def compare(before: Compared, after: Compared, transforms: Sequence[str], ranking: Ranking) -> Diff:
-    old, new = before.cells, after.cells
-    common = ranking.most_used_first(old.keys() & new.keys())
-    changes: dict[ChangeKind, list[Change]] = {kind: [] for kind in ChangeKind}
-    compared: dict[str, list[str]] = {transform: [] for transform in transforms}
-    for row in common:
-        variants = set(after.variants.get(row, ())) - set(before.variants[row]) if row in before.variants else set()
-        for transform in transforms:
-            one, other = old[row].get(transform), new[row].get(transform)
-            if one is None or other is None or not _comparable(one.run, other.run):
-                continue
-            compared[transform].append(row)
-            if change := cell_change(one.run, other.run, (before.side.method, after.side.method), variants):
-                changes[change.kind].append(_change(row, transform, ranking.count(row), one, other, change))
-    fixed, regressed = changes[ChangeKind.FIXED], changes[ChangeKind.REGRESSED]
-    counts = [Counter(change.transform for change in group) for group in (fixed, regressed)]
-    weights = {row: ranking.weight(row) for row in common}
-    return Diff(
-        SCHEMA,
-        before.side,
-        after.side,
-        len(common),
-        {
-            name: Shift(
-                counts[0][name], counts[1][name], *(_yes_share(side, rows, name, weights) for side in (before, after))
-            )
-            for name, rows in compared.items()
-        },
-        regressed=tuple(regressed),
-        fixed=tuple(fixed),
-        changed=(*changes[ChangeKind.FOUND], *changes[ChangeKind.CHANGED]),
-        added=_only_in(after, before, transforms, ranking),
-        removed=_only_in(before, after, transforms, ranking),
+def load_side(source: str) -> Snapshot | Compared:
+    """Read a saved report, which is a side as it stands, or a snapshot, whose cells are still to be decided."""
+    data = read_json(locate_snapshot(source), "snapshot or report")
+    if is_report(data):
+        return _saved_side(source, data)
+    snapshot = decode_snapshot(data, source)
+    if missing := missing_shards(snapshot):
+        warn(f"{source} lacks shard {', '.join(missing)}, so those operators are not compared.")
+    return snapshot
+
+
+def measured_side(source: str, snapshot: Snapshot, rule: CellRule, polyfill: bool, ranking: Ranking) -> Compared:
+    """A snapshot as one side. Its cells are decided now, by the same rule as the other side's."""
+    build, settings, names = snapshot.catalog.build, replace(snapshot.settings, polyfill=polyfill), rule.names
+    method = Method.of(build, settings, snapshot.opmatrix)
+    side = Side(readable(source), build.version, settings.device, settings.dtype, rule.evidence, polyfill, method)
+    # Reading the declarations takes most of the time, and they matter only where the run does not decide.
+    by_runs = replace(rule, evidence="measured") if rule.evidence == "both" else rule
+
+    def decide(row: str, column: str) -> ComparedCell | None:
+        if row in rule.measurements and column not in rule.measurements[row]:
+            return None
+        cell = by_runs.cell(row, transform_named(column))
+        if cell.unexempted.source is Source.NONE:
+            cell = rule.cell(row, transform_named(column))
+        return ComparedCell(cell.verdict if cell.verdict.by_design else run_verdict(cell), run_of(cell))
+
+    rows, variants = frozenset(snapshot.measurements), _variants(names)
+    without_opinfo = names.rows.difference(variants)
+    return Compared(side, rows, snapshot.columns, decide, variants, without_opinfo, ranking, snapshot.catalog)
+
+
+def _variants(names: Names) -> dict[str, tuple[str, ...]]:
+    return {row: variants for row in names.rows if (variants := names.variants(row))}
+
+
+def _saved_side(source: str, data: bytes) -> Compared:
+    """A saved report as one side. Its cells were decided when it was written.
+
+    A report of 0.1 is upgraded here. It does not say how it was measured or which variants it ran, and it has no run
+    for an exempt cell, so those cells are left out.
+    """
+    report, operators = decode_report(data, source)
+    build = Build(report.torch, "", "")
+    method = report.method or Method.of(build, ProbeSettings(report.device, report.dtype), "0.1.0")
+    side = Side(readable(source), report.torch, report.device, report.dtype, report.evidence, report.polyfill, method)
+    variants = {row.name: row.variants for row in operators if row.variants}
+    if report.method is None and build.release in shipped_releases():
+        names = Names(load_shipped(build.release).catalog)
+        variants = {row.name: names.variants(row.name) for row in operators}
+    saved = {
+        (row.name, transform_named(name).column): _saved_cell(cell)
+        for row in operators
+        for name, cell in row.cells.items()
+    }
+    cells = {key: cell for key, cell in saved.items() if cell.run.source is not Source.EXEMPTION}
+    if exempt := len(saved) - len(cells):
+        warn(f"{side.source} holds no run for {plural(exempt, 'exempt cell')}. Write it again to compare them.")
+    ranking = Ranking.by_count(report.ranking, {row.name: row.usage for row in operators})
+    return Compared(
+        side,
+        rows=frozenset(ranking.counts),
+        columns=list(dict.fromkeys(column for _, column in saved)),
+        cell=lambda row, column: cells.get((row, column)),
+        variants=variants,
+        without_opinfo=frozenset(row.name for row in operators if not row.has_opinfo),
+        ranking=replace(ranking, weightless=frozenset(row.name for row in operators if row.weight == 0)),
+        catalog=Catalog(build, (), (), {}, (), ()),
     )
 
 
-def _comparable(one: CellRun, other: CellRun) -> bool:
-    """A report of 0.1 kept no run under an exemption. It never exempted a wrong result or a crash."""
-    exempted = [run.source is Source.EXEMPTION for run in (one, other)]
-    return exempted[0] == exempted[1] or bool({one.cause, other.cause} & {Cause.WRONG_RESULT, Cause.CRASH})
+def _saved_cell(cell: CellDocument) -> ComparedCell:
+    run = cell.run
+    if isinstance(run, UnsetType):
+        run = CellRun(cell.support, cell.cause, cell.source, cell.partial)
+    if isinstance(cell.run_detail, UnsetType):
+        return ComparedCell(cell.verdict, run)
+    verdict = Verdict(run.support, run.source, run.cause, cell.run_detail, run.partial, issues=cell.issues)
+    return ComparedCell(verdict, run)
 
 
-def _change(
-    row: str, transform: str, usage: float, one: ComparedCell, other: ComparedCell, change: CellChange
-) -> Change:
+def joint_ranking(before: Compared, after: Compared) -> Ranking:
+    """The later side's ranking, followed by the operators that only the earlier one ranks."""
+    old, new = before.ranking, after.ranking
+    counts = new.counts | {row: count for row, count in old.counts.items() if row not in new.counts}
+    return Ranking(new.title, counts, new.weightless | (old.weightless - new.counts.keys()))
+
+
+def default_rows(before: Compared, after: Compared) -> frozenset[str]:
+    """The operators of either side, less those that one side has simply not measured, which were not removed."""
+    held = rows = before.rows | after.rows
+    for side in (before, after):
+        lacking = held - _rows_of(side, after if side is before else before)
+        # A side that holds only a few operators selects those. Otherwise, its catalog tells what it left out.
+        rows -= lacking if 2 * len(lacking) > len(held) else lacking.intersection(side.variants)
+    return rows or held
+
+
+def _rows_of(side: Compared, other: Compared) -> frozenset[str]:
+    """A snapshot has no run of an operator without an OpInfo, but it can answer for those that a report lists."""
+    return side.rows | (side.without_opinfo & other.without_opinfo & other.rows)
+
+
+def compare(
+    before: Compared, after: Compared, rows: Collection[str], transforms: Sequence[str], ranking: Ranking
+) -> tuple[Diff, list[str]]:
+    """The diff of these rows, and those of them that both sides hold. No `transforms` means all that both hold."""
+    first, second = before.side, after.side
+    if first.evidence != second.evidence:
+        warn(f"the sides' evidence differs ({first.evidence}, {second.evidence}), which alone can change cells.")
+    columns = _common_columns(before, after, transforms)
+    old_rows, new_rows = _rows_of(before, after).intersection(rows), _rows_of(after, before).intersection(rows)
+    if not (old_rows or new_rows):
+        raise OpmatrixError(
+            f"neither {first.source} nor {second.source} holds any of the selected operators. Select others."
+        )
+    if not (common := ranking.most_used_first(old_rows & new_rows)):
+        warn(f"{first.source} and {second.source} have no operator in common, so no cell was compared.")
+
+    changes: dict[ChangeKind, list[Change]] = {kind: [] for kind in ChangeKind}
+    supports: dict[str, list[tuple[float, Support, Support]]] = {transform: [] for transform in columns}
+    for row in common:
+        old_variants = before.variants.get(row)
+        new_variants = set(after.variants.get(row, ())).difference(old_variants) if old_variants else set()
+        for transform, column in columns.items():
+            old, new = before.cell(row, column), after.cell(row, column)
+            if old and new:
+                supports[transform].append((ranking.weight(row), old.run.support, new.run.support))
+                if change := cell_change(old.run, new.run, (first.method, second.method), new_variants):
+                    changes[change.kind].append(_change(row, transform, ranking.count(row), old, new, change))
+    if second.method.stricter_than(first.method) and changes[ChangeKind.FOUND]:
+        warn(
+            f"{second.source} comes from a stricter probe, which can hide a regression. "
+            f"Measure {first.source} again in that way."
+        )
+    return Diff(
+        SCHEMA,
+        first,
+        second,
+        len(common),
+        {transform: _shift(transform, changes, weighed) for transform, weighed in supports.items()},
+        regressed=tuple(changes[ChangeKind.REGRESSED]),
+        fixed=tuple(changes[ChangeKind.FIXED]),
+        changed=(*changes[ChangeKind.FOUND], *changes[ChangeKind.CHANGED]),
+        added=_one_sided(after, new_rows - old_rows, columns, ranking),
+        removed=_one_sided(before, old_rows - new_rows, columns, ranking),
+    ), common
+
+
+def _common_columns(before: Compared, after: Compared, transforms: Sequence[str]) -> dict[str, str]:
+    """The transforms to compare, each with the column under which it is stored."""
+    names = transform_names(transforms or [*after.columns, *before.columns])
+    wanted = {name: transform_named(name).column for name in names}
+    common = {name: column for name, column in wanted.items() if column in before.columns and column in after.columns}
+    if not common:
+        raise OpmatrixError(
+            f"{before.side.source} and {after.side.source} share none of the transforms to compare. "
+            "Write both with the same --transforms."
+        )
+    if missing := [name for name in wanted if name not in common and (transforms or name in DEFAULT_TRANSFORMS)]:
+        warn(f"{', '.join(missing)}: not in both sides, so not compared.")
+    return common
+
+
+def _change(row: str, transform: str, usage: float, old: ComparedCell, new: ComparedCell, change: CellChange) -> Change:
     def issues(cell: ComparedCell, triggers: Collection[str]) -> tuple[KnownIssue, ...]:
-        described = set(map(describe_trigger, triggers))
-        return tuple(issue for issue in cell.verdict.issues if issue.trigger in described)
+        # The run lists the same issues as the verdict, by their codes. A declared verdict lists none.
+        pairs = zip(cell.run.issues, cell.verdict.issues, strict=False)
+        return tuple(issue for (trigger, _, _), issue in pairs if trigger in triggers)
 
     return Change(
         row,
         transform,
         usage,
-        one.verdict,
-        other.verdict,
+        old.verdict,
+        new.verdict,
         change.new_variant,
         change.kind is ChangeKind.FOUND,
-        issues(other, change.new_triggers),
-        issues(one, change.fixed_triggers),
-        one.root if change.kind is ChangeKind.FIXED else other.root,
+        issues(new, change.new_triggers),
+        issues(old, change.fixed_triggers),
+        old.verdict.root if change.kind is ChangeKind.FIXED else new.verdict.root,
     )
 
 
-def _yes_share(side: Compared, rows: Sequence[str], transform: str, by_row: Mapping[str, float]) -> float:
-    weights = [by_row[row] for row in rows]
-    weights = weights if any(weights) else [1] * len(rows)
-    yes = sum(weight for row, weight in zip(rows, weights, strict=True) if side.cells[row][transform].run.support)
-    return yes / (sum(weights) or 1)
+def _shift(
+    transform: str, changes: Mapping[ChangeKind, Sequence[Change]], weighed: Sequence[tuple[float, Support, Support]]
+) -> Shift:
+    """`weighed` holds each operator's weight, and its support before and after."""
+    if not any(weight for weight, _, _ in weighed):
+        weighed = [(1, old, new) for _, old, new in weighed]
+    total = sum(weight for weight, _, _ in weighed) or 1
+    return Shift(
+        fixed=sum(change.transform == transform for change in changes[ChangeKind.FIXED]),
+        regressed=sum(change.transform == transform for change in changes[ChangeKind.REGRESSED]),
+        yes_usage_before=sum(weight for weight, old, _ in weighed if old) / total,
+        yes_usage_after=sum(weight for weight, _, new in weighed if new) / total,
+    )
 
 
-def _only_in(side: Compared, other: Compared, transforms: Sequence[str], ranking: Ranking) -> tuple[OneSided, ...]:
-    def supports(cells: Mapping[str, ComparedCell]) -> dict[str, Support]:
-        return {name: cells[name].run.support for name in transforms if name in cells}
+def _one_sided(
+    side: Compared, rows: Collection[str], columns: Mapping[str, str], ranking: Ranking
+) -> tuple[OneSided, ...]:
+    def supports(row: str) -> dict[str, Support]:
+        return {name: cell.run.support for name, column in columns.items() if (cell := side.cell(row, column))}
 
-    rows = ranking.most_used_first(side.cells.keys() - other.cells.keys())
-    return tuple(OneSided(row, ranking.count(row), supports(side.cells[row])) for row in rows)
+    return tuple(OneSided(row, ranking.count(row), supports(row)) for row in ranking.most_used_first(rows))

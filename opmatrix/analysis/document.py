@@ -5,10 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from opmatrix.analysis.diff import CellRun, Method, method_of, run_of, run_verdict
-from opmatrix.analysis.phrases import uses_polyfill
-from opmatrix.analysis.roots import RootCause, known_issues, wrong_results
+from opmatrix.analysis.regressions import CellRun, Method, method_of, run_of, run_verdict
 from opmatrix.model.causes import Cause
+from opmatrix.model.faults import Fault, known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row, Tally
 from opmatrix.model.rule import Cell, Evidence
 from opmatrix.model.triggers import describe_trigger
@@ -33,6 +32,8 @@ class CellDocument(Struct, frozen=True, gc=False):
     issues: tuple[KnownIssue, ...] = ()
     drops_derivative: bool = False
     """Autograd takes the result for a constant, although the true derivative is not zero."""
+    root: str = ""
+    """With `cause`, the identity of the fault behind a measured No."""
     edges: bool = False
     """Whether edge inputs were tried. Without them, no known issue could be found."""
     run: CellRun | UnsetType = UNSET
@@ -73,8 +74,8 @@ class ForwardAd(Struct, frozen=True):
     jvp_unknown: int
 
 
-class RootDocument(Struct, frozen=True):
-    """Failures that have one root cause, in any column."""
+class FaultDocument(Struct, frozen=True):
+    """One fault, with the operators and the columns in which it shows."""
 
     cause: Cause
     root: str
@@ -105,7 +106,7 @@ class Document(Struct, frozen=True, kw_only=True):
     """None in a document of opmatrix 0.1."""
     usage_share: float
     summary: dict[str, Tally]
-    known_issues: tuple[RootDocument, ...] = ()
+    known_issues: tuple[FaultDocument, ...] = ()
     """Every wrong result, then the other failures at edge inputs."""
     forward_ad: ForwardAd | UnsetType = UNSET
     operators: tuple[OperatorDocument, ...] | UnsetType = UNSET
@@ -128,19 +129,19 @@ def summary_document(matrix: Matrix, forward_ad: ForwardAd | None = None) -> Doc
         test_files=basis.test_files,
         selection=basis.selection,
         ranking=basis.ranking,
-        polyfill=uses_polyfill(basis),
+        polyfill=basis.settings.polyfill,
         by_call=matrix.by_call,
         method=method_of(basis),
         usage_share=matrix.usage_share,
         summary=matrix.summary(),
-        known_issues=tuple(map(root_document, wrong_results(matrix) + known_issues(matrix))),
+        known_issues=tuple(map(fault_document, wrong_results(matrix) + known_issues(matrix))),
         forward_ad=forward_ad or UNSET,
     )
 
 
-def root_document(root: RootCause) -> RootDocument:
-    example, triggers = root.example.failure, tuple(map(describe_trigger, root.triggers))
-    return RootDocument(root.cause, root.name, root.operators, root.transforms, triggers, example.call, example.message)
+def fault_document(fault: Fault) -> FaultDocument:
+    example, triggers = fault.example.failure, tuple(map(describe_trigger, fault.triggers))
+    return FaultDocument(*fault.root, fault.operators, fault.transforms, triggers, example.call, example.message)
 
 
 def report_document(matrix: Matrix) -> Document:

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from opmatrix.analysis.document import SCHEMA
 from opmatrix.analysis.history import Release
-from opmatrix.analysis.phrases import describe_basis, remedy_for
 from opmatrix.analysis.question import Question
 from opmatrix.model.advice import Advice, advise_on, advise_on_cell, describe_polyfills
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import ANY_DEVICE, DeclaredRule
-from opmatrix.model.matrix import Matrix, Row
+from opmatrix.model.faults import Fault, group_faults, occurrences_of
+from opmatrix.model.matrix import Matrix, Row, describe_basis, remedy_for
 from opmatrix.model.names import Names
 from opmatrix.model.records import Catalog, OpInfo, device_type, with_variant
 from opmatrix.model.rule import Cell, Evidence, describe_samples, measured_verdict
@@ -58,7 +57,7 @@ class CellEvidence(Struct, frozen=True):
 
 
 class FailureEvidence(Struct, frozen=True):
-    """A measured No or a known issue, with every transform that has it."""
+    """One fault at one kind of input, with every transform that shows it there."""
 
     cause: Cause
     trigger: str
@@ -97,7 +96,7 @@ class OperatorEvidence(Struct, frozen=True):
     opinfos: tuple[OpInfoNote, ...]
     cells: dict[str, CellEvidence]
     failures: tuple[FailureEvidence, ...]
-    """Wrong results first."""
+    """Worst first."""
 
 
 class Explanation(Struct, frozen=True):
@@ -191,31 +190,35 @@ def _advice(question: Question, operator: OperatorEvidence | None) -> tuple[str,
 
 
 def _failures(row: Row) -> tuple[FailureEvidence, ...]:
-    merged: dict[object, FailureEvidence] = {}
-    for transform, cell in (row.cells | row.other_cells).items():
-        run = cell.measurement
-        for failure in run.failures if run else ():
-            if transform in row.other_cells and not failure.trigger and failure.cause is not Cause.WRONG_RESULT:
-                continue
-            trigger = describe_trigger(failure.trigger) if failure.trigger else ""
-            polyfills = cell.polyfills
-            if failure.trigger and (with_rules := cell.polyfilled):
-                gone = with_rules.edges and all(issue.trigger != failure.trigger for issue in with_rules.issues)
-                polyfills = with_rules.rules if gone and measured_verdict(with_rules).support else ()
-            evidence = FailureEvidence(
-                failure.cause,
-                trigger,
-                failure.call,
-                failure.message,
-                failure.expected,
-                failure.actual,
-                failure.repro,
-                advise_on(failure, row.name, transform, polyfills).sentences,
+    """The operator's faults, with an entry for each kind of input that shows one."""
+    selected = [found for name, cell in row.cells.items() for found in occurrences_of(row.name, name, cell)]
+    others = [
+        found
+        for name, cell in row.other_cells.items()
+        for found in occurrences_of(row.name, name, cell)
+        if found.failure.trigger or found.failure.cause is Cause.WRONG_RESULT
+    ]
+    entries = []
+    for fault in group_faults(selected + others):
+        for trigger in dict.fromkeys(found.failure.trigger for found in fault.occurrences):
+            shown = [found for found in fault.occurrences if found.failure.trigger == trigger]
+            # The script is to be one of a selected transform, if the fault shows under any.
+            example = Fault(tuple(found for found in shown if found in selected) or tuple(shown)).example
+            failure = example.failure
+            entries.append(
+                FailureEvidence(
+                    failure.cause,
+                    describe_trigger(trigger),
+                    failure.call,
+                    failure.message,
+                    failure.expected,
+                    failure.actual,
+                    failure.repro,
+                    advise_on(failure, row.name, example.transform, example.polyfills).sentences,
+                    tuple(found.transform for found in shown),
+                )
             )
-            key = (failure.cause, trigger, failure.repro or (failure.call, failure.message))
-            first = merged.get(key, evidence)
-            merged[key] = replace(first, transforms=(*first.transforms, transform))
-    return tuple(sorted(merged.values(), key=lambda failure: failure.cause is not Cause.WRONG_RESULT))
+    return tuple(entries)
 
 
 def _namesakes(row: str, names: Names) -> tuple[str, ...]:

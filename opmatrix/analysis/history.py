@@ -1,4 +1,4 @@
-"""Whether a later shipped torch release has fixed a failure, or removed its operator."""
+"""The measurements of the shipped torch releases, and which of them has fixed a fault or removed its operator."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -7,10 +7,10 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from opmatrix.analysis.roots import Occurrence
-from opmatrix.model.causes import FAILURES_WORST_FIRST
-from opmatrix.model.records import Measurement, Measurements, minor_version
-from opmatrix.model.snapshot import load_shipped, shipped_path, shipped_releases
+from opmatrix.model.causes import Cause
+from opmatrix.model.faults import Occurrence, Root, badness, root_of
+from opmatrix.model.records import Failure, Measurement, Measurements, minor_version
+from opmatrix.model.snapshot import load_shipped, shipped_path, shipped_releases, upgraded
 from opmatrix.model.transforms import transform_named
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import read_json
@@ -21,6 +21,8 @@ class _Skimmed(msgspec.Struct):
 
 
 class Release:
+    """A shipped snapshot, decoded one operator at a time, since most questions are about a few."""
+
     def __init__(self, version: str) -> None:
         self.version = version
         path = shipped_path(version)
@@ -30,7 +32,19 @@ class Release:
             raise OpmatrixError(f"{path}: this snapshot is damaged ({error}). Install opmatrix again.") from None
 
     def cells(self, row: str) -> dict[str, Measurement]:
-        return msgspec.json.decode(self._rows[row], type=dict[str, Measurement]) if row in self._rows else {}
+        cells = msgspec.json.decode(self._rows[row], type=dict[str, Measurement]) if row in self._rows else {}
+        return upgraded({row: cells})[row]
+
+    @cached_property
+    def roots(self) -> set[Root]:
+        """Those of all its faults."""
+        failing = self.mentioning('"cause"').values()
+        return {root_of(failure) for cells in failing for run in cells.values() for failure in run.failures}
+
+    @cached_property
+    def operators(self) -> set[str]:
+        """Those that it has OpInfos for."""
+        return {row for opinfo in load_shipped(self.version).catalog.opinfos for row in opinfo.rows}
 
     def mentioning(self, text: str) -> Measurements:
         """The operators in whose measurements `text` occurs."""
@@ -55,7 +69,6 @@ class History:
 
     def __init__(self, version: str) -> None:
         self._version = minor_version(version)
-        self._operators: dict[str, set[str]] = {}
 
     @cached_property
     def _releases(self) -> list[Release]:
@@ -64,49 +77,62 @@ class History:
         return releases[max(earlier - 1, 0) :]
 
     def later(self, occurrences: Iterable[Occurrence]) -> tuple[Later, ...]:
-        """An entry for each operator in which all of these failures are gone."""
+        """An entry for each operator in which a later release has fixed all of these failures, or which it removed."""
         by_operator: dict[str, list[Occurrence]] = {}
         for found in occurrences:
             by_operator.setdefault(found.operator, []).append(found)
-        return tuple(later for operator, group in by_operator.items() for later in self._later(operator, group))
+        return tuple(later for operator, group in by_operator.items() if (later := self._later(operator, group)))
 
-    def _later(self, operator: str, occurrences: list[Occurrence]) -> Iterator[Later]:
-        def states(release: Release) -> set[bool | None]:
-            cells = release.cells(operator)
-            return {shows(cells.get(transform_named(found.transform).column), found) for found in occurrences}
-
-        # A failure that the shipped CPU run lacks, such as one of another device, cannot be followed.
-        if len(self._releases) < 2 or states(self._releases[0]) != {True}:
-            return
+    def _later(self, operator: str, occurrences: list[Occurrence]) -> Later | None:
+        # A failure that the shipped CPU run does not have, such as one on another device, cannot be followed.
+        if len(self._releases) < 2:
+            return None
+        first, *later_releases = self._releases
+        if not all(_repeat_of(found, run) for found, run in _runs(first, operator, occurrences)):
+            return None
         later = None
-        for release in reversed(self._releases[1:]):
-            if states(release) == {False}:
+        for release in reversed(later_releases):
+            if self._is_fixed(release, operator, occurrences):
                 later = Later(operator, "fixed", release.version)
-            elif not release.cells(operator) and operator not in self._operators_of(release.version):
+            elif not release.cells(operator) and operator not in release.operators:
                 later = Later(operator, "removed", release.version)
             else:
                 break
-        if later:
-            yield later
+        return later
 
-    def _operators_of(self, release: str) -> set[str]:
-        if release not in self._operators:
-            catalog = load_shipped(release).catalog
-            self._operators[release] = {row for opinfo in catalog.opinfos for row in opinfo.rows}
-        return self._operators[release]
+    def _is_fixed(self, release: Release, operator: str, occurrences: list[Occurrence]) -> bool:
+        """Whether the release has looked for these failures, and has found none of them.
+
+        Two faults can meet in one call, which goes on failing after one of them is fixed. Such a call is left out.
+        A root that the earlier release did not have is no proof of a second fault, since it may only be a new name.
+        """
+        gone = []
+        for found, run in _runs(release, operator, occurrences):
+            repeat = _repeat_of(found, run)
+            if repeat is None:
+                gone.append(_rules_out(found, run))
+            elif root_of(repeat) == root_of(found.failure) or root_of(repeat) not in self._releases[0].roots:
+                return False
+        return bool(gone) and all(gone)
 
 
-def shows(measurement: Measurement | None, found: Occurrence) -> bool | None:
-    """None where a run cannot tell, because it did not look or because a worse failure would hide this one."""
-    if measurement is None:
-        return None
-    wanted, failure = found.failure, measurement.failure
-    same_input = [issue for issue in measurement.failures if issue.trigger == wanted.trigger]
-    if any(issue.cause is wanted.cause for issue in same_input):
-        return True
-    if wanted.trigger and not measurement.edges:
-        return None
-    if failure is None:
-        return False if measurement.passed and not (measurement.in_doubt or measurement.timed_out) else None
-    milder = FAILURES_WORST_FIRST.index(failure.cause) > FAILURES_WORST_FIRST.index(wanted.cause)
-    return False if milder and (measurement.passed or failure.cause is FAILURES_WORST_FIRST[-1]) else None
+def _runs(release: Release, operator: str, occurrences: list[Occurrence]) -> list[tuple[Occurrence, Measurement]]:
+    """Each occurrence with the release's measurement of the same cell, which is empty if there is none."""
+    cells = release.cells(operator)
+    return [(found, cells.get(transform_named(found.transform).column, Measurement())) for found in occurrences]
+
+
+def _repeat_of(found: Occurrence, run: Measurement) -> Failure | None:
+    """The run's failure of the same kind at the same inputs, if it has one."""
+    wanted = found.failure
+    return next((seen for seen in run.failures if (seen.cause, seen.trigger) == (wanted.cause, wanted.trigger)), None)
+
+
+def _rules_out(found: Occurrence, run: Measurement) -> bool:
+    """Whether a run would have shown this failure: it tried such inputs, and no failure as bad could hide it."""
+    if found.failure.trigger and not run.edges:
+        return False
+    if run.failure is None:
+        return bool(run.passed) and not (run.in_doubt or run.timed_out)
+    milder = badness(run.failure.cause) > badness(found.failure.cause)
+    return milder and bool(run.passed or run.failure.cause is Cause.FALLBACK)

@@ -3,17 +3,12 @@
 from pathlib import Path
 
 import click
-from msgspec.structs import replace
 
 from opmatrix.analysis import apis
-from opmatrix.analysis.document import SCHEMA
-from opmatrix.analysis.phrases import describe_basis
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit, format_of, format_option, output_option
-from opmatrix.model.names import Funnel
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
@@ -49,19 +44,7 @@ def command(
     """
     if listed and per_test:
         raise OpmatrixError("--list and --per-test print different tables. Give one of them.")
-    operators = OperatorSet.from_settings(settings)
-    workspace = operators.workspace
-    funnel, title = workspace.funnel, settings.narrowed_to or "all operators"
-    if settings.narrowed_to:
-        funnel = apis.narrow(funnel, operators.names)
-    counts = {name: len(apis.stage(funnel, name)) for name in apis.STAGES}
-    document = apis.ApisDocument(SCHEMA, workspace.catalog.build.version, funnel.public_by, title, counts)
-    if listed:
-        document = replace(document, list=listed, names=_names(listed, funnel, workspace))
-    if per_test:
-        matrix = operators.with_rows(api.operator for api in funnel.tested).matrix()
-        figures = apis.per_test_counts(funnel.tested, matrix)
-        document = replace(document, rests_on=describe_basis(matrix.basis), per_test=figures)
+    document = OperatorSet.from_settings(settings).apis(listed, per_test)
     match output_format or format_of(output, ("markdown", "csv", "json")):
         case "json":
             text = json_text(document)
@@ -72,14 +55,3 @@ def command(
         case _:
             text = apis_text(document, Terminal.for_output(output))
     emit(text, output)
-
-
-def _names(listed: str, funnel: Funnel, workspace: Workspace) -> tuple[apis.Listed, ...]:
-    if listed not in ("need-opinfo", "ranking"):
-        return apis.list_apis(apis.stage(funnel, listed), workspace.ranking)
-    rows = workspace.selection()
-    if not workspace.settings.narrowed_to:  # the funnel covers the catalog, however few operators a snapshot measured
-        rows = list(dict.fromkeys(rows + workspace.select(Settings(all=True)).rows))
-    if listed == "need-opinfo":
-        rows = apis.needing_opinfo(rows, workspace.names, workspace.exemptions.need_no_opinfo)
-    return apis.list_by_count(rows, workspace.ranking)

@@ -9,8 +9,8 @@ from opmatrix.analysis.diff import Change
 from opmatrix.cli.baseline import Baseline, FindingKey, baseline_options
 from opmatrix.cli.options import CACHE, EXEMPTIONS, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit_page, fail_gate, page_options
+from opmatrix.operators import diff_of
 from opmatrix.project.settings import Settings
-from opmatrix.project.sides import diff_of
 from opmatrix.system.text import plural
 from opmatrix.views.diff import diff_page
 

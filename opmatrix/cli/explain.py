@@ -45,7 +45,7 @@ def command(
     NAME is an operator in any spelling, an ATen kernel, a pasted error, warning or traceback, or `-` for stdin.
     """
     operators = OperatorSet.from_settings(settings)
-    if repro and operators.workspace.evidence == "declared":
+    if repro and operators.evidence == "declared":
         raise OpmatrixError("--repro needs measurements, and the evidence here is declared. Add --evidence both.")
     explanation = operators.explanation(_read_stdin() if words == ("-",) else readable(" ".join(words)))
     output_format = output_format or format_of(output, _FORMATS) or "text"

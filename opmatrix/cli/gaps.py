@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from opmatrix.analysis.gaps import Gaps, find_gaps
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit_page, page_options
 from opmatrix.operators import OperatorSet
@@ -27,12 +26,5 @@ def command(settings: Settings, limit: int | None, output_format: str | None, ou
     Groups the No cells by the missing kernel or formula, and ranks each by the usage that fixing it would unlock.
     Wrong results come first. What is by design is left out, and what a later release has fixed is marked.
     """
-    operators = OperatorSet.from_settings(settings)
-    workspace, matrix = operators.workspace, operators.matrix(scripts=False)
-    need_no_opinfo = sorted(workspace.exemptions.need_no_opinfo)
-
-    def find() -> Gaps:
-        return find_gaps(matrix, workspace.names, need_no_opinfo, workspace.catalog.composite_kernels)
-
-    gaps = workspace.cached_from(matrix, Gaps, find, need_no_opinfo)
+    gaps, matrix = OperatorSet.from_settings(settings).gaps()
     emit_page(gaps, gaps_page(gaps, matrix), output_format, limit, output)

@@ -120,10 +120,10 @@ def _connect(target: str, create: bool, write: bool, max_wait: int) -> "tuple[Ad
 
 
 def _with_remembered(settings: Settings, text: str, place: str, block: str) -> Settings:
-    from opmatrix.tracker.merge import remembered_selection
+    from opmatrix.tracker.merge import remembered_settings
     from opmatrix.tracker.state import BlockSelection
 
-    completed = remembered_selection(text, place, block).complete(settings, place)
+    completed = remembered_settings(text, place, block, settings)
     if flags := BlockSelection.of(completed).flags_beyond(BlockSelection.of(settings)):
         _say(f"Keeping the block's selection: {flags}")
     return completed

@@ -1,3 +1,5 @@
+"""`opmatrix probe`."""
+
 import re
 from collections import Counter
 from pathlib import Path
@@ -7,14 +9,12 @@ import click
 from opmatrix.cli import options
 from opmatrix.cli.output import emit, guarding_output
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
-from opmatrix.model.declared import ANY_DEVICE
 from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import Snapshot, encode_snapshot, save_snapshot
-from opmatrix.model.transforms import transform_named
+from opmatrix.model.transforms import transform_named, transform_names
 from opmatrix.model.verdict import Support
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.project.snapshots import take_snapshot
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import open_descriptor
 from opmatrix.system.terminal import Terminal
@@ -44,19 +44,15 @@ def command(settings: Settings, shard: str | None, output: Path | None) -> None:
     Shipped measurements are never used here. What is finished is cached, so an interrupted run goes on from there.
     """
     part = _parse_shard(shard) if shard else None
-    operators = OperatorSet.from_settings(settings)
-    workspace = operators.workspace
-    if workspace.device == ANY_DEVICE:
+    if settings.any_device:
         raise OpmatrixError("--device any goes with declared evidence only. Name a device to probe.")
-    if not any(operator.opinfos for operator in operators):
-        raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
-    snapshot = take_snapshot(workspace, operators.names, part)
+    snapshot = OperatorSet.from_settings(settings).probe(part)
     if str(output) == "-" or (output and open_descriptor(output) == 1):
         emit(encode_snapshot(snapshot).decode())
         return
     if output:
         save_snapshot(snapshot, output)
-    emit(_overview(snapshot, workspace.transforms, Terminal.of_stdout()))
+    emit(_overview(snapshot, transform_names(settings.transforms), Terminal.of_stdout()))
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

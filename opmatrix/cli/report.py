@@ -6,9 +6,8 @@ import click
 
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit, format_of, format_option, output_option
-from opmatrix.operators import OperatorSet
+from opmatrix.operators import REPORT_FORMATS, OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.views.reports import REPORT_FORMATS
 
 
 @click.command(

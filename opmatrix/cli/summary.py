@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -16,9 +15,6 @@ from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
 from opmatrix.views.layout import lay_out
 from opmatrix.views.summary import summary_csv, summary_page
-
-if TYPE_CHECKING:
-    from opmatrix.analysis.document import ForwardAd
 
 _FORMATS = ("text", "markdown", "html", "csv", "json")
 
@@ -73,7 +69,7 @@ def command(
     accepted = Baseline("summary", baseline, update_baseline)
     operators = OperatorSet.from_settings(settings)
     matrix = operators.matrix(scripts=False)
-    figures = _forward_ad(operators, matrix) if forward_ad else None
+    figures = operators.forward_ad() if forward_ad else None
     match output_format or format_of(output, _FORMATS):
         case "json":
             from opmatrix.analysis.document import summary_document
@@ -109,11 +105,3 @@ def _yes_percentages(matrix: Matrix, baseline: Baseline) -> dict[str, float]:
         yes[name] += share if support else 0
         counted[name] += 0 if key in accepted else share
     return {name: 100 * yes[name] / total for name, total in counted.items() if total}
-
-
-def _forward_ad(operators: OperatorSet, matrix: Matrix) -> "ForwardAd":
-    from opmatrix.analysis.apis import forward_ad_figures, narrow
-
-    workspace = operators.workspace
-    under_jvp = matrix if "jvp" in matrix.transforms else operators.matrix("jvp")
-    return forward_ad_figures(narrow(workspace.funnel, operators.names).tested, workspace.names, under_jvp)

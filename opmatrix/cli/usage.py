@@ -42,7 +42,7 @@ def command(
     from opmatrix.views.usage import overview_csv, overview_page
 
     usage = read_usage(databases, labels=labels, profiles=shapes, forms=forms)
-    overview = build_overview(usage, OperatorSet.from_settings(settings).workspace.names, missed=missed)
+    overview = build_overview(usage, OperatorSet.from_settings(settings).lookup, missed=missed)
     output_format = output_format or format_of(output, _FORMATS)
     if output_format == "csv":
         emit(overview_csv(overview), output)

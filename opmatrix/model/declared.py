@@ -112,6 +112,10 @@ class DeclaredRule:
                 merged[declaration, subject] = active or merged.get((declaration, subject), False)
         return [DeclarationMatch(*key, active) for key, active in merged.items()]
 
+    def comments(self, row: str, transform: Transform) -> tuple[str, ...]:
+        """The reasons that are written beside the cell's active skips and xfails."""
+        return tuple(match.declaration.reason for match in self.findings(row, transform) if match.is_skip)
+
     def verdict(self, row: str, transform: Transform) -> Verdict:
         opinfos = self._names.op_db_opinfos(row)
         if not opinfos:

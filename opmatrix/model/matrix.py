@@ -1,15 +1,13 @@
 """The decided matrix, from which every view is drawn."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import Build, Measurement, ProbeSettings
-from opmatrix.model.rule import Cell, CellRule, Evidence
-from opmatrix.model.transforms import transform_named
+from opmatrix.model.declared import ANY_DEVICE
+from opmatrix.model.records import Build, ProbeSettings
+from opmatrix.model.rule import Cell, Evidence
 from opmatrix.model.verdict import Support
 
 _ROUNDING = 1e-12
@@ -28,18 +26,38 @@ class Basis(Struct, frozen=True):
     measured: str
     """Where the measurements come from, or empty."""
     test_files: tuple[str, ...]
-    settings: ProbeSettings | None = None
-    opmatrix: str = ""
+    settings: ProbeSettings
+    opmatrix: str
     """The version that measured."""
 
 
-class MeasuredForm(Struct, frozen=True):
-    """One way of calling a row's operator, as a trace saw it."""
+def describe_basis(basis: Basis) -> str:
+    """One sentence on what a matrix rests on: torch, device and evidence."""
+    device = "any device" if basis.device == ANY_DEVICE else basis.device
+    files = f"from the OpInfos and {', '.join(basis.test_files)}" if basis.test_files else "from the OpInfos alone"
+    origin = basis.measured if basis.measured.startswith("shipped") else f"from {basis.measured}"
+    measured = f"{basis.dtype} measurements {origin if basis.measured else ''}".strip()
+    declared = f"declarations {files}"
+    evidence = {"declared": declared, "measured": measured, "both": f"{measured}, then {declared}"}[basis.evidence]
+    polyfill = " with opmatrix.polyfill()" if basis.settings.polyfill else ""
+    return f"torch {basis.build.version} on {device}{polyfill}, by {evidence}."
 
-    call: str
-    weight: float
-    measurements: dict[str, Measurement]
-    polyfilled: dict[str, Measurement] = {}
+
+def remedy_for(cause: Cause, basis: Basis) -> str:
+    """How to get an answer for a cell that is Unknown for this cause."""
+    measure = "measure with --evidence both" + (" on one --device" if basis.device == ANY_DEVICE else "")
+    if cause is Cause.NO_OPINFO:
+        own = "give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check"
+        return f"{measure}, which has more samples; or {own}." if basis.evidence == "declared" else f"{own}."
+    if cause is Cause.UNRESOLVED:
+        return f"simplify the skip-list entry that opmatrix explain names, or {measure}."
+    if cause is Cause.TIMEOUT:
+        return "measure again with --no-cache, on a less busy machine."
+    if basis.evidence != "declared":
+        return "opmatrix explain NAME says why, and opmatrix probe --thorough tries every sample."
+    if basis.test_files:
+        return f"the test files do not tell, so {measure}."
+    return f"{measure}, or read PyTorch's test files with --pytorch-root DIR, --skip-list FILE or --download."
 
 
 class CallGroup(Struct, frozen=True):
@@ -64,7 +82,9 @@ class Row(Struct, frozen=True):
     other_cells: dict[str, Cell] = {}
     """The measured columns that were not selected and hold a wrong result, a crash or a known issue."""
     variants: tuple[str, ...] = ()
-    """Of its OpInfos."""
+    """The variant of each of its OpInfos."""
+    alias_of: str = ""
+    """The operator whose OpInfos list this row as an alias, if there is one."""
 
     def calls(self, transform: str) -> list[CallGroup]:
         """All of the row's usage under a transform: the fractions add up to 1."""
@@ -155,69 +175,3 @@ class Matrix(Struct, frozen=True):
             usage_by_design=usage_by_design / total,
             usage_by_operator=usage_by_operator / total,
         )
-
-
-def build_matrix(
-    basis: Basis,
-    rule: CellRule,
-    ranking: Ranking,
-    names: Iterable[str],
-    transforms: Sequence[str],
-    forms: Mapping[str, Sequence[MeasuredForm]] | None = None,
-) -> Matrix:
-    """`forms` holds each row's replayed forms, and is None for a ranking that does not come from traces."""
-    rows = tuple(
-        Row(
-            name,
-            ranking.count(name),
-            ranking.weight(name),
-            rule.names.has_opinfo(name),
-            {transform: rule.cell(name, transform_named(transform)) for transform in transforms},
-            _call_groups(rule, name, ranking.weight(name), (forms or {}).get(name, ()), transforms),
-            _other_cells(rule, name, transforms),
-            rule.names.variants(name),
-        )
-        for name in ranking.most_used_first(names)
-    )
-    return Matrix(basis, tuple(transforms), rows, ranking.share(row.name for row in rows), forms is not None)
-
-
-def _call_groups(
-    rule: CellRule, row: str, weight: float, forms: Sequence[MeasuredForm], transforms: Sequence[str]
-) -> dict[str, tuple[CallGroup, ...]]:
-    """The cell rule decides a form as it decides its row, so the row's exemptions apply."""
-    found: dict[str, dict[Hashable, CallGroup]] = {}
-    total = max(weight, sum(form.weight for form in forms))
-    for form in sorted(forms, key=lambda form: -form.weight) if weight else ():
-        form_rule = structs.replace(
-            rule, evidence="measured", measurements={row: form.measurements}, polyfilled={row: form.polyfilled}
-        )
-        for transform in transforms:
-            cell = form_rule.cell(row, transform_named(transform))
-            if cell.measurement and cell.verdict.support is not Support.UNKNOWN:
-                groups, outcome = found.setdefault(transform, {}), _outcome(cell)
-                group = groups.get(outcome) or CallGroup(0, cell, form.call)
-                groups[outcome] = structs.replace(group, fraction=group.fraction + form.weight / total)
-    return {transform: tuple(groups.values()) for transform, groups in found.items()}
-
-
-def _outcome(cell: Cell) -> Hashable:
-    """Equal for cells that one fix would serve."""
-    verdict, failure = cell.verdict, cell.measurement and cell.measurement.failure
-    if verdict.support is Support.YES:
-        return None
-    root = (failure.reason, failure.kernel, failure.origin, failure.root) if failure else None
-    return verdict.cause, verdict.kernels, verdict.by_design, cell.polyfills, root
-
-
-def _other_cells(rule: CellRule, row: str, transforms: Sequence[str]) -> dict[str, Cell]:
-    selected = {transform_named(transform).column for transform in transforms}
-    return {
-        column: rule.cell(row, transform_named(column))
-        for column, measurement in rule.measurements.get(row, {}).items()
-        if column not in selected
-        and (
-            measurement.issues
-            or (measurement.failure and measurement.failure.cause in (Cause.WRONG_RESULT, Cause.CRASH))
-        )
-    }

@@ -203,9 +203,16 @@ class Failure(Record, frozen=True):
     trigger: str = ""
     """For a known issue, a key of `TRIGGERS`."""
     root: str = ""
-    """Equal for failures that share a root cause, in any row or column."""
+    """Names what has to be mended. With `cause`, it is the identity of the fault: see `faults.py`."""
     expected: str = ""
     actual: str = ""
+    wrong_dtype: bool = False
+    """Whether it is the result's dtype that is wrong, and not a number or a shape."""
+
+
+def kernel_root(reason: Cause | None, kernel: str) -> str:
+    """The `root` of a failure in which torch itself names the kernel that is to blame."""
+    return f"{reason} of {kernel}"
 
 
 class Measurement(Record, frozen=True):

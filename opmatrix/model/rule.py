@@ -1,4 +1,17 @@
-"""The cell rule: overrides, then measurements, then declarations."""
+"""The cell rule: how one operator under one transform becomes Yes, No or Unknown.
+
+There are three kinds of evidence, and the first that gives an answer decides.
+
+1. An exemption of the kind `override` says what the cell is. It can never hide a wrong result or a crash.
+2. A measurement says No if any sample failed, and Yes if every conclusive sample passed (`measured_verdict`).
+3. PyTorch's declarations say No if its test is skipped or expected to fail, and Yes if the test runs (`declared.py`).
+
+When none of them answers, the cell is Unknown. A test that did not run is never taken for a Yes.
+
+The other two kinds of exemption let a run decide. A `by_design` entry marks a No as intended. A `test` entry says that
+PyTorch's test fails for reasons of its own, so the declared No is set aside. Either decides the cell only where there
+can be no run. docs/cells.md gives the same rule as a table.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -22,7 +35,7 @@ _NEVER_EXEMPT = (Cause.WRONG_RESULT, Cause.CRASH)
 
 
 class Cell(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A verdict with all that went into it. What `--evidence` drops is None."""
+    """A verdict with all the evidence that went into it. A kind of evidence that `--evidence` leaves out is None."""
 
     verdict: Verdict
     unexempted: Verdict
@@ -33,6 +46,8 @@ class Cell(Struct, frozen=True, omit_defaults=True, gc=False):
     declared: Verdict | None
     polyfilled: Measurement | None = None
     """The run with the polyfill on, if a rule took part. Under `--polyfill` it is `measurement` too."""
+    comments: tuple[str, ...] = ()
+    """What the skip lists give as their reasons, when a skip or an xfail decides the cell."""
 
     @property
     def disagrees(self) -> bool:
@@ -59,11 +74,18 @@ class Cell(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.verdict.cause is Cause.PASSED and self.measurement is not None and not self.measurement.edges
 
     @property
+    def failure(self) -> Failure | None:
+        """The measured failure that makes the cell a No, if one does."""
+        return self.measurement.failure if self.measurement and self.verdict.source is Source.MEASURED else None
+
+    @property
     def repro(self) -> str:
         return self.measurement.failure.repro if self.measurement and self.measurement.failure else ""
 
 
 class CellRule(Struct, frozen=True):
+    """All the evidence of one run, from which it decides any cell."""
+
     names: Names
     evidence: Evidence
     declarations: DeclaredRule
@@ -95,7 +117,8 @@ class CellRule(Struct, frozen=True):
             verdict = undecided  # the test's No is set aside, and the run did not decide
         else:
             verdict = unexempted
-        return Cell(verdict, unexempted, exemption, measured, measurement, declared, polyfilled)
+        comments = self.declarations.comments(row, transform) if verdict.cause in (Cause.XFAIL, Cause.SKIP) else ()
+        return Cell(verdict, unexempted, exemption, measured, measurement, declared, polyfilled, comments)
 
     def _without_run(self, exemption: Exemption, row: str) -> Verdict | None:
         """A `test` or `by_design` entry decides only where there can be no run."""
@@ -109,6 +132,7 @@ class CellRule(Struct, frozen=True):
         return replace(exempt, support=Support.NO, by_design=True) if exemption.covers(None) else None
 
     def _undecided(self, row: str, measured: Verdict | None, declared: Verdict | None) -> Verdict:
+        """The Unknown that best says why nothing decides the cell."""
         if measured:
             return measured
         if declared and (self.evidence == "declared" or declared.cause is Cause.UNRESOLVED):
@@ -144,16 +168,14 @@ def describe_samples(measurement: Measurement) -> str:
 
 def known_issue(failure: Failure) -> KnownIssue:
     trigger = describe_trigger(failure.trigger) if failure.trigger else "an ordinary call"
-    return KnownIssue(failure.cause, trigger, _describe_failure(failure))
+    return KnownIssue(failure.cause, trigger, _describe_failure(failure), failure.root)
 
 
-@lru_cache(maxsize=4096)  # most cells only count their samples, and so repeat
+@lru_cache(maxsize=4096)  # Most measurements are only counts of samples, so the same ones come again and again.
 def measured_verdict(measurement: Measurement) -> Verdict:
-    """The measured lines of the cell rule, or Unknown."""
+    """What a measurement says by itself: No if a sample failed, Yes if the rest passed, and otherwise Unknown."""
     support, cause, detail = _decide(measurement)
-    issues = tuple(
-        sorted(map(known_issue, measurement.issues), key=lambda issue: issue.cause is not Cause.WRONG_RESULT)
-    )
+    issues = tuple(map(known_issue, measurement.issues))
     if support is Support.UNKNOWN:
         return Verdict(support, Source.NONE, cause, detail, issues=issues)
     failure = measurement.failure
@@ -167,6 +189,7 @@ def measured_verdict(measurement: Measurement) -> Verdict:
         conditions=measurement.conditions,
         issues=issues,
         drops_derivative=measurement.drops_derivative and failure is None,
+        root=failure.root if failure else "",
     )
 
 

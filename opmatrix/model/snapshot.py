@@ -1,7 +1,6 @@
 """The snapshot file: a catalog, and what was measured on that build."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,18 @@ import msgspec
 from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.records import Catalog, Measurement, Measurements, ProbeSettings, Record, SkipLists, device_type
+from opmatrix.model.messages import classify
+from opmatrix.model.records import (
+    Catalog,
+    Failure,
+    Measurement,
+    Measurements,
+    ProbeSettings,
+    Record,
+    SkipLists,
+    device_type,
+    kernel_root,
+)
 from opmatrix.model.transforms import TRANSFORMS, transform_named
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import read_json, refuse_newer, write_json
@@ -18,6 +28,7 @@ from opmatrix.system.package import DATA, __version__
 FORMAT = "opmatrix-snapshot"
 SCHEMA = 2
 SHIPPED = DATA / "snapshots"
+_TYPES_ONLY = "judged by shape and dtype alone"
 
 
 class Snapshot(Record, frozen=True):
@@ -71,48 +82,76 @@ def save_snapshot(snapshot: Snapshot, path: Path) -> None:
 
 def decode_snapshot(data: bytes, place: str) -> Snapshot:
     remedy = "Write one with `opmatrix probe -o FILE`."
-    header: _Header | Snapshot
+    snapshot: Snapshot | _Header
     problem = ""
     try:
         try:
-            header = msgspec.json.decode(data, type=Snapshot)
-        except msgspec.ValidationError as error:
+            snapshot = msgspec.json.decode(data, type=Snapshot)
+        except msgspec.ValidationError as error:  # The header tells a foreign or a newer file from a damaged one.
             problem = str(error)
-            header = msgspec.json.decode(data, type=_Header)
+            snapshot = msgspec.json.decode(data, type=_Header)
     except msgspec.ValidationError:
-        header = _Header()
+        snapshot = _Header()
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise OpmatrixError(f"{place}: not a snapshot, or a truncated one ({error}). {remedy}") from None
-    if header.format != FORMAT:
+    if snapshot.format != FORMAT:
         raise OpmatrixError(f"{place}: this JSON is not an opmatrix snapshot. {remedy}")
-    refuse_newer(header.schema, SCHEMA, place, "snapshot")
-    if not isinstance(header, Snapshot):
+    refuse_newer(snapshot.schema, SCHEMA, place, "snapshot")
+    if not isinstance(snapshot, Snapshot):
         raise OpmatrixError(f"{place}: this snapshot is damaged ({problem}). {remedy}")
-    return header if header.schema >= SCHEMA else _upgraded(header)
+    return replace(
+        snapshot,
+        schema=SCHEMA,
+        measurements=upgraded(snapshot.measurements),
+        polyfilled=snapshot.polyfilled and upgraded(snapshot.polyfilled),
+        forms=upgraded(snapshot.forms),
+    )
 
 
-def _upgraded(snapshot: Snapshot) -> Snapshot:
-    """Schema 1 has sentences where later ones have codes. This is the only place that reads them."""
-    from opmatrix.model.messages import classify
+def upgraded(measurements: Measurements) -> Measurements:
+    """Fill in the codes that earlier releases did not store, so that the rules need to know only one version.
 
-    classified = cache(classify)
-    method = "judged by shape and dtype alone"
-
-    def upgrade(measurement: Measurement) -> Measurement:
-        failure = measurement.failure
-        if failure and failure.cause is Cause.RAISES and failure.reason is None:
-            reason, kernel = classified(failure.message)
-            measurement = replace(measurement, failure=replace(failure, reason=reason, kernel=kernel or ""))
-        if method in measurement.conditions:
-            conditions = tuple(condition for condition in measurement.conditions if condition != method)
-            measurement = replace(measurement, conditions=conditions, types_only=True)
-        return measurement
-
-    measurements = {
-        row: {column: upgrade(measurement) for column, measurement in cells.items()}
-        for row, cells in snapshot.measurements.items()
+    This is the only place that takes a fact from stored text: 0.1 has sentences in place of all its codes, and 0.2 does
+    not mark a wrong dtype.
+    """
+    return {
+        row: {
+            column: _upgraded_measurement(row, measurement)
+            if measurement.failure or measurement.issues or measurement.conditions
+            else measurement
+            for column, measurement in cells.items()
+        }
+        for row, cells in measurements.items()
     }
-    return replace(snapshot, schema=SCHEMA, measurements=measurements)
+
+
+def _upgraded_measurement(row: str, measurement: Measurement) -> Measurement:
+    failure = measurement.failure
+    if failure and failure.cause is Cause.FALLBACK and not failure.kernel and measurement.kernels:
+        failure = replace(failure, reason=Cause.FALLBACK, kernel=measurement.kernels[0])
+    return replace(
+        measurement,
+        failure=failure and _upgraded_failure(row, failure),
+        issues=tuple(_upgraded_failure(row, issue) for issue in measurement.issues),
+        conditions=tuple(condition for condition in measurement.conditions if condition != _TYPES_ONLY),
+        types_only=measurement.types_only or _TYPES_ONLY in measurement.conditions,
+    )
+
+
+def _upgraded_failure(row: str, failure: Failure) -> Failure:
+    if failure.expected.startswith("torch."):
+        failure = replace(failure, wrong_dtype=True)
+    if failure.root:
+        return failure
+    if failure.cause is Cause.RAISES and failure.reason is None:
+        reason, kernel = classify(failure.message)
+        failure = replace(failure, reason=reason, kernel=kernel or "")
+    # Tracking issues know a wrong result and a known issue by these very words.
+    if failure.trigger or failure.cause in (Cause.WRONG_RESULT, Cause.CRASH):
+        return replace(failure, root=f"{row} {failure.trigger}".strip())
+    if failure.kernel:
+        return replace(failure, root=kernel_root(failure.reason or failure.cause, failure.kernel))
+    return replace(failure, root=f"{row}, {failure.message}")
 
 
 def laid_over(base: Measurements, top: Measurements) -> Measurements:
@@ -158,7 +197,7 @@ def merge_snapshots(parts: Sequence[tuple[str, Snapshot]]) -> Snapshot:
     if len({total for _, total in shards}) > 1:
         listed = ", ".join(f"{index}/{total}" for index, total in shards)
         raise OpmatrixError(f"the shards {listed} come from different splits. Give the parts of one run.")
-    fields = ["measurements", "forms"] + ["polyfilled"] * (first.polyfilled is not None)
+    fields = ["measurements", "forms"] if first.polyfilled is None else ["measurements", "forms", "polyfilled"]
     merged = {field: _merge_cells([(name, getattr(part, field)) for name, part in parts]) for field in fields}
     one_device = all(part.settings == first.settings for _, part in parts)
     settings = first.settings if one_device else without_device_index(first.settings)

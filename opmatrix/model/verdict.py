@@ -6,6 +6,8 @@ from opmatrix.model.causes import Cause, Word
 
 
 class Support(Word):
+    """Whether an operator works under a transform."""
+
     YES = "yes"
     NO = "no"
     UNKNOWN = "unknown"
@@ -20,6 +22,8 @@ class Support(Word):
 
 
 class Source(Word):
+    """The kind of evidence that decided a cell."""
+
     EXEMPTION = "exemption"
     DECLARED = "declared"
     MEASURED = "measured"
@@ -33,9 +37,18 @@ class KnownIssue(Struct, frozen=True):
     trigger: str
     """Such as `an exact zero in the input`."""
     detail: str
+    root: str = ""
+    """With `cause`, the identity of its fault."""
 
 
 class Verdict(Struct, frozen=True):
+    """What one cell says, and why.
+
+    >>> verdict = Operator("bincount", snapshot="2.13.0").verdict("fast_vmap")
+    >>> print(verdict.support, verdict.cause, verdict.kernels)
+    no fallback ('aten::bincount',)
+    """
+
     support: Support
     source: Source
     cause: Cause
@@ -49,9 +62,11 @@ class Verdict(Struct, frozen=True):
     by_design: bool = False
     """A No that cannot or will not be supported."""
     issues: tuple[KnownIssue, ...] = ()
-    """Wrong results first."""
+    """The failures at edge inputs, wrong results first."""
     drops_derivative: bool = False
     """There is nothing for autograd to differentiate, although the true derivative is not zero."""
+    root: str = ""
+    """With `cause`, the identity of the fault behind a measured No."""
 
     @property
     def exempt(self) -> bool:
@@ -60,3 +75,25 @@ class Verdict(Struct, frozen=True):
 
 def unknown(cause: Cause, detail: str) -> Verdict:
     return Verdict(Support.UNKNOWN, Source.NONE, cause, detail)
+
+
+def verdict_notes(verdict: Verdict) -> list[str]:
+    """The words that qualify a verdict, which its label shows in brackets."""
+    trivial = verdict.cause is Cause.NOT_DIFFERENTIABLE
+    notes = {
+        str(verdict.cause): not verdict.support and verdict.source is not Source.EXEMPTION,
+        "exempt": verdict.source is Source.EXEMPTION,
+        "nothing to differentiate": trivial and not verdict.drops_derivative,
+        "derivative silently 0": verdict.drops_derivative,
+        "partial": verdict.partial,
+        "by design": verdict.by_design,
+        "conditional": verdict.support and verdict.conditions,
+        "known issue": verdict.support and verdict.issues,
+    }
+    return [note for note, holds in notes.items() if holds]
+
+
+def describe_verdict(verdict: Verdict) -> str:
+    """Such as `Yes`, `Yes (exempt)` or `No (fallback, partial)`."""
+    listed = ", ".join(verdict_notes(verdict))
+    return f"{verdict.support.label} ({listed})" if listed else verdict.support.label

@@ -16,7 +16,7 @@ from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.internals.tracing import KernelCall, record_kernels
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.messages import brief
-from opmatrix.model.records import Failure
+from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.transforms import BATCHING_STEPS
 from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe.calls import SampleCall
@@ -109,6 +109,7 @@ def _write(run: SampleRun, fault: FailedRun, trigger: str) -> Failure:
         root=_root(fault, kernel or run.subject.row.removeprefix("nn.functional."), trigger),
         expected=comparison.expected if comparison else "",
         actual=comparison.actual if comparison else "",
+        wrong_dtype=bool(comparison and comparison.of_dtypes),
     )
 
 
@@ -125,7 +126,7 @@ def _root(fault: FailedRun, kernel: str, trigger: str) -> str:
     if fault.cause in (Cause.WRONG_RESULT, Cause.CRASH):
         return f"{rule} of {kernel}" + (f", {family}" if family else "")
     if fault.kernels:
-        return f"{fault.reason} of {kernel}"
+        return kernel_root(fault.reason, kernel)
     words = re.sub(r"'[^']*'|\[[^\]]*\]|\([^)]*\)|\d+", "", str(fault.error))
     return f"{rule}, {' '.join(words.split()[:8])}" + ("" if family is Family.DTYPES else f", {kernel}")
 

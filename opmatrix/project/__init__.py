@@ -1,1 +1,1 @@
-"""Turns options into a matrix, by calling the collectors that it needs."""
+"""The options of a run, and the workspace that fetches the inputs which they name."""

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.model.causes import Reason
@@ -26,14 +26,16 @@ from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.package import __version__
 
 
-class Measured(NamedTuple):
-    measurements: Measurements
+class Measured(Struct, frozen=True):
+    """The measurements that a matrix rests on."""
+
+    measurements: Measurements = {}
     """Under `--polyfill`, with `polyfilled` laid over them."""
-    polyfilled: Measurements
-    origin: str
+    polyfilled: Measurements = {}
+    origin: str = ""
     opmatrix: str = __version__
     """The version that measured."""
-    forms: Measurements = {}  # noqa: RUF012 (never changed)
+    forms: Measurements = {}
 
 
 def probe_settings(settings: Settings, snapshot: Snapshot | None, evidence: Evidence) -> ProbeSettings:
@@ -99,7 +101,7 @@ def from_snapshot(snapshot: Snapshot, origin: str, polyfill: bool) -> Measured:
     return Measured(measurements, polyfilled, origin, snapshot.opmatrix, forms)
 
 
-class Prober(NamedTuple):
+class Prober(Struct, frozen=True):
     """Measures on the installed torch, going on from what the cache holds."""
 
     settings: Settings
@@ -123,7 +125,7 @@ class Prober(NamedTuple):
 
     def complete(self, known: Measured | None, rows: Sequence[str], columns: Sequence[str]) -> Measured:
         """Add to what is `known` the cells that it lacks."""
-        base, edges = known or Measured({}, {}, ""), self.settings.edges
+        base, edges = known or Measured(), self.settings.edges
 
         def lacks(row: str, column: str) -> bool:
             measurement = base.measurements.get(row, {}).get(column)
@@ -133,11 +135,31 @@ class Prober(NamedTuple):
         if known and not lacking:
             return known
         fresh = self.run(lacking, edges=edges) if lacking else {}
-        return base._replace(
+        return replace(
+            base,
             measurements=laid_over(base.measurements, fresh),
             polyfilled=laid_over(base.polyfilled, with_rules(fresh)),
             origin=f"{known.origin} and this machine" if known else "this machine",
         )
+
+    def run_with_rules(self, measurements: Measurements, forms: Measurements) -> Measurements:
+        """Measure again with the polyfill on, and return the cells in which a rule ran.
+
+        Probing everything twice would double the cost, so a quick pass first finds the operators that a rule reaches.
+        """
+        from opmatrix.probe.protocol import RULES_REACHED
+
+        reached = with_rules(self.run({key: [RULES_REACHED] for key in (*measurements, *forms)}))
+        found: Measurements = {}
+        for plain, edges in ((measurements, self.settings.edges), (forms, False)):
+            # A rule for a wrong result may act only at the edge input that shows it, which the quick pass lacks.
+            touched = {
+                key: list(cells)
+                for key, cells in plain.items()
+                if key in reached or any(cell.has_wrong_result for cell in cells.values())
+            }
+            found |= with_rules(self.run(touched, edges=edges))
+        return found
 
 
 def with_rules(measurements: Measurements) -> Measurements:
@@ -157,4 +179,4 @@ def without_scripts(measured: Measured, rows: Sequence[str]) -> Measured:
         {row: {column: stripped(cell) for column, cell in found[row].items()} for row in rows if row in found}
         for found in (measured.measurements, measured.polyfilled)
     )
-    return measured._replace(measurements=measurements, polyfilled=polyfilled)
+    return replace(measured, measurements=measurements, polyfilled=polyfilled)

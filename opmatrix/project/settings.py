@@ -1,14 +1,21 @@
 """The shared options, declared once for flags, `OPMATRIX_*` variables, `[tool.opmatrix]` and the API's keywords."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, get_args, get_origin
 
+import msgspec
 from msgspec import Struct
 
 from opmatrix.model.declared import ANY_DEVICE
-from opmatrix.model.ranking import WEIGHTS
+from opmatrix.model.names import Names
+from opmatrix.model.ranking import WEIGHTS, Ranking, Weight
 from opmatrix.model.rule import Evidence
-from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.errors import OpmatrixError, suggest_choices
+
+if TYPE_CHECKING:
+    import torch
 
 SELECTORS = ("top", "all", "ops")
 
@@ -92,6 +99,14 @@ class Settings(Struct, frozen=True, kw_only=True):
         """What `--top` or `--ops` selects, such as `top 125`. Empty without them."""
         return f"top {self.top}" if self.top is not None else "chosen operators" if self.ops else ""
 
+    def select(self, names: Names, ranking: Ranking) -> frozenset[str]:
+        """The rows that `--ops` or `--top` stands for."""
+        if self.top is None:
+            return frozenset(names.select(self.ops))
+        if not ranking.counts:
+            raise OpmatrixError("--top needs a ranking, and this one is empty. Give one with --usage.")
+        return frozenset(ranking.top(self.top))
+
     @property
     def any_device(self) -> bool:
         return (self.device or "").strip().lower() == ANY_DEVICE
@@ -119,3 +134,58 @@ FIELDS = {
     for name, annotation in Settings.__annotations__.items()
 }
 """By flag, without its dashes."""
+
+
+_File = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of the Python API: the fields of `Settings` that select no operators and no transforms."""
+
+    usage: _File | Sequence[_File] | None
+    weight: Weight | None
+    evidence: Evidence | None
+    snapshot: _File | Sequence[_File] | None
+    pytorch_root: _File | None
+    skip_list: _File | Sequence[_File] | None
+    download: bool
+    exemptions: _File | None
+    no_exemptions: bool
+    polyfill: bool
+    compile_backend: str | None
+    device: "str | torch.device | None"
+    dtype: "str | torch.dtype | None"
+    thorough: bool
+    edges: bool
+    imports: str | Sequence[str] | None
+    opinfos: str | Sequence[str] | None
+    jobs: int | None
+    timeout: float | None
+    cache_dir: _File | None
+    no_cache: bool
+
+
+KEYWORDS = {field.name: field for field in FIELDS.values() if field.name in Options.__annotations__}
+
+
+def settings_from(options: Options) -> Settings:
+    """Check the keywords of the Python API, and make settings of them."""
+    values: dict[str, Any] = {"cache_dir": os.environ.get("OPMATRIX_CACHE_DIR") or None}
+    for name, value in options.items():
+        if name not in KEYWORDS:
+            raise TypeError(f"unknown option {name!r}.{suggest_choices(name, KEYWORDS)}")
+        if value is not None:
+            values[name] = _plain(KEYWORDS[name], value)
+    try:
+        return msgspec.convert(values, Settings, dec_hook=lambda kind, value: kind(value).expanduser().absolute())
+    except msgspec.ValidationError as error:
+        raise OpmatrixError(f"bad option: {error}. docs/python-api.md lists what each takes.") from None
+
+
+def _plain(field: Field, value: Any) -> Any:
+    if field.name in ("device", "dtype"):
+        return str(value)  # a torch.device or torch.dtype prints as the options spell it
+    if not field.repeatable:
+        return value
+    several = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in several]

@@ -1,26 +1,45 @@
-"""From a run's inputs to its selection and its decided matrix."""
+"""Fetches the inputs of a run: the catalog, measurements, exemptions, rankings and test files.
+
+It selects nothing and decides nothing. `OperatorSet` does both, and nothing else may import this module.
+"""
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
 from types import GenericAlias
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from opmatrix.catalog.fingerprint import torch_fingerprint
-from opmatrix.model.matrix import Basis, Matrix, MeasuredForm, build_matrix
-from opmatrix.model.rule import CellRule
-from opmatrix.model.snapshot import columns_for, columns_of, missing_shards
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS
+from opmatrix.catalog.load import Installation, load_installation
+from opmatrix.model.declared import DeclaredRule
+from opmatrix.model.exemptions import Exemption, Exemptions, load_exemptions
+from opmatrix.model.matrix import Matrix
+from opmatrix.model.names import Funnel, Names, build_funnel
+from opmatrix.model.ranking import Ranking, github_ranking
+from opmatrix.model.records import Catalog, Measurements, ProbeSettings, SkipLists
+from opmatrix.model.rule import Evidence
+from opmatrix.model.snapshot import (
+    Snapshot,
+    columns_for,
+    load_snapshot,
+    merge_snapshots,
+    missing_shards,
+    new_snapshot,
+)
+from opmatrix.model.transforms import transform_names
 from opmatrix.model.verdict import Verdict
-from opmatrix.project.forms import Replay, measured_forms
-from opmatrix.project.inputs import Inputs
-from opmatrix.project.measuring import Measured, without_scripts
+from opmatrix.project.checkout import Checkout, checkout_files
+from opmatrix.project.measuring import Measured, Prober, from_snapshot, probe_settings, shipped_for
 from opmatrix.project.settings import Settings
-from opmatrix.system.cache import source_stamps
-from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.package import bundled
+from opmatrix.project.usage import MeasuredForm, Replay, UsedForms, chosen_ranking, measured_forms, used_forms
+from opmatrix.system.cache import Cache, default_directory, source_stamps
+from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.files import readable
+from opmatrix.system.package import PACKAGE, bundled
 
 T = TypeVar("T")
 _DECIDING_FOLDERS = (
@@ -29,100 +48,173 @@ _DECIDING_FOLDERS = (
 )
 
 
-class Selection(NamedTuple):
-    rows: list[str]
-    title: str
+class Workspace:
+    """The inputs that one set of options names. Each is read on first use."""
 
-
-class Workspace(Inputs):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._verdicts: dict[tuple[str, str], Verdict] = {}
+        self.settings = settings
+        self.transforms = transform_names(settings.transforms)
+        self.evidence = _evidence(settings)
+        self.out_of_memory: set[str] = set()
+        """The rows and forms whose last run ran out of memory."""
+        self.verdicts: dict[tuple[str, str], Verdict] = {}
+        """What `Operator.verdict` has answered so far, by row and transform."""
 
-    def select(self, selectors: Settings) -> Selection:
-        """The rows that the `top`, `all` or `ops` of `selectors` stands for, or else the default ones."""
-        if selectors.ops:
-            return Selection(self.names.select(selectors.ops), selectors.narrowed_to)
-        if selectors.top is not None:
-            if not self.ranking.counts:
-                raise OpmatrixError("--top needs a ranking, and this one is empty. Give one with --usage.")
-            return Selection(self.ranking.top(selectors.top), selectors.narrowed_to)
-        rows = [api.operator for api in self.funnel.cared_about]
-        rows += [opinfo.name for opinfo in self.catalog.opinfos if opinfo.origin in self.probe_settings.opinfos]
-        title = f"all that are public by {self.funnel.public_by}"
-        if not selectors.all:
-            if self._snapshot_lacks(rows) and self.snapshot:
-                rows, title = list(self.snapshot.measurements), "those in the snapshot"
-            # What a user's programs call belongs to the default selection, in-place operators included.
-            rows += self.ranking.counts if self.settings.usage else ()
-        return Selection(list(dict.fromkeys(rows)), title)
+    @cached_property
+    def cache(self) -> Cache:
+        return Cache(None if self.settings.no_cache else self.settings.cache_dir or default_directory())
 
-    def _snapshot_lacks(self, rows: Sequence[str]) -> bool:
-        """Whether the snapshot is of a few operators. What a missing shard held is to show as Unknown."""
-        snapshot = self.snapshot
-        if not (snapshot and snapshot.measurements) or self.evidence == "declared" or missing_shards(snapshot):
-            return False
-        return any(row not in snapshot.measurements and self.names.opinfos(row) for row in rows)
+    @cached_property
+    def snapshot(self) -> Snapshot | None:
+        """What `--snapshot` names. With one, the installed torch is never looked at."""
+        if not self.settings.snapshot:
+            return None
+        snapshot = merge_snapshots([(source, load_snapshot(source)) for source in self.settings.snapshot])
+        if missing := missing_shards(snapshot):
+            warn(f"the snapshot lacks shard {', '.join(missing)}, so those operators are not measured.")
+        return snapshot
 
-    def selection(self) -> list[str]:
-        return self.select(self.settings).rows
+    @property
+    def _snapshot_names(self) -> str:
+        return ", ".join(map(readable, self.settings.snapshot))
+
+    @cached_property
+    def installation(self) -> Installation:
+        return load_installation(self.cache, self.settings.imports, self.settings.opinfos)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        if self.snapshot:
+            return self.snapshot.catalog
+        return self.installation.catalog
+
+    @cached_property
+    def probe_settings(self) -> ProbeSettings:
+        return probe_settings(self.settings, self.snapshot, self.evidence)
+
+    @property
+    def device(self) -> str:
+        return self.probe_settings.device
+
+    @cached_property
+    def exemptions(self) -> Exemptions:
+        return load_exemptions(self.settings.exemptions)
+
+    @cached_property
+    def github_ranking(self) -> Ranking:
+        return github_ranking(self.catalog, self.exemptions.ignored_in_ranking)
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.catalog, also=self.github_ranking.counts)
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        return chosen_ranking(self.settings, self.names, self.github_ranking)
+
+    @cached_property
+    def forms(self) -> UsedForms | None:
+        return used_forms(self.settings, self.names)
+
+    @cached_property
+    def reads_checkout(self) -> bool:
+        return self.settings.download or bool(checkout_files(self.settings))
+
+    @cached_property
+    def checkout(self) -> Checkout:
+        return Checkout(self.settings, self.catalog, self.cache, self.device)
+
+    @cached_property
+    def skip_lists(self) -> SkipLists | None:
+        if self.snapshot and not self.settings.gives_test_files:
+            return self.snapshot.skip_lists
+        return self.checkout.skip_lists
+
+    @property
+    def skip_lists_in_evidence(self) -> SkipLists | None:
+        return None if self.evidence == "measured" else self.skip_lists
+
+    @cached_property
+    def funnel(self) -> Funnel:
+        documented = None if self.snapshot and not self.settings.gives_test_files else self.checkout.documented
+        return build_funnel(self.catalog, documented, self.exemptions.ignored_in_funnel)
+
+    @cached_property
+    def declarations(self) -> DeclaredRule:
+        return DeclaredRule(self.names, self.skip_lists_in_evidence, self.device)
+
+    @cached_property
+    def exempt_cells(self) -> dict[tuple[str, str], Exemption]:
+        if self.settings.no_exemptions:
+            return {}
+        return self.exemptions.cells(self.catalog.build, self.device, self.names.resolve)
+
+    @cached_property
+    def stored(self) -> Measured | None:
+        """What is known without probing: the snapshot, or the shipped measurements of the installed torch."""
+        if self.evidence == "declared":
+            return Measured()
+        polyfill = self.probe_settings.polyfill
+        if self.snapshot:
+            return from_snapshot(self.snapshot, f"snapshot {self._snapshot_names}", polyfill)
+        shipped = None if self.settings.no_cache else shipped_for(self.catalog.build, self.probe_settings)
+        if shipped is None:
+            return None
+        build = shipped.catalog.build
+        return from_snapshot(shipped, f"shipped with opmatrix (torch {build.version}, {build.platform})", polyfill)
+
+    @property
+    def may_probe(self) -> bool:
+        return not self.settings.snapshot and self.evidence != "declared"
+
+    @cached_property
+    def prober(self) -> Prober:
+        return Prober(self.settings, self.probe_settings, self.cache, self.installation.key, self.out_of_memory)
 
     def measured(self, rows: Sequence[str], transforms: Sequence[str]) -> Measured:
-        if self.at_hand and not self.may_probe:
-            return self.at_hand
-        return self.prober.complete(self.at_hand, list(filter(self.names.opinfos, rows)), columns_for(transforms))
+        """The measurements of these cells. What is not stored is probed, if the options allow that."""
+        if self.stored and not self.may_probe:
+            return self.stored
+        return self.prober.complete(self.stored, list(filter(self.names.opinfos, rows)), columns_for(transforms))
 
     def measured_forms(
         self, rows: Sequence[str], transforms: Sequence[str], known: Measured, replay: Replay | None
     ) -> dict[str, list[MeasuredForm]] | None:
-        """None unless `--usage` names a trace."""
+        """The traced forms of these rows, with their measurements. It is None unless `--usage` names a trace."""
         if self.forms is None:
             return None
         used = {row: self.forms[row] for row in rows if row in self.forms}
         return measured_forms(used, self.names, columns_for(transforms), known.forms, known.polyfilled, replay)
 
-    def matrix(self, rows: Sequence[str] | None = None, transforms: Sequence[str] | None = None) -> Matrix:
-        """The matrix of the given rows, or else of the selection. It probes what it lacks."""
-        if rows is None:
-            return self.selected_matrix(self.settings, transforms)
-        return self._decide(Selection(list(rows), "chosen operators"), transforms or self.transforms)
+    def take_snapshot(self, rows: Sequence[str]) -> Snapshot:
+        """Probe these rows, and the forms that `--usage` has of them. Under `--polyfill` the plain run is kept too."""
+        skip_lists = self.skip_lists  # A bad test file is reported before a long probe.
+        plain = replace(self.prober, probe_settings=replace(self.probe_settings, polyfill=False))
+        cells = {row: columns_for(self.transforms) for row in rows if self.names.opinfos(row)}
+        measurements = plain.run(cells, edges=self.settings.edges)
+        forms: Measurements = {}
 
-    def verdict(self, row: str, transform: str, neighbours: Sequence[str] = ()) -> Verdict:
-        """A probe is slow to start, so it also decides what is likely to be asked next: the column, or the row."""
-        if (row, transform) not in self._verdicts or row in self.out_of_memory:
-            columns = DEFAULT_TRANSFORMS if transform in DEFAULT_TRANSFORMS and not neighbours else [transform]
-            for decided in self.matrix(neighbours or [row], columns).rows:
-                self._verdicts.update(((decided.name, name), cell.verdict) for name, cell in decided.cells.items())
-        return self._verdicts[row, transform]
+        def replay(lacking: Mapping[str, Sequence[str]]) -> Measurements:
+            forms.update(plain.run(lacking))
+            return forms
 
-    def selected_matrix(
-        self, selectors: Settings, transforms: Sequence[str] | None = None, *, scripts: bool = True
-    ) -> Matrix:
-        """Cached. Scripts are most of its size, so a view that shows none starts sooner without them."""
-        names = transforms or self.transforms
-
-        def decide() -> Matrix:
-            return self._decide(self.select(selectors), names, scripts=scripts)
-
-        public = None if selectors.narrowed_to or not self.reads_checkout else sorted(self.checkout.documented or ())
-        return self._cached(
-            "matrix", (selectors.top, selectors.all, selectors.ops, public, names, scripts), Matrix, decide
+        self.measured_forms(rows, self.transforms, Measured(), replay)
+        polyfilled = self.prober.run_with_rules(measurements, forms) if self.settings.polyfill else None
+        return new_snapshot(
+            self.catalog, plain.probe_settings, measurements, skip_lists=skip_lists, polyfilled=polyfilled, forms=forms
         )
 
-    def whole_matrix(self, matrix: Matrix) -> Matrix:
-        """`matrix`, with every other row and column that is at hand. It probes nothing that `matrix` did not."""
-        measured = self.measured([row.name for row in matrix.rows], matrix.transforms)
-        shown = columns_for(matrix.transforms)
-        columns = [*matrix.transforms, *(name for name in columns_of(measured.measurements) if name not in shown)]
-        return self._decide(Selection(sorted(self.names.rows), "every operator"), columns, measured)
-
     def cached_from(self, matrix: Matrix, kind: type[T], compute: Callable[[], T], also: object = None) -> T:
-        """Keep a document that is made from `matrix`. `also` is whatever else decides it."""
+        """A document that `compute` makes from a matrix. `also` is whatever else decides it."""
         question = (also, [row.name for row in matrix.rows], matrix.transforms, matrix.basis.selection)
-        return self._cached(kind.__name__.lower(), question, kind, compute, "analysis", "views")
+        return self.cached(kind.__name__.lower(), question, kind, compute, "analysis", "views")
 
-    def _cached(self, topic: str, question: object, kind: type[T], compute: Callable[[], T], *folders: str) -> T:
-        """Keep what is made from this workspace's cells. `folders` hold the other code that makes it."""
+    def cached(self, topic: str, question: object, kind: type[T], compute: Callable[[], T], *folders: str) -> T:
+        """What `compute` makes from these inputs, from the cache if nothing that it depends on has changed.
+
+        `question` tells it from other results of the same topic. `folders` hold the code that makes it, beyond the code
+        that decides cells. A result is not used again if a run behind it ran out of memory.
+        """
         options = replace(self.settings, top=None, all=False, ops=(), transforms=(), jobs=None, cache_dir=None)
         key = (question, ascii(options), None if options.snapshot else ascii(sys.prefix))
         inputs = (self._cache_inputs(), source_stamps(*folders)) if self.cache.directory else None
@@ -135,10 +227,12 @@ class Workspace(Inputs):
     def _cache_inputs(self) -> list[object]:
         """All that decides a matrix, besides the options.
 
-        What ships with opmatrix is only stamped. What the user gave is read on every run, so its warnings show too.
+        Files that ship with opmatrix count by their size and time. The user's files are read on every run, so that
+        their warnings show again.
         """
         settings = self.settings
-        inputs: list[object] = [source_stamps(*_DECIDING_FOLDERS), bundled("exemptions.toml").read_bytes()]
+        files = (PACKAGE / "operators.py", bundled("exemptions.toml"))
+        inputs: list[object] = [source_stamps(*_DECIDING_FOLDERS), *map(_stamp, files)]
         if not settings.snapshot:
             inputs.append(self.installation.key if settings.imports or settings.opinfos else torch_fingerprint())
         elif any(map(os.path.exists, settings.snapshot)):
@@ -157,29 +251,32 @@ class Workspace(Inputs):
             inputs.append(self.forms)
         return inputs
 
-    def _decide(
-        self, selection: Selection, transforms: Sequence[str], measured: Measured | None = None, *, scripts: bool = True
-    ) -> Matrix:
-        exempt_cells, declarations = self.exempt_cells, self.declarations  # bad input shows before a long probe
-        replay = self.prober.run if self.may_probe and measured is None else None
-        measured = measured or self.measured(selection.rows, transforms)
-        forms = self.measured_forms(selection.rows, transforms, measured, replay)
-        if not scripts:
-            measured = without_scripts(measured, selection.rows)
-        skip_lists = self.skip_lists_in_evidence
-        basis = Basis(
-            self.catalog.build,
-            self.device,
-            self.probe_settings.dtype,
-            self.evidence,
-            selection.title,
-            self.ranking.title,
-            measured.origin,
-            skip_lists.files if skip_lists else (),
-            self.probe_settings,
-            measured.opmatrix,
-        )
-        rule = CellRule(
-            self.names, self.evidence, declarations, measured.measurements, exempt_cells, measured.polyfilled
-        )
-        return build_matrix(basis, rule, self.ranking, selection.rows, transforms, forms)
+
+def shared_workspace(settings: Settings) -> Workspace:
+    """One workspace for each set of options, so that the objects of the Python API share what they have read."""
+    files = [settings.exemptions, *settings.snapshot, *settings.usage, *checkout_files(settings)]
+    return _shared(settings, tuple(_stamp(Path(file)) for file in files if file))
+
+
+@lru_cache(maxsize=8)
+def _shared(settings: Settings, stamps: tuple[object, ...]) -> Workspace:
+    """`stamps` is only part of the cache's key, so that a notebook gets a new workspace after a file was edited."""
+    return Workspace(settings)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _evidence(settings: Settings) -> Evidence:
+    """The kind of evidence that decides, which follows from other options unless `--evidence` names it."""
+    if settings.any_device and settings.evidence not in (None, "declared"):
+        raise OpmatrixError("--device any goes with declared evidence only. Name a device, or use --evidence declared.")
+    if settings.polyfill and (settings.any_device or settings.evidence == "declared"):
+        raise OpmatrixError("--polyfill needs measurements, and the evidence here is declared. Drop one of them.")
+    declared = (settings.gives_test_files or settings.any_device) and not settings.polyfill
+    return settings.evidence or ("declared" if declared else "both")

@@ -1,14 +1,25 @@
-"""From one run to the next: how each cell stands now, and what changed."""
+"""From one run to the next: how each cell stands now, what changed, and the comment that says so."""
 
+import os
+from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from opmatrix.analysis.diff import CellChange, CellRun, ChangeKind, Method, cell_change, method_of, run_of
-from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Matrix
-from opmatrix.model.rule import Cell
-from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.analysis.regressions import (
+    CellChange,
+    ChangeKind,
+    cell_change,
+    method_of,
+    run_of,
+    run_verdict,
+)
+from opmatrix.model.matrix import Matrix, Row
+from opmatrix.model.verdict import Support, Verdict
+from opmatrix.system.text import code_span, markdown_text, plural
+from opmatrix.tracker.items import DASH, cell_reason, group_transforms, issue_reason, names, triggers, unlisted_faults
+from opmatrix.tracker.markers import defuse
 from opmatrix.tracker.state import (
     ABSENT,
     BY_DESIGN,
@@ -18,12 +29,13 @@ from opmatrix.tracker.state import (
     NEVER_KNOWN,
     OPEN,
     REGRESSED,
-    TICKED,
     WORKS,
     BlockSelection,
     Key,
     State,
+    pack_comment,
 )
+from opmatrix.views.templating import render
 
 _TITLES = _REGRESSED, _FIXED, _NEWLY_LISTED, _UNKNOWN_NOW = ("Regressed", "Fixed", "Newly listed", "Unknown now")
 
@@ -44,20 +56,22 @@ class Changes(NamedTuple):
 def advance(
     before: State, matrix: Matrix, selection: BlockSelection, issues: list[Key], noted: dict[Key, str]
 ) -> Changes:
-    """Of what the matrix lacks, only the `noted` items are remembered. Each comes with the operator that it names."""
+    """The block's next state, and how it differs from the last.
+
+    `issues` are the known issues that the matrix has. An item that is not in the matrix is forgotten, unless someone
+    has written a note on it. `noted` holds such items, each with the operator that it names.
+    """
     method = method_of(matrix.basis)
-    same_torch = (before.torch, before.device) == (matrix.basis.build.version, matrix.basis.device)
-    methods = (before.method or Method(method.build if same_torch else ""), method)
     variants = {row.name: row.variants for row in matrix.rows if any(row.variants)}
     after = State(matrix.basis.build.version, matrix.basis.device, {}, {}, variants, method, selection)
     cells: dict[str, dict[Key, CellChange | None]] = {title: {} for title in _TITLES}
     for row in matrix.rows:
-        new_variants = set(row.variants) - set(before.variants.get(row.name, [""])) if before.method else set()
+        new_variants = set(row.variants) - set(before.variants.get(row.name, [""]))
         for transform, cell in row.cells.items():
             key, run = Key(transform, row.name), run_of(cell)
             was, stored = before.standing(key), replace(run, passed=0)
-            old = before.runs.get(key) or _run_from_letter(was, cell, run)
-            change = cell_change(old, run, methods, new_variants) if old and old != stored else None
+            old = before.runs.get(key)
+            change = cell_change(old, run, (before.method, method), new_variants) if old and old != stored else None
             now = _next_standing(was, cell.verdict, bool(change and change.kind is ChangeKind.REGRESSED))
             after.standings[key], after.runs[key] = now, stored
             if title := _title(was, now, change):
@@ -71,15 +85,6 @@ def advance(
                 after.runs[key] = before.runs[key]
     new_issues = [key for key in issues if before.standing(key) != OPEN]
     return Changes(before, after, {title: keys for title, keys in cells.items() if keys}, new_issues)
-
-
-def _run_from_letter(standing: str, cell: Cell, run: CellRun) -> CellRun | None:
-    """Format 1 kept only the support, so a cell that still has it counts as unchanged."""
-    support = Support.YES if standing in TICKED else Support.NO if standing in FAILING else Support.UNKNOWN
-    if standing == ABSENT or support is cell.verdict.support:
-        return None
-    source = Source.EXEMPTION if cell.exemption else run.source
-    return CellRun(support, Cause.PASSED if support else Cause.OTHER, source)
 
 
 def _next_standing(before: str, verdict: Verdict, regressed: bool) -> str:
@@ -100,3 +105,61 @@ def _title(was: str, now: str, change: CellChange | None) -> str:
     if now in FAILING and was not in FAILING:
         return _NEWLY_LISTED
     return _UNKNOWN_NOW if now.isupper() and was.islower() else ""
+
+
+_LINES_PER_KIND = 40
+_COMMENT_LIMIT = 60_000
+
+
+def comment_text(changes: Changes, matrix: Matrix, block: str, room: int = _COMMENT_LIMIT) -> str:
+    """The comment, or nothing when nothing changed. Packed, it must fit the `room` that the body has left."""
+    rows, faults = {row.name: row for row in matrix.rows}, unlisted_faults(matrix)
+    kinds = [
+        (title, plural(len(cells), "cell"), list(_cell_lines(cells, rows))) for title, cells in changes.cells.items()
+    ]
+    issues = [code_span(faults[key].example.operator) + DASH + issue_reason(faults[key]) for key in changes.new_issues]
+    kinds += [("New known issues", plural(len(issues), "cause"), issues)] if issues else []
+    before, after = changes.before, changes.after
+    context = {
+        "block": block,
+        "now": markdown_text(f"torch {after.torch} on {after.device}"),
+        "before": markdown_text(f"torch {before.torch} on {before.device}") if before.torch else "",
+    }
+    most = _LINES_PER_KIND
+    while kinds:
+        shown = [
+            {"title": title, "count": count, "lines": lines[:most], "more": lines[most:]}
+            for title, count, lines in kinds
+        ]
+        text = defuse(render("issue-comment.md.j2", {**context, "kinds": shown}))
+        if not most or (len(text.encode()) <= _COMMENT_LIMIT and len(pack_comment(text)) <= room):
+            return text
+        most //= 2
+    return ""
+
+
+def _cell_lines(cells: dict[Key, CellChange | None], rows: dict[str, Row]) -> Iterator[str]:
+    for operator, keys in groupby(cells, lambda key: key.operator):
+        row = rows[operator]
+        for transform, others in group_transforms(row, [key.transform for key in keys]).items():
+            cell, change = row.cells[transform], cells[Key(transform, operator)]
+            run = run_verdict(cell)
+            facts = [
+                cell_reason(cell),
+                f"the run says {run.support.label}" if run.support is not cell.verdict.support else "",
+                f"a known issue with {triggers(change.new_triggers)}" if change and change.new_triggers else "",
+                f"works now with {triggers(change.fixed_triggers)}" if change and change.fixed_triggers else "",
+                "in a new variant" if change and change.new_variant else "",
+                f"also under {names(others, len(others))}" if others else "",
+            ]
+            why = "; ".join(filter(None, facts))
+            yield f"{code_span(operator)} under {code_span(transform)}" + (DASH + why if why else "")
+
+
+def with_id(comment: str) -> str:
+    """The comment with a hidden id, by which a later run sees whether it has arrived."""
+    return f"{comment}\n<!-- opmatrix:comment {os.urandom(8).hex()} -->"
+
+
+def id_of(comment: str) -> str:
+    return comment.rpartition("\n")[2]

@@ -5,15 +5,13 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from opmatrix.analysis.phrases import describe_basis
-from opmatrix.model.matrix import Matrix
+from opmatrix.model.matrix import Matrix, describe_basis
 from opmatrix.model.transforms import NAMES, transform_named
 from opmatrix.system.text import code_span, markdown_text, plural
-from opmatrix.tracker.items import Items
+from opmatrix.tracker.items import DASH, Items
 from opmatrix.tracker.markers import begin_marker, defuse, end_marker
 from opmatrix.tracker.marks import marked_line
 from opmatrix.tracker.notes import AFTER_SUMMARY, BOTTOM, TOP, Note, Notes, end_of, heading_of, is_item
-from opmatrix.tracker.reasons import DASH
 from opmatrix.tracker.state import FAILING, FIXED, KNOWN_ISSUES, REGRESSED, Key, Memory, checksum
 from opmatrix.views.templating import render
 from opmatrix.views.wording import describe_selection, describe_weighing
@@ -53,7 +51,7 @@ class Checklists:
         self._tallies = {name: items.tally(name) for name in (*transforms, *[KNOWN_ISSUES] * has_issues)}
         self._sections = list(dict.fromkeys([*self._tallies, *(key.transform for key in notes if key.transform)]))
         self._pinned = {*filter(items.is_wrong, items.keys), *filter(is_item, notes)}
-        self.foldable = [key for key in items.keys if key not in self._pinned]
+        self.foldable = sorted((key for key in items.keys if key not in self._pinned), key=items.by_usage)
         """The rows that nobody has touched and that are no wrong result, most used first."""
 
     def text(self, shown: int, *, terse: bool = False, unposted: tuple[str, ...] = ()) -> str:

@@ -1,4 +1,20 @@
-"""Merging a matrix into a Markdown body. Text goes in and text comes out."""
+"""Merges a matrix into the Markdown body of an issue. Text goes in and text comes out.
+
+opmatrix owns the text between two marker comments, but people write there too, and nothing of theirs may be lost.
+The block is never patched in place. It is taken apart and written again:
+
+1. `markers.py` finds the block. A marker in a code fence or a quote is someone's copy, and does not count.
+2. `notes.py` tells generated words from people's. Each generated item ends in a hidden mark with the number and the
+   checksum of its words (`marks.py`), and the state comment has the checksums of the other generated lines. Whatever
+   else is there is a note, and belongs to the item or the heading above it.
+3. `changes.py` compares the matrix with the state that the last run stored (`state.py`). That tells what is fixed and
+   what has regressed, and which ticks were made by hand.
+4. `items.py` words the items, and `checklist.py` lays them out, each with its notes. An item is known by its transform
+   and operator, or by its fault's root, so its notes follow it when its wording or its place changes.
+5. If the body would be too long, the least used rows are folded into a count. A row with a note never is.
+
+Merging the same matrix a second time changes nothing.
+"""
 
 import re
 from bisect import bisect_right
@@ -8,17 +24,17 @@ from typing import NamedTuple
 
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.verdict import Support
+from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import unix_lines
 from opmatrix.system.text import one_line, plural
-from opmatrix.tracker.changes import Changes, advance
+from opmatrix.tracker.changes import Changes, advance, comment_text, with_id
 from opmatrix.tracker.checklist import Checklists, summary_lines
-from opmatrix.tracker.comments import comment_text, with_id
-from opmatrix.tracker.failures import unlisted_roots
-from opmatrix.tracker.items import Items
+from opmatrix.tracker.items import Items, unlisted_faults
 from opmatrix.tracker.markers import BODY_LIMIT, DEFAULT_NAME, STATE, MarkedBlock, ParsedBody, block_name, find_blocks
 from opmatrix.tracker.notes import Notes, is_item, read_block, stored_memory
 from opmatrix.tracker.state import FAILING, BlockSelection, Key, Memory, State, pack, pack_comment
+from opmatrix.tracker.upgrade import upgraded_runs, upgraded_selection
 
 _ROOM_FOR_AN_ID = 100
 _FILLED = 0.85
@@ -47,7 +63,7 @@ class Merger:
         self._limit = limit
         self._selection = selection or BlockSelection()
         self._rows = {row.name: row for row in matrix.rows}
-        self._roots = unlisted_roots(matrix)
+        self._faults = unlisted_faults(matrix)
 
     @cached_property
     def _summary(self) -> list[str]:
@@ -59,10 +75,12 @@ class Merger:
         block = live_block(parsed, self.name, place)
         memory, notes = read_block(block, place, self._support)
         noted = {key: note.subject or key.operator for key, note in notes.items() if is_item(key)}
-        changes = advance(memory.state, self.matrix, self._selection, list(self._roots), noted)
+        changes = advance(
+            upgraded_runs(memory.state, self.matrix), self.matrix, self._selection, list(self._faults), noted
+        )
         state, unposted = changes.after, memory.unposted
         memory = memory if state == memory.state else Memory(state, pack(state))
-        items = Items(self.matrix, state, self._roots)
+        items = Items(self.matrix, state, self._faults)
         checklists = Checklists(self.name, self.matrix.transforms, self._summary, items, memory, notes)
 
         newline = block.newline if block else _first_newline(body)
@@ -135,8 +153,10 @@ def live_block(parsed: ParsedBody, name: str, place: str) -> MarkedBlock | None:
     return parsed.blocks.get(name)
 
 
-def remembered_selection(body: str, place: str, name: str) -> BlockSelection:
-    return stored_memory(live_block(find_blocks(body, place), name, place), place).state.selection
+def remembered_settings(body: str, place: str, name: str, settings: Settings) -> Settings:
+    """The settings, completed with the selection that the block remembers."""
+    state = stored_memory(live_block(find_blocks(body, place), name, place), place).state
+    return upgraded_selection(state, settings).complete(settings, place)
 
 
 def _is_older(version: str, other: str) -> bool:

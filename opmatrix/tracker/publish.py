@@ -10,7 +10,7 @@ from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE, Decoded, decode, read_bytes, real_path, unix_lines, write_atomically
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import printable
-from opmatrix.tracker.comments import id_of
+from opmatrix.tracker.changes import id_of
 from opmatrix.tracker.issues import IssueBody
 from opmatrix.tracker.merge import Merged
 from opmatrix.tracker.state import unpack_comment, unposted_field

@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from opmatrix.analysis.diff import CellRun, Method
+from opmatrix.analysis.regressions import CellRun, Method
 from opmatrix.model.names import is_glob
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE
 from opmatrix.system.text import first_few, one_line
@@ -20,11 +20,11 @@ from opmatrix.tracker.markers import REMEDY
 
 _SHIPPED_RANKINGS = ("github", "models")
 _A_FILE = "file"
-_MOST = 0.9
-"""A block with this much of the default selection was made without one, on this torch or a near one."""
 
 
 class BlockSelection(Struct, frozen=True, omit_defaults=True):
+    """The operators, transforms and ranking that a block tracks, so that a later run need not name them again."""
+
     top: str | None = None
     all: bool = False
     ops: tuple[str, ...] = ()
@@ -32,8 +32,6 @@ class BlockSelection(Struct, frozen=True, omit_defaults=True):
     usage: tuple[str, ...] = ()
     """A path is neither published in an issue nor taken from one, so any file is just `file`."""
     weight: str = "calls"
-    from_rows: bool = False
-    """Format 1 kept no options, so there `ops` are the rows that the block had."""
 
     @classmethod
     def of(cls, settings: Settings) -> "BlockSelection":
@@ -53,18 +51,11 @@ class BlockSelection(Struct, frozen=True, omit_defaults=True):
         settings = replace(settings, transforms=settings.transforms or self.transforms)
         if settings.top is not None or settings.all or settings.ops:
             return settings
-        return self._with_operators(settings) if self.ops else replace(settings, top=self.top, all=self.all)
-
-    def _with_operators(self, settings: Settings) -> Settings:
-        workspace = Workspace(settings)
+        if not self.ops:
+            return replace(settings, top=self.top, all=self.all)
         # This torch may lack an operator that an earlier one had.
-        known = tuple(name for name in self.ops if is_glob(name) or workspace.names.resolve(name))
-        if self.from_rows and known:
-            default = workspace.select(settings).rows
-            if len(set(default) & set(known)) >= _MOST * len(default):
-                return settings
-            if set(workspace.ranking.top(len(known))) == set(known):
-                return replace(settings, top=str(len(known)))
+        lookup = OperatorSet.from_settings(settings).lookup
+        known = tuple(name for name in self.ops if is_glob(name) or lookup.resolve(name))
         return replace(settings, ops=known or self.ops)
 
     def flags_beyond(self, given: "BlockSelection") -> str:
@@ -103,11 +94,12 @@ class State(Struct, frozen=True):
     device: str = ""
     standings: dict[Key, str] = {}
     runs: dict[Key, CellRun] = {}
-    """What the regression rule compares. Format 1 has none."""
+    """What the regression rule compares."""
     variants: dict[str, tuple[str, ...]] = {}
     """For the operators that have named ones."""
-    method: Method | None = None
-    selection: BlockSelection = BlockSelection()
+    method: Method = Method()
+    selection: BlockSelection | None = BlockSelection()
+    """None in a block of format 1, until `upgrade.py` has supplied what that format lacks."""
 
     def standing(self, key: Key) -> str:
         return self.standings.get(key, ABSENT)
@@ -125,7 +117,7 @@ class _Stored(Struct, array_like=True):
     issues: dict[str, list[str]] = {}
     """Their ids, by letter."""
     variants: dict[str, tuple[str, ...]] = {}
-    method: Method | None = None
+    method: Method = Method()
     selection: BlockSelection | None = None
 
 
@@ -158,9 +150,7 @@ def unpack(packed: bytes) -> State:
             standings.update(dict.fromkeys(keys, letter))
             if numbers and (run := stored.runs[int(numbers[column])]):
                 runs.update(dict.fromkeys(keys, run))
-    names = tuple(sorted(name for names in stored.operators.values() for name in names))
-    selection = stored.selection or BlockSelection(ops=names, transforms=tuple(stored.transforms), from_rows=True)
-    return State(stored.torch, stored.device, standings, runs, stored.variants, stored.method, selection)
+    return State(stored.torch, stored.device, standings, runs, stored.variants, stored.method, stored.selection)
 
 
 def _compress(value: object) -> bytes:

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 
 from opmatrix.analysis.audit import Audit, Candidate, ExemptCells, SkipListLine
-from opmatrix.analysis.phrases import describe_basis
-from opmatrix.model.matrix import Matrix
+from opmatrix.model.matrix import Matrix, describe_basis
 from opmatrix.model.records import with_variant
 from opmatrix.system.text import plural
 from opmatrix.views.page import Code, Column, Page, Section, Table, Text, lines

@@ -1,19 +1,18 @@
 """A diff as release notes: corrected results first."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.analysis.diff import Change, Diff, OneSided, Side
-from opmatrix.analysis.phrases import describe_verdict
-from opmatrix.analysis.roots import complexity
 from opmatrix.model.causes import Cause
+from opmatrix.model.faults import badness, complexity
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.verdict import KnownIssue, Support
+from opmatrix.model.verdict import Support, describe_verdict
 from opmatrix.system.text import percent, plural
 from opmatrix.views.page import Bullets, Code, Column, Item, Page, Section, Table, Text, lines
-from opmatrix.views.wording import code_list, without_implied
+from opmatrix.views.wording import CAUSE_WORDS, code_list, without_implied
 
 _OPERATORS_IN_A_NOTE = 12
 _CORRECTED, _REGRESSED, _WORKS, _FASTER, _FOUND, _OTHER, _ACCEPTED = _TITLES = (
@@ -25,39 +24,41 @@ _CORRECTED, _REGRESSED, _WORKS, _FASTER, _FOUND, _OTHER, _ACCEPTED = _TITLES = (
     "Other changes",
     "Regressions that the baseline accepts",
 )
-_FAILS = {
-    Cause.WRONG_RESULT: "a silently wrong result",
-    Cause.CRASH: "a crash",
-    Cause.MISSING_KERNEL: "a missing kernel",
-    Cause.RAISES: "an error",
-    Cause.FALLBACK: "the slow fallback",
-}
 _LEADS = {
     _CORRECTED: "These gave a wrong answer and no error.",
     _FOUND: "The earlier side did not look here: the variant is new, or its probe was less strict or did not decide.",
 }
 
 
-class _Note(NamedTuple):
-    """Changes with equal notes and one root cause share a bullet."""
+class _Note(Struct, frozen=True):
+    """One bullet: the same change to one fault, in however many operators and columns."""
 
     title: str
-    what: str
-    subject: object
-    """A root cause, kernels or an operator."""
+    cause: Cause
+    root: str
+    """The operator stands in for the root where no run has failed, as for a timeout or a declared No."""
+    what: str = ""
+    at_edges: bool = False
+
+
+class _Place(Struct, frozen=True):
+    change: Change
+    example: str
+    trigger: str = ""
 
 
 def diff_page(diff: Diff) -> Page:
-    groups: dict[_Note, list[tuple[Change, str]]] = {}
+    groups: dict[_Note, list[_Place]] = {}
     kinds = {_WORKS: diff.fixed, _REGRESSED: diff.regressed, _OTHER: diff.changed, _ACCEPTED: diff.accepted}
     for title, changes in kinds.items():
         for change in _without_echoes(changes):
-            for note, example in _notes(change, _FOUND if change.newly_found else title):
-                groups.setdefault(note, []).append((change, example))
+            for note, place in _notes(change, _FOUND if change.newly_found else title):
+                groups.setdefault(note, []).append(place)
+    notes = sorted(groups, key=lambda note: badness(note.cause))
     sections = [
         Section(title, [lines(_LEADS.get(title, "")), Bullets(items, cut=True)])
         for title in _TITLES
-        if (items := [_item(note, group) for note, group in groups.items() if note.title == title])
+        if (items := [_item(note, groups[note]) for note in notes if note.title == title])
     ]
     differs = bool(groups or diff.added or diff.removed)
     return Page(
@@ -108,42 +109,37 @@ def _without_echoes(changes: Sequence[Change]) -> list[Change]:
     ]
 
 
-def _notes(change: Change, title: str) -> Iterator[tuple[_Note, str]]:
-    """A note on the cell itself if it moved, and one on each known issue. Each comes with its example."""
-    before, after = change.before, change.after
+def _notes(change: Change, title: str) -> Iterator[tuple[_Note, _Place]]:
+    """A note on the cell itself if it moved, and one on each known issue that came or went."""
+    before, after, root = change.before, change.after, change.root or change.operator
     if (before.support, before.cause, before.partial) != (after.support, after.cause, after.partial):
-        failing = before if title == _WORKS else after
-        subject = change.root or failing.kernels or change.operator
-        example = f"{'Was' if title == _WORKS else 'Now'}: {failing.detail}"
         if title == _WORKS:
-            yield _Note(_title_of_fix(before.cause), "", subject), example
+            yield _Note(_title_of_fix(before.cause), before.cause, root), _Place(change, f"Was: {before.detail}")
         else:
-            labels = (describe_verdict(replace(verdict, conditions=(), issues=())) for verdict in (before, after))
-            yield (
-                _Note(title, "from " + " to ".join(labels) + ", in a new variant" * change.new_variant, subject),
-                example,
-            )
+            was, now = (describe_verdict(replace(verdict, conditions=(), issues=())) for verdict in (before, after))
+            what = f"from {was} to {now}" + (", in a new variant" if change.new_variant else "")
+            yield _Note(title, after.cause, root, what), _Place(change, f"Now: {after.detail}")
     for issue in change.new_issues:
-        new = _Note(_FOUND if title == _WORKS else title, f"{_fails(issue)} with {issue.trigger}", change.operator)
-        yield new, f"Now: {issue.detail}"
+        what = CAUSE_WORDS[issue.cause].meaning
+        note = _Note(_FOUND if title == _WORKS else title, issue.cause, issue.root or change.operator, what, True)
+        yield note, _Place(change, f"Now: {issue.detail}", issue.trigger)
     for issue in change.fixed_issues:
-        yield _Note(_title_of_fix(issue.cause), f"with {issue.trigger}", change.operator), f"Was: {issue.detail}"
+        note = _Note(_title_of_fix(issue.cause), issue.cause, issue.root or change.operator, at_edges=True)
+        yield note, _Place(change, f"Was: {issue.detail}", issue.trigger)
 
 
 def _title_of_fix(cause: Cause) -> str:
     return {Cause.WRONG_RESULT: _CORRECTED, Cause.FALLBACK: _FASTER}.get(cause, _WORKS)
 
 
-def _fails(issue: KnownIssue) -> str:
-    return _FAILS.get(issue.cause, str(issue.cause))
-
-
-def _item(note: _Note, group: Sequence[tuple[Change, str]]) -> Item:
-    operators = list(dict.fromkeys(change.operator for change, _ in group))
-    transforms = sorted(dict.fromkeys(change.transform for change, _ in group), key=complexity)
+def _item(note: _Note, places: Sequence[_Place]) -> Item:
+    operators = list(dict.fromkeys(place.change.operator for place in places))
+    transforms = sorted(dict.fromkeys(place.change.transform for place in places), key=complexity)
+    inputs = f"with {' or '.join(dict.fromkeys(place.trigger for place in places))}" if note.at_edges else ""
+    what = " ".join(filter(None, [note.what, inputs]))
     under = f" under {', '.join(without_implied(transforms))}"
-    text = (*code_list(operators, _OPERATORS_IN_A_NOTE), under, f": {note.what}." if note.what else ".")
-    return Item(text, [group[0][1]])
+    text = (*code_list(operators, _OPERATORS_IN_A_NOTE), under, f": {what}." if what else ".")
+    return Item(text, [places[0].example])
 
 
 def _one_sided(operator: OneSided) -> Text:

@@ -12,12 +12,11 @@ from opmatrix.analysis.explanation import (
     OperatorEvidence,
     OpInfoNote,
 )
-from opmatrix.analysis.phrases import describe_verdict
 from opmatrix.model.advice import UNTRIED
 from opmatrix.model.causes import Cause
 from opmatrix.model.records import OP_DB, with_variant
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.verdict import Support, Verdict
+from opmatrix.model.verdict import Support, Verdict, describe_verdict
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import first_few, json_text
@@ -42,7 +41,7 @@ from opmatrix.views.page import (
     with_code,
 )
 from opmatrix.views.repro import bug_report, repro_scripts
-from opmatrix.views.wording import CAUSE_WORDS, describe_count, describe_share
+from opmatrix.views.wording import CAUSE_WORDS, describe_call, describe_count, describe_share
 
 _STYLES: dict[Support, Style] = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
 _CANDIDATES_SHOWN = 12
@@ -89,22 +88,13 @@ def _question_blocks(explanation: Explanation) -> Iterator[Block]:
 
 def _known_issues(operator: OperatorEvidence) -> Block:
     """What the cells below do not show: failures at edge inputs, and wrong results in other columns."""
-    groups: dict[tuple[Cause, str], tuple[str, list[str]]] = {}
+    items = []
     for failure in operator.failures:
-        transforms = [name for name in failure.transforms if failure.trigger or name not in operator.cells]
-        if transforms:
-            example = f"{failure.call}: {failure.message}" if failure.call else failure.message
-            groups.setdefault((failure.cause, failure.trigger), (example, []))[1].extend(transforms)
-    items = [
-        Item(
-            (
-                Styled(CAUSE_WORDS[cause].meaning.capitalize(), "red" if cause is Cause.WRONG_RESULT else ""),
-                f" under {', '.join(dict.fromkeys(transforms))}, with {trigger or 'an ordinary call'}",
-            ),
-            [example],
-        )
-        for (cause, trigger), (example, transforms) in groups.items()
-    ]
+        if transforms := [name for name in failure.transforms if failure.trigger or name not in operator.cells]:
+            style: Style = "red" if failure.cause is Cause.WRONG_RESULT else ""
+            what = Styled(CAUSE_WORDS[failure.cause].meaning.capitalize(), style)
+            where = f" under {', '.join(transforms)}, with {failure.trigger or 'an ordinary call'}"
+            items.append(Item((what, where), [describe_call(failure.call, failure.message)]))
     return Section("Known issues", [Bullets(items)])
 
 

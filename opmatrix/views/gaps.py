@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opmatrix.analysis.gaps import NEEDS, Gap, Gaps, IssueGap
+from opmatrix.analysis.gaps import Gap, Gaps, IssueGap
 from opmatrix.analysis.history import Later
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
@@ -10,7 +10,7 @@ from opmatrix.model.polyfills import RULES
 from opmatrix.system.text import first_few, plural
 from opmatrix.views.page import Column, Page, Section, Table, lines
 from opmatrix.views.summary import heading
-from opmatrix.views.wording import advice_on_unknowns, describe_count, without_implied
+from opmatrix.views.wording import CAUSE_WORDS, advice_on_unknowns, describe_call, describe_count, without_implied
 
 _NAMES_IN_A_CELL = 5
 _SHARES = (Column("unlocks", "number"), Column("total", "number"))
@@ -59,7 +59,9 @@ def _outcome(gaps: Gaps) -> str:
 
 def _gap_row(gap: Gap) -> list[str]:
     first, *others = dict.fromkeys(missing.kernel or missing.operator or "" for missing in gap.missing)
-    needs = dict.fromkeys("decomposition" if found.composite else NEEDS[found.cause][1] for found in gap.missing)
+    needs = dict.fromkeys(
+        "decomposition" if found.composite else CAUSE_WORDS[found.cause].need for found in gap.missing
+    )
     composite = [missing.kernel for missing in gap.missing if missing.composite]
     detail = [
         f"Together with {', '.join(others)}." if others else "",
@@ -84,10 +86,10 @@ def _issue_row(gap: IssueGap) -> list[str]:
     detail = [
         f"In {_names(issue.operators)} under {_names(without_implied(issue.transforms))}{inputs}.",
         _leads(gap.later, issue.operators, gap.polyfills),
-        f"{issue.call}: {issue.message}" if issue.call else issue.message,
+        describe_call(issue.call, issue.message),
     ]
     more = f" +{len(issue.operators) - 1}" if issue.operators[1:] else ""
-    need = NEEDS.get(issue.cause, NEEDS[Cause.NO_BATCHING_RULE])[1]
+    need = CAUSE_WORDS[issue.cause].need
     return [need, issue.operators[0] + more, " ".join(filter(None, detail))]
 
 

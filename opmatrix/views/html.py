@@ -9,17 +9,16 @@ from typing import TypeVar
 import msgspec
 
 from opmatrix.analysis.kernels import AFFIXES, FAMILIES
-from opmatrix.analysis.phrases import describe_basis, remedy_for
-from opmatrix.analysis.roots import group_by_root, occurrences_in
 from opmatrix.model.advice import Advice, advise_on, advise_on_cell, describe_polyfills
 from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Matrix, Row
+from opmatrix.model.faults import group_faults, occurrences_in, occurrences_of, root_of
+from opmatrix.model.matrix import Matrix, Row, describe_basis, remedy_for
 from opmatrix.model.names import Names
 from opmatrix.model.records import Failure
 from opmatrix.model.rule import Cell, describe_samples
 from opmatrix.model.transforms import NAMES, transform_named
 from opmatrix.model.triggers import describe_trigger
-from opmatrix.model.verdict import Source, Support
+from opmatrix.model.verdict import Source
 from opmatrix.system.files import MEGABYTE, read_text
 from opmatrix.system.package import __version__, bundled
 from opmatrix.system.text import printable
@@ -169,9 +168,7 @@ class _Evidence:
         self._whole = whole
         self._advice = _Numbers[Advice | None]()
         self._scripts = _Numbers[str]()
-        self._operators_by_root = {
-            (root.cause, root.name): root.operators for root in group_by_root(occurrences_in(whole))
-        }
+        self._operators = {fault.root: fault.operators for fault in group_faults(occurrences_in(whole))}
 
     def packed(self, replayed: list[Row]) -> str:
         """`replayed` are the rows again, with the forms of their calls where the selection has them."""
@@ -205,7 +202,7 @@ class _Evidence:
                 self._failure(issue, row.name, advise_on(issue, row.name, transform))
                 for issue in (run.issues if run else ())
             ],
-            "polyfill": _polyfill_for_issues(cell),
+            "polyfill": _polyfill_for_issues(row.name, transform, cell),
             "withoutEdges": cell.without_edges,
             "calls": [
                 (group.call, group.fraction, group.cell.verdict.support, group.cell.verdict.cause)
@@ -221,7 +218,7 @@ class _Evidence:
         return {name: value for name, value in fields.items() if value}
 
     def _failure(self, failure: Failure, operator: str, advice: Advice | None) -> dict[str, object]:
-        others = [name for name in self._operators_by_root.get((failure.cause, failure.root), ()) if name != operator]
+        others = [name for name in self._operators.get(root_of(failure), ()) if name != operator]
         return {
             "cause": failure.cause,
             "call": failure.call + (f" (variant {failure.variant})" if failure.variant else ""),
@@ -235,9 +232,7 @@ class _Evidence:
         }
 
 
-def _polyfill_for_issues(cell: Cell) -> str:
-    """For a Yes whose known issues were all tried again with the rules on, and are gone."""
-    run = cell.polyfilled
-    if cell.verdict.support is Support.YES and cell.verdict.issues and run and run.edges and run.passed:
-        return "" if run.failure or run.issues else describe_polyfills(run.rules)
-    return ""
+def _polyfill_for_issues(operator: str, transform: str, cell: Cell) -> str:
+    """For a Yes, a sentence if the polyfill mends all its known issues."""
+    rules = [found.polyfills for found in occurrences_of(operator, transform, cell)] if cell.verdict.support else []
+    return describe_polyfills(rules[0]) if rules and all(rules) else ""

@@ -7,28 +7,30 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from opmatrix.analysis.document import CellDocument, cell_document
-from opmatrix.analysis.phrases import describe_verdict, uses_polyfill, verdict_notes
-from opmatrix.analysis.roots import known_issues, wrong_results
+from opmatrix.model.faults import Fault, known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.verdict import Source, Support, Verdict
-from opmatrix.system.text import csv_text, plural
-from opmatrix.views.issues import full_table
+from opmatrix.model.triggers import describe_trigger
+from opmatrix.model.verdict import Source, Support, Verdict, describe_verdict, verdict_notes
+from opmatrix.system.text import csv_text, first_few, plural
 from opmatrix.views.page import Bullets, Code, Column, Section, Styled, Table, Text
 from opmatrix.views.summary import summary_context
 from opmatrix.views.templating import render
 from opmatrix.views.wording import (
     CAUSE_WORDS,
+    code_list,
     describe_count,
     describe_disagreement,
     name_transforms,
+    without_implied,
 )
 
 _CSV_HEADER = (
     *("operator", "usage", "transform", "support", "source", "cause"),
     *("partial", "disagrees", "kernels", "conditions", "detail", "by_design", "edges", "issues", "polyfill"),
 )
+_TRANSFORMS_OF_A_FAULT = 4
 _FIRST_COLUMNS = (Column("Operator", "code"), Column("Uses", "number"))
 _NOTE_MEANINGS = {
     "partial": "fails for some arguments only",
@@ -75,12 +77,23 @@ def report_markdown(matrix: Matrix, template: Path | None = None) -> str:
         "operators": operators,
         "causes": {str(cause): words.meaning for cause, words in CAUSE_WORDS.items() if cause in causes},
         "failing": [operator for operator in operators if operator.name in failing_names],
-        "wrong_results": [Section("Silently wrong results", [full_table(wrong_results(matrix))])],
+        "wrong_results": [Section("Silently wrong results", [_faults(wrong_results(matrix))])],
         "failures": [Section("Operators that are No or Unknown", [_failures(failing, matrix), _legend(failing)])],
-        "known_issues": [Section("Other known issues", [full_table(known_issues(matrix), edge_note)])],
+        "known_issues": [Section("Other known issues", [_faults(known_issues(matrix), edge_note)])],
         "passing": [Section(f"Yes throughout: {plural(len(passing), 'operator')}", [_passing(passing)], folded=True)],
     }
     return render("report.md.j2", context, override=template)
+
+
+def _faults(faults: Sequence[Fault], note: str = "") -> Table:
+    def row(fault: Fault) -> list[Text]:
+        transforms = first_few(without_implied(fault.transforms), _TRANSFORMS_OF_A_FAULT)
+        inputs = "; ".join(map(describe_trigger, fault.triggers)) or "ordinary calls"
+        failure = fault.example.failure
+        example = (Code(failure.call), f": {failure.message}") if failure.call else failure.message
+        return [code_list(fault.operators), transforms, inputs, example]
+
+    return Table(["Operators", "Under", "With", Column("Example", "detail")], list(map(row, faults)), note)
 
 
 def _uses(row: Row) -> str:
@@ -160,7 +173,7 @@ def _reason(cell: Cell) -> ReasonView | None:
 
 def report_csv(matrix: Matrix) -> str:
     """A line for each cell, which is the shape that filters and pivot tables want."""
-    polyfill = str(uses_polyfill(matrix.basis)).lower()
+    polyfill = str(matrix.basis.settings.polyfill).lower()
     cells = [(row, name, cell) for row in matrix.rows for name, cell in row.cells.items()]
     return csv_text(
         [_CSV_HEADER, *([row.name, row.usage, name, *_fields(cell), polyfill] for row, name, cell in cells)]

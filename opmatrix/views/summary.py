@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from opmatrix.analysis.phrases import describe_basis, describe_verdict, uses_polyfill
-from opmatrix.analysis.roots import known_issues, wrong_results
 from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Matrix, Row, Tally
+from opmatrix.model.faults import Fault, known_issues, wrong_results
+from opmatrix.model.matrix import Matrix, Row, Tally, describe_basis
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.verdict import Support
+from opmatrix.model.triggers import describe_trigger
+from opmatrix.model.verdict import Support, describe_verdict
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import csv_text, first_few, percent, plural
-from opmatrix.views.issues import brief_table
 from opmatrix.views.layout import page_text
-from opmatrix.views.page import Block, Bullets, Column, Page, Section, Table, lines
+from opmatrix.views.page import Block, Bullets, Column, Page, Section, Table, Text, lines
 from opmatrix.views.wording import (
     advice_on_unknowns,
+    code_list,
     describe_selection,
     describe_usage,
     describe_weighing,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from opmatrix.analysis.document import ForwardAd
 
 _NAMES_IN_A_NOTE = 5
+_OPERATORS_OF_A_FAULT = 3
 
 
 class Shortfall(NamedTuple):
@@ -77,7 +78,7 @@ def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
         failing = {shortfall.name for shortfall in shortfalls(matrix)}
         spared = [name for name in rows_where(lambda cell: cell.verdict.support is Support.NO) if name not in failing]
     weightless = [row.name for row in matrix.rows if not row.weight] if matrix.weighted else []
-    with_issues = {name for root in known_issues(matrix) for name in root.operators}
+    with_issues = {name for fault in known_issues(matrix) for name in fault.operators}
     found = {
         "Autograd silently gives 0, though the true derivative is not zero": rows_where(
             lambda cell: cell.verdict.drops_derivative
@@ -161,12 +162,22 @@ def heading(matrix: Matrix) -> Section:
     return lines(describe_basis(matrix.basis), describe_selection(matrix), describe_weighing(matrix))
 
 
+def _wrong_row(fault: Fault) -> list[Text]:
+    """A wrong result, with the simplest transform and one input that show it."""
+    example = fault.example
+    trigger = f", with {describe_trigger(example.failure.trigger)}" if example.failure.trigger else ""
+    operators = code_list(fault.operators, _OPERATORS_OF_A_FAULT)
+    return [example.transform, "dtype" if fault.only_dtype else "result", (*operators, trigger)]
+
+
 def _findings(matrix: Matrix, forward_ad: ForwardAd | None) -> list[Block]:
     rows = [[name, describe_usage(share), verdicts] for name, share, verdicts in shortfalls(matrix)]
     title = "Calls" if matrix.by_call else "Operators"
     return [
         Table(["Forward AD", Column("Operators", "number")], forward_ad_rows(forward_ad), whole=True),
-        Section("Silently wrong results", [brief_table(wrong_results(matrix))]),
+        Section(
+            "Silently wrong results", [Table(["Under", "Wrong", "In"], list(map(_wrong_row, wrong_results(matrix))))]
+        ),
         Section(
             f"{title} that are No or Unknown, most used first",
             [Table([Column("Operator", "code"), Column("Usage", "number"), "Verdict"], rows)],
@@ -197,7 +208,7 @@ def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
             *msgspec.structs.astuple(tally.usage),
             *whole.values(),
             *(getattr(tally, field) for field in last),
-            str(uses_polyfill(basis)).lower(),
+            str(basis.settings.polyfill).lower(),
         ]
         for name, tally in matrix.summary().items()
     ]
@@ -207,7 +218,7 @@ def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
 def summary_context(matrix: Matrix, limit: int = 0, forward_ad: ForwardAd | None = None) -> dict[str, object]:
     """The variables of totals.md.j2 and summary.md.j2, which report.md.j2 has too. docs/commands.md lists them."""
     lacking, summary, said = shortfalls(matrix), matrix.summary(), remarks(matrix)
-    wrong = list(dict.fromkeys(name for root in wrong_results(matrix) for name in root.operators))
+    wrong = list(dict.fromkeys(name for fault in wrong_results(matrix) for name in fault.operators))
     return {
         "basis": matrix.basis,
         "rests_on": describe_basis(matrix.basis),

@@ -5,9 +5,8 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
-from opmatrix.analysis.phrases import remedy_for
 from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Matrix
+from opmatrix.model.matrix import Matrix, remedy_for
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Source, Support
@@ -65,6 +64,11 @@ def describe_selection(matrix: Matrix) -> str:
     if not matrix.weighted:
         return f"{operators}, weighted equally, since {matrix.basis.ranking} gives them no weight."
     return f"{operators}, with {percent(matrix.usage_share)} of all usage by {matrix.basis.ranking}."
+
+
+def describe_call(call: str, message: str) -> str:
+    """A failing call, if it is known, and what went wrong in it."""
+    return f"{call}: {message}" if call else message
 
 
 def describe_count(usage: float) -> str:

@@ -8,6 +8,7 @@ from opmatrix.catalog.own_samples import factories, layers, model_calls, tensors
 from opmatrix.catalog.own_samples.inputs import Make
 from opmatrix.engine.naming import torch_attribute
 from opmatrix.model.forms import shipped_forms
+from opmatrix.operators import OperatorSet
 
 MAKE = Make("cpu", torch.float32, requires_grad=False)
 
@@ -45,7 +46,7 @@ def test_a_row_for_each_table_entry(workspace):
 
 def test_own_samples_leave_declared_evidence_alone(workspace):
     rows = ["rand", "dropout", "native_channel_shuffle", "nn.functional.native_channel_shuffle"]
-    matrix = workspace.matrix(rows, ["vmap", "jvp"])
+    matrix = OperatorSet.from_settings(workspace.settings).with_rows(rows).matrix(["vmap", "jvp"])
     assert {cell.unexempted.cause for row in matrix.rows for cell in row.cells.values()} == {"no_opinfo"}
     assert workspace.names.resolve("torch.native_channel_shuffle") == "native_channel_shuffle"
     assert workspace.names.resolve("Tensor.__new__") is None
@@ -54,6 +55,6 @@ def test_own_samples_leave_declared_evidence_alone(workspace):
 @pytest.mark.torch_release("2.13.0")
 def test_no_row_that_people_select_lacks_samples(workspace):
     models = {form.row for form in shipped_forms()}
-    rows = {*workspace.selection(), *workspace.ranking.top("160"), *models}
+    rows = {*OperatorSet.from_settings(workspace.settings).names, *workspace.ranking.top("160"), *models}
     lacking = {row for row in rows if not workspace.names.opinfos(row) and (row, "vmap") not in workspace.exempt_cells}
     assert [row for row in lacking if not re.search("indices|values", row)] == []  # those read sparse tensors

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from opmatrix.analysis.gaps import Blocked, Need, in_order_of_gain
+from opmatrix.analysis.gaps import Blocked, in_order_of_gain
 from opmatrix.model.causes import Cause
 from opmatrix.model.records import Measurement
 from opmatrix.model.snapshot import save_snapshot
@@ -155,20 +155,20 @@ def test_nothing_to_do(cli, snapshot):
     assert "No cell is No." in cli("gaps", *snapshot[:2], "--ops", "cat").stdout
 
 
-NEEDS = st.builds(Need, st.sampled_from([Cause.NO_BATCHING_RULE, Cause.WRONG_RESULT]), st.sampled_from("abcd"))
+ROOTS = st.tuples(st.sampled_from([Cause.FALLBACK, Cause.WRONG_RESULT]), st.sampled_from("abcd"))
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.tuples(st.integers(0, 9), st.frozensets(NEEDS, min_size=1, max_size=3)), max_size=12))
+@given(st.lists(st.tuples(st.integers(0, 9), st.frozensets(ROOTS, min_size=1, max_size=3)), max_size=12))
 def test_each_cell_is_unlocked_once_by_the_step_that_completes_it(cells):
-    blocked = [Blocked(None, str(index), share, needs, None) for index, (share, needs) in enumerate(cells)]
-    made, wrong = set(), []
+    blocked = [Blocked(None, str(at), None, share, dict.fromkeys(roots)) for at, (share, roots) in enumerate(cells)]
+    mended, wrong = set(), []
     for step, unlocked in in_order_of_gain(blocked):
-        assert not step & made
-        assert set(unlocked) == {cell for cell in blocked if cell.needs <= made | step and not cell.needs <= made}
-        made |= step
-        wrong.append(any(need.cause is Cause.WRONG_RESULT for need in step))
-    assert all(cell.needs <= made for cell in blocked)
+        assert not step & mended
+        assert unlocked == [cell for cell in blocked if set() < cell.failures.keys() - mended <= step]
+        mended |= step
+        wrong.append(any(cause is Cause.WRONG_RESULT for cause, _ in step))
+    assert all(cell.failures.keys() <= mended for cell in blocked)
     assert wrong == sorted(wrong, reverse=True)
 
 

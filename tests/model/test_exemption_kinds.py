@@ -119,7 +119,7 @@ def test_the_gate_leaves_out_what_is_by_design(cli, tmp_path, threshold, status)
 @pytest.mark.parametrize("release", [shipped_releases()[0], shipped_releases()[-1]])
 def test_no_shipped_exemption_turns_a_failed_run_into_a_yes(release):
     operators = OperatorSet.top(1, snapshot=release)
-    exempted = operators.with_rows(row for row, _ in operators.workspace.exempt_cells)
+    exempted = operators.with_rows(row for row, _ in operators._workspace.exempt_cells)
     cells = [cell for row in exempted.matrix("all").rows for cell in row.cells.values()]
     failing = [cell for cell in cells if cell.measured and cell.measured.support is Support.NO]
     assert len(failing) > 20

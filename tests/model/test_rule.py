@@ -73,8 +73,8 @@ def test_nothing_to_differentiate_warns_where_the_true_derivative_is_not_zero(dr
 
 
 @pytest.mark.parametrize("exempt", [None, "yes"])
-def test_known_issues_leave_the_support_alone_and_put_wrong_results_first(exempt):
-    decided = cell(passed(edges=True, issues=(issue("raises", "sparse", "boom"), issue())), exempt=exempt)
+def test_known_issues_leave_the_support_alone(exempt):
+    decided = cell(passed(edges=True, issues=(issue(), issue("raises", "sparse", "boom"))), exempt=exempt)
     assert decided.verdict.support is Support.YES
     assert [(found.cause, found.trigger, found.detail) for found in decided.verdict.issues] == [
         ("wrong_result", "an exact zero in the input", "torch.op(float32[3]): differs by 1"),

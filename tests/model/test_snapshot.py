@@ -24,8 +24,9 @@ ENCODED = encode_snapshot(GOOD)
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 TEXT, COUNT = st.text(max_size=6), st.integers(0, 10**6)
+NAME = st.text(min_size=1, max_size=6)
 TEXTS = st.lists(TEXT, max_size=2).map(tuple)
-FAILURES = st.builds(Failure, st.sampled_from(FAILURES_WORST_FIRST), TEXT, TEXT, TEXT, TEXT)
+FAILURES = st.builds(Failure, st.sampled_from(FAILURES_WORST_FIRST), TEXT, TEXT, TEXT, TEXT, kernel=NAME, root=NAME)
 CELLS = st.builds(
     Measurement,
     passed=COUNT,
@@ -150,12 +151,14 @@ def test_schema_1_gets_its_codes_on_loading(tmp_path):
     cells = {
         "vmap": Measurement(failed=1, failure=Failure(Cause.RAISES, error)),
         "jvp": passed(conditions=("judged by shape and dtype alone", 'randomness="different"')),
+        "fast_vmap": Measurement(failed=1, kernels=("aten::bar",), failure=Failure(Cause.FALLBACK, "vmap loops.")),
     }
-    save_snapshot(replace(snapshot({"cat": cells}), schema=1), tmp_path / "old.json")
+    save_snapshot(replace(GOOD, measurements={"cat": cells}, schema=1), tmp_path / "old.json")
     loaded = load_snapshot(str(tmp_path / "old.json")).measurements["cat"]
-    assert loaded["vmap"].failure == Failure(
-        Cause.RAISES, error, reason=Cause.NO_BATCHING_RULE, kernel="aten::foo.Tensor"
-    )
+    assert [(found.reason, found.kernel, found.root) for cell in loaded.values() for found in cell.failures] == [
+        ("fallback", "aten::bar", "fallback of aten::bar"),
+        ("no_batching_rule", "aten::foo.Tensor", "no_batching_rule of aten::foo.Tensor"),
+    ]
     assert loaded["jvp"] == passed(conditions=('randomness="different"',), types_only=True)
 
 

@@ -16,6 +16,7 @@ from opmatrix.system import cache
 from tests.builders import failed, issue, opinfo, passed, snapshot, write_snapshot
 
 WITH_RULE = passed(rules=("attention",))
+FAILS = failed(root="cat")
 
 
 @pytest.fixture(autouse=True)
@@ -40,11 +41,11 @@ def probes(monkeypatch):
 
     def probe(cells, settings, cache, installation, jobs, timeout, edges=False):
         calls.append((cells, settings.polyfill, edges))
-        results = {"cat": WITH_RULE if settings.polyfill else failed(), "abs": passed()}
+        results = {"cat": WITH_RULE if settings.polyfill else FAILS, "abs": passed()}
         return {row: dict.fromkeys(columns, replace(results[row], edges=edges)) for row, columns in cells.items()}
 
     monkeypatch.setattr("opmatrix.probe.run.probe", probe)
-    monkeypatch.setattr("opmatrix.project.inputs.load_installation", lambda *_: Installation(catalog, "key"))
+    monkeypatch.setattr("opmatrix.project.workspace.load_installation", lambda *_: Installation(catalog, "key"))
     monkeypatch.setenv("OPMATRIX_CACHE_DIR", "cache")
     return calls
 
@@ -119,7 +120,7 @@ def test_probe_writes_the_plain_and_the_polyfilled_run(cli, probes):
     result = cli("probe", "--ops", "cat,abs", "--transforms", "grad", "--polyfill", "--edges", "-o", "s.json")
     written = load_snapshot("s.json")
     assert (result.exit_code, written.settings.polyfill) == (0, False)
-    assert written.measurements == {"cat": {"vjp": replace(failed(), edges=True)}, "abs": {"vjp": passed(edges=True)}}
+    assert written.measurements == {"cat": {"vjp": replace(FAILS, edges=True)}, "abs": {"vjp": passed(edges=True)}}
     assert written.polyfilled == {"cat": {"vjp": replace(WITH_RULE, edges=True)}}
     assert [cells for cells, polyfill, edges in probes if polyfill and edges] == [{"cat": ["vjp"]}]
 
@@ -127,7 +128,7 @@ def test_probe_writes_the_plain_and_the_polyfilled_run(cli, probes):
 def test_the_whole_matrix_holds_all_that_is_at_hand():
     write_snapshot(Path("s.json"), {"cat": {"hessian": passed(edges=True, issues=(issue(),))}, "abs": {}})
     operators = OperatorSet.from_names("abs", snapshot="s.json")
-    whole = operators.workspace.whole_matrix(operators.matrix("grad"))
+    whole = operators._whole_matrix(operators.matrix("grad"))
     assert [row.name for row in whole.rows] == ["abs", "cat"]
     assert (whole.transforms[:2], whole.transforms[-1]) == (("grad", "vmap"), "hessian")
 

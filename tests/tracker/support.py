@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from opmatrix.model.matrix import Basis, Matrix, Row
 from opmatrix.model.records import Build, Measurement, ProbeSettings
 from opmatrix.model.rule import Cell, measured_verdict
+from opmatrix.model.snapshot import upgraded
 from opmatrix.tracker.merge import Merger
 from tests.builders import failed, issue, passed
 
 YES = passed()
-NO = failed("raises", "RuntimeError: no rule")
+NO = failed("raises", "RuntimeError: no rule", root="no rule")
 SLOW = failed("fallback", "fell back", kernels=["aten::slow"])
 UNKNOWN = Measurement(inconclusive=1, note="not finite")
 
@@ -62,7 +63,8 @@ def matrix(cells, transforms=("vmap",), version="2.99.0", device="cpu"):
     for rank, (name, found) in enumerate(cells.items()):
         each = found if isinstance(found, tuple) else [found] * len(transforms)
         usage = len(cells) - rank
-        rows.append(Row(name, usage, usage, True, dict(zip(transforms, map(_cell, each), strict=True))))
+        runs = upgraded({name: dict(zip(transforms, each, strict=True))})[name]
+        rows.append(Row(name, usage, usage, True, {transform: _cell(run) for transform, run in runs.items()}))
     settings = ProbeSettings(device, "float32")
     basis = Basis(
         Build(version, "", ""), device, "float32", "measured", "all", "a made-up count", "", (), settings, "0.2.0"

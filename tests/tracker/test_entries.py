@@ -5,7 +5,7 @@ from expecttest import assert_expected_inline
 from msgspec.structs import replace
 
 from opmatrix.model.records import ProbeSettings
-from opmatrix.tracker.comments import comment_text
+from opmatrix.tracker.changes import comment_text
 from opmatrix.tracker.merge import Merger
 from tests.builders import failed
 from tests.tracker.support import (
@@ -27,7 +27,7 @@ from tests.tracker.support import (
 )
 
 FORWARD = ("vmapjvp", "jvp", "fast_vmapjvp")
-BLOCKED = with_failure(failed(message="RuntimeError: other words"), origin="jvp")
+BLOCKED = failed(message="RuntimeError: other words", root=NO.failure.root, origin="jvp")
 ZERO = ("wrong_result", "zero", "divides by the input")
 SPARSE = ("raises", "sparse", "no strides")
 
@@ -98,7 +98,7 @@ def test_any_expression_has_a_list_that_keeps_its_notes():
 ### `compile(vmap(grad))`
 - [ ] `sort` -- raises: `RuntimeError: no rule` | @me
 ### `vmap(hessian)`
-- [ ] `sort` -- fallback: `aten::slow`
+- [ ] `sort` -- slow fallback: `aten::slow`
 """,
     )
 

@@ -6,7 +6,7 @@ from expecttest import assert_expected_inline
 
 from opmatrix.model.records import Measurement
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.tracker.comments import comment_text
+from opmatrix.tracker.changes import comment_text
 from opmatrix.tracker.merge import Merger
 from tests.builders import failed
 from tests.tracker.support import NO, SLOW, UNKNOWN, YES, checklists, edit, item, matrix, merge, rendered, tick
@@ -20,23 +20,23 @@ MANY = {f"operator{number}": APART for number in range(600)}
 
 def test_a_new_block():
     cells = {**CELLS, "odd": UNKNOWN, "solve": (YES, failed("wrong_result", "off by 3", passed=2))}
+    cells |= {"sort": (NO, failed(message="RuntimeError: no formula")), "bincount": (SLOW, YES)}
     assert_expected_inline(
         checklists(merge("", cells, ("vmap", "jvp"))),
         """\
 ### `vmap` (batching, by any means)
 
 - [ ] `sort` -- raises: `RuntimeError: no rule`
-- [ ] `bincount` -- fallback: `aten::slow`
+- [ ] `bincount` -- slow fallback: `aten::slow`
 
 Open under `vmap`: 2 of 5 operators. Unknown: `odd`.
 
 ### `jvp` (forward mode)
 
 - [ ] `solve` -- **wrong result** (some arguments): `torch.op(float32[3]): off by 3`
-- [ ] `sort` -- raises: `RuntimeError: no rule`
-- [ ] `bincount` -- fallback: `aten::slow`
+- [ ] `sort` -- raises: `RuntimeError: no formula`
 
-Open under `jvp`: 3 of 5 operators. Unknown: `odd`.
+Open under `jvp`: 2 of 5 operators. Unknown: `odd`.
 """,
     )
 
@@ -59,7 +59,7 @@ def test_the_life_of_an_item():
 - [x] `sort` -- **ticked by hand, but the evidence says Unknown**; **regressed**; untested: No sample was conclusive: not finite | @me
 - [x] `sort` -- fixed | @me
 - [ ] `sort` -- **regressed**; Unknown now; untested: No sample was conclusive: not finite | @me
-- [ ] `sort` -- **regressed**; fallback: `aten::slow` | @me""",
+- [ ] `sort` -- **regressed**; slow fallback: `aten::slow` | @me""",
     )
 
 
@@ -108,7 +108,7 @@ Open under `vmap`: 2 of 3 operators.
 )
 def test_words_anywhere_on_the_line_are_kept(change, note):
     body = merge(edit(merge("", CELLS), "sort", change), {**CELLS, "sort": SLOW})
-    assert item(checklists(body), "sort") == f"- [ ] `sort` -- fallback: `aten::slow` | {note}".replace(
+    assert item(checklists(body), "sort") == f"- [ ] `sort` -- slow fallback: `aten::slow` | {note}".replace(
         "\N{EM DASH}", "--"
     )
     assert body.count("`sort`") == 1
@@ -323,7 +323,7 @@ def test_a_block_of_format_1_is_read():
 - [ ] `cat` -- **regressed**; raises: `RuntimeError: no rule`; also blocks `fast_vmap`
 - [ ] `sort` -- **regressed**; raises: `RuntimeError: no rule`; also blocks `fast_vmap` | fixed by example/backend#7
   - [x] stable sort
-- [ ] `bincount` -- **regressed**; fallback: `aten::slow`; also blocks `fast_vmap`
+- [ ] `bincount` -- **regressed**; slow fallback: `aten::slow`; also blocks `fast_vmap`
 
 Open under `vmap`: 3 of 3 operators.
 

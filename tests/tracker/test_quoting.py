@@ -85,14 +85,14 @@ def test_talk_of_markers_is_a_note(words):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "expected"),
     [
-        (r"(`sort`.*) <", r"~~\1~~ <", "~~`sort` -- fallback: `aten::slow`~~"),
-        (r"(`sort`.*)", r"~~\1~~ wontfix", "~~`sort` -- fallback: `aten::slow`~~ | wontfix"),
-        (r"(`sort`.*)", r"~~\1 wontfix~~", "~~`sort` -- fallback: `aten::slow`~~ | ~~wontfix~~"),
-        (r"(`sort`.*) <", r"~~\1~~ wontfix <", "~~`sort` -- fallback: `aten::slow`~~ | wontfix"),
-        (r"(.*) <", r"~~\1~~ <", "~~`sort` -- fallback: `aten::slow`~~"),
-        (r"(`sort`)", r"**\1**", "**`sort`** -- fallback: `aten::slow`"),
-        (r"(raises.*) <", r"<s>\1</s> <", "`sort` <s>-- fallback: `aten::slow`</s>"),
-        (r"(`sort`)", r"\1 ~~@old~~ @new", "`sort` -- fallback: `aten::slow` | ~~@old~~ @new"),
+        (r"(`sort`.*) <", r"~~\1~~ <", "~~`sort` -- slow fallback: `aten::slow`~~"),
+        (r"(`sort`.*)", r"~~\1~~ wontfix", "~~`sort` -- slow fallback: `aten::slow`~~ | wontfix"),
+        (r"(`sort`.*)", r"~~\1 wontfix~~", "~~`sort` -- slow fallback: `aten::slow`~~ | ~~wontfix~~"),
+        (r"(`sort`.*) <", r"~~\1~~ wontfix <", "~~`sort` -- slow fallback: `aten::slow`~~ | wontfix"),
+        (r"(.*) <", r"~~\1~~ <", "~~`sort` -- slow fallback: `aten::slow`~~"),
+        (r"(`sort`)", r"**\1**", "**`sort`** -- slow fallback: `aten::slow`"),
+        (r"(raises.*) <", r"<s>\1</s> <", "`sort` <s>-- slow fallback: `aten::slow`</s>"),
+        (r"(`sort`)", r"\1 ~~@old~~ @new", "`sort` -- slow fallback: `aten::slow` | ~~@old~~ @new"),
     ],
 )
 def test_emphasis_stays_on_the_one_item(pattern, replacement, expected):

@@ -10,8 +10,8 @@ import torch
 import opmatrix
 from opmatrix.model.forms import parse_form
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
-from opmatrix.project.workspace import Workspace
 from opmatrix.tracer.database import read_usage
 from tests import builders
 from tests.usage.helpers import query, start_python
@@ -58,7 +58,7 @@ def weigh(db, tmp_path):
             exemptions=tmp_path / "exemptions.toml",
             **options,
         )
-        return Workspace(settings).matrix()
+        return OperatorSet.from_settings(settings).matrix()
 
     return weigh
 
@@ -93,7 +93,9 @@ def test_counts_without_forms_are_mixed_in(weigh, db, tmp_path):
 
 def test_a_database_from_before_forms(tmp_path):
     shutil.copy(FORMATS / "usage-1.db", tmp_path)
-    matrix = Workspace(Settings(usage=(str(tmp_path / "usage-1.db"),), top="3", snapshot=("2.13.0",))).matrix()
+    matrix = OperatorSet.from_settings(
+        Settings(usage=(str(tmp_path / "usage-1.db"),), top="3", snapshot=("2.13.0",))
+    ).matrix()
     assert (matrix.by_call, matrix.summary()["vmap"].usage_by_operator) == (True, 1)
 
 

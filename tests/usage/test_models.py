@@ -13,6 +13,7 @@ import opmatrix
 from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.forms import parse_form, shipped_forms
 from opmatrix.model.snapshot import shipped_releases
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
 from opmatrix.rankings.shipped import load_models_ranking
@@ -97,7 +98,9 @@ def test_the_shipped_ranking_is_broad_and_current():
 @pytest.mark.parametrize("polyfill", [False, True])
 @pytest.mark.parametrize("release", shipped_releases())
 def test_each_release_ships_the_verdicts_of_the_models_calls(release, polyfill):
-    matrix = Workspace(Settings(usage=("models",), top="500", snapshot=(release,), polyfill=polyfill)).matrix()
+    matrix = OperatorSet.from_settings(
+        Settings(usage=("models",), top="500", snapshot=(release,), polyfill=polyfill)
+    ).matrix()
     assert max(tally.usage_by_operator for tally in matrix.summary().values()) <= 0.05
     (indexing,) = (row for row in matrix.rows if row.name == "__getitem__")
     assert not indexing.cells["vmap"].verdict.support

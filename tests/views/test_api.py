@@ -5,7 +5,6 @@ import pytest
 from expecttest import assert_expected_inline
 
 from opmatrix import Operator, OperatorSet, OpmatrixError, Support, explain
-from opmatrix.project.workspace import Workspace
 from tests.builders import failed, issue, passed, write_snapshot
 
 TEST_FILE = """\
@@ -29,13 +28,13 @@ def named(small):
 @pytest.fixture
 def matrices(monkeypatch):
     """The sizes of the matrices that get built. Each may start a probe."""
-    sizes, build = [], Workspace.matrix
+    sizes, decide = [], OperatorSet._decide
 
-    def counting(self, rows, transforms):
-        sizes.append((len(rows), len(transforms)))
-        return build(self, rows, transforms)
+    def counting(self, transforms, **options):
+        sizes.append((len(self), len(transforms)))
+        return decide(self, transforms, **options)
 
-    monkeypatch.setattr(Workspace, "matrix", counting)
+    monkeypatch.setattr(OperatorSet, "_decide", counting)
     return sizes
 
 

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from opmatrix import OperatorSet
 from opmatrix.analysis.document import summary_document
 from opmatrix.analysis.gaps import find_gaps
-from opmatrix.model.matrix import MeasuredForm, build_matrix
 from opmatrix.model.records import Measurement
-from opmatrix.model.rule import CellRule
-from opmatrix.project.settings import Settings
+from opmatrix.project.usage import MeasuredForm
 from opmatrix.project.workspace import Workspace
 from opmatrix.system.terminal import Terminal
 from opmatrix.views.layout import page_text
@@ -75,7 +74,9 @@ def test_json_and_csv(show):
     cell = report["operators"][0]["cells"]["jvp"]
     assert (cell["support"], cell["by_design"], cell["edges"]) == ("yes", False, True)
     detail = "torch.op(float32[3]): differs by 1"
-    assert cell["issues"] == [{"cause": "wrong_result", "trigger": "a 0-d tensor", "detail": detail}]
+    assert cell["issues"] == [
+        {"cause": "wrong_result", "trigger": "a 0-d tensor", "detail": detail, "root": "promotion"}
+    ]
     assert [root["operators"] for root in report["known_issues"]] == [["det"], ["add", "mul"], ["mul"]]
     lines = list(csv.DictReader(show("report", "--format", "csv").splitlines()))
     assert lines[1]["issues"] == "wrong_result: a 0-d tensor; raises: a sparse input"
@@ -92,17 +93,17 @@ def test_none_in_csv_either(show):
     assert "[31mno" in text and "\x1b" not in text
 
 
-def test_calls_weigh_by_their_own_forms(tmp_path):
+def test_calls_weigh_by_their_own_forms(tmp_path, monkeypatch):
     cells = {"index": {"vmap": failed(passed=1)}, "to": {"vmap": failed(passed=1)}, "histc": {"vmap": failed()}}
     path = write_snapshot(tmp_path / "s.json", cells, usage={"index": 50, "to": 30, "histc": 20})
-    workspace = Workspace(Settings(snapshot=(str(path),)))
-    rule = CellRule(workspace.names, "measured", workspace.declarations, workspace.snapshot.measurements, {})
     forms = {
         "index": [MeasuredForm("x[1]", 40, {"vmap": passed()}), MeasuredForm("x[mask]", 10, {"vmap": failed()})],
         "to": [MeasuredForm("x.to(int64)", 30, {"vmap": passed()})],
     }
-    matrix = build_matrix(workspace.matrix().basis, rule, workspace.ranking, cells, ["vmap"], forms)
-    gaps = find_gaps(matrix, workspace.names, ())
+    monkeypatch.setattr(Workspace, "measured_forms", lambda *_: forms)
+    operators = OperatorSet.from_names(cells, snapshot=path)
+    matrix = operators.matrix("vmap")
+    gaps = find_gaps(matrix, operators.lookup, ())
     assert [(gap.operators, gap.unlocks) for gap in gaps.gaps] == [(("histc",), 0.2), (("index",), 0.1)]
     assert gaps.usage_by_operator == summary_document(matrix).summary["vmap"].usage_by_operator == 0.2
     text = " ".join(page_text(summary_page(matrix), Terminal()).split())

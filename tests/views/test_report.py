@@ -133,6 +133,7 @@ def test_json_cell(view):
         "by_design": False,
         "issues": [],
         "drops_derivative": False,
+        "root": "fallback of aten::histc",
         "edges": False,
         "run": {"support": "no", "cause": "fallback"},
     }

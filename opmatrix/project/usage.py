@@ -1,4 +1,4 @@
-"""Usage by call: which forms the traces behind `--usage` hold, and what is measured of each."""
+"""What `--usage` gives: the ranking, the forms of the calls in a trace, and what is measured of each form."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,10 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from opmatrix.model.forms import Form, parse_form, shipped_forms
-from opmatrix.model.matrix import MeasuredForm
 from opmatrix.model.names import Names
-from opmatrix.model.records import Measurements
+from opmatrix.model.ranking import Ranking
+from opmatrix.model.records import Measurement, Measurements
 from opmatrix.project.settings import Settings
 
 MOST_REPLAYS = 2000
@@ -18,6 +20,24 @@ MOST_REPLAYS = 2000
 UsedForms = dict[str, dict[str, float]]
 """Weights, by row and then by a form's key."""
 Replay = Callable[[Mapping[str, Sequence[str]]], Measurements]
+
+
+class MeasuredForm(Struct, frozen=True):
+    """One way of calling a row's operator, as a trace saw it."""
+
+    call: str
+    weight: float
+    measurements: dict[str, Measurement]
+    polyfilled: dict[str, Measurement] = {}
+
+
+def chosen_ranking(settings: Settings, names: Names, default: Ranking) -> Ranking:
+    """The ranking that `--usage` and `--weight` ask for, or `default` without them."""
+    if not settings.usage and settings.weight == "calls":
+        return default
+    from opmatrix.rankings.sources import load_ranking
+
+    return load_ranking(settings.usage, settings.weight, names, default)
 
 
 class _Count(NamedTuple):
