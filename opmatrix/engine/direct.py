@@ -152,7 +152,7 @@ def judge_directly(problem: Problem, result: Result, method: Recomputation, runn
                 return inconclusive(reason) if reason else wrong(doubled, float64, its_tolerance)
     if original.different:
         # Each dtype has its own kernel, so a pass in float64 does not excuse a clear difference by itself.
-        reason = _distrust_reason(source, original) or _noise_reason(problem, source, method, original)
+        reason = _distrust_reason(source, original) or _noise_reason(problem, source, method, original, runner)
         if not reason:
             return wrong(problem, original, tolerance)
         if reason is not Reason.SENSITIVE or not (float64 and float64.same):
@@ -173,15 +173,20 @@ def _distrust_reason(source: Problem, comparison: Comparison) -> Reason | None:
     return Reason.SENSITIVE if reference_checks.is_sensitive(source, comparison) else None
 
 
-def _noise_reason(problem: Problem, source: Problem, method: Recomputation, comparison: Comparison) -> Reason | None:
+def _noise_reason(
+    problem: Problem, source: Problem, method: Recomputation, comparison: Comparison, runner: Runner
+) -> Reason | None:
     """SENSITIVE if either side loses many digits. A transform may decompose a kernel that computes in more bits."""
 
     def actual(inputs: Tensors) -> Tensors:
         result = problem.at(inputs).run()
         return result.primals if method is PRIMAL and result.primals else result.outputs
 
-    is_noisy = reference_checks.loses_precision(source, comparison)
-    return Reason.SENSITIVE if is_noisy or reference_checks.is_sensitive(problem, comparison, actual) else None
+    if reference_checks.loses_precision(source, comparison):
+        return Reason.SENSITIVE
+    if method is PRIMAL and not runner.search:
+        return None  # a user's function that is accurate by itself must not lose digits because a derivative is taken
+    return Reason.SENSITIVE if reference_checks.is_sensitive(problem, comparison, actual) else None
 
 
 def wrong_result(

@@ -250,6 +250,12 @@ class _Doubling(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
             func = Tensor.double
+        # A pullback holds a graph that was built before the call. Widened copies are no part of it, so with them the
+        # pullback would give zeros, and those would pass for a reference that shows the real result to be noise.
+        if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            return func(*args)
+        if func is torch.autograd.grad and any(tensor.dtype in _WIDER for tensor in tensors_in(args[:2])):
+            raise NotImplementedError("a graph that was built before the call cannot run in double precision")
         keywords = {name: self._widen(value) for name, value in kwargs.items()} if kwargs else {}
         result = func(*map(self._widen, args), **keywords)
         return widen(result) if isinstance(result, Tensor) else result

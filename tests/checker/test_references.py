@@ -187,3 +187,19 @@ def test_the_engines_table(name):
     x = torch.randn(3, 4, dtype=case.dtype)
     expected = dict.fromkeys(case.wrong, "wrong") | dict.fromkeys(case.works, "works")
     assert outcomes(run(case.function, (x,), list(expected))) == expected
+
+
+def test_a_pullback_that_mixes_samples_is_not_excused_as_rounding():
+    mixing = custom(torch.sin, None, vmap=lambda info, dims, x: (x.sin().flip(0), 0))
+    _, pullback = torch.func.vjp(custom(torch.cos, lambda g, x: mixing(g) * x), torch.randn(4))
+    assert wrong(run(pullback, transforms="vmap")) == {"vmap"}
+
+
+def test_a_value_that_loses_its_digits_only_under_a_derivative_is_wrong():
+    def area(m):
+        if not torch._C._are_functorch_transforms_active():
+            return torch.linalg.det(m)
+        return (m[0] * torch.linalg.cross(m[1], m[2])).sum()  # which cancels
+
+    triangle = torch.tensor([[10000.1, 20000.2, 1], [10001.3, 20000.9, 1], [10000.4, 20001.7, 1]])
+    assert wrong(run(area, (triangle,), "jvp,grad")) == {"jvp", "grad"}
