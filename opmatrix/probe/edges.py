@@ -1,4 +1,11 @@
-"""Edge inputs: a sample with its values, shapes, dtypes or layouts changed in one way."""
+"""Edge inputs: a sample with its values, shapes, dtypes or layouts changed in one way.
+
+OpInfo samples are random and well-behaved, so they miss faults at an exact zero, a tie, or a shape that happens to
+broadcast. The first half of this file makes such changes, with no knowledge of the operator. Many of them give a call
+that the operator was never meant to take. Most of those raise and are dropped, but some kernels check nothing: they
+ignore part of an argument, or read past its end. The second half detects those calls, so that their results are not
+reported as faults. `known_issues.py` decides which edges run under which transforms.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,18 +14,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opmatrix.engine.compare import SINGLE, all_finite, compare, compare_types, compare_values, identical
 from opmatrix.engine.directions import is_hermitian, structures_of
-from opmatrix.internals.tensors import is_inexact
+from opmatrix.engine.observe import attempt
+from opmatrix.engine.problem import Problem, Tensors, merged
+from opmatrix.internals.tensors import inexact, is_inexact
+from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.samples import Sample
 
 Edge = tuple[str, Callable[[], Sample | None]]
-"""A key of TRIGGERS, and what makes the changed sample. Most are never made."""
+"""A key of TRIGGERS, and a function that makes the changed sample. Most edges are never tried, so that is lazy."""
 _MOST_INPUTS = 3
 _FLOATS = (torch.float32, torch.float64)
 
 
 def _inputs(sample: Sample) -> list[int]:
-    """The first few dense arguments. A module's parameters keep their shapes and values."""
+    """The indices of the first few dense arguments. A module's parameters are never among them."""
     own = range(len(sample.first) - sample.parameter_count)
     return [index for index in own if sample.first[index].layout == torch.strided][:_MOST_INPUTS]
 
@@ -32,7 +43,7 @@ def _all_floats(sample: Sample) -> list[int]:
 
 
 def _each_and_all(indices: list[int]) -> list[list[int]]:
-    return [[index] for index in indices] + [indices] * (len(indices) > 1)
+    return [[index] for index in indices] + ([indices] if len(indices) > 1 else [])
 
 
 def _with_elements(tensor: Tensor, where: slice, value: float | Tensor) -> Tensor:
@@ -74,16 +85,16 @@ _VALUES: list[tuple[str, Callable[[Tensor], Tensor]]] = [
 
 
 def _in_structure(sample: Sample, change: Callable[[Tensor], Tensor], indices: list[int]) -> Sample | None:
-    """Without its structure, a matrix is outside the domain of an operator that expects one."""
+    """The changed sample, or None if a tensor has lost its structure."""
     edge = sample.mapped(change, indices)
-    return edge if all(structures_of(sample.first[i]) <= structures_of(edge.first[i]) for i in indices) else None
+    return edge if keeps_structure(sample, edge) else None
 
 
 def value_edges(sample: Sample) -> Iterator[Edge]:
     floats = _floats(sample)
     for index in floats[1:2]:
         own, other = sample.first[index], sample.first[floats[0]]
-        if own.shape[-1:] == other.shape[-1:] and (own.min() < 0 or other.min() >= 0):  # it may have to be positive
+        if own.shape[-1:] == other.shape[-1:] and (own.min() < 0 or other.min() >= 0):  # keep a positive input positive
             yield "ties", partial(sample.with_input, index, sample.first[floats[0]], sample.second[floats[0]])
     for trigger, change in _VALUES:
         for indices in _each_and_all(floats):
@@ -96,7 +107,7 @@ def value_edges(sample: Sample) -> Iterator[Edge]:
 
 
 def _resized(size: int, tensor: Tensor) -> Tensor:
-    """Every dimension but those of one element cut, or repeated, to `size`."""
+    """The tensor with each dimension cut or repeated to `size`. Sizes of 1 stay, and indices stay in range."""
     if tensor.layout != torch.strided:
         return tensor
     repeats = any(1 < length < size for length in tensor.shape)
@@ -104,7 +115,7 @@ def _resized(size: int, tensor: Tensor) -> Tensor:
         if length > 1:
             tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % length)
     if is_inexact(tensor):
-        return _scaled(tensor, [1, 0.75, 0.5, 0.875, 0.625]) if repeats else tensor  # or its rows would be equal
+        return _scaled(tensor, [1, 0.75, 0.5, 0.875, 0.625]) if repeats else tensor  # repeated rows must differ
     return tensor if tensor.dtype == torch.bool else tensor.clamp(1 - size, size - 1)
 
 
@@ -115,26 +126,30 @@ def _with_leading_dim(sample: Sample, index: int, size: int) -> Sample:
 
 
 def _equal_sizes(sample: Sample, size: int, longer: int | None) -> Sample:
+    """A sample whose sizes are all equal. The input at `longer`, if any, also gets another dimension."""
     square = sample.mapped(partial(_resized, size))
     return square if longer is None else _with_leading_dim(square, longer, size)
 
 
-def _element(tensor: Tensor) -> Tensor:
+def _first_element(tensor: Tensor) -> Tensor:
     return tensor[(0,) * tensor.dim()]
 
 
 def shape_edges(sample: Sample) -> Iterator[Edge]:
-    """Smaller arguments are views, so that a kernel that misreads their size stays within their memory."""
+    """Other shapes. A smaller argument is a view, so a kernel that reads past its end stays in valid memory."""
     if any(tensor.dtype == torch.int32 for tensor in sample.first):
         return  # pivots and offsets, which kernels trust to fit the other arguments
     inputs = _inputs(sample)
     if len(inputs) == 2 and _floats(sample) == inputs:
-        yield "zero_dim", lambda: _changed(replace(sample.mapped(_element, inputs), differentiable=(0,)), {1: "0.25"})
+        yield (
+            "zero_dim",
+            lambda: _changed_inside(replace(sample.mapped(_first_element, inputs), differentiable=(0,)), {1: "0.25"}),
+        )
     for index in reversed(inputs):
         shape = sample.first[index].shape
         yield "more_dims", partial(_with_leading_dim, sample, index, 2)
         if shape:
-            yield "zero_dim", partial(sample.mapped, _element, [index])
+            yield "zero_dim", partial(sample.mapped, _first_element, [index])
         for dim in (0, -1) if len(shape) > 1 else ():
             yield "fewer_dims", partial(sample.mapped, partial(torch.select, dim=dim, index=0), [index])
         for dim in sorted({0, len(shape) - 1}) if len(sample.first) > 1 and shape else ():
@@ -161,7 +176,7 @@ def _complex(sample: Sample, indices: list[int]) -> Sample:
 
 
 def _ignores_dtypes(sample: Sample) -> bool:
-    """A dtype among the options casts the input, and a call on scalars may return before it looks at their dtype."""
+    """Whether other dtypes would show nothing: a `dtype` option casts the input, and scalars may take a shortcut."""
     return "dtype" in sample.call.kwargs or all(tensor.numel() == 1 for tensor in sample.first)
 
 
@@ -187,28 +202,110 @@ def dtype_edges(sample: Sample) -> Iterator[Edge]:
         if index != floats[0]:
             yield "real_and_integer", partial(_in_integers, sample, index)
         if any(sample.first[other].dim() for other in everything if other != index):
-            yield "zero_dim_promotion", partial(sample.mapped, lambda x: _other_precision(_element(x)), [index])
+            yield "zero_dim_promotion", partial(sample.mapped, lambda x: _other_precision(_first_element(x)), [index])
     if sample.parameter_count or len(floats) > 2:
         yield "mixed_precision", lambda: replace(sample.mapped(Tensor.bfloat16, floats[:1]), has_values=False)
 
 
-def _changed(sample: Sample, changes: dict[int, str]) -> Sample:
+def _changed_inside(sample: Sample, changes: dict[int, str]) -> Sample:
     return replace(sample, call=replace(sample.call, changes=changes))
 
 
 def _conjugated(sample: Sample, indices: list[int]) -> Sample:
-    return _changed(_complex(sample, _all_floats(sample)), dict.fromkeys(indices, "{}.conj()"))
+    return _changed_inside(_complex(sample, _all_floats(sample)), dict.fromkeys(indices, "{}.conj()"))
 
 
 def layout_edges(sample: Sample) -> Iterator[Edge]:
-    """The layout is made inside the transformed function, since stacking a batch would undo it."""
+    """Other layouts. Strides are changed inside the transformed function, since stacking a batch would undo them."""
     floats, shapes = _floats(sample), {index: sample.first[index].shape for index in _inputs(sample)}
     if matrices := [index for index, shape in shapes.items() if len(shape) > 1 and min(shape[-2:]) > 1]:
-        yield "transposed", partial(_changed, sample, dict.fromkeys(matrices, "{}.mT.contiguous().mT"))
+        yield "transposed", partial(_changed_inside, sample, dict.fromkeys(matrices, "{}.mT.contiguous().mT"))
     if images := [index for index in floats if len(shapes[index]) in (4, 5) and shapes[index][1] > 1]:
-        yield "channels_last", partial(_changed, sample, {images[0]: "{}.movedim(1, -1).contiguous().movedim(-1, 1)"})
+        yield (
+            "channels_last",
+            partial(_changed_inside, sample, {images[0]: "{}.movedim(1, -1).contiguous().movedim(-1, 1)"}),
+        )
     for indices in [] if _ignores_dtypes(sample) else _each_and_all(floats):
         yield "conjugated", partial(_conjugated, sample, indices)
     for index in floats[:2]:
         if len(shapes[index]) == 2:
             yield "sparse", partial(sample.mapped, Tensor.to_sparse, [index])
+
+
+def keeps_structure(original: Sample, changed: Sample) -> bool:
+    """Whether symmetric matrices are still symmetric, and so on. An operator such as `cholesky` expects that."""
+    pairs = zip(original.first, changed.first, strict=True)
+    return all(old is new or structures_of(old) <= structures_of(new) for old, new in pairs)
+
+
+def is_well_formed(original: Sample, changed: Sample) -> bool:
+    """Whether the meta device accepts the new shapes and dtypes. It makes checks that some real kernels skip."""
+
+    def runs(sample: Sample) -> bool:
+        return attempt(lambda: sample.call([tensor.to("meta") for tensor in sample.first]) is None) is not None
+
+    return len(original.first) == 1 or runs(changed) or not runs(original)
+
+
+def _respects_dtypes(original: PreparedSample, sample: Sample) -> bool:
+    """Whether mixed dtypes are valid here. A kernel may misread an argument, or drop its imaginary part."""
+    pairs = list(zip(original.problem.inputs, sample.first, strict=True))
+    floats = [new for old, new in pairs if is_inexact(old)]
+    if len({tensor.dtype for tensor in floats}) < 2:
+        return True
+    if not is_well_formed(original.sample, sample):
+        return False
+    if not original.problem.has_values or not any(new.is_complex() and not old.is_complex() for old, new in pairs):
+        return True
+    return not compare(original.problem.call(sample.first), original.problem.outputs).same
+
+
+def uses_its_arguments(original: PreparedSample, sample: Sample) -> bool:
+    """Whether the call reads each changed argument properly, neither ignoring a part nor reading past its end."""
+    problem, inputs = original.problem, sample.first
+    changed = [index for index, old in enumerate(problem.inputs) if old.shape != inputs[index].shape]
+    if not changed or len(inputs) == 1:
+        return _respects_dtypes(original, sample)
+    reranked = [index for index in changed if inputs[index].dim() != problem.inputs[index].dim()]
+    if original.written.intersection(reranked if len(changed) > 1 else changed) - {0}:
+        return False  # a kernel that trusts its size would write past its end
+    if not is_well_formed(original.sample, sample):
+        return False
+    outputs = problem.call(inputs)
+
+    def with_input(index: int, tensor: Tensor) -> Tensors | None:
+        return attempt(problem.call, merged(inputs, [index], [tensor]))
+
+    if grown := [index for index in reranked if inputs[index].dim() > problem.inputs[index].dim()]:
+        part = with_input(grown[0], inputs[grown[0]][0])
+        if part is None or not compare_types(outputs, part).same:
+            return True
+        return problem.has_values and not all(map(identical, outputs, part))
+    if len(changed) > 1 or [output.shape for output in outputs] != [output.shape for output in problem.outputs]:
+        return True
+    # With results of the same shapes, the smaller argument has to act as if it were broadcast.
+    (index,) = changed
+    expanded = with_input(index, inputs[index].expand(problem.inputs[index].shape).contiguous())
+    return expanded is not None and not (problem.has_values and compare_values(outputs, expanded, SINGLE).different)
+
+
+def leaves_domain(original: Problem, changed: Problem) -> bool:
+    """Whether the result is no longer finite, or a status such as the `info` of `cholesky_ex` no longer zero."""
+    if changed.has_values and not all_finite(inexact(changed.outputs)) and all_finite(inexact(original.outputs)):
+        return True
+    pairs = zip(original.outputs, changed.outputs, strict=False)
+    return len(original.outputs) > 1 and any(
+        new.dtype == torch.int32 and new.any() and not old.any() for old, new in pairs
+    )
+
+
+def factors_degenerate_matrix(problem: Problem) -> bool:
+    """Whether the call factors a matrix with a zero or repeated singular value. Such factors have no derivative."""
+    matrix, outputs = problem.inputs[0], inexact(problem.outputs)
+    if matrix.dim() < 2 or matrix.layout != torch.strided or not inexact([matrix]) or len(problem.inputs) > 1:
+        return False
+    if len(outputs) < 2 or all(output.dim() < matrix.dim() for output in outputs):
+        return False
+    values = torch.linalg.svdvals(matrix.cpu().to(torch.promote_types(matrix.dtype, torch.float32)))
+    gaps = torch.cat([-values.diff(), values[..., -1:]], -1)
+    return bool((gaps <= 1e-3 * values[..., :1]).any())

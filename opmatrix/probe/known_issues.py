@@ -1,29 +1,32 @@
-"""The search for known issues: which edge inputs are valid, which transforms each is run under, and what is kept."""
+"""The search for known issues: which edge inputs run, under which transforms, and which failures are kept.
+
+Running every edge of every sample under every transform would be far too slow. So each trigger gets a few valid
+edges, taken from different samples. Each family of triggers runs under the transforms where its faults lie:
+values matter to derivatives, and shapes to batching. Costly compositions run only to follow up a failure. An edge
+counts only if the unchanged sample passes, so that a known issue never repeats the cell's own failure.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice, zip_longest
-from typing import NamedTuple
 
 from opmatrix.engine.compare import all_finite
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.observe import OutOfMemory, attempt
-from opmatrix.engine.problem import merged
 from opmatrix.engine.reference_checks import has_repeated_indices
-from opmatrix.internals.tracing import record_kernels
+from opmatrix.engine.references import FiniteDifferences
 from opmatrix.model.causes import Cause, Reason, Reference
 from opmatrix.model.transforms import Step, transform_named
 from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe import edges
 from opmatrix.probe.failures import Found, size_of
 from opmatrix.probe.prepare import PreparedSample
+from opmatrix.probe.protocol import EDGE, WorkerDied
 from opmatrix.probe.sample_run import SampleRun, simpler_than
 from opmatrix.probe.samples import Sample
-from opmatrix.probe.validity import factors_degenerate_matrix, has_meant_arguments, leaves_domain
-from opmatrix.probe.watch import EDGE, WorkerDied
 from opmatrix.probe.ways import Steps, differentiates
 
 _COLUMNS = {
@@ -33,7 +36,7 @@ _COLUMNS = {
     Family.LAYOUTS: ("vmap vjp jvp vmapvjp", ""),
     Family.ARGUMENTS: ("jvp vjp", ""),
 }
-"""Where each kind of edge is tried, and where a fault is followed up. Columns built on these share their issues."""
+"""The columns where each family is tried, and those where a failure is followed up. Other columns inherit issues."""
 _STEPS = {
     family: [[transform_named(name).steps for name in names.split()] for names in both]
     for family, both in _COLUMNS.items()
@@ -46,15 +49,7 @@ _USUAL_FIRST_ORDER_TRIES = 5
 """How many it gets under a single step, which costs far less."""
 _MANY_KERNELS = 12
 """A call that runs more is made of operators that have rows of their own, and gets one edge of each trigger."""
-_POINTLESS_IF_POINTWISE = (
-    "identity",
-    "singular",
-    "fewer_dims",
-    "equal_sizes",
-    "broadcast",
-    "transposed",
-    "channels_last",
-)
+_NOT_IF_POINTWISE = ("identity", "singular", "fewer_dims", "equal_sizes", "broadcast", "transposed", "channels_last")
 _ONLY_IF_POINTWISE = ("real_and_integer",)
 """Pointwise kernels promote integers by design. Others take them by accident."""
 _Candidate = tuple[SampleRun, int, Callable[[], Sample | None]]
@@ -63,15 +58,17 @@ _MOST_ELEMENTS = 1500
 _NO_DERIVATIVE = (Reason.UNSTEADY, Reason.NOT_FINITE)
 
 
-class EdgeRun(NamedTuple):
+@dataclass(frozen=True)
+class EdgeRun:
     trigger: str
     run: SampleRun
     original: SampleRun
     is_linear: bool
     first_order_only: bool = False
-    """Whether composed transforms wait for a fault under a single step."""
+    """Whether composed transforms run only after a single step has failed."""
 
     def is_tried(self, steps: Steps) -> bool:
+        """Whether this edge runs under these steps."""
         first, follow_ups = _STEPS[TRIGGERS[self.trigger].family]
         if self.first_order_only:
             follow_ups = [*(each for each in first if len(each) > 1), *follow_ups]
@@ -83,9 +80,8 @@ class EdgeRun(NamedTuple):
         # An edge shows something only where the sample works without it, and where its inner derivative exists.
         if self.original.outcome(steps).cause is not Cause.PASSED:
             return False
-        if steps in follow_ups and not any(
-            self.is_tried(other) and self.run.outcome(other).failures for other in first
-        ):
+        failures = (self.run.outcome(other).failures for other in first if self.is_tried(other))
+        if steps in follow_ups and not any(failures):
             return False
         return all(self.run.outcome(simpler).reason not in _NO_DERIVATIVE for simpler in simpler_than(steps))
 
@@ -96,14 +92,14 @@ class EdgeSearch:
         self._families = families
         self._found: dict[Steps, list[tuple[str, Found]]] = {}
 
-    def faults(self, steps: Steps) -> list[tuple[str, Found]]:
-        """Each with its trigger."""
+    def failures(self, steps: Steps) -> list[tuple[str, Found]]:
+        """The failed runs under these steps and under simpler ones, each with its trigger."""
         if steps not in self._found:
-            found = [pair for simpler in simpler_than(steps) for pair in self.faults(simpler)]
+            found = [pair for simpler in simpler_than(steps) for pair in self.failures(simpler)]
             for edge in self._edges:
-                with contextlib.suppress(OutOfMemory):  # a value that is read as a size
+                with contextlib.suppress(OutOfMemory):  # a changed value may be read as a huge size
                     if edge.is_tried(steps):
-                        found += [(edge.trigger, (edge.run, fault)) for fault in _own_faults(edge, steps)]
+                        found += [(edge.trigger, (edge.run, failed)) for failed in _own_failures(edge, steps)]
             self._found[steps] = found
         return self._found[steps]
 
@@ -127,12 +123,10 @@ class EdgeSearch:
 
 
 def _valid_edges(runs: Sequence[SampleRun], families: Collection[Family]) -> Iterator[EdgeRun]:
-    """The samples take turns, and each starts at another change, so that a few tries cover many options."""
-    runs[0].begin("kernels")
-    copies = [tensor.clone() for tensor in runs[0].sample.first]
-    kernels = attempt(record_kernels, lambda: runs[0].sample.call(copies)) or []
+    """The edges to run for one variant. The samples take turns, and each starts at another change, for variety."""
+    kernels = runs[0].kernels("kernels")
     is_pointwise = kernels and all(call.is_pointwise for call in kernels)
-    pointless = _POINTLESS_IF_POINTWISE if is_pointwise else _ONLY_IF_POINTWISE
+    skipped = _NOT_IF_POINTWISE if is_pointwise else _ONLY_IF_POINTWISE
     by_trigger: dict[str, list[list[_Candidate]]] = {}
     for turn, run in enumerate(runs[:_MOST_SAMPLES]):
         own: dict[str, list[_Candidate]] = {}
@@ -141,38 +135,29 @@ def _valid_edges(runs: Sequence[SampleRun], families: Collection[Family]) -> Ite
         for trigger, listed in own.items():
             start = turn % len(listed)
             by_trigger.setdefault(trigger, []).append(listed[start:] + listed[:start])
-    is_alike = is_pointwise and all(len(run.sample.first) == 1 for run in runs)  # its samples differ in little
+    is_unary = is_pointwise and all(len(run.sample.first) == 1 for run in runs)  # its samples are all alike
     is_linear = all(map(_is_locally_linear, runs[:_MOST_SAMPLES]))
     for trigger, lists in by_trigger.items():
-        is_dull = len(kernels) > _MANY_KERNELS or (is_linear and TRIGGERS[trigger].family is Family.VALUES)
-        if trigger in pointless or TRIGGERS[trigger].family not in families:
+        gets_one_try = len(kernels) > _MANY_KERNELS or (is_linear and TRIGGERS[trigger].family is Family.VALUES)
+        if trigger in skipped or TRIGGERS[trigger].family not in families:
             continue
         candidates = (candidate for turn in zip_longest(*lists) for candidate in turn if candidate)
         valid = filter(None, (_edge_run(trigger, run, number, make, is_linear) for run, number, make in candidates))
-        tries = 1 if is_dull else _TRIES.get(trigger, _USUAL_TRIES)
+        tries = 1 if gets_one_try else _TRIES.get(trigger, _USUAL_TRIES)
         yield from islice(valid, tries)
-        if not is_dull and not is_alike:
+        if not gets_one_try and not is_unary:
             more = max(_FIRST_ORDER_TRIES.get(trigger, _USUAL_FIRST_ORDER_TRIES) - tries, 0)
-            yield from (edge._replace(first_order_only=True) for edge in islice(valid, more))
+            yield from (replace(edge, first_order_only=True) for edge in islice(valid, more))
 
 
 def _is_locally_linear(run: SampleRun) -> bool:
-    """Such a function has no second derivative to get wrong, and its first depends on values only at kinks."""
+    """Whether the second difference is zero. Such a function has no second derivative, and needs few value edges."""
 
     def test() -> bool:
         assert run.differentiable
         problem = run.differentiable.problem.in_double() or run.differentiable.problem
         tangents = tangents_at([problem.inputs[index] for index in problem.wrt])
-        ahead, behind = (
-            problem.call(
-                merged(
-                    problem.inputs,
-                    problem.wrt,
-                    [problem.inputs[i] + step * v for i, v in zip(problem.wrt, tangents, strict=True)],
-                )
-            )
-            for step in (1e-4, -1e-4)
-        )
+        ahead, behind = map(FiniteDifferences(problem, problem.wrt, tangents, 1e-4).outputs_at, (1e-4, -1e-4))
         sides = zip(ahead, problem.outputs, behind, strict=True)
         return all(bool(((a + b - 2 * here).abs() <= 1e-13 * (1 + here.abs())).all()) for a, here, b in sides)
 
@@ -193,7 +178,7 @@ def _changes(run: SampleRun) -> Iterator[edges.Edge]:
 def _edge_run(
     trigger: str, original: SampleRun, number: int, make: Callable[[], Sample | None], is_linear: bool
 ) -> EdgeRun | None:
-    """None unless the plain call works, and not by accident."""
+    """Make an edge. None if it is no valid call: it raises, misreads an argument, or leaves the domain."""
     assert isinstance(original.prepared, PreparedSample)
     if (sample := attempt(make)) is None:
         return None
@@ -201,41 +186,40 @@ def _edge_run(
     run = replace(original, sample=sample, place=f"{original.place}{EDGE}{number}", deep=False)
     try:
         run.begin("validity")
-        if not attempt(has_meant_arguments, original.prepared, sample) or not isinstance(run.prepared, PreparedSample):
+        if not attempt(edges.uses_its_arguments, original.prepared, sample) or not isinstance(
+            run.prepared, PreparedSample
+        ):
             return None
     except (WorkerDied, OutOfMemory):
         return None
     problem = run.prepared.problem
-    if not all(output.numel() for output in problem.outputs) or attempt(factors_degenerate_matrix, problem):
+    if not all(output.numel() for output in problem.outputs) or attempt(edges.factors_degenerate_matrix, problem):
         return None
-    return (
-        None
-        if attempt(leaves_domain, original.prepared.problem, problem)
-        else EdgeRun(trigger, run, original, is_linear)
-    )
+    is_outside = attempt(edges.leaves_domain, original.prepared.problem, problem)
+    return None if is_outside else EdgeRun(trigger, run, original, is_linear)
 
 
-def _own_faults(edge: EdgeRun, steps: Steps) -> list[FailedRun]:
-    faults = [fault for fault in edge.run.outcome(steps).failures if fault.steps == steps]
+def _own_failures(edge: EdgeRun, steps: Steps) -> list[FailedRun]:
+    """The edge's failed runs under exactly these steps, less those that are no fault of the transform."""
+    failures = [failed for failed in edge.run.outcome(steps).failures if failed.steps == steps]
     if edge.trigger == "wide_range":
-        faults = [fault for fault in faults if not _is_saturation(fault)]
-    if Step.VJP in steps and has_repeated_indices(edge.run.sample.first) > has_repeated_indices(
-        edge.original.sample.first
-    ):
-        faults = [fault for fault in faults if not fault.mismatch]  # resizing has made two writes meet
-    if any(fault.cause is Cause.RAISES for fault in faults) and not _errors_count(edge, steps):
-        return [fault for fault in faults if fault.cause is not Cause.RAISES]
-    return faults
+        failures = [failed for failed in failures if not _is_saturation(failed)]
+    repeats, repeated_before = (has_repeated_indices(run.sample.first) for run in (edge.run, edge.original))
+    if Step.VJP in steps and repeats and not repeated_before:
+        failures = [failed for failed in failures if not failed.mismatch]  # the edge made an index repeat
+    if any(failed.cause is Cause.RAISES for failed in failures) and not _errors_count(edge, steps):
+        return [failed for failed in failures if failed.cause is not Cause.RAISES]
+    return failures
 
 
-def _is_saturation(fault: FailedRun) -> bool:
-    """At large values, single precision rounds a small slope to zero. That is no fault, as an overflow to NaN is."""
-    mismatch = fault.mismatch
+def _is_saturation(failed: FailedRun) -> bool:
+    """Whether float32 only rounded a small slope to zero at large values. That is no fault, though a NaN there is."""
+    mismatch = failed.mismatch
     return bool(mismatch and mismatch.reference is Reference.DOUBLE and all_finite(mismatch.problem.outputs))
 
 
 def _errors_count(edge: EdgeRun, steps: Steps) -> bool:
-    """Where ordinary autograd refuses the input too, an error says that no derivative exists there."""
+    """Whether an error at this edge is a known issue. It is not if ordinary autograd refuses the input too."""
     if edge.trigger == "constant_input":
         return False
     if not any(map(differentiates, steps)):

@@ -1,11 +1,10 @@
 """Measuring one row: its samples' outcomes, added up for each column."""
 
 import contextlib
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,13 +18,11 @@ from opmatrix.model.transforms import DEFAULT_TRANSFORMS, Transform, transform_n
 from opmatrix.model.triggers import Family
 from opmatrix.probe.failures import Failures, Found, size_of
 from opmatrix.probe.known_issues import EdgeSearch
-from opmatrix.probe.outcome import SampleOutcome
-from opmatrix.probe.protocol import RULES_REACHED, Task, unmeasured
-from opmatrix.probe.sample_run import SampleRun, batching_inside
+from opmatrix.probe.protocol import HANG, RULES_REACHED, Task, Watch, WorkerDied, unmeasured
+from opmatrix.probe.sample_run import SampleOutcome, SampleRun, batching_inside
 from opmatrix.probe.samples import Sample, draw_samples
 from opmatrix.probe.subjects import Subjects
 from opmatrix.probe.suite import unmet_demands
-from opmatrix.probe.watch import HANG, Watch, WorkerDied
 from opmatrix.probe.ways import Steps
 
 _DEEP_SAMPLES = 3
@@ -36,12 +33,14 @@ def measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch: 
     try:
         return _measure_row(subjects, task, settings, watch)
     except OutOfMemory:
-        return dict.fromkeys(task.transforms, unmeasured(Reason.OUT_OF_MEMORY))
+        return task.unmeasured(Reason.OUT_OF_MEMORY)
 
 
-class _Samples(NamedTuple):
+@dataclass(frozen=True)
+class _Samples:
     runs: list[SampleRun]
     trouble: str
+    """Why there are no runs, if there are none."""
     edges: EdgeSearch
 
 
@@ -56,22 +55,20 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
         return _Samples(runs, trouble, EdgeSearch(runs, families))
 
     if task.transforms == [RULES_REACHED]:
-        rules = {rule for kind in (False, True) for run in samples(kind).runs for rule in run.rules_reached(kind)}
-        return {RULES_REACHED: Measurement(rules=tuple(sorted(rules)))}
+        reached = {rule for kind in (False, True) for run in samples(kind).runs for rule in run.rules_reached(kind)}
+        return {RULES_REACHED: Measurement(rules=tuple(sorted(reached)))}
     found = {}
     for column in map(transform_named, task.transforms):
         own, inside = samples(column.differentiates), batching_inside(column.steps)
         pairs = _outcomes(own.runs, column.steps)
-        if inside:
+        if inside:  # a failure of the vmap inside a derivative counts, even on a sample with no derivative
             batched = _outcomes(samples(False).runs, inside)
-            pairs += [(run, dataclasses.replace(each, faults=each.failures)) for run, each in batched if each.failures]
+            pairs += [(run, outcome.without_fallbacks()) for run, outcome in batched if outcome.failures]
         cell = _measure_cell(pairs, column, failures) if pairs else unmeasured(Reason.NO_SAMPLES, own.trouble)
         if with_edges:
-            faults = own.edges.faults(column.steps) + (samples(False).edges.faults(inside) if inside else [])
-            rules = {*cell.rules, *own.edges.rules(column.steps)}
-            cell = replace(
-                cell, edges=True, issues=failures.issues(faults, column.steps, cell.failure), rules=tuple(sorted(rules))
-            )
+            at_edges = own.edges.failures(column.steps) + (samples(False).edges.failures(inside) if inside else [])
+            rules = tuple(sorted({*cell.rules, *own.edges.rules(column.steps)}))
+            cell = replace(cell, edges=True, issues=failures.issues(at_edges, column.steps, cell.failure), rules=rules)
         found[column.name] = cell
     if with_edges and not settings.polyfill:
         with contextlib.suppress(WorkerDied):
@@ -90,7 +87,7 @@ def _sample_runs(
         place = f"{row}, variant {number}, {'derivatives' if differentiates else 'batching'}"
         try:
             watch.begin(f"{place}, drawing")
-            samples = draw_samples(subject, for_derivatives=differentiates, thorough=settings.thorough)
+            samples = draw_samples(subject, settings, for_derivatives=differentiates)
         except Exception as error:
             raise_if_out_of_memory(error)
             trouble = brief(error, 100)
@@ -106,7 +103,7 @@ def _sample_runs(
 
 
 def _deep_samples(samples: Sequence[Sample]) -> list[int]:
-    """The few that are transformed in every way: the smallest that is no scalar, and others with the most to vary."""
+    """The samples to transform in every way: the smallest that is no scalar, and those with the most tensors."""
     sizes = [size_of(sample) for sample in samples]
     count = 1 if any(sample.parameter_count for sample in samples) else _DEEP_SAMPLES
     full = [index for index, (is_empty, elements, tensors) in enumerate(sizes) if not is_empty and elements > tensors]
@@ -126,7 +123,7 @@ def _outcomes(runs: Sequence[SampleRun], steps: Steps) -> list[tuple[SampleRun, 
         if outcome.failures or run.covers(steps):
             found.append((run, outcome))
         if outcome.cause in (Cause.TIMEOUT, Cause.CRASH):
-            break  # each further one would cost a worker
+            break  # further samples would probably each kill another worker
     return found
 
 
@@ -134,15 +131,15 @@ def _measure_cell(
     pairs: Sequence[tuple[SampleRun, SampleOutcome]], column: Transform, failures: Failures
 ) -> Measurement:
     outcomes = [outcome for _, outcome in pairs]
-    counts: Counter[Cause | None] = Counter()
+    counts: Counter[Cause | None] = Counter()  # None counts the samples that failed
     found: list[Found] = []
     for run, outcome in pairs:
-        faults = outcome.faults if column.forbids_fallback else outcome.failures
-        counts[None if faults else outcome.cause] += 1
-        found += [(run, fault) for fault in faults]
+        failed_runs = outcome.failed_runs if column.forbids_fallback else outcome.failures
+        counts[None if failed_runs else outcome.cause] += 1
+        found += [(run, failed) for failed in failed_runs]
     unjudged = [(run, outcome) for run, outcome in pairs if outcome.cause is Cause.UNTESTED]
     disputed = [outcome for _, outcome in unjudged if outcome.reason is Reason.NOT_REPRODUCED]
-    # A constant sample does not speak for differentiable ones that could not be judged.
+    # Samples with no derivative must not make a Yes while the differentiable ones could not be judged.
     only_constants = counts[Cause.NOT_DIFFERENTIABLE] and not counts[Cause.PASSED]
     in_doubt = bool(disputed or (only_constants and any(run.differentiable for run, _ in unjudged)))
     noted = (
@@ -151,11 +148,10 @@ def _measure_cell(
         or [outcome for outcome in outcomes if outcome.reason in _WORTH_A_NOTE]
         or [outcome for _, outcome in unjudged]
     )
-    reason, detail = (
-        Counter((outcome.reason, outcome.detail) for outcome in noted).most_common(1)[0][0] if noted else (None, "")
-    )
+    notes = Counter((outcome.reason, outcome.detail) for outcome in noted)
+    reason, detail = notes.most_common(1)[0][0] if notes else (None, "")
     failure = failures.simplest(found, column.steps) if found else None
-    partial = any(each.works_somehow_fast if column.forbids_fallback else each.works_somehow for each in outcomes)
+    partial = any(one.works_somehow_fast if column.forbids_fallback else one.works_somehow for one in outcomes)
     return Measurement(
         passed=counts[Cause.PASSED],
         failed=counts[None],
@@ -164,7 +160,7 @@ def _measure_cell(
         timed_out=bool(counts[Cause.TIMEOUT]),
         in_doubt=in_doubt,
         dtype="/".join(dict.fromkeys(dtype_name(run.subject.dtype) for run, _ in pairs)),
-        kernels=tuple(sorted({kernel for _, fault in found for kernel in fault.kernels})),
+        kernels=tuple(sorted({kernel for _, failed in found for kernel in failed.kernels})),
         conditions=tuple(sorted({condition for outcome in outcomes for condition in outcome.conditions})),
         note=f"{describe_reason(reason, detail)}." if reason else "",
         reason=reason,

@@ -1,4 +1,14 @@
-"""Worker processes that are replaced when they crash or hang, at the cost of one cell."""
+"""The pool of worker processes, which survives kernels that crash or hang.
+
+`multiprocessing` will not do: its pools either fork, which hangs once torch has run threads, or run the user's main
+script again, and neither can tell which call was running when a worker died.
+
+Each worker measures one row at a time. Before every step it writes its position, such as the sample and transform, to
+a small shared file. A position that stays the same for `timeout` seconds is a hang, and the worker is killed. When a
+worker dies, its row goes to a new worker, with a list of the positions that were fatal. Everything is seeded, so that
+worker reaches the same positions. At a fatal one it raises `WorkerDied` instead of making the call, and records a
+crash or a time-out. So a crash costs one cell, and the rest of the row is still measured.
+"""
 
 import contextlib
 import signal
@@ -15,8 +25,7 @@ import msgspec
 
 from opmatrix.model.causes import Reason
 from opmatrix.model.records import Measurement, ProbeSettings
-from opmatrix.probe.protocol import Reply, Start, Task, unmeasured
-from opmatrix.probe.watch import EDGE, HANG, SIZE, read_position
+from opmatrix.probe.protocol import EDGE, HANG, POSITION_BYTES, Reply, Start, Task, read_position
 from opmatrix.system.children import last_stderr_line, start_child
 from opmatrix.system.errors import OpmatrixError
 
@@ -26,8 +35,8 @@ _MOST_DEATHS_OF_A_ROW = 40
 
 
 @contextlib.contextmanager
-def _tidy_termination() -> Iterator[None]:
-    """Unwind when asked to end, since a worker that hangs in native code cannot notice that its parent is gone."""
+def _exit_on_termination() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into SystemExit, so that we kill the workers. One that hangs in C++ cannot exit alone."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if in_main_thread and hasattr(signal, name)]
     unhandled = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
@@ -42,10 +51,10 @@ def _tidy_termination() -> Iterator[None]:
 
 class _Worker:
     def __init__(self, settings: ProbeSettings, folder: Path, events: "SimpleQueue[tuple[_Worker, bytes]]") -> None:
-        self._log = tempfile.NamedTemporaryFile(dir=folder, delete=False)  # noqa: SIM115 (closed in `stop`)
-        self._position_file = Path(self._log.name + ".position")
-        self._position_file.write_bytes(bytes(SIZE))
-        self._process = start_child("opmatrix.probe.worker", self._log)
+        self.log = tempfile.NamedTemporaryFile(dir=folder, delete=False)  # noqa: SIM115 (closed in `stop`)
+        self._position_file = Path(self.log.name + ".position")
+        self._position_file.write_bytes(bytes(POSITION_BYTES))
+        self._process = start_child("opmatrix.probe.worker", self.log)
         self._last_move = ("", time.monotonic())
         self.task: Task | None = None
         self.is_ready = False
@@ -54,6 +63,7 @@ class _Worker:
         self.send(Start(settings, bytes(self._position_file)))
 
     def _listen(self, events: "SimpleQueue[tuple[_Worker, bytes]]") -> None:
+        """In a thread: pass each reply on as an event, and then an empty line when the process has ended."""
         assert self._process.stdout
         with self._process.stdout as replies:
             for line in replies:
@@ -64,7 +74,7 @@ class _Worker:
     def send(self, message: Start | Task) -> None:
         assert self._process.stdin
         self._last_move = (self.position, time.monotonic())
-        with contextlib.suppress(OSError):  # its end arrives as an event
+        with contextlib.suppress(OSError):  # the worker has died, which `_listen` will report
             self._process.stdin.write(msgspec.json.encode(message) + b"\n")
             self._process.stdin.flush()
 
@@ -72,7 +82,7 @@ class _Worker:
     def position(self) -> str:
         return read_position(self._position_file)
 
-    def end_if_hung(self, timeout: float) -> None:
+    def kill_if_hung(self, timeout: float) -> None:
         if (position := self.position) != self._last_move[0]:
             self._last_move = (position, time.monotonic())
         elif time.monotonic() - self._last_move[1] > (timeout if self.is_ready else _STARTUP_SECONDS):
@@ -80,18 +90,16 @@ class _Worker:
             self._process.kill()
 
     def ending(self) -> str:
+        """How the process ended, such as `SIGSEGV`."""
         status = self._process.wait()
         with contextlib.suppress(ValueError):
             return signal.Signals(-status).name
         return f"exit status {status}"
 
-    def last_stderr_line(self) -> str:
-        return last_stderr_line(self._log)
-
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
-        for file in (self._process.stdin, self._log):
+        for file in (self._process.stdin, self.log):
             with contextlib.suppress(OSError):
                 assert file
                 file.close()
@@ -110,16 +118,20 @@ class Pool:
     def run(self, tasks: Sequence[Task]) -> Generator[tuple[str, dict[str, Measurement]], None, None]:
         """Yield each row with its cells, as it is finished. Closing the iterator ends the workers."""
         self._waiting.extend(tasks)
-        with _tidy_termination(), tempfile.TemporaryDirectory(prefix="opmatrix-", ignore_cleanup_errors=True) as folder:
+        with (
+            _exit_on_termination(),
+            tempfile.TemporaryDirectory(prefix="opmatrix-", ignore_cleanup_errors=True) as folder,
+        ):
             try:
                 while self._waiting or any(worker.task for worker in self._workers):
-                    self._staff(Path(folder))
+                    self._start_workers(Path(folder))
                     yield from self._handle_next_event()
             finally:
                 for worker in self._workers:
                     worker.stop()
 
-    def _staff(self, folder: Path) -> None:
+    def _start_workers(self, folder: Path) -> None:
+        """Give each idle worker a row, and start as many new workers as the waiting rows can use."""
         for worker in self._workers:
             if worker.is_ready and not worker.task and self._waiting:
                 worker.task = self._waiting.popleft()
@@ -129,9 +141,9 @@ class Pool:
             self._workers.append(_Worker(self._settings, folder, self._events))
 
     def _handle_next_event(self) -> Iterator[tuple[str, dict[str, Measurement]]]:
-        for each in self._workers:
-            if each.task or not each.is_ready:
-                each.end_if_hung(self._timeout)
+        for worker in self._workers:
+            if worker.task or not worker.is_ready:
+                worker.kill_if_hung(self._timeout)
         try:
             worker, line = self._events.get(timeout=_POLL_SECONDS)
         except Empty:
@@ -139,7 +151,7 @@ class Pool:
         if worker not in self._workers:
             return
         if not line:
-            yield from self._replace(worker)
+            yield from self._handle_death(worker)
             return
         reply = msgspec.json.decode(line, type=Reply)
         if reply.error:
@@ -147,28 +159,26 @@ class Pool:
         if worker.task:
             yield worker.task.row, reply.cells
         worker.task, worker.is_ready = None, True
-        if worker.has_hung:  # it answered just as it was ended
-            self._retire(worker)
+        if worker.has_hung:  # it answered just as it was killed
+            self._remove(worker)
 
-    def _retire(self, worker: _Worker) -> None:
+    def _remove(self, worker: _Worker) -> None:
         self._workers.remove(worker)
         worker.stop()
 
-    def _replace(self, worker: _Worker) -> Iterator[tuple[str, dict[str, Measurement]]]:
-        ending, words, position, task = worker.ending(), worker.last_stderr_line(), worker.position, worker.task
-        self._retire(worker)
+    def _handle_death(self, worker: _Worker) -> Iterator[tuple[str, dict[str, Measurement]]]:
+        """Queue the worker's row again, or give it up if another try would end the same way."""
+        ending, last_line, position, task = worker.ending(), last_stderr_line(worker.log), worker.position, worker.task
+        self._remove(worker)
         if not worker.is_ready:
-            raise OpmatrixError(f"a worker ended ({ending}) while loading torch: {words} Check that torch imports.")
+            raise OpmatrixError(f"a worker ended ({ending}) while loading torch: {last_line} Check that torch imports.")
         if task is None:
             return
         if ending == "SIGKILL" and not worker.has_hung:  # how the system ends a process when memory runs out
-            yield task.row, dict.fromkeys(task.transforms, unmeasured(Reason.OUT_OF_MEMORY, "its worker was killed"))
+            yield task.row, task.unmeasured(Reason.OUT_OF_MEMORY, "its worker was killed")
             return
         if position in task.crashed_steps or len(task.crashed_steps) >= _MOST_DEATHS_OF_A_ROW:
-            yield (
-                task.row,
-                dict.fromkeys(task.transforms, unmeasured(Reason.REFERENCE_CRASHED, f"{ending}, repeatedly")),
-            )
+            yield task.row, task.unmeasured(Reason.REFERENCE_CRASHED, f"{ending}, repeatedly")
             return
         # A crash counts once a fresh worker repeats it: an earlier operator may have corrupted this one's memory.
         if worker.has_hung or position in self._first_crashes:

@@ -1,4 +1,4 @@
-"""From a sample to a problem: plain calls show what it writes to, and whether its values can be judged."""
+"""From a sample to the engine's problem. Plain calls show what it writes to, and whether its values can be judged."""
 
 import contextlib
 import re
@@ -28,7 +28,7 @@ _ALLOCATOR = re.compile(
 
 
 class _Allocations(TorchFunctionMode):
-    """Fills what `empty_like`, `resize_` and their kin leave uninitialised."""
+    """Fills the memory that calls such as `empty_like` and `resize_` leave uninitialised, with a given value."""
 
     def __init__(self, value: int) -> None:
         super().__init__()
@@ -61,11 +61,11 @@ class PreparedSample:
     is_random: bool = False
     has_values: bool = True
     blanked: frozenset[int] = frozenset()
-    """The uninitialised among outputs that are not all so. Zeros stand in for them."""
+    """Outputs that are uninitialised, beside others that are not. They are replaced by zeros."""
     kept: tuple[int, ...] | None = None
-    """The outputs that count; None is all. With none, a copy of an input stands in, for a transform to act on."""
+    """The outputs to judge, or None for all. If it is empty, a copy of an input is returned, to give one output."""
     by_magnitude: bool = False
-    """Whether complex outputs count by their absolute values."""
+    """Whether complex outputs are judged by their absolute values."""
     in_domain: Callable[[SampleCall], SampleCall] | None = None
 
     @cached_property
@@ -80,6 +80,7 @@ class PreparedSample:
         return self.sample.second or (torch.ones(()),)
 
     def _outputs(self, call: SampleCall, *tensors: Tensor) -> Tensors:
+        """The problem's function. `_source` writes the same steps as a script."""
         inputs: Sequence[Tensor] = tensors[: len(self.sample.first)]
         if self.written:
             inputs = [tensor.clone() if index in self.written else tensor for index, tensor in enumerate(inputs)]
@@ -88,9 +89,7 @@ class PreparedSample:
             return (tensors[self.sample.differentiable[0]].clone(),)
         outputs = tuple(tensors_in(result)) or ((inputs[0],) if result is None else (torch.as_tensor(result),))
         if self.blanked:
-            outputs = tuple(
-                torch.zeros_like(out) if index in self.blanked else out for index, out in enumerate(outputs)
-            )
+            outputs = tuple(torch.zeros_like(y) if index in self.blanked else y for index, y in enumerate(outputs))
         if self.by_magnitude:
             outputs = tuple(output.abs() if output.is_complex() else output for output in outputs)
         return outputs if self.kept is None else tuple(outputs[index] for index in self.kept)
@@ -98,15 +97,13 @@ class PreparedSample:
     def _source(self) -> list[str]:
         setup, body = self.sample.call.setup_source(self.sample.first), self.sample.call.source(self.sample.first)
         copies = [f"x{index} = x{index}.clone()" for index in sorted(self.written)]
-        paths = [
-            f"torch.zeros_like({path})" if index in self.blanked else path for index, path in enumerate(self.paths)
-        ]
+        paths = [f"torch.zeros_like({y})" if index in self.blanked else y for index, y in enumerate(self.paths)]
         paths = paths if self.kept is None else [paths[index] for index in self.kept]
         if self.by_magnitude:
             paths = [f"{path}.abs() if {path}.is_complex() else {path}" for path in paths]
         lines = [*copies, *body, f"return {tuple_source(paths or [f'x{self.sample.differentiable[0]}.clone()'])}"]
         names = ", ".join(f"x{index}" for index in range(max(len(self.sample.first), 1)))
-        return [*setup, *[""] * bool(setup), f"def f({names}):", *(f"    {line}" for line in lines)]
+        return [*setup, *([""] if setup else []), f"def f({names}):", *(f"    {line}" for line in lines)]
 
     @cached_property
     def _call_in_double(self) -> SampleCall:
@@ -122,7 +119,7 @@ class PreparedSample:
 
         return Problem(
             partial(self._outputs, sample.call),
-            sample.first or (torch.zeros(()),),  # a factory is run inside a transform of something else
+            sample.first or (torch.zeros(()),),  # a factory has no tensor, so the transform gets a dummy
             sample.differentiable,
             has_values=self.has_values,
             is_random=self.is_random,
@@ -133,7 +130,7 @@ class PreparedSample:
 
     @cached_property
     def traceable(self) -> Problem:
-        """The problem as its script defines it. A compiler would give up on the probe's plumbing, and run eagerly."""
+        """The problem with the function from its script. A compiler cannot trace `_outputs`, and would run eagerly."""
         module = new_module()
         exec("\n".join(["import torch", *self._source()]), vars(module))
         return replace(self.problem, function=module.f)
@@ -162,10 +159,9 @@ class PreparedSample:
         return prepared
 
     def has_gradients(self, wrt: Sequence[int] | None = None) -> bool:
-        problem = self.problem
-        return (
-            attempt(lambda: by_autograd(problem, wrt or problem.wrt, directions(inexact(problem.outputs)))) is not None
-        )
+        """Whether ordinary autograd can run the backward pass."""
+        problem, wrt = self.problem, wrt or self.problem.wrt
+        return attempt(lambda: by_autograd(problem, wrt, directions(inexact(problem.outputs)))) is not None
 
     @property
     def constants(self) -> list[int]:
@@ -178,7 +174,7 @@ class PreparedSample:
 
 
 def prepare(sample: Sample, device: str, in_domain: Callable[[SampleCall], SampleCall] | None = None) -> PreparedSample:
-    """Raises whatever the plain call raises."""
+    """Run the sample without any transform, to learn how to judge it. Raises whatever that call raises."""
     copies = [tensor.clone() for tensor in sample.first]
     counts = list(map(write_count, copies))
     before = _random_states(device)
@@ -192,7 +188,7 @@ def prepare(sample: Sample, device: str, in_domain: Callable[[SampleCall], Sampl
     )
     outputs = tensors_in(result)
     uninitialised: frozenset[int] = frozenset()
-    if allocations.seen and not is_random:
+    if allocations.seen and not is_random:  # an output that changes with the fill value is uninitialised
         with _Allocations(1):
             refilled = tensors_in(sample.call([tensor.clone() for tensor in sample.first]))
         uninitialised = frozenset(index for index, out in enumerate(outputs) if not identical(out, refilled[index]))

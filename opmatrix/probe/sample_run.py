@@ -1,42 +1,70 @@
-"""One sample under any transform: every way of applying it goes to the judge, and the judgements are added up."""
+"""One sample under any transform: every way of applying it goes to the judge, and the judgements are added up.
+
+Simpler transforms run first, and a sample that fails under one fails under all that are built on it.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from opmatrix.engine import reference_checks, scripts
+from opmatrix.engine.compare import compare, compare_values, flat, tolerance_for
+from opmatrix.engine.direct import wrong_result
 from opmatrix.engine.judge import Judge
-from opmatrix.engine.judgement import FailedRun, Judgement, Status
+from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status
 from opmatrix.engine.observe import attempt, raise_if_out_of_memory
+from opmatrix.engine.problem import Problem
+from opmatrix.engine.scripts import tuple_source
 from opmatrix.engine.steps import jacobian_entries
+from opmatrix.internals.tracing import KernelCall, record_kernels
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Reason, Reference
 from opmatrix.model.messages import brief
-from opmatrix.model.records import ProbeSettings
+from opmatrix.model.records import ProbeSettings, device_type
 from opmatrix.model.transforms import BATCHING_STEPS, TRANSFORMS, Step, composition
-from opmatrix.probe.devices import against_cpu, plain_call_failed
-from opmatrix.probe.outcome import (
-    RANDOMNESS,
-    SAME_SHAPE,
-    WRITTEN,
-    SampleOutcome,
-    failed,
-    faults_of,
-    inconclusive,
-)
 from opmatrix.probe.prepare import PreparedSample, prepare
+from opmatrix.probe.protocol import HANG, Watch, WorkerDied
 from opmatrix.probe.samples import Sample, Subject, reseed
-from opmatrix.probe.watch import HANG, Watch, WorkerDied
 from opmatrix.probe.ways import Steps, Way, Ways, differentiates
 
+_RANDOMNESS = 'randomness="different"'
+_SAME_SHAPE = "every member's result has the same shape"
+_WRITTEN = "the tensors that it writes to are batched"
+_MESSAGE_WIDTH = 300
 _MOST_JACOBIAN_ENTRIES = 500_000
-_WRITES_TO_AN_ARGUMENT = "will be updated in place"  # torch's words
+_WRITES_TO_AN_ARGUMENT = "will be updated in place"  # from torch's error message
 _ONE_DIRECTION = {Step.GRAD: Step.VJP, Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
 _COSTLY_STEPS = {Step.JACREV, Step.JACFWD, Step.COMPILE, Step.EXPORT}
 _UNDER_DERIVATIVES = [(Step.VMAP, Step.JVP, Step.VJP), (Step.VJP, Step.JVP)]
-_SAYS_NOTHING = (Reason.LOOP_FAILS, Reason.ALIKE)
+_UNINFORMATIVE = (Reason.LOOP_FAILS, Reason.ALIKE)
+
+
+@dataclass(frozen=True)
+class SampleOutcome:
+    cause: Cause
+    """PASSED, NOT_DIFFERENTIABLE, UNTESTED for inconclusive, TIMEOUT, or the cause of the worst failure."""
+    reason: Reason | None = None
+    detail: str = ""
+    failed_runs: tuple[FailedRun, ...] = ()
+    """All the failed runs, including the fallbacks that only the `fast_` columns count."""
+    conditions: tuple[str, ...] = ()
+    works_somehow: bool = False
+    """Whether some way of applying the transform passed."""
+    works_somehow_fast: bool = False
+    """Whether one passed without the fallback."""
+    drops_derivative: bool = False
+    rules: frozenset[str] = frozenset()
+
+    @property
+    def failures(self) -> tuple[FailedRun, ...]:
+        return tuple(run for run in self.failed_runs if run.cause is not Cause.FALLBACK)
+
+    def without_fallbacks(self) -> "SampleOutcome":
+        return replace(self, failed_runs=self.failures)
 
 
 def column_of(steps: Steps) -> str:
+    """The column's name for these steps, or else their expression."""
     joined = "".join(step.value for step in steps)
     words = [step.value for step in steps if step is not Step.LOSS]
     return joined if joined in TRANSFORMS else composition(words)
@@ -49,7 +77,7 @@ def batching_inside(steps: Steps) -> Steps:
 
 
 def simpler_than(steps: Steps) -> list[Steps]:
-    """The transforms whose failure on a sample is this one's too: a faithful loop over a wrong jvp is no Yes."""
+    """The transforms whose failure is this one's too. `vmap(jvp)` is not right for looping over a wrong `jvp`."""
     one_direction = tuple(_ONE_DIRECTION.get(step, step) for step in steps if step is not Step.LOSS)
     unbatched = tuple(step for step in steps if step not in BATCHING_STEPS)
     # Batching inside a derivative is measured on other samples: see `batching_inside`.
@@ -64,10 +92,11 @@ class SampleRun:
     subject: Subject
     sample: Sample
     place: str
-    """Names it to the watch, and seeds it."""
+    """Identifies the sample in the worker's position, and seeds its runs."""
     settings: ProbeSettings
     watch: Watch
     deep: bool = False
+    """Whether it is one of the few samples that are transformed in every way."""
     turn: int = 0
 
     def __post_init__(self) -> None:
@@ -82,26 +111,38 @@ class SampleRun:
         try:
             self.begin("the plain call")
             prepared = prepare(self.sample, device, self.subject.in_domain)
-            return against_cpu(prepared, device) or prepared
+            judgement = _against_cpu(prepared.problem) if device_type(device) != "cpu" else None
+            if judgement is None:
+                return prepared
+            if judgement.failure:
+                return _failed(judgement.failure)
+            return SampleOutcome(Cause.UNTESTED, judgement.reason, judgement.detail)
         except Exception as error:
             raise_if_out_of_memory(error)
-            return plain_call_failed(self.sample, error, device)
+            script = scripts.showing_error(PreparedSample(self.sample).problem, error)
+            failure = self._in_context(FailedRun.raised(error, script=script), ())
+            if failure.cause is Cause.MISSING_KERNEL:
+                return _failed(failure)
+            return SampleOutcome(Cause.UNTESTED, Reason.PLAIN_FAILS, brief(error, 100))
         except WorkerDied as death:
-            return _after(death, ())
+            return _outcome_of_death(death, ())
 
     @cached_property
     def differentiable(self) -> PreparedSample | None:
         return self.prepared.for_derivatives() if isinstance(self.prepared, PreparedSample) else None
 
-    def describe(self) -> str:
-        return self.sample.call.describe(self.sample.first)
+    def kernels(self, stage: str) -> list[KernelCall]:
+        """The ATen kernels that the plain call runs."""
+        self.begin(stage)
+        copies = [tensor.clone() for tensor in self.sample.first]
+        return attempt(record_kernels, lambda: self.sample.call(copies)) or []
 
     def begin(self, stage: str) -> None:
-        reseed(self.place, stage)
+        reseed(self.settings.device, self.place, stage)
         self.watch.begin(f"{self.place}, {stage}")
 
     def covers(self, steps: Steps) -> bool:
-        """Full Jacobians and compilers take long, so only a few samples of an operator go through them."""
+        """Whether this sample runs under these steps. Full Jacobians and compilers are slow, so only deep ones do."""
         return self.deep or _COSTLY_STEPS.isdisjoint(steps)
 
     def outcome(self, steps: Steps) -> SampleOutcome:
@@ -113,7 +154,7 @@ class SampleRun:
         return self._outcomes[steps].rules if steps in self._outcomes else frozenset()
 
     def rules_reached(self, with_derivatives: bool) -> tuple[str, ...]:
-        """Runs that are not judged, under so many steps at once that any rule's condition holds."""
+        """The polyfill rules that unjudged runs reach. They nest enough steps to meet any rule's condition."""
         from opmatrix.polyfills.switch import polyfill
 
         prepared = self.differentiable or self.prepared if with_derivatives else self.prepared
@@ -138,21 +179,30 @@ class SampleRun:
             return self.prepared
         for inner in map(self.outcome, simpler_than(steps)):
             if inner.failures or inner.cause is Cause.TIMEOUT:
-                return replace(inner, faults=inner.failures)
+                return inner.without_fallbacks()
         if not self.covers(steps):
-            return inconclusive(Reason.TOO_LARGE)
+            return SampleOutcome(Cause.UNTESTED, Reason.TOO_LARGE)
         try:
             self.begin(column_of(steps))
             if not any(map(differentiates, steps)):
                 return self._apply(self.prepared, steps)
-            return (
-                self._apply(self.differentiable, steps) if self.differentiable else self._constant(self.prepared, steps)
-            )
+            if self.differentiable:
+                return self._apply(self.differentiable, steps)
+            return self._constant(self.prepared, steps)
         except Exception as error:
             raise_if_out_of_memory(error)
-            return inconclusive(Reason.NO_REFERENCE, brief(error, 100))
+            return SampleOutcome(Cause.UNTESTED, Reason.NO_REFERENCE, brief(error, 100))
         except WorkerDied as death:
-            return _after(death, steps)
+            return _outcome_of_death(death, steps)
+
+    def _failures(self, judgement: Judgement, steps: Steps, context: str = "") -> list[FailedRun]:
+        return [self._in_context(run, steps, context) for run in (judgement.failure, judgement.fallback) if run]
+
+    def _in_context(self, run: FailedRun, steps: Steps, context: str = "") -> FailedRun:
+        """A failure as the probe keeps it. `context` starts its message, and says how the transform was applied."""
+        is_missing = run.reason is Cause.MISSING_KERNEL and self.settings.device != "cpu"
+        message = context + (run.message if run.error is None else brief(run.error, _MESSAGE_WIDTH))
+        return replace(run, cause=Cause.MISSING_KERNEL if is_missing else run.cause, message=message, steps=steps)
 
     def _judged(self, prepared: PreparedSample, steps: Steps) -> Iterator[tuple[Way, Judgement]]:
         ways = self._ways.setdefault(prepared, Ways(prepared, self.deep, self.settings.compile_backend, self.turn))
@@ -165,31 +215,29 @@ class SampleRun:
 
     def _apply(self, prepared: PreparedSample, steps: Steps) -> SampleOutcome:
         batches = not BATCHING_STEPS.isdisjoint(steps)
-        conditions = {RANDOMNESS: prepared.is_random, WRITTEN: prepared.written and len(prepared.groups) > 1}
+        conditions = {_RANDOMNESS: prepared.is_random, _WRITTEN: prepared.written and len(prepared.groups) > 1}
         judgements: list[Judgement] = []
-        faults: list[FailedRun] = []
+        failed_runs: list[FailedRun] = []
         for way, judgement in self._judged(prepared, steps):
             failure = judgement.failure
             if failure and failure.reason is Cause.RANDOMNESS and not prepared.is_random:
-                # It drew no numbers this time, as with p=0, and vmap asks all the same.
+                # The call drew no numbers, as with p=0, but vmap still demands a `randomness`.
                 return self._apply(replace(prepared, is_random=True), steps)
-            if (
-                _WRITES_TO_AN_ARGUMENT in str(failure and failure.error)
-                and judgements
-                and judgements[0].status is Status.PASSED
-            ):
-                conditions[WRITTEN] = True  # a write that changed no value, and so went unseen
+            first_way_passed = judgements and judgements[0].status is Status.PASSED
+            if failure and first_way_passed and _WRITES_TO_AN_ARGUMENT in str(failure.error):
+                conditions[_WRITTEN] = True  # `prepare` missed this write, since it changed no value
                 continue
-            conditions[SAME_SHAPE] = conditions.get(SAME_SHAPE) or way.is_ragged
+            conditions[_SAME_SHAPE] = conditions.get(_SAME_SHAPE) or way.is_ragged
             judgements.append(judgement)
-            faults += faults_of(judgement, steps, self.settings.device, way.context)
+            failed_runs += self._failures(judgement, steps, way.context)
         if not judgements:
-            return inconclusive(Reason.NO_REFERENCE if _COSTLY_STEPS.isdisjoint(steps) else Reason.TOO_LARGE)
+            reason = Reason.NO_REFERENCE if _COSTLY_STEPS.isdisjoint(steps) else Reason.TOO_LARGE
+            return SampleOutcome(Cause.UNTESTED, reason)
         held = tuple(condition for condition, holds in conditions.items() if holds and batches)
-        return _added_up(judgements, faults, held)
+        return _added_up(judgements, failed_runs, held)
 
     def _constant(self, prepared: PreparedSample, steps: Steps) -> SampleOutcome:
-        """Autograd sees no dependence. A step may still refuse the call, and the true derivative may not be zero."""
+        """The outcome where autograd sees no dependence. A step may still raise, and the derivative may not be zero."""
         others = tuple(step for step in steps if not differentiates(step) and step is not Step.LOSS)
         outer = self.outcome(others) if others else SampleOutcome(Cause.PASSED)
         if outer.failures or outer.cause is Cause.TIMEOUT:
@@ -201,32 +249,59 @@ class SampleRun:
             problem = Ways(constant, deep=False).everything(steps)
             judgement = self._judge(problem)
             drops = judgement.mismatch is not None and judgement.mismatch.reference is Reference.DIFFERENCES
-            if not drops and (faults := faults_of(judgement, steps, self.settings.device)):
-                return failed(faults[0])
+            if not drops and (failed_runs := self._failures(judgement, steps)):
+                return _failed(failed_runs[0])
         return replace(outer, cause=Cause.NOT_DIFFERENTIABLE, reason=None, detail="", drops_derivative=drops)
 
 
-def _added_up(judgements: list[Judgement], faults: list[FailedRun], conditions: tuple[str, ...]) -> SampleOutcome:
+def _failed(failure: FailedRun) -> SampleOutcome:
+    return SampleOutcome(failure.cause, failed_runs=(failure,))
+
+
+def _added_up(judgements: list[Judgement], failed_runs: list[FailedRun], conditions: tuple[str, ...]) -> SampleOutcome:
     passes = [judgement for judgement in judgements if judgement.status is Status.PASSED]
-    failures = [fault.cause for fault in faults if fault.cause is not Cause.FALLBACK]
-    telling = [judgement for judgement in judgements if judgement.reason not in _SAYS_NOTHING] or judgements
-    # The first way transforms everything, and speaks for the sample unless another shows a miss.
-    shown = next((judgement for judgement in telling if judgement.reason is Reason.NOT_REPRODUCED), telling[0])
+    failures = [run.cause for run in failed_runs if run.cause is not Cause.FALLBACK]
+    informative = [judgement for judgement in judgements if judgement.reason not in _UNINFORMATIVE] or judgements
+    # The first way transforms everything. It decides, unless another found a mismatch that did not reproduce.
+    shown = next((judgement for judgement in informative if judgement.reason is Reason.NOT_REPRODUCED), informative[0])
     cause = Cause.PASSED if shown.status is Status.PASSED else Cause.UNTESTED
     return SampleOutcome(
         min(failures, key=FAILURES_WORST_FIRST.index) if failures else cause,
         shown.reason,
         shown.detail,
-        tuple(faults),
+        tuple(failed_runs),
         conditions,
         works_somehow=bool(passes),
         works_somehow_fast=any(not judgement.fallback for judgement in passes),
     )
 
 
-def _after(death: WorkerDied, steps: Steps) -> SampleOutcome:
+def _outcome_of_death(death: WorkerDied, steps: Steps) -> SampleOutcome:
     if death.ending == HANG:
         return SampleOutcome(Cause.TIMEOUT, Reason.TIMEOUT)
     if death.script is None:
-        return inconclusive(Reason.REFERENCE_CRASHED, death.ending)
-    return failed(FailedRun(Cause.CRASH, f"the process ended ({death.ending}).", steps=steps, script=death.script))
+        return SampleOutcome(Cause.UNTESTED, Reason.REFERENCE_CRASHED, death.ending)
+    return _failed(FailedRun(Cause.CRASH, f"the process ended ({death.ending}).", steps=steps, script=death.script))
+
+
+def _against_cpu(problem: Problem) -> Judgement | None:
+    """Compare a plain call on another device with the CPU's. None if they agree, or if the CPU's is no reference."""
+    if not problem.has_values or reference_checks.has_repeated_indices(problem.inputs):
+        return None
+    on_cpu = problem.at([tensor.cpu() for tensor in problem.inputs])
+    tolerance = tolerance_for(*problem.inputs, *problem.outputs)
+    mismatch = attempt(lambda: compare(problem.outputs, on_cpu.outputs, tolerance))
+    if not (mismatch and mismatch.different) or mismatch.of_types:
+        return None
+    # The outputs of a factorisation or of `topk` are unique only up to their signs and their order.
+    actual, expected = ([flat(y).mul(1.0).abs().sort().values for y in one.outputs] for one in (problem, on_cpu))
+    if len(expected) > 1 and not compare_values(actual, expected, tolerance).different:
+        return None
+    is_noisy = (check(on_cpu, mismatch) for check in (reference_checks.is_sensitive, reference_checks.loses_precision))
+    if reference_checks.arbitrary_result(on_cpu) or any(is_noisy):
+        return None
+    ending = [
+        f"actual = [t.cpu() for t in {problem.call_source}]",
+        f"expected = [t.cpu() for t in f(*(x.cpu() for x in {tuple_source(problem.names)}))]",
+    ]
+    return wrong_result(Mismatch(problem, Reference.CPU, mismatch, "plain result"), ending, tolerance)

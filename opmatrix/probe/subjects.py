@@ -1,4 +1,4 @@
-"""What there is to probe for a row: OpInfos through the row's own function, and modules in both modes."""
+"""What there is to probe for a row: its OpInfos, its module in both modes, and the calls that models make."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,11 +19,11 @@ from opmatrix.engine.scripts import CONSTRUCTOR
 from opmatrix.internals import opinfos
 from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
+from opmatrix.model.forms import is_form
 from opmatrix.model.records import KNOWN_DEVICES, OP_DB, OWN_SAMPLES, ProbeSettings, device_type
 from opmatrix.probe.calls import ModuleCall, SampleCall
-from opmatrix.probe.choosing import novel
-from opmatrix.probe.forms import form_subject, is_form, model_subject
-from opmatrix.probe.samples import Draw, Subject
+from opmatrix.probe.forms import form_subject, model_subject
+from opmatrix.probe.samples import Draw, Subject, novel
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
@@ -68,7 +68,7 @@ class Subjects:
             if (dtype := self._dtype(opinfo.supported_dtypes(self._device_type)))
             and not any(decorator.keeps_off(self._tested_as) for decorator in describe_decorators(opinfo))
         ]
-        # Another dtype stands in only where no variant has the one that was asked for.
+        # Use another dtype only if no variant has the one that was asked for.
         as_asked = [variant for variant in runnable if dtype_name(variant[2]) == self._settings.dtype]
         return as_asked or runnable
 
@@ -98,12 +98,12 @@ class Subjects:
     def _draw_opinfo(
         self, row: str, origin: str, opinfo: Any, dtype: torch.dtype, requires_grad: bool
     ) -> Iterator[Draw]:
-        # The generator itself, as with `set_seed=False`, which older releases lack: a reseeded draw would repeat.
+        # `sample_inputs` reseeds, so both draws would be equal. Older releases lack its `set_seed=False`.
         generator = (self._settings.thorough and opinfo.reference_inputs_func) or opinfo.sample_inputs_func
         function = functions_by_row(opinfo)[row]
         in_place = row in inplace_functions(opinfo)
-        spelling, setup = _spelling(row, origin, function)
-        title = spelling if spelling and not setup else row
+        api, setup = _name_in_scripts(row, origin, function)
+        title = api if api and not setup else row
         imports = tuple(f"import {module}" for module in self._settings.imports)
         with contextlib.nullcontext() if origin in (OP_DB, OWN_SAMPLES) else naming_users_line():
             samples = list(generator(opinfo, self.device, dtype, requires_grad))
@@ -113,7 +113,7 @@ class Subjects:
                 (sample.input, *sample.args),
                 dict(sample.kwargs),
                 title=title,
-                api=spelling,
+                api=api,
                 setup=imports + setup,
             )
             for sample in samples
@@ -140,7 +140,7 @@ class Subjects:
         return Draw((*inputs, tuple(made.args), dict(made.kwargs)), tensors_in(inputs), build)
 
 
-def _spelling(row: str, origin: str, function: Any) -> tuple[str | None, tuple[str, ...]]:
+def _name_in_scripts(row: str, origin: str, function: Any) -> tuple[str | None, tuple[str, ...]]:
     """How a script names the function, and the lines that it needs first."""
     for path in (row.removeprefix("torch."), f"Tensor.{row}"):
         if torch_attribute(path) is function:
@@ -149,7 +149,7 @@ def _spelling(row: str, origin: str, function: Any) -> tuple[str | None, tuple[s
 
 
 def _only_novel(traced: Subject, others: Sequence[Subject], limit: int) -> Subject:
-    """Of the forms in which the shipped models call a row, the few that its other samples do not cover."""
+    """The subject `traced`, cut down to the few forms that the row's other samples do not cover."""
 
     def ordinary(requires_grad: bool) -> list[Draw]:
         return list(filter(_is_ordinary, traced.draw(requires_grad)))
@@ -168,7 +168,7 @@ def _only_novel(traced: Subject, others: Sequence[Subject], limit: int) -> Subje
 
 
 def _is_ordinary(draw: Draw) -> bool:
-    """A lone integer tensor stands for a size, which nobody batches, and a huge number drowns finite differences."""
+    """Whether a traced call suits the probe. A 0-d integer is a size, and a huge number defeats finite differences."""
     floating = list(filter(is_inexact, draw.tensors))
     numbers = [arg for arg in draw.arguments[0] if isinstance(arg, float)]
     numbers += [tensor.detach().cpu().abs().max().item() for tensor in floating if tensor.numel()]
@@ -177,7 +177,7 @@ def _is_ordinary(draw: Draw) -> bool:
 
 
 def _with_plain_ints(calls: Sequence[SampleCall]) -> Iterator[SampleCall]:
-    """Where every sample passes lists of ints, one more that passes plain ints, since those pick another overload."""
+    """If every sample passes a list of ints, one more call that passes a plain int, which picks another overload."""
 
     def lists(call: SampleCall) -> set[int]:
         sequences = {place: arg for place, arg in enumerate(call.args) if isinstance(arg, list | tuple) and arg}
@@ -192,13 +192,14 @@ def _with_plain_ints(calls: Sequence[SampleCall]) -> Iterator[SampleCall]:
 
 
 def _remember_constructor(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-    """Some samples pass modules to a constructor, and a reproduction has to build those too."""
+    """Replaces `Module.__new__`. Some samples pass modules as arguments, and a script has to build those too."""
     module: object = object.__new__(kind)
     vars(module)[CONSTRUCTOR] = (args, kwargs)
     return module
 
 
 def _in_domain(opinfo: Any) -> Callable[[SampleCall], SampleCall] | None:
+    """A function that puts a call behind the OpInfo's `gradcheck_wrapper`. None if it has only the default."""
     wrapper = opinfo.gradcheck_wrapper
     if wrapper is type(opinfo).gradcheck_wrapper:
         return None

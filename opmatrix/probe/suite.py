@@ -1,4 +1,4 @@
-"""Trying on an OpInfo what PyTorch's tests demand beyond the probe. The outcome decides no cell; `audit` reads it."""
+"""Checks that PyTorch's own tests make and the probe does not. They decide no cell, and only `audit` reads them."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.func import jvp, vmap
 
+from opmatrix.engine.call import Call
 from opmatrix.engine.compare import compare, identical
 from opmatrix.engine.observe import Observation, observe
-from opmatrix.internals.tensors import is_inexact, tensors_in, with_tensors
+from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import DEMANDS
 from opmatrix.model.messages import classify
 from opmatrix.model.records import OP_DB
-from opmatrix.probe.choosing import choose
-from opmatrix.probe.samples import reseed
+from opmatrix.probe.samples import choose, reseed
 from opmatrix.probe.subjects import Subjects
 
 _SAMPLES = 6
@@ -36,7 +36,8 @@ def unmet_demands(subjects: Subjects, row: str, columns: Iterable[str]) -> dict[
 
 
 def _unmet(opinfo: Any, device: str, dtype: torch.dtype, columns: set[str]) -> dict[str, str]:
-    reseed(opinfo.name, opinfo.variant_test_name, "suite")
+    """For each of these columns, the first key of DEMANDS that the OpInfo does not meet."""
+    reseed(device, opinfo.name, opinfo.variant_test_name, "suite")
     samples = _few(opinfo.sample_inputs_func(opinfo, device, dtype, False), _SAMPLES)
     unmet = [code for sample in samples for code in _plain_calls(opinfo, sample)]
     if opinfo.supports_forward_ad and columns.intersection(DEMANDS["all_tangents"].columns):
@@ -61,16 +62,16 @@ def _few(samples: Iterable[Any], limit: int) -> list[Any]:
 
 
 def _tensors(sample: Any) -> list[torch.Tensor]:
-    """The tests transform positional arguments only."""
+    """The tensors in the positional arguments, which are the only ones that the tests transform."""
     return tensors_in([sample.input, sample.args])
 
 
 def _call(function: Callable[..., Any], sample: Any, *tensors: torch.Tensor) -> Any:
-    remaining = iter(tensors)
-    return function(*with_tensors((sample.input, *sample.args), lambda _: next(remaining)), **sample.kwargs)
+    return Call(partial(function, **sample.kwargs), (sample.input, *sample.args), tied=False)(tensors)
 
 
 def _plain_calls(opinfo: Any, sample: Any) -> Iterator[str]:
+    """The demands that the operator misses on unbatched inputs."""
     tensors = _tensors(sample)
     copies = [tensor.clone() for tensor in tensors]
     outputs: list[Any] = []
@@ -93,6 +94,7 @@ def _plain_calls(opinfo: Any, sample: Any) -> Iterator[str]:
 
 
 def _refuses_a_tangent(opinfo: Any, sample: Any) -> bool:
+    """Whether `jvp` raises when every floating-point input has a tangent, as in the test."""
     tensors = _tensors(sample)
     primals = tuple(tensor.clone() for tensor in tensors if is_inexact(tensor))
 
@@ -124,6 +126,7 @@ def _batched(function: Callable[..., Any], sample: Any, dims: Sequence[int | Non
 
 
 def _error_inputs(opinfo: Any, device: str) -> Iterator[str]:
+    """The test demands that an invalid call raises under `vmap` too."""
     for error_input in opinfo.error_inputs(device) if opinfo.error_inputs_func else ():
         sample = error_input.sample_input
         if any(_batched(opinfo.op, sample, dims).error is None for dims in _batchings(len(_tensors(sample)))):

@@ -1,9 +1,9 @@
 """The ways in which one transform can be applied to a sample: what is batched and how, and what is differentiated."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import permutations
-from typing import NamedTuple
 
 import torch
 
@@ -22,19 +22,21 @@ _LARGEST_BATCH = 6
 _MOST_ALONE = 4
 
 
-class Batching(NamedTuple):
+@dataclass(frozen=True)
+class Batching:
     batched: frozenset[int]
     place: str = "first"
     """Where the batch dimension lies: `first`, `middle` or `last`."""
     size: int = 2
 
 
-class Way(NamedTuple):
+@dataclass(frozen=True)
+class Way:
     problem: Problem
     second: Tensors
     """Other inputs of the same shapes, for the second member of a batch."""
     words: tuple[str, ...] = ()
-    """What sets it apart from batching or differentiating everything."""
+    """How it differs from batching or differentiating everything, for the message of a failure."""
     is_ragged: bool = False
     """Whether the two draws give results of different shapes, which not even a loop can stack."""
 
@@ -47,7 +49,8 @@ def differentiates(step: Step) -> bool:
     return step in FORWARD_STEPS or step in REVERSE_STEPS
 
 
-def _named(problem: Problem, indices: Sequence[int]) -> str:
+def _named(problem: Problem, indices: Iterable[int]) -> str:
+    """Such as `tensor 2, tangent 1`."""
     names, words = problem.names, []
     for index in sorted(indices):
         letter = names[index][0]
@@ -57,20 +60,21 @@ def _named(problem: Problem, indices: Sequence[int]) -> str:
 
 @dataclass
 class Ways:
-    """`deep` adds the ways that only a few samples of an operator get. Inner problems are built once and shared."""
+    """The ways for one sample. A `deep` sample gets more of them. Inner problems are built once and shared."""
 
     prepared: PreparedSample
     deep: bool
     backend: str = ""
     turn: int = 0
+    """The sample's number. Samples alternate between ways that would be too slow to give to each."""
     _chains: dict[tuple[Steps, Indices | None], Way] = field(default_factory=dict)
     _members: dict[tuple[Problem, frozenset[int]], tuple[Problem, bool]] = field(default_factory=dict)
-    _alone: list[Indices] | None = None
 
     def everything(self, steps: Steps) -> Problem:
         return self._chain(steps, None).problem
 
     def of(self, steps: Steps) -> Iterator[Way]:
+        """The first way batches and differentiates everything."""
         outer, inner = steps[0], steps[1:]
         if outer is Step.VMAP and inner[:1] == (Step.VMAP,):
             yield from self._nested(steps)
@@ -84,22 +88,20 @@ class Ways:
         if not self.deep or not any(map(differentiates, steps)):
             return
         for wrt in self.alone:
-            # With one input, differentiating it alone is new only in that the vectors of inner steps are held.
+            # With a single input, this differs from the first way only in holding an inner step's vectors constant.
             if wrt != self.prepared.problem.wrt or sum(map(differentiates, steps)) > 1:
                 yield self._chain(steps, wrt)
         if inner[:1] == (Step.VMAP,) and differentiates(outer) and len(self.prepared.groups) > 1:
             below = self._chain(inner[1:], None)
-            yield self._applied(outer, self._batched(below, Batching(self._closed(below.problem, (0,)))), None)
+            yield self._applied(outer, self._batched(below, Batching(self._with_written(below.problem, (0,)))), None)
 
-    @property
+    @cached_property
     def alone(self) -> list[Indices]:
-        """Each differentiable input by itself, and each input that the sample treats as a constant."""
-        if self._alone is None:
-            prepared, marked = self.prepared, self.prepared.problem.wrt
-            groups = [own for group in prepared.groups if (own := tuple(index for index in group if index in marked))]
-            constants = [(index,) for index in prepared.constants[:_MOST_ALONE] if prepared.differentiates_by(index)]
-            self._alone = [*groups[: _MOST_ALONE - 1], *groups[_MOST_ALONE - 1 :][-1:], *constants]
-        return self._alone
+        """The inputs to differentiate one at a time: a few that the sample marks, and a few of its constants."""
+        prepared, marked = self.prepared, self.prepared.problem.wrt
+        groups = [own for group in prepared.groups if (own := tuple(index for index in group if index in marked))]
+        constants = [(index,) for index in prepared.constants[:_MOST_ALONE] if prepared.differentiates_by(index)]
+        return [*groups[: _MOST_ALONE - 1], *groups[_MOST_ALONE - 1 :][-1:], *constants]
 
     def _chain(self, steps: Steps, wrt: Indices | None, traced: bool = False) -> Way:
         """Every step applied to everything, or with `wrt` to those inputs alone."""
@@ -118,12 +120,12 @@ class Ways:
         inner = below.problem
         count = len(inner.inputs)
         if step in BATCHING_STEPS:
-            batched = range(count) if step is Step.VMAP else self._closed(inner, self._weights)
+            batched = range(count) if step is Step.VMAP else self._with_written(inner, self._weights)
             return self._batched(below, Batching(frozenset(batched)))
         # As in PyTorch's tests, the vectors of inner steps are differentiated too.
         wrt = wrt or (*inner.wrt, *range(count - len(inner.added), count))
         problem = bind(Level(step, wrt=wrt, randomness=self._randomness, backend=self.backend)).apply(inner)
-        return below._replace(problem=problem, second=below.second + tangents_at(problem.inputs[count:], seed=-7))
+        return replace(below, problem=problem, second=below.second + tangents_at(problem.inputs[count:], seed=-7))
 
     @property
     def _weights(self) -> Indices:
@@ -135,18 +137,19 @@ class Ways:
     def _randomness(self) -> str:
         return "different" if self.prepared.is_random else "error"
 
-    def _closed(self, problem: Problem, indices: Sequence[int]) -> frozenset[int]:
-        """What the call writes to has to be batched whenever anything is, and so has its tangent."""
+    def _with_written(self, problem: Problem, indices: Sequence[int]) -> frozenset[int]:
+        """`indices`, with the tensors that the call writes to and their tangents. Those must always be batched."""
         written = self.prepared.written
         return frozenset(
             {*indices, *written, *(index for index, moved in problem.tangent_of.items() if moved in written)}
         )
 
     def _groups(self, problem: Problem) -> list[frozenset[int]]:
+        """The sets of inputs that are batched one at a time: each argument, each tangent and each cotangent."""
         groups = list(self.prepared.groups)
         tangents = [tuple(t for t, moved in problem.tangent_of.items() if moved in group) for group in groups]
         others = [(index,) for index, name in enumerate(problem.names) if name[0] == "u"]
-        return [self._closed(problem, group) for group in (*groups, *tangents, *others) if group]
+        return [self._with_written(problem, group) for group in (*groups, *tangents, *others) if group]
 
     def _batchings(self, problem: Problem) -> Iterator[Batching]:
         sets = list(dict.fromkeys([frozenset(range(len(problem.inputs))), *self._groups(problem)]))
@@ -154,7 +157,7 @@ class Ways:
             yield from map(Batching, [sets[0], sets[-1]] if problem.step else sets)
             return
         for turn, batched in enumerate(sets, self.turn):
-            # Around a derivative each run costs more, so the samples take turns at the two places.
+            # Runs of a derivative are slow, so there the samples alternate between the first and the last dimension.
             for place in ("first", "last") if batched is sets[0] or not problem.step else [("first", "last")[turn % 2]]:
                 yield Batching(batched, place if any(problem.inputs[index].dim() for index in batched) else "first")
         if not self.deep:
@@ -163,31 +166,26 @@ class Ways:
         for batched in sets:
             if any(problem.inputs[index].dim() > 1 for index in batched) and not problem.step:
                 yield Batching(batched, "middle")
-            # A rule may take the batch for a dimension of the same size, above all in an argument that is shared.
-            shapes = [
-                tensor.shape for index, tensor in sorted(enumerate(problem.inputs), key=lambda pair: pair[0] in batched)
-            ]
-            sizes = [size for shape in shapes for size in shape if 2 < size <= _LARGEST_BATCH]
+            # A rule may mistake the batch for another dimension of the same size, most often in a shared argument.
+            shared_first = sorted(range(len(problem.inputs)), key=batched.__contains__)
+            sizes = [size for i in shared_first for size in problem.inputs[i].shape if 2 < size <= _LARGEST_BATCH]
             if sizes and (batched is sets[0] or not problem.step):
                 yield Batching(batched, size=sizes[0])
         if problem.step and any(tensor.dim() > 1 for tensor in problem.inputs):
             yield Batching(sets[0], "middle")
 
     def _nested(self, steps: Steps) -> Iterator[Way]:
-        """Two levels, on the same arguments and on different ones."""
+        """Two levels of vmap, first on the same arguments and then on different ones."""
         yield self._chain(steps, None)
         below = self._chain(steps[2:], None)
         groups = list(dict.fromkeys(self._groups(below.problem)))[:3] if self.deep else []
         for first, second in permutations(groups, 2):
             way = self._batched(self._batched(below, Batching(first)), Batching(second, size=3))
-            levels = (
-                f"{_named(way.problem, tuple(second))} batched outside",
-                f"{_named(way.problem, tuple(first))} inside",
-            )
-            yield way._replace(words=levels)
+            levels = (f"{_named(way.problem, second)} batched outside", f"{_named(way.problem, first)} inside")
+            yield replace(way, words=levels)
 
     def _second_member(self, below: Way, batched: frozenset[int]) -> tuple[Problem, bool]:
-        """The second draw's batched inputs among the first's. It repeats the first where that is no valid call."""
+        """The batch's second member, and whether its result has another shape. If it is unusable, the first again."""
         first = below.problem
         if (first, batched) not in self._members:
             pairs = enumerate(zip(first.inputs, below.second, strict=True))
@@ -198,7 +196,7 @@ class Ways:
         return self._members[first, batched]
 
     def _batched(self, below: Way, batching: Batching) -> Way:
-        first, (batched, place, size) = below.problem, batching
+        first, batched, place, size = below.problem, batching.batched, batching.place, batching.size
         second, is_ragged = self._second_member(below, batched)
         members = [first, second, second, second, first, second][:size]
         batch, others = {}, list(below.second)
@@ -209,9 +207,10 @@ class Ways:
             others[index] = batch[index][0].roll(1, dim) if batch[index][0].layout == torch.strided else batch[index][0]
         words = list(below.words)
         if len(batched) < len(first.inputs) or place != "first":
-            which = "all tensors" if len(batched) == len(first.inputs) else f"only {_named(first, tuple(batched))}"
+            which = "all tensors" if len(batched) == len(first.inputs) else f"only {_named(first, batched)}"
             along = {"first": "", "middle": " along a middle dimension", "last": " along the last dimension"}[place]
             words.append(f"{which} batched{along}")
-        words += [f"a batch of {size}"] * (size != 2)
+        if size != 2:
+            words.append(f"a batch of {size}")
         problem = Vmap(batch, {"randomness": self._randomness}, members=members).apply(first)
         return Way(problem, tuple(others), tuple(words), is_ragged or below.is_ragged)

@@ -1,5 +1,6 @@
 """The worker process: reads tasks from its parent, one a line, and replies to each."""
 
+import gc
 import os
 import sys
 import threading
@@ -12,7 +13,7 @@ import msgspec
 
 from opmatrix.model.messages import brief
 from opmatrix.model.records import ProbeSettings, device_type
-from opmatrix.probe.protocol import Reply, Start, Task
+from opmatrix.probe.protocol import Reply, Start, Task, Watch
 from opmatrix.system.children import claim_stdout
 from opmatrix.system.errors import OpmatrixError
 
@@ -29,7 +30,6 @@ def main() -> None:
     try:
         from opmatrix.probe.measure import measure_row
         from opmatrix.probe.subjects import Subjects
-        from opmatrix.probe.watch import Watch
 
         subjects = Subjects(start.settings)
         _prepare(start.settings)
@@ -46,7 +46,7 @@ def main() -> None:
 
 
 def _lines_from_parent() -> "SimpleQueue[bytes]":
-    """A thread listens, so that the worker ends with its parent even in the middle of a hang."""
+    """Read stdin in a thread, which ends the process when the parent is gone, even while the main thread hangs."""
     lines: SimpleQueue[bytes] = SimpleQueue()
 
     def listen() -> None:
@@ -59,12 +59,9 @@ def _lines_from_parent() -> "SimpleQueue[bytes]":
 
 
 def _prepare(settings: ProbeSettings) -> None:
-    import gc
-
     import torch
 
     from opmatrix.internals.functorch import enable_fallback_warnings
-    from opmatrix.probe.samples import use_device
 
     try:
         torch.ones(1, device=settings.device).add(1).cpu()
@@ -73,12 +70,11 @@ def _prepare(settings: ProbeSettings) -> None:
             f"--device {settings.device} does not work with this torch: {brief(error, 160)} "
             "An out-of-tree backend needs --import MODULE; --evidence declared needs no device."
         ) from None
-    enable_fallback_warnings()
+    enable_fallback_warnings()  # raises now, and not for every sample, if this torch has no such switch
     if settings.polyfill:
         from opmatrix.polyfills.switch import polyfill
 
         polyfill().enable()
-    use_device(settings.device)
     torch.set_num_threads(1)
     gc.set_threshold(20_000)
     gc.freeze()  # the collector would walk all of torch's objects again and again

@@ -74,7 +74,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     edges: Annotated[bool, Option("Also probe edge inputs, whose failures are known issues.")] = False
     imports: Annotated[Words, Option("Import a backend or library first. Repeatable.", "MODULE")] = ()
     opinfos: Annotated[Words, Option("Add a library's OpInfos, or a custom_op. Repeatable.", "MODULE:NAME")] = ()
-    jobs: Annotated[int | None, Option("Worker processes (default: one a core, up to 8).", "N", most=1024)] = None
+    jobs: Annotated[
+        int | None, Option("Worker processes (default: one a core, up to 8; 1 on an accelerator).", "N", most=1024)
+    ] = None
     timeout: Annotated[
         float | None,
         Option("How long one sample may run before it counts as hung (default: 60).", "SECONDS", most=86400),

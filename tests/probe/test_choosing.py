@@ -1,7 +1,7 @@
 import torch
 
 from opmatrix.internals.tensors import tensors_in
-from opmatrix.probe.choosing import choose, novel
+from opmatrix.probe.samples import choose, novel
 
 
 def chosen(calls, limit):

@@ -14,8 +14,7 @@ from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.snapshot import SHIPPED, load_shipped, load_snapshot, shipped_releases
 from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.probe import pool
-from opmatrix.probe.journal import Journal
-from opmatrix.probe.run import probe
+from opmatrix.probe.run import Journal, probe
 from opmatrix.project.measuring import shipped_for
 from opmatrix.system.cache import Cache
 from tests.conftest import TORCH_RELEASE

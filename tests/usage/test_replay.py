@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Threads that began")
 
 def replayed(key, requires_grad=False):
     subject = form_subject(key, "cpu")
-    return [draw.build()[0] for draw in subject.draw(requires_grad)] if subject else []
+    return [draw.build() for draw in subject.draw(requires_grad)] if subject else []
 
 
 def signatures(path, run):
