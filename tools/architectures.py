@@ -21,7 +21,7 @@ from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.forms import ShippedForm
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
-from opmatrix.rankings import shipped
+from opmatrix.rankings.sources import MODELS_PATH, MODELS_SCHEMA, Architecture, ModelsRanking
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import write_atomically
 from opmatrix.system.terminal import progress
@@ -153,7 +153,7 @@ def recipes() -> dict[str, Recipe]:
     # fmt: on
 
 
-def measure(recipe: Recipe, database: Path) -> shipped.Architecture:
+def measure(recipe: Recipe, database: Path) -> Architecture:
     torch.manual_seed(0)
     library, _, name = recipe.model.rpartition(".")
     kind = getattr(import_module(library), name)
@@ -168,7 +168,7 @@ def measure(recipe: Recipe, database: Path) -> shipped.Architecture:
     for counted in usage.calls:
         if not is_metadata(counted.func):
             calls[counted.func] += counted.count
-    return shipped.Architecture(recipe.field, dict(sorted(calls.items())))
+    return Architecture(recipe.field, dict(sorted(calls.items())))
 
 
 def forms_of(database: Path, labels: dict[str, str]) -> list[ShippedForm]:
@@ -183,9 +183,7 @@ def forms_of(database: Path, labels: dict[str, str]) -> list[ShippedForm]:
 
 
 @click.command(help=__doc__)
-@click.option(
-    "-o", "--output", type=click.Path(path_type=Path), default=shipped.PATH, help="Default: the shipped file."
-)
+@click.option("-o", "--output", type=click.Path(path_type=Path), default=MODELS_PATH, help="Default: the shipped file.")
 def main(output: Path) -> None:
     try:
         versions = {library: version(library) for library in LIBRARIES}
@@ -200,7 +198,7 @@ def main(output: Path) -> None:
         forms = forms_of(Path(folder, "usage.db"), {recipe.model: name for name, recipe in listed.items()})
     lines = b",\n".join(map(msgspec.json.encode, forms))
     write_atomically(output.with_stem(f"{output.stem}-forms"), b"[\n" + lines + b"\n]\n")
-    write_atomically(output, json_text(shipped.ModelsRanking(shipped.SCHEMA, versions, architectures)).encode())
+    write_atomically(output, json_text(ModelsRanking(MODELS_SCHEMA, versions, architectures)).encode())
 
 
 if __name__ == "__main__":

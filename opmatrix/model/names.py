@@ -28,6 +28,8 @@ _PREFIXES = {
     "_tensor.Tensor.": "Tensor.",
     "_tensor.": "Tensor.",
 }
+_PREFIXES_IN_LOWER_CASE = {prefix.lower(): public for prefix, public in _PREFIXES.items()}
+_ANY_PREFIX = re.compile("|".join(map(re.escape, _PREFIXES)), re.IGNORECASE | re.ASCII)
 _KERNEL = re.compile(
     r"(?:torch\.)?(?:(?:_?ops\.|(?=aten\.))(?P<dotted>\w+)\.|(?P<namespace>\w+)::)(?P<base>\w+)(?:\.(?P<overload>\w+))?"
 )
@@ -45,10 +47,8 @@ def short_name(api: str) -> str:
 
 def expand_prefix(name: str) -> str:
     """`nn.functional.gelu` for `F.gelu` or `_C._nn.gelu`. It takes a name less `torch.`."""
-    for prefix, replacement in _PREFIXES.items():
-        if name[: len(prefix)].lower() == prefix.lower():
-            return replacement + name[len(prefix) :]
-    return name
+    match = _ANY_PREFIX.match(name)
+    return _PREFIXES_IN_LOWER_CASE[match[0].lower()] + name[match.end() :] if match else name
 
 
 def is_glob(pattern: str) -> bool:
@@ -154,6 +154,17 @@ class Names:
         if found is None and home.startswith("torch._"):
             return self._resolve_aten(last)  # private modules name things as ATen does: `torch._C._nn.log_sigmoid`
         return found
+
+    def may_resolve(self, spelling: str) -> bool:
+        """False only where `resolve` gives None, and several times as quick, for files of a million unknown names."""
+        return not self._last_words.isdisjoint(
+            spelling.lower().strip().removesuffix("()").replace("::", ".").split(".")
+        )
+
+    @cached_property
+    def _last_words(self) -> set[str]:
+        words = {name.lower().replace("::", ".").rpartition(".")[2] for name in (*self.rows, *self.spellings)}
+        return words | {f"{namespace}_{word}" for namespace in _ATEN_NAMESPACES for word in words}
 
     def require(self, spelling: str) -> str:
         if row := self.resolve(spelling):

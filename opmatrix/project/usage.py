@@ -82,7 +82,7 @@ def _traced(databases: Sequence[Path]) -> Iterator[_Count]:
 
 
 def _shipped() -> Iterator[_Count]:
-    from opmatrix.rankings.shipped import load_models_ranking
+    from opmatrix.rankings.sources import load_models_ranking
 
     for label, architecture in load_models_ranking().architectures.items():
         yield from (_Count(label, api, "", calls) for api, calls in architecture.calls.items())

@@ -25,8 +25,8 @@ _READS_VALUES = frozenset({"is_nonzero"})
 
 def is_metadata(spelling: str) -> bool:
     """True for `Tensor.size`, `Tensor.shape` or `is_contiguous`; False for `Tensor.T` and `Tensor.item`."""
-    name = spelling.strip().removesuffix("()").removeprefix("torch.")
-    if kernel := parse_kernel(spelling.strip().removesuffix("()")):
+    name = spelling.strip().removesuffix("()")
+    if kernel := parse_kernel(name):
         last = kernel.base
     elif name.endswith(("_descriptor.__get__", "property.__get__", ".__set__", ".__delete__")):
         return True

@@ -16,7 +16,7 @@ from opmatrix.model.snapshot import shipped_releases
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
-from opmatrix.rankings.shipped import load_models_ranking
+from opmatrix.rankings.sources import load_models_ranking
 from opmatrix.tracer.database import read_usage
 from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.modes import name_of

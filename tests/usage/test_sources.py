@@ -1,13 +1,16 @@
 import csv
 import io
+import re
 import warnings
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
+from opmatrix.model.snapshot import load_shipped
 from opmatrix.rankings import sources
 from opmatrix.rankings.sources import load_ranking
 from opmatrix.rankings.tables import read_table
@@ -51,12 +54,9 @@ SAME_AS_CLEAN = {
     "title without header": "Usage of our models\nadd;1234567\nF.gelu;1200\ncat;7",
     "title that is an operator": "Sum\n" + CLEAN,
     "header case and spaces": " Name , COUNT \n add , 1234567 \n\n F.gelu , 1200\ncat,7,\n",
-    "other titles": "Funktion;Anzahl\nadd;1234567\nF.gelu;1200\ncat;7",
     "columns swapped": "Calls,Operator\n1234567,add\n1200,F.gelu\n7,cat",
     "more columns": ",op name,note,count\n0,add,sum,1234567\n1,F.gelu,,1200\n2,cat,x,7",
     "quoted thousands": 'name,count\n"add","1,234,567"\nF.gelu,"1,200"\ncat,7',
-    "bare thousands": "name,count\nadd,1,234,567\nF.gelu,1,200\ncat,7",
-    "bare thousands without header": "add,1,234,567\nF.gelu,1,200\ncat,7",
     "dots": "name;count\nadd;1.234.567\nF.gelu;1.200\ncat;7,0",
     "spaces": "add\t1\N{NARROW NO-BREAK SPACE}234\N{NARROW NO-BREAK SPACE}567\nF.gelu\t1 200\ncat\t7",
     "apostrophes and lakhs": "add;12,34,567\nF.gelu;1'200\ncat;7.00",
@@ -94,7 +94,7 @@ def test_any_table_that_a_spreadsheet_writes(counts, delimiter, separator, top):
     buffer = io.StringIO()
     rows = [(name, f"{count:,}".replace(",", separator)) for name, count in counts.items()]
     csv.writer(buffer, delimiter=delimiter, lineterminator="\n").writerows([*top, *rows])
-    assert {each.name: each.calls for each in read_table(buffer.getvalue(), "f", ROWS.__contains__)} == counts
+    assert read_table(buffer.getvalue(), "f", ROWS.__contains__).calls == counts
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -103,7 +103,7 @@ def test_any_table_that_a_spreadsheet_writes(counts, delimiter, separator, top):
 )
 def test_any_text_gives_entries_or_a_message(pieces):
     try:
-        assert all((entry.calls or 0) >= 0 for entry in read_table("".join(pieces), "f", ROWS.__contains__))
+        assert all(calls >= 0 for calls in read_table("".join(pieces), "f", ROWS.__contains__).calls.values())
     except OpmatrixError as error:
         assert str(error).startswith("f:")
 
@@ -154,9 +154,16 @@ def test_sources_without_counts_weigh_each_operator_alike(load, content):
         ("name,count\n,5", ":2: ' | 5' lacks a name or a count"),
         ("name,count\nadd,1,5", ":2: 'add | 1 | 5' has more cells"),
         ("add,1,234", ":1: cannot tell the name and the count"),
-        ("name,forward,backward\nadd,1,2", ":1: cannot tell which columns"),
+        ("name,forward,backward\nadd,1,2", ":1: cannot tell whether the column 'forward' or 'backward' counts"),
+        ("Funktion;Anzahl\nadd;5", ":1: cannot tell whether the column 'Anzahl' counts calls"),
+        ("name,count\nadd,1,234", ":2: 'add | 1 | 234' has more cells than the table has columns. Put a count that"),
+        pytest.param("add\n" * 2000 + "cat 5", ":2001: '5' is no name, and the lines above", id="late count"),
+        pytest.param("add,1\n" * 2000 + "cat,x", ":2001: the count 'x' is not a number", id="late text"),
         ("name,count,Count\nadd,1,2", ":1: two columns are headed"),
-        ("rank,name\n1,add\n2,cat", ":1: the column 'rank' holds ranks, and a rank is no count"),
+        (
+            "rank,name\n1,add\n2,cat",
+            ":1: cannot tell whether the column 'rank' counts calls, and a rank or a time is no count",
+        ),
         ("1. add\n2. cat\n3. F.gelu", "a rank is no count"),
         ("1,add\n2,cat", "a rank is no count"),
         ("name,Total (ms)\nadd,3.5\ncat,9", ":1: cannot tell whether the column 'Total (ms)' counts calls"),
@@ -166,9 +173,9 @@ def test_sources_without_counts_weigh_each_operator_alike(load, content):
         ("add,5\ncat,3\nSum,9", ":3: 'Sum' may be a footer or the operator"),
         ("add,5\ncat,3\nsum,8", ":3: 'sum' may be a footer or the operator"),
         ('name,count,note\nadd,5,"open\ncat,3', ":2: cannot read this line: a quote is never closed"),
-        ('{\n"add": 1,\n"cat": -2\n}', ":3: the count -2 of 'cat' is negative"),
-        ('{\n"add": true}', ":2: the count true of 'add' is not a number"),
-        ('{"add": NaN}', ":1: the count NaN of 'add' is not a number"),
+        ('{\n"add": 1,\n"cat": -2\n}', ":3: the count of 'cat' is negative"),
+        ('{\n"add": true}', ":2: the count of 'add' is not a number"),
+        ('{"add": NaN}', ":1: the count of 'add' is not a number"),
         ('{"add": 1,\n}', "not valid JSON"),
         ('[{"name": "add", "hits": 3}]', "cannot tell the name and the count of item 1"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
@@ -187,14 +194,19 @@ def test_percentages(load):
     assert load("name,share\nadd,60%\ncat,40%") == load("add 60 %\ncat 40 %") == {"add": 60, "cat": 40}
 
 
+def profiled(sizes=(1, 2, 2), **options):
+    x = torch.ones(3, requires_grad=True)
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True, **options
+    ) as profile:
+        for size in sizes:
+            torch.nn.functional.gelu(torch.cat([x] * size)).add(1).sum().backward()
+    return profile
+
+
 @pytest.mark.parametrize("name", ["table.txt", "shapes.txt", "trace.json", "trace.json.gz"])
 def test_what_the_profiler_writes(load, tmp_path, name):
-    import torch
-
-    x = torch.ones(3, requires_grad=True)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        for size in (1, 2, 2):
-            torch.nn.functional.gelu(torch.cat([x] * size)).sum().backward()
+    profile = profiled()
     if "trace" in name:
         profile.export_chrome_trace(str(tmp_path / name))
     else:
@@ -202,11 +214,62 @@ def test_what_the_profiler_writes(load, tmp_path, name):
         (tmp_path / name).write_text(averages.table(row_limit=-1), encoding="utf-8")
     counts = load(tmp_path / name)
     assert (counts["nn.functional.gelu"], counts["cat"]) == (3, 3)
-    assert not any("Backward" in warning for warning in load.warnings)
+    assert not any("Backward" in warning or "row_limit" in warning for warning in load.warnings)
+
+
+def test_a_profiler_table_that_was_pasted(load):
+    table = profiled().key_averages().table()
+    assert load(table.replace(" ", "\N{NO-BREAK SPACE}")) == load(table)
+    with pytest.raises(OpmatrixError, match="runs into other text"):
+        load(table.replace("# of Calls", "# of Calls (sorted)"))
+
+
+def test_a_profiler_table_that_was_cut(load):
+    averages = profiled(range(1, 60)).key_averages(group_by_input_shape=True)
+    with pytest.raises(OpmatrixError, match=r"has 100 rows, since .* operators are missing.*row_limit=-1"):
+        load(averages.table())
+    load(averages.table(row_limit=20))
+    assert re.search(r"has 20 rows, with .*% of the time, so operators are missing", load.warnings[0])
+
+
+@pytest.mark.torch_release("2.13.0", "2.16.0")
+def test_a_profiler_table_with_overload_names(load):
+    profile = profiled(experimental_config=torch.profiler._ExperimentalConfig(capture_overload_names=True))
+    table = profile.key_averages(group_by_overload_name=True).table(row_limit=-1)
+    counts = load(table)
+    assert ("Overload Name" in table, counts["nn.functional.gelu"]) == (True, 3)
+    assert counts == load(profile.key_averages().table(row_limit=-1))
+    assert not any("row_limit" in warning for warning in load.warnings)
+
+
+def test_the_folder_that_tensorboards_handler_writes(load, tmp_path):
+    with pytest.raises(OpmatrixError, match=r"this folder holds no \*.pt.trace.json"):
+        load(tmp_path)
+    for packed in (False, True):
+        profiled(on_trace_ready=torch.profiler.tensorboard_trace_handler(str(tmp_path), use_gzip=packed))
+    assert load(tmp_path)["nn.functional.gelu"] == 6
+
+
+def test_the_shortcut_for_unknown_names_drops_no_known_one():
+    names = Names(load_shipped("2.13.0").catalog)
+    words = [*names.rows, *names.spellings]
+    forms = ["{}", " torch.{}() ", "F.{}", "Tensor.{}.__get__", "aten::{}.out", "torch._C._nn.{}", "_C._fft.fft_{}"]
+    spellings = [
+        form.format(each) for word in words for each in (word.upper(), word.replace(".", "_")) for form in forms
+    ]
+    known = [spelling for spelling in spellings if names.resolve(spelling)]
+    assert len(known) > 5000
+    assert [spelling for spelling in known if not names.may_resolve(spelling)] == []
+    assert not names.may_resolve("torch.op1")
 
 
 def test_fractions(load):
-    assert load("add,0.25\ncat,1.125") == load("add;0,25\ncat;1,125") == {"cat": 1.125, "add": 0.25}
+    assert (
+        load('{"add": 0.25, "cat": 1.125}')
+        == load("add,0.25\ncat,1.125")
+        == load("add;0,25\ncat;1,125")
+        == {"cat": 1.125, "add": 0.25}
+    )
 
 
 def test_missing_and_oversized_files(load, monkeypatch):

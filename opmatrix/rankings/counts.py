@@ -1,0 +1,108 @@
+"""What every kind of usage file shares: the record that it is read into, the titles of its fields, and its numbers."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from msgspec import Struct, field
+
+# Titles as `title_key` gives them.
+NAME_TITLES = ("name", "operator", "op", "api", "func", "function", "opname", "operatorname", "funcname", "apiname")
+CALL_TITLES = ("count", "call", "ofcall", "numberofcall", "callcount", "numcall", "ncall", "totalcall", "invocation")
+# These stand for the count only where no title says calls: beside `# of Calls`, `Total` is a time.
+_VAGUE_TITLES = ("usage", "use", "weight", "frequency", "freq", "n", "occurrence", "total")
+COUNT_TITLES = (*CALL_TITLES, *_VAGUE_TITLES, "share", "percent", "percentage")
+MODEL_TITLES = ("label", "model")
+
+_LONGEST_NUMBER = 40
+_SPACED_GROUPS = re.compile("[0-9]{1,3}(?:[\\s'_\N{RIGHT SINGLE QUOTATION MARK}][0-9]{3})+(?:[.,][0-9]+)?")
+_EXPONENT = r"(?:[eE][+-]?[0-9]+)?"
+_WITH_POINT = re.compile(
+    rf"(?:[1-9][0-9]{{0,2}}(?:,[0-9]{{2,3}})*,[0-9]{{3}}|[0-9]+|(?=\.[0-9]))(?:\.[0-9]*)?{_EXPONENT}"
+)
+_WITH_COMMA = re.compile(rf"(?:[1-9][0-9]{{0,2}}(?:\.[0-9]{{3}})+|[0-9]+)(?:,[0-9]+)?{_EXPONENT}")
+
+
+class Counts(Struct):
+    """The usage of one file or one traced model, by the names that it gives."""
+
+    calls: dict[str, float] = field(default_factory=dict)
+    models: dict[str, float] = field(default_factory=dict)
+    """How many models use a name, where the file says so."""
+    is_list: bool = False
+    """Whether it only lists names. Each operator then weighs 1, however many spellings of it are listed."""
+
+    @classmethod
+    def of_list(cls, names: Iterable[str]) -> "Counts":
+        return cls(dict.fromkeys(filter(None, names), 1), is_list=True)
+
+    def add(self, name: str, calls: float, models: float | None = None) -> None:
+        self.calls[name] = self.calls.get(name, 0) + calls
+        if models is not None:
+            self.models[name] = max(self.models.get(name, 0), models)
+
+
+@lru_cache(maxsize=1024)  # each record of a JSON file repeats the titles
+def title_key(title: str) -> str:
+    """A title without its case, spaces, punctuation and plural: `ofcall` for `# of Calls`."""
+    return re.sub(r"[\W_]", "", title.lower()).removesuffix("s")
+
+
+def find_title(titles: Sequence[str], wanted: Sequence[str]) -> int | None:
+    """The position of the first wanted title that is among `titles`."""
+    keys = [title_key(title) for title in titles]
+    return next((keys.index(key) for key in wanted if key in keys), None)
+
+
+class CountError(Exception):
+    def __init__(self, index: int, problem: str) -> None:
+        self.index = index
+        self.problem = problem
+
+
+def parse_counts(texts: Sequence[str]) -> list[float]:
+    """Read all the counts of one file, as people write them: `1,234`, `1 234`, `1'234`, `1.234.567`, `0,5`, `60%`.
+
+    They are read together because a text such as `1.234` has one value with a decimal point and another with a decimal
+    comma. The texts that can be read in only one way show which the file uses.
+    """
+    readings = {text: _readings(text) for text in texts if not (text.isdecimal() and len(text) < _LONGEST_NUMBER)}
+    has_points = any(comma is None and point is not None for point, comma in readings.values())
+    has_commas = any(point is None and comma is not None for point, comma in readings.values())
+
+    def value(index: int, text: str) -> float:
+        point, comma = readings[text]
+        if point is None or comma is None or point == comma:
+            number = comma if point is None else point
+        elif has_points != has_commas:
+            number = point if has_points else comma
+        elif not has_commas and "," in text:
+            number = point  # with no decimal comma in the file, `1,234` is a count above a thousand
+        else:
+            small, large = sorted((point, comma))
+            raise CountError(index, f"is ambiguous. Write {large:.0f}, or {small:.4f} for the fraction")
+        if number is None:
+            raise CountError(index, "is negative. Counts start at 0" if looks_numeric(text) else "is not a number")
+        if not math.isfinite(number):
+            raise CountError(index, "is too large")
+        return int(number) if number.is_integer() else number
+
+    return [value(index, text) if text in readings else int(text) for index, text in enumerate(texts)]
+
+
+def looks_numeric(text: str) -> bool:
+    """Whether it is a number, which may be negative by a sign or by an accountant's brackets."""
+    return _readings(text.strip().strip("()-\N{MINUS SIGN}\N{EN DASH}")) != (None, None)
+
+
+def _readings(text: str) -> tuple[float | None, float | None]:
+    """The value with a decimal point, and with a decimal comma. None where the text cannot be read in that way."""
+    text = text.strip().lstrip("'+").removesuffix("%").strip()  # a spreadsheet marks a number as text with `'`
+    if len(text) > _LONGEST_NUMBER:
+        return None, None
+    if _SPACED_GROUPS.fullmatch(text):
+        text = re.sub("[^0-9.,]", "", text)
+    point = float(text.replace(",", "")) if _WITH_POINT.fullmatch(text) else None
+    comma = float(text.replace(".", "").replace(",", ".")) if _WITH_COMMA.fullmatch(text) else None
+    return point, comma
