@@ -65,7 +65,7 @@ def stated_rule(workspace, row, transform, theirs):
     """The sentence of docs/cells.md by which a cell differs from discover_coverage's, or None."""
     verdict = row.cells[transform].verdict
     opinfos = [each for each in workspace.names.opinfos(row.name) if each.origin == OP_DB]
-    findings = workspace.declarations.findings(row.name, TRANSFORMS[transform])
+    findings = workspace.declarations.matches(row.name, TRANSFORMS[transform])
     named = [each for each in findings if each.declaration.test is not None]
     if theirs == "unknown":
         return "an API is mapped to its OpInfo by the function too, and not by name alone" if opinfos else None

@@ -7,16 +7,15 @@
 3. The set decides its matrix (`_decide`). It asks the workspace for the evidence, which is the measurements of the
    OpInfos' samples, PyTorch's declarations about the OpInfos, and the exemptions. Then it puts each operator under
    each transform to the cell rule, which is in `model/rule.py`.
-4. Summaries, reports, gaps, audits and diffs are all read from matrices.
+4. Summaries, reports and explanations are read from matrices. `maintaining.py` adds gaps, audits and diffs.
 
 The workspace only fetches and caches inputs. Methods import their views when called, since start-up is most of the
-time that a warm command takes.
+time that a warm command takes. The public members are those that docs/python-api.md lists.
 """
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,18 +23,17 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.faults import failures_behind
-from opmatrix.model.matrix import Basis, CallGroup, Matrix, Row, Tally
+from opmatrix.model.matrix import Basis, Matrix, Row, Tally
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import OpInfo
 from opmatrix.model.rule import CellRule, Evidence, known_issue
-from opmatrix.model.snapshot import Snapshot, columns_for, columns_of, missing_shards
+from opmatrix.model.snapshot import columns_for, columns_of, missing_shards
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
 from opmatrix.model.verdict import KnownIssue, Support, Verdict
 from opmatrix.project.measuring import Measured, without_scripts
 from opmatrix.project.settings import Options, Settings, settings_from
-from opmatrix.project.usage import MeasuredForm, chosen_ranking
+from opmatrix.project.usage import MeasuredForm, call_groups
 from opmatrix.project.workspace import Workspace, shared_workspace
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.terminal import Terminal
@@ -44,14 +42,9 @@ from opmatrix.system.text import comma_separated, json_text
 if TYPE_CHECKING:
     from os import PathLike
 
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
-    from opmatrix.analysis.apis import ApisDocument
-    from opmatrix.analysis.audit import Audit
-    from opmatrix.analysis.diff import Compared, Diff
-    from opmatrix.analysis.document import ForwardAd
     from opmatrix.analysis.explanation import Explanation
-    from opmatrix.analysis.gaps import Gaps
     from opmatrix.views.explanation import Explained
 
 Transforms = str | Iterable[str]
@@ -68,8 +61,8 @@ class Operator:
     >>> cdist = Operator("torch.cdist", snapshot="2.13.0")
     >>> print(cdist.supports("vmap"), cdist.supports("jvp"))
     yes no
-    >>> cdist.verdict("jvp").kernels
-    ('aten::_cdist_forward',)
+    >>> cdist.verdict("jvp").kernels[0]
+    'aten::_cdist_forward'
     """
 
     def __init__(self, name: str, **options: Unpack[Options]) -> None:
@@ -191,8 +184,8 @@ class OperatorSet:
     def top(cls, n: int | str, **options: Unpack[Options]) -> OperatorSet:
         """The `n` most used operators. `"100+25"` splits them between `torch` and `nn.functional`.
 
-        >>> OperatorSet.top(3, snapshot="2.13.0").names
-        ['cat', 'sum', 'mode']
+        >>> "torch.cat" in OperatorSet.top(60, snapshot="2.13.0")
+        True
         """
         return cls._selected(shared_workspace(settings_from(options)), Settings(top=str(n)))
 
@@ -208,7 +201,7 @@ class OperatorSet:
         return cls._of(workspace, workspace.names.select(patterns))
 
     @classmethod
-    def from_settings(cls, settings: Settings) -> OperatorSet:
+    def from_settings(cls, settings: Settings) -> Self:
         """What a command's options select. Nothing is read until it is needed, so a cached matrix needs no catalog."""
         made = cls.__new__(cls)
         made._workspace, made._selectors = Workspace(settings), settings
@@ -221,7 +214,7 @@ class OperatorSet:
         return made
 
     @classmethod
-    def _of(cls, workspace: Workspace, rows: Iterable[str], title: str = _CHOSEN) -> OperatorSet:
+    def _of(cls, workspace: Workspace, rows: Iterable[str], title: str = _CHOSEN) -> Self:
         made = cls.__new__(cls)
         made._workspace, made._selection = workspace, (frozenset(rows), title)
         return made
@@ -342,7 +335,7 @@ class OperatorSet:
             settings=settings,
             opmatrix=measured.opmatrix,
         )
-        decided = tuple(decide_row(row, transforms, rule, self.ranking, (forms or {}).get(row, ())) for row in rows)
+        decided = tuple(_decide_row(row, transforms, rule, self.ranking, (forms or {}).get(row, ())) for row in rows)
         return Matrix(basis, tuple(transforms), decided, self.usage_share, by_call=forms is not None)
 
     def _rule(self, measured: Measured) -> CellRule:
@@ -398,8 +391,6 @@ class OperatorSet:
 
         return report_csv(matrix) if format == "csv" else report_markdown(matrix, path)
 
-    # The rest of these serve one command each. They are not part of the public API.
-
     def explanation(self, text: str, transforms: Transforms = ()) -> Explanation:
         """All the evidence for any operator, kernel or message, under this set's options."""
         from opmatrix.analysis.explanation import build_explanation
@@ -411,86 +402,6 @@ class OperatorSet:
         question = Reader(self.lookup, self.ranking, stored, releases, workspace.catalog.build.release).read(text)
         matrix = self.with_rows([question.subject] if question.subject else []).matrix(transforms)
         return build_explanation(question, matrix, workspace.catalog, self.lookup, workspace.declarations, releases)
-
-    def apis(self, listed: str | None, per_test: bool) -> ApisDocument:
-        """The funnel from APIs to OpInfos, with one of its lists or with the counts for each of PyTorch's tests."""
-        from opmatrix.analysis import apis
-
-        workspace, narrowed_to = self._workspace, self._workspace.settings.narrowed_to
-        funnel = apis.narrow(workspace.funnel, self._rows) if narrowed_to else workspace.funnel
-        document = apis.funnel_document(funnel, workspace.catalog.build, narrowed_to or "all operators")
-        if per_test:
-            return apis.with_counts(document, funnel, self.with_rows(api.operator for api in funnel.tested).matrix())
-        if listed in ("need-opinfo", "ranking"):
-            # The funnel covers the whole catalog, however few operators a snapshot has measured.
-            rows: Iterable[str] = self._rows if narrowed_to else self._rows | self._select(Settings(all=True))[0]
-            if listed == "need-opinfo":
-                rows = apis.needing_opinfo(rows, self.lookup, workspace.exemptions.need_no_opinfo)
-            return replace(document, list=listed, names=apis.list_by_count(rows, self.ranking))
-        return (
-            replace(document, list=listed, names=apis.list_stage(funnel, listed, self.ranking)) if listed else document
-        )
-
-    def forward_ad(self) -> ForwardAd:
-        """How many of the OpInfo-tested operators claim forward mode, and how many of those have it."""
-        from opmatrix.analysis.apis import forward_ad_figures, narrow
-
-        tested = narrow(self._workspace.funnel, self._rows).tested
-        return forward_ad_figures(tested, self.lookup, self.matrix("jvp", scripts=False))
-
-    def gaps(self) -> tuple[Gaps, Matrix]:
-        """What to implement next, and the matrix that it was read from."""
-        from opmatrix.analysis.gaps import Gaps, find_gaps
-
-        workspace, matrix = self._workspace, self.matrix(scripts=False)
-        spared = sorted(workspace.exemptions.need_no_opinfo)
-
-        def find() -> Gaps:
-            return find_gaps(matrix, self.lookup, spared, workspace.catalog.composite_kernels)
-
-        return workspace.cached_from(matrix, Gaps, find, spared), matrix
-
-    def audit(self) -> tuple[Audit, Matrix]:
-        """Where declarations, exemptions and runs disagree, and the matrix that it was read from."""
-        from opmatrix.analysis.audit import audit, rows_to_retest
-
-        workspace, settings, audited = self._workspace, self._workspace.settings, self
-        if not (settings.narrowed_to or settings.all):
-            entries = workspace.skip_lists.entries if workspace.skip_lists else ()
-            rows = {entry.operator for entry in entries if entry.operator and self.lookup.opinfos(entry.operator)}
-            rows.update(self._rows, (row for row, _ in workspace.exempt_cells))
-            audited = self._of(workspace, rows, "all, and those that entries or exemptions name")
-        matrix = audited.matrix()
-        # Only a probe with edge inputs tries what PyTorch's tests demand beyond a right result.
-        retest = rows_to_retest(matrix, self.lookup)
-        strict = Workspace(replace(settings, edges=True)) if retest and not settings.snapshot else workspace
-        related = self._of(strict, retest).matrix()
-        return audit(matrix, related, workspace.declarations, self.lookup, workspace.skip_lists_in_evidence), matrix
-
-    def probe(self, shard: tuple[int, int] | None = None) -> Snapshot:
-        """Run the transforms on the installed torch. `shard` picks the Kth of N parts of the set."""
-        if not any(map(self.lookup.opinfos, self._rows)):
-            raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
-        # An operator's shard follows from its name, so that machines agree whatever each has selected or cached.
-        rows = [row for row in self.names if not shard or zlib.crc32(row.encode()) % shard[1] == shard[0] - 1]
-        return replace(self._workspace.take_snapshot(rows), shards=(shard,) if shard else ())
-
-    @classmethod
-    def _stored(cls, source: str, snapshot: Snapshot, settings: Settings) -> OperatorSet:
-        """The operators that a snapshot has measured. `source` is the name that it was loaded by."""
-        workspace = Workspace(replace(settings, snapshot=(source,)))
-        workspace.snapshot = snapshot
-        return cls._of(workspace, snapshot.measurements, "those in the snapshot")
-
-    def _side(self) -> Compared:
-        """This set as one side of a diff. It must come from `_stored`."""
-        from opmatrix.analysis.diff import measured_side
-
-        workspace = self._workspace
-        assert workspace.snapshot
-        rule = self._rule(workspace.measured((), ()))
-        source, polyfill = workspace.settings.snapshot[0], workspace.settings.polyfill
-        return measured_side(source, workspace.snapshot, rule, polyfill, workspace.github_ranking)
 
     # Set operations
 
@@ -562,34 +473,13 @@ def explain(subject: str | BaseException, transforms: Transforms = (), **options
     return _explained(OperatorSet._of(shared_workspace(settings_from(options)), ()), _checked(subject), transforms)
 
 
-def diff_of(before: str, after: str, settings: Settings) -> tuple[Diff, list[str]]:
-    """Compare the sets of two snapshots, and return the diff and the operators that both have.
-
-    A saved report stands in for the set that wrote it. The installed torch plays no part.
-    """
-    from opmatrix.analysis import diff
-
-    loaded = [diff.load_side(source) for source in (before, after)]
-    # A snapshot is judged by the same kind of evidence as the report beside it.
-    evidence = settings.evidence or next((one.side.evidence for one in loaded if not isinstance(one, Snapshot)), None)
-    options = replace(settings, evidence=evidence)
-    old, new = (
-        OperatorSet._stored(source, one, options)._side() if isinstance(one, Snapshot) else one
-        for source, one in zip((before, after), loaded, strict=True)
-    )
-    names = Names(new.catalog if new.catalog.apis else old.catalog, also=old.rows | new.rows)
-    ranking = chosen_ranking(settings, names, diff.joint_ranking(old, new))
-    rows = settings.select(names, ranking) if settings.narrowed_to else diff.default_rows(old, new)
-    return diff.compare(old, new, rows, settings.transforms, ranking)
-
-
 def _explained(operators: OperatorSet, text: str, transforms: Transforms) -> Explained:
     from opmatrix.views.explanation import Explained
 
     return Explained.of(operators.explanation(text, transforms))
 
 
-def decide_row(
+def _decide_row(
     name: str, transforms: Sequence[str], rule: CellRule, ranking: Ranking, forms: Sequence[MeasuredForm] = ()
 ) -> Row:
     """One operator's cells. `forms` are the ways in which a trace saw it called."""
@@ -609,24 +499,7 @@ def decide_row(
         variants=rule.names.variants(name),
         alias_of=next((opinfo.name for opinfo in rule.names.opinfos(name) if name in opinfo.aliases), ""),
     )
-    return replace(row, groups=_call_groups(row, rule, forms)) if forms and row.weight else row
-
-
-def _call_groups(row: Row, rule: CellRule, forms: Sequence[MeasuredForm]) -> dict[str, tuple[CallGroup, ...]]:
-    """Decide each traced form by its own measurements and the row's exemptions, and group the forms by their faults."""
-    found: dict[str, dict[Hashable, CallGroup]] = {}
-    total = max(row.weight, sum(form.weight for form in forms))
-    for form in sorted(forms, key=lambda form: -form.weight):
-        measurements, polyfilled = {row.name: form.measurements}, {row.name: form.polyfilled}
-        form_rule = replace(rule, evidence="measured", measurements=measurements, polyfilled=polyfilled)
-        for transform in row.cells:
-            cell = form_rule.cell(row.name, transform_named(transform))
-            if cell.measurement and cell.verdict.support is not Support.UNKNOWN:
-                groups = found.setdefault(transform, {})
-                key = frozenset(failures_behind(row, transform, cell)), cell.verdict.by_design, cell.polyfills
-                group = groups.get(key) or CallGroup(0, cell, form.call)
-                groups[key] = replace(group, fraction=group.fraction + form.weight / total)
-    return {transform: tuple(groups.values()) for transform, groups in found.items()}
+    return replace(row, groups=call_groups(row, rule, forms)) if forms and row.weight else row
 
 
 def _checked(name: object) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opmatrix.analysis.history import History
-from opmatrix.model.faults import Cause, Fault, Occurrence, group_faults
+from opmatrix.model.causes import Cause
+from opmatrix.model.faults import Fault, Occurrence, group_faults
 from opmatrix.model.snapshot import load_shipped, shipped_releases
 from opmatrix.model.triggers import describe_trigger
 from opmatrix.system.text import plural
@@ -32,7 +33,7 @@ def document() -> str:
     seen: set[object] = set()
     for release in releases:
         for fault in wrong_results_of(release):
-            # A later release may name the same fault otherwise.
+            # A later release may give the same fault another root, so a fault that shows in a known place is not new.
             marks = {fault.root, *map(_place, fault.occurrences)}
             if seen.isdisjoint(marks):
                 faults.append((release, fault))

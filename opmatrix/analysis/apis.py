@@ -74,14 +74,14 @@ def list_stage(funnel: Funnel, name: str, ranking: Ranking) -> tuple[Listed, ...
 
 
 def list_by_count(rows: Iterable[str], ranking: Ranking) -> tuple[Listed, ...]:
-    """By raw count, unlike a matrix, which puts an operator that weighs nothing last."""
+    """The rows in order of their raw counts. A matrix goes by weight, and so puts `t` last."""
     position = {row: index for index, row in enumerate(ranking.counts)}
     ordered = sorted(rows, key=lambda row: (-ranking.count(row), position.get(row, len(position)), row))
     return tuple(Listed(row, ranking.count(row)) for row in ordered)
 
 
 def needing_opinfo(rows: Iterable[str], names: Names, need_none: Collection[str]) -> list[str]:
-    """opmatrix's own samples do not count: PyTorch's tests still lack one."""
+    """The rows for which PyTorch lacks an OpInfo, even if opmatrix has samples of its own."""
     spared = {names.resolve(name) for name in need_none}
     return [
         row for row in rows if row not in spared and all(opinfo.origin == OWN_SAMPLES for opinfo in names.opinfos(row))
@@ -101,7 +101,7 @@ def with_counts(document: ApisDocument, funnel: Funnel, matrix: Matrix) -> ApisD
 
 
 def forward_ad_figures(tested: Sequence[Api], names: Names, under_jvp: Matrix) -> ForwardAd:
-    """As discover_coverage does, this takes an operator's flags from its first OpInfo."""
+    """Count the operators by their autograd flags, which come from the first OpInfo, as in discover_coverage."""
     verdicts = {row.name: row.cells["jvp"].unexempted for row in under_jvp.rows}
     firsts = [(api, first) for api in tested if (first := _first_opinfo(api, names))]
     differentiable = [(api, first) for api, first in firsts if first.supports_autograd]

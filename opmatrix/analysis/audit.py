@@ -1,7 +1,12 @@
-"""Where declarations, exemptions and runs disagree."""
+"""Where declarations, exemptions and runs disagree.
+
+A skip whose operator passes the probe is not always stale, since PyTorch's test asks for more than the probe does. It
+also runs aliases and in-place variants, error inputs and other strides. `StaleEntries` looks at those too, and gives
+an entry a caveat for each reason why its test would probably still fail.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,7 +46,7 @@ class Candidate(Struct, frozen=True):
     """Whether the baseline holds it."""
 
 
-class _Origin(NamedTuple):
+class _Origin(Struct, frozen=True):
     """What lies behind a declared No."""
 
     kind: str
@@ -81,7 +86,7 @@ class StaleEntries:
     def _of_row(self, row: Row) -> Iterator[Candidate]:
         passing = {transform_named(name).column: name for name in _passing(row)}
         covered: dict[_Origin, list[str]] = {}
-        # A shared set puts one line under several tests, also under those that were not selected.
+        # One line of a shared set such as `vmap_fail` can serve several tests, so look at unselected columns too.
         for column, transform in TRANSFORMS.items() if passing else ():
             for origin in self._behind_a_no(row.name, transform):
                 covered.setdefault(origin, []).append(column)
@@ -100,7 +105,10 @@ class StaleEntries:
                 yield Candidate(
                     row.name,
                     row.usage,
-                    *origin[:4],
+                    origin.kind,
+                    origin.file,
+                    origin.line,
+                    origin.text,
                     passes=tuple(passing[column] for column in passes),
                     still_needed=tuple(column for column in columns if column not in passes),
                     caveats=tuple(dict.fromkeys(caveat for column in passes for caveat in caveats[column])),
@@ -116,7 +124,7 @@ class StaleEntries:
             return [_Origin("inplace_skip", "", 0, verdict.detail)]
         if verdict.cause not in (Cause.XFAIL, Cause.SKIP):
             return [_Origin(str(verdict.cause), "", 0, verdict.detail)]
-        entries = [(skip.declaration, skip) for skip in self._rule.findings(row, transform) if skip.is_skip]
+        entries = [(skip.declaration, skip) for skip in self._rule.matches(row, transform) if skip.is_skip]
         return [
             _Origin(entry.kind, entry.file, entry.line, skip.describe(place=False), entry.variant)
             for entry, skip in entries
@@ -135,8 +143,8 @@ class StaleEntries:
             yield from self._unmet_demands(opinfo, name, with_inplace)
             others = [
                 opinfo.name,
-                *opinfo.aliases * (transform.column in ALIAS_COLUMNS),
-                *opinfo.inplace * with_inplace,
+                *(opinfo.aliases if transform.column in ALIAS_COLUMNS else ()),
+                *(opinfo.inplace if with_inplace else ()),
             ]
             for other in others:
                 if (verdict := self._cells[other][name].measured) is not None and verdict.support is Support.NO:
@@ -146,16 +154,17 @@ class StaleEntries:
         measurement = self._cells[opinfo.name][name].measurement
         if measurement is None:
             return
-        if measurement.suite is None:  # without a record for each variant, the row's conditions speak for all
+        if measurement.suite is None:  # The demands were not tried, so judge by the run's conditions.
             yield from (f"on condition: {condition}" for condition in measurement.conditions)
-            yield from ["only its shapes and dtypes could be judged"] * measurement.types_only
+            if measurement.types_only:
+                yield "only its shapes and dtypes could be judged"
         for unmet in measurement.suite or ():
             code, _, variant = unmet.partition(" ")
             if variant == opinfo.variant and (code != "inplace" or with_inplace):
                 yield DEMANDS[code].unmet if code in DEMANDS else code
 
     def _test_ids(self, opinfos: Sequence[OpInfo], transform: Transform) -> Iterator[str]:
-        """As `instantiate_device_type_tests` names the classes and their methods."""
+        """The pytest ids of the tests for these OpInfos, named as `instantiate_device_type_tests` names them."""
         for opinfo in opinfos:
             test, dtypes = self._rule.test_of(opinfo, transform)
             operator = "_".join(filter(None, [opinfo.name, opinfo.variant])).replace(".", "_")
@@ -239,7 +248,7 @@ def audit(matrix: Matrix, related: Matrix, rule: DeclaredRule, names: Names, ski
     stale = tuple(candidate for candidate in candidates if not candidate.caveats)
     failing = [found for row in matrix.rows for found in _failing(row)]
     entries = skip_lists.entries if skip_lists else ()
-    strays = [
+    unknown_operators = [
         entry
         for entry in entries
         if entry.operator and not entry.operator.endswith(_OTHER_DATABASES) and not rule.names_an_opinfo(entry)
@@ -257,7 +266,7 @@ def audit(matrix: Matrix, related: Matrix, rule: DeclaredRule, names: Names, ski
         findings=0,
         skips_that_pass=stale,
         yeses_that_fail=tuple(sorted(failing, key=lambda found: found.cause is not Cause.WRONG_RESULT)),
-        entries_without_opinfo=_by_line(strays, matrix, knows_variants=knows_variants),
+        entries_without_opinfo=_by_line(unknown_operators, matrix, knows_variants=knows_variants),
         unresolved_entries=_by_line(unresolved, matrix, knows_variants=True),
         unneeded_exemptions=tuple(cells for row in matrix.rows for cells in _exempt_cells(row, needed=False)),
         remaining_exemptions=tuple(cells for row in matrix.rows for cells in _exempt_cells(row, needed=True)),
@@ -269,7 +278,7 @@ def audit(matrix: Matrix, related: Matrix, rule: DeclaredRule, names: Names, ski
 
 def finding_keys(audit: Audit) -> list[_Key]:
     """What a baseline stores: an operator, and words that stay the same when lines move."""
-    return [key for record in _gated(audit) for key in _keys(record)]
+    return [key for record in _findings(audit) for key in _keys(record)]
 
 
 def with_baseline(audit: Audit, accepted: Collection[_Key]) -> Audit:
@@ -284,11 +293,12 @@ def with_baseline(audit: Audit, accepted: Collection[_Key]) -> Audit:
         unresolved_entries=marked(audit.unresolved_entries),
         unneeded_exemptions=marked(audit.unneeded_exemptions),
     )
-    flags = [record.accepted for record in _gated(audit)]
+    flags = [record.accepted for record in _findings(audit)]
     return replace(audit, findings=flags.count(False), accepted=flags.count(True))
 
 
-def _gated(audit: Audit) -> list[_Record]:
+def _findings(audit: Audit) -> list[_Record]:
+    """The records that `--strict` counts."""
     return [
         *audit.skips_that_pass,
         *audit.yeses_that_fail,
@@ -345,10 +355,10 @@ def _is_unneeded(cell: Cell, row: Row) -> bool:
     assert cell.exemption
     if _changes_the_cell(cell):
         return False
-    if cell.exemption.kind == "by_design":  # such an entry often names every column, of which a few pass trivially
+    if cell.exemption.kind == "by_design":  # It often names every column, and is needed while any of them fails.
         siblings = [other for other in row.cells.values() if other.exemption == cell.exemption]
         return all(other.unexempted.support for other in siblings)
-    if cell.exemption.kind == "test":  # it is there for the declarations, since a run decides anyway
+    if cell.exemption.kind == "test":  # A run decides anyway, so it matters only while the test is skipped.
         return cell.declared is not None and cell.declared.support is Support.YES
     return True
 
@@ -356,7 +366,7 @@ def _is_unneeded(cell: Cell, row: Row) -> bool:
 def _exempt_cells(row: Row, *, needed: bool) -> Iterator[ExemptCells]:
     groups: dict[tuple[str, str], dict[str, Cell]] = {}
     for name, cell in row.cells.items():
-        # That a factory is exempt is a rule, and of interest only where it hides a No.
+        # Every factory is exempt, so that is worth listing only where it hides a No.
         if not cell.exemption or (cell.exemption.cause is Cause.FACTORY and cell.unexempted.support is not Support.NO):
             continue
         if _changes_the_cell(cell) if needed else _is_unneeded(cell, row):
@@ -365,7 +375,7 @@ def _exempt_cells(row: Row, *, needed: bool) -> Iterator[ExemptCells]:
         first = next(iter(cells.values()))
         exemption = first.exemption
         assert exemption
-        detail = _hidden(first) if needed else _why_keep(cells.values())
+        detail = _what_it_hides(first) if needed else _why_keep(cells.values())
         yield ExemptCells(
             row.name,
             row.usage,
@@ -380,7 +390,7 @@ def _exempt_cells(row: Row, *, needed: bool) -> Iterator[ExemptCells]:
         )
 
 
-def _hidden(cell: Cell) -> str:
+def _what_it_hides(cell: Cell) -> str:
     assert cell.exemption
     overruled = cell.exemption.kind == "override" and cell.verdict.source is not Source.EXEMPTION
     return ("Not hidden, since no exemption covers this: " if overruled else "") + cell.unexempted.detail

@@ -75,6 +75,13 @@ class Change(Struct, frozen=True):
     root: str = ""
     """The root of the fault that was fixed, or else of the one that `after` shows."""
 
+    @property
+    def baseline_keys(self) -> list[tuple[str, str]]:
+        """How a baseline stores a regression. One that gets worse has other keys, and so fails the gate again."""
+        found = [f"{self.after.cause} (partial)" if self.after.partial else str(self.after.cause)]
+        found += [f"{issue.cause} with {issue.trigger}" for issue in self.new_issues]
+        return [(self.operator, f"{self.transform}: {words}") for words in found]
+
 
 class OneSided(Struct, frozen=True):
     """An operator that only one side holds."""
@@ -108,6 +115,11 @@ class Diff(Struct, frozen=True):
     removed: tuple[OneSided, ...]
     accepted: tuple[Change, ...] = ()
     """Regressions that the baseline holds. They are not in `regressed`."""
+
+    def with_baseline(self, keys: set[tuple[str, str]]) -> "Diff":
+        accepted = tuple(change for change in self.regressed if keys.issuperset(change.baseline_keys))
+        regressed = tuple(change for change in self.regressed if not keys.issuperset(change.baseline_keys))
+        return replace(self, regressed=regressed, accepted=accepted)
 
 
 def load_side(source: str) -> Snapshot | Compared:

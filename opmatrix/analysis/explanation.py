@@ -229,11 +229,11 @@ def _namesakes(row: str, names: Names) -> tuple[str, ...]:
 def _declarations(
     rule: DeclaredRule, row: str, transform: str, opinfos: Sequence[OpInfoNote]
 ) -> tuple[DeclarationNote, ...]:
-    # What holds in every test of a variant that is left out anyway would only repeat under each transform.
+    # A variant that cannot run on the device is described once, with its OpInfo, and not again under each transform.
     left_out = {with_variant(opinfo.name, opinfo.variant) for opinfo in opinfos if opinfo.left_out}
     notes = (
         DeclarationNote(found.declaration.kind, found.active, found.declaration.place, found.describe())
-        for found in rule.findings(row, transform_named(transform))
+        for found in rule.matches(row, transform_named(transform))
         if found.active or found.declaration.test or found.subject not in left_out
     )
     return tuple(dict.fromkeys(notes))

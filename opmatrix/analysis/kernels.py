@@ -61,7 +61,10 @@ def same_kernel(wanted: str, kernel: str) -> bool:
 
 
 def operators_named_after(kernel: str, names: Names) -> list[str]:
-    """Peel off what marks a pass, a backend or an implementation, until an operator's name is left."""
+    """The operators that a kernel may serve, the likeliest first.
+
+    Affixes such as `_backward`, `cudnn_` and `_impl` are taken off one by one, and each name on the way is looked up.
+    """
     base = aten_base_name(kernel)
     if base is None:
         return [row] if (row := names.resolve(kernel)) else []

@@ -1,1 +1,1 @@
-"""One thin module for each command."""
+"""The commands. Each parses its options, asks a set of operators or another package, and prints."""

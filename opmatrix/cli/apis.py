@@ -6,8 +6,8 @@ import click
 
 from opmatrix.analysis import apis
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
-from opmatrix.cli.output import emit, format_of, format_option, output_option
-from opmatrix.operators import OperatorSet
+from opmatrix.cli.output import emit, format_option, output_option
+from opmatrix.maintaining import MaintainerSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.terminal import Terminal
@@ -35,17 +35,15 @@ from opmatrix.views.layout import page_markdown
 @click.option("--per-test", is_flag=True, help="Count Yes, No and Unknown over the OpInfo-tested operators.")
 @format_option("text", "markdown", "csv", "json")
 @output_option
-def command(
-    settings: Settings, listed: str | None, per_test: bool, output_format: str | None, output: Path | None
-) -> None:
+def command(settings: Settings, listed: str | None, per_test: bool, output_format: str, output: Path | None) -> None:
     """Show the funnel from public overridable APIs down to the operators that an OpInfo tests.
 
     --top and --ops narrow it to those operators.
     """
     if listed and per_test:
         raise OpmatrixError("--list and --per-test print different tables. Give one of them.")
-    document = OperatorSet.from_settings(settings).apis(listed, per_test)
-    match output_format or format_of(output, ("markdown", "csv", "json")):
+    document = MaintainerSet.from_settings(settings).apis(listed, per_test)
+    match output_format:
         case "json":
             text = json_text(document)
         case "csv":

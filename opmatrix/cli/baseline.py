@@ -1,20 +1,23 @@
-"""`--baseline`: a file of accepted findings, with which a gate goes green and still stops new ones.
+"""`--baseline`: a file of accepted findings, so that a gate passes with those and still fails on new ones.
 
 A line is `gate | operator | finding`, and may end in a `#` comment. One file can serve all gates.
 """
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
+from msgspec import Struct
 
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import MEGABYTE, read_text, write_atomically
 from opmatrix.system.text import first_few, one_line, plural
 
 _SIZE_LIMIT = 16 * MEGABYTE
+_FILE = click.Path(dir_okay=False, path_type=Path)
 _GATES = ("audit", "diff", "summary")
 _HEADER = "# Findings that opmatrix's gates accept: gate | operator | finding  # your reason"
 _COMMENT = re.compile(r"(?:^|\s)#.*")
@@ -23,15 +26,22 @@ FindingKey = tuple[str, str]
 """An operator, and what was found in it. It holds nothing that drifts, such as a line number or a message."""
 
 
-def baseline_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Passes `baseline` and `update_baseline`."""
-    update = click.option("--update-baseline", is_flag=True, help="Write today's findings to the baseline.")
-    path = click.Path(dir_okay=False, path_type=Path)
-    read = click.option("--baseline", type=path, metavar="FILE", help="Findings that do not fail the gate.")
-    return read(update(function))
+def baseline_options(gate: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Add `--baseline` and `--update-baseline` to a command, which receives them as `baseline`."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @click.option("--baseline", type=_FILE, metavar="FILE", help="Findings that do not fail the gate.")
+        @click.option("--update-baseline", is_flag=True, help="Write today's findings to the baseline.")
+        @functools.wraps(function)
+        def wrapper(baseline: Path | None, update_baseline: bool, **values: Any) -> Any:
+            return function(baseline=Baseline(gate, baseline, update_baseline), **values)
+
+        return wrapper
+
+    return decorate
 
 
-class _BaselineLine(NamedTuple):
+class _BaselineLine(Struct, frozen=True):
     text: str
     key: FindingKey | None
     """None for comments and for other gates' lines."""
@@ -44,7 +54,7 @@ class Baseline:
             raise OpmatrixError("--update-baseline needs the file to write. Add --baseline FILE.")
         if path and not (update or path.exists()):
             raise OpmatrixError(f"{path}: there is no such baseline. Add --update-baseline to write it.")
-        self._gate, self._path, self._update = gate, path, update
+        self._gate, self.path, self._update = gate, path, update
         text = read_text(path, "baseline", _SIZE_LIMIT) if path and path.exists() else _HEADER
         self._lines = [self._parse(line, number) for number, line in enumerate(text.splitlines(), 1)]
 
@@ -54,7 +64,7 @@ class Baseline:
         gate, *key = map(one_line, content.split("|", 2))
         if gate not in _GATES or len(key) != 2 or not all(key):
             raise OpmatrixError(
-                f"{self._path}:{number}: not a line of a baseline. "
+                f"{self.path}:{number}: not a line of a baseline. "
                 f"Write `gate | operator | finding`, where the gate is one of {', '.join(_GATES)}."
             )
         return _BaselineLine(line, (key[0], key[1]) if gate == self._gate else None)
@@ -67,10 +77,10 @@ class Baseline:
     ) -> set[FindingKey]:
         """The findings that the baseline holds, after it was updated if that was asked for.
 
-        `operators` are those that this run looked at, and `transforms` too if findings begin as `jvp: ...` does.
-        Lines about others are left alone.
+        `operators` and `transforms` are those that this run looked at, and lines about others are left alone. Give
+        `transforms` only where each finding begins with its transform, as `jvp: raises` does.
         """
-        if not self._path:
+        if not self.path:
             return set()
         written = {finding: (_field(finding[0]), _field(finding[1])) for finding in findings}
         found, listed = set(written.values()), {line.key for line in self._lines if line.key}
@@ -79,12 +89,12 @@ class Baseline:
         if self._update:
             lines = [line.text for line in self._lines if line.key not in gone]
             lines += [" | ".join([self._gate, *key]) for key in sorted(found - listed)]
-            write_atomically(self._path, "".join(f"{line}\n" for line in lines).encode())
-            click.echo(f"{self._path}: {plural(len(found - listed), 'finding')} added, {len(gone)} removed.", err=True)
+            write_atomically(self.path, "".join(f"{line}\n" for line in lines).encode())
+            click.echo(f"{self.path}: {plural(len(found - listed), 'finding')} added, {len(gone)} removed.", err=True)
             return set(written)
         if gone:
             named = first_few([" ".join(key) for key in sorted(gone)], 3)
-            warn(f"{self._path} accepts what this run did not find: {named}. --update-baseline removes such lines.")
+            warn(f"{self.path} accepts what this run did not find: {named}. --update-baseline removes such lines.")
         return {finding for finding, key in written.items() if key in listed}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from opmatrix.cli.options import EVIDENCE, WEIGHING, examples, with_settings
-from opmatrix.cli.output import emit, emit_page, format_of, format_option, output_option
+from opmatrix.cli.output import emit, emit_page, format_option, output_option
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
@@ -14,7 +14,6 @@ from opmatrix.system.files import MEGABYTE, decode, readable
 from opmatrix.views.explanation import explanation_page
 from opmatrix.views.repro import bug_report, repro_scripts
 
-_FORMATS = ("text", "markdown", "json")
 PASTE_LIMIT = MEGABYTE
 
 
@@ -35,11 +34,9 @@ PASTE_LIMIT = MEGABYTE
     is_flag=True,
     help="Print a script that needs only torch for each failure; with --format markdown, as a bug report.",
 )
-@format_option(*_FORMATS)
+@format_option("text", "markdown", "json")
 @output_option
-def command(
-    words: tuple[str, ...], settings: Settings, repro: bool, output_format: str | None, output: Path | None
-) -> None:
+def command(words: tuple[str, ...], settings: Settings, repro: bool, output_format: str, output: Path | None) -> None:
     """Show each transform's verdict and evidence, known issues, advice, and each shipped release's verdict.
 
     NAME is an operator in any spelling, an ATen kernel, a pasted error, warning or traceback, or `-` for stdin.
@@ -48,7 +45,6 @@ def command(
     if repro and operators.evidence == "declared":
         raise OpmatrixError("--repro needs measurements, and the evidence here is declared. Add --evidence both.")
     explanation = operators.explanation(_read_stdin() if words == ("-",) else readable(" ".join(words)))
-    output_format = output_format or format_of(output, _FORMATS) or "text"
     if not repro or output_format == "json":
         emit_page(explanation, explanation_page(explanation), output_format, 0, output)
     elif explanation.operator is None:

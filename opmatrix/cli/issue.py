@@ -2,23 +2,30 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from opmatrix.cli.options import EVIDENCE, PATH, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit
+from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError, warn
+from opmatrix.system.github import Client
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import plural
+from opmatrix.tracker.issues import (
+    Address,
+    IssueBody,
+    choose_server,
+    create_issue,
+    find_duplicate,
+    find_token,
+    parse_address,
+)
 from opmatrix.tracker.markers import BODY_LIMIT, DEFAULT_NAME, MAX_WAIT, block_name
-
-if TYPE_CHECKING:
-    from opmatrix.system.github import Client
-    from opmatrix.tracker.issues import Address
-    from opmatrix.tracker.merge import Merger
-    from opmatrix.tracker.publish import Body
+from opmatrix.tracker.merge import Merger, refusal_to_publish, remembered_settings
+from opmatrix.tracker.publish import Body, FileBody, Update, diff_text, post_comments, store
+from opmatrix.tracker.state import BlockSelection
 
 _TITLE = "Function transform support"
 
@@ -75,9 +82,6 @@ def command(
     transforms and ranking. The token comes from GH_TOKEN, GITHUB_TOKEN or `gh auth token`, and GITHUB_API_URL selects
     the server.
     """
-    from opmatrix.tracker.issues import IssueBody
-    from opmatrix.tracker.publish import FileBody
-
     block = block_name(block)
     if (target is None) == (body_file is None):
         raise OpmatrixError("name either an issue, as OWNER/REPO#NUMBER or by its URL, or a file, with --body-file.")
@@ -102,10 +106,7 @@ def _say(text: str) -> None:
     click.echo(text, err=True)
 
 
-def _connect(target: str, create: bool, write: bool, max_wait: int) -> "tuple[Address, Client]":
-    from opmatrix.system.github import Client
-    from opmatrix.tracker.issues import choose_server, find_token, parse_address
-
+def _connect(target: str, create: bool, write: bool, max_wait: int) -> tuple[Address, Client]:
     address = parse_address(target)
     if create and address.number:
         raise OpmatrixError(f"--create opens a new issue, so it takes no number. Write {address.repository} alone.")
@@ -120,20 +121,13 @@ def _connect(target: str, create: bool, write: bool, max_wait: int) -> "tuple[Ad
 
 
 def _with_remembered(settings: Settings, text: str, place: str, block: str) -> Settings:
-    from opmatrix.tracker.merge import remembered_settings
-    from opmatrix.tracker.state import BlockSelection
-
     completed = remembered_settings(text, place, block, settings)
     if flags := BlockSelection.of(completed).flags_beyond(BlockSelection.of(settings)):
         _say(f"Keeping the block's selection: {flags}")
     return completed
 
 
-def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool) -> "Merger":
-    from opmatrix.operators import OperatorSet
-    from opmatrix.tracker.merge import Merger, refusal_to_publish
-    from opmatrix.tracker.state import BlockSelection
-
+def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool) -> Merger:
     matrix = OperatorSet.from_settings(settings).matrix(scripts=False)
     if refusal := "" if force else refusal_to_publish(matrix):
         if write:
@@ -142,11 +136,8 @@ def _merger(settings: Settings, block: str, limit: int, write: bool, force: bool
     return Merger(matrix, block, limit, BlockSelection.of(settings))
 
 
-def _update(body: "Body", text: str, merger: "Merger", write: bool, comment: bool) -> None:
+def _update(body: Body, text: str, merger: Merger, write: bool, comment: bool) -> None:
     """Print the diff and the comment, and with `write` store the one and post the other."""
-    from opmatrix.tracker.issues import IssueBody
-    from opmatrix.tracker.publish import Update, diff_text, post_comments, store
-
     issue = body if isinstance(body, IssueBody) else None
     warned: set[str] = set()
 
@@ -162,9 +153,12 @@ def _update(body: "Body", text: str, merger: "Merger", write: bool, comment: boo
     if write and done.changed:
         done = store(body, done, plan)
     merged = done.merged
-    said = merged.comment
+    comment_body = merged.comment
     if done.changed:
-        emit(diff_text(done, body.place, Terminal.of_stdout()) + (f"\nComment:\n\n{said}" if said else ""))
+        emit(
+            diff_text(done, body.place, Terminal.of_stdout())
+            + (f"\nComment:\n\n{comment_body}" if comment_body else "")
+        )
         facts = [
             merged.changes.describe() or "no cell changed" + (", so there is no comment" if comment else ""),
             f"{plural(merged.folded, 'row')} folded" if merged.folded else "",
@@ -178,16 +172,11 @@ def _update(body: "Body", text: str, merger: "Merger", write: bool, comment: boo
             _say("Posted the comment." if posted == 1 else f"Posted {posted} comments.")
     elif issue and any(packed in text for packed in merged.unposted):
         _say("An earlier run's comment may not have been posted. The next run with --write sees to it.")
-    elif write and said:
+    elif write and comment_body:
         _say("A file takes no comments, so the comment was only printed.")
 
 
-def _create(
-    client: "Client", address: "Address", merger: "Merger", title: str, labels: tuple[str, ...], write: bool
-) -> None:
-    from opmatrix.tracker.issues import create_issue, find_duplicate
-    from opmatrix.tracker.publish import Update, diff_text
-
+def _create(client: Client, address: Address, merger: Merger, title: str, labels: tuple[str, ...], write: bool) -> None:
     if write and (duplicate := find_duplicate(client, address, title, merger.name)):
         _say(
             f"{address}#{duplicate} is open already, with this title and block, so nothing was created. "

@@ -19,22 +19,22 @@ BAD_INPUT = 2
 _MOST_WARNINGS_OF_A_KIND = 10
 _RUN_USERS_CODE = ("trace", "check", "diagnose")
 
-# Listed here so that `--help` and completion import none of them.
+# Where each command is defined, and what it does. `--help` and completion read this, and import none of them.
 COMMANDS = {
-    "summary": "Count Yes, No and Unknown for each transform.",
-    "report": "Write the whole matrix as Markdown, HTML, CSV or JSON.",
-    "explain": "Show all the evidence for an operator, kernel or error.",
-    "apis": "Show the funnel from public APIs to tested operators.",
-    "probe": "Run the transforms, and write a snapshot.",
-    "gaps": "Rank the missing kernels and formulas by usage.",
-    "audit": "List where declarations, exemptions and runs disagree.",
-    "diff": "Compare two snapshots, reports or torch releases.",
-    "issue": "Update a tracking issue or a Markdown file.",
-    "trace": "Run a program, and record the operators that it calls.",
-    "usage": "List what a trace recorded.",
-    "oplist": "Write PyTorch's selective-build YAML.",
-    "check": "Find what blocks a transform in your model.",
-    "diagnose": "Run a program, and report on its torch.func calls.",
+    "summary": ("summary:command", "Count Yes, No and Unknown for each transform."),
+    "report": ("report:command", "Write the whole matrix as Markdown, HTML, CSV or JSON."),
+    "explain": ("explain:command", "Show all the evidence for an operator, kernel or error."),
+    "apis": ("apis:command", "Show the funnel from public APIs to tested operators."),
+    "probe": ("probe:command", "Run the transforms, and write a snapshot."),
+    "gaps": ("maintaining:gaps", "Rank the missing kernels and formulas by usage."),
+    "audit": ("maintaining:audit", "List where declarations, exemptions and runs disagree."),
+    "diff": ("maintaining:diff", "Compare two snapshots, reports or torch releases."),
+    "issue": ("issue:command", "Update a tracking issue or a Markdown file."),
+    "trace": ("trace:trace", "Run a program, and record the operators that it calls."),
+    "usage": ("trace:usage", "List what a trace recorded."),
+    "oplist": ("oplist:command", "Write PyTorch's selective-build YAML."),
+    "check": ("check:command", "Find what blocks a transform in your model."),
+    "diagnose": ("diagnose:command", "Run a program, and report on its torch.func calls."),
 }
 
 
@@ -45,8 +45,10 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"opmatrix.cli.{cmd_name}").command
-        command.name, command.short_help = cmd_name, COMMANDS[cmd_name]
+        home, short_help = COMMANDS[cmd_name]
+        module, _, name = home.partition(":")
+        command: click.Command = getattr(import_module(f"opmatrix.cli.{module}"), name)
+        command.name, command.short_help = cmd_name, short_help
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
@@ -56,7 +58,7 @@ class _LazyGroup(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(COMMANDS.items())
+            formatter.write_dl([(name, short_help) for name, (_, short_help) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -80,6 +82,7 @@ def group() -> None:
 
 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command, and print opmatrix's own errors and warnings as plain lines on stderr."""
     show_as_usual = warnings.showwarning
     by_origin: dict[object, int] = {}
 
@@ -96,10 +99,7 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
         warnings.showwarning = show  # type: ignore[assignment]
         try:
             group.main(arguments, prog_name="opmatrix", windows_expand_args=False)
-        except OpmatrixError as error:
-            click.echo(f"error: {error}", err=True)
-            sys.exit(BAD_INPUT)
-        except OSError as error:  # what a file system refused, where no reader had a better word for it
+        except (OpmatrixError, OSError) as error:
             click.echo(f"error: {error}", err=True)
             sys.exit(BAD_INPUT)
         finally:
@@ -108,7 +108,10 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _stand_in_for_closed_streams() -> None:
-    """Also keeps their descriptors from going to other files. Writing to a closed stdout stays an error."""
+    """Open the null device for each closed stream, so that no other file gets its descriptor.
+
+    stdout is opened for reading, so that writing a result to it is still an error.
+    """
     for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
@@ -119,12 +122,12 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] and sys.argv[1] not in _RUN_USERS_CODE:
-        gc.disable()  # these make few cycles, and collecting would cost a tenth of a warm run
+        gc.disable()  # The other commands make few cycles, and collecting would cost a tenth of a warm run.
     try:
         run()
     finally:
         if not gc.isenabled():
-            gc.freeze()  # spares the last collection, at exit
+            gc.freeze()  # This also skips the collection at exit.
         try:
             sys.stdout.flush()
         except OSError:

@@ -28,13 +28,7 @@ EVIDENCE = ("evidence", "snapshot", *TEST_FILES, *EXEMPTIONS, *PROBING, *CACHE)
 
 
 class _FileOrWord(click.types.StringParamType):
-    def split_envvar_value(self, rv: str) -> list[str]:
-        """Split as PATH is, since file names hold spaces. Spaces separate only what is all files and words."""
-        if os.path.exists(rv):
-            return [rv]
-        if all(os.path.exists(word) or word in ("models", "github") for word in rv.split()):
-            return rv.split()
-        return [source for source in rv.split(os.pathsep) if source]
+    envvar_list_splitter = os.pathsep  # File names can hold spaces, so a variable is split as PATH is.
 
 
 def _click_type(field: Field) -> "click.ParamType[Any]":
@@ -75,6 +69,7 @@ def with_settings(*groups: tuple[str, ...]) -> Callable[[Callable[..., Any]], Ca
 
 
 def _settings(given: dict[str, Any]) -> Settings:
+    """Lay the variables over the configuration file, and the flags over both."""
     context = click.get_current_context()
     path, config = find_config(FIELDS)
     by_source = [
@@ -83,7 +78,7 @@ def _settings(given: dict[str, Any]) -> Settings:
     ]
     values: dict[str, Any] = {}
     for layer in ({flag: _from_config(flag, config[flag], path) for flag in given if flag in config}, *by_source):
-        if any(layer.get(flag) for flag in SELECTORS):  # one way of selecting replaces another
+        if any(layer.get(flag) for flag in SELECTORS):  # One way of selecting replaces another.
             values = {flag: value for flag, value in values.items() if flag not in SELECTORS}
         values.update(layer)
     for flag in values.keys() & _COMMA_SEPARATED:
@@ -124,7 +119,7 @@ def examples(*lines: str) -> str:
 
 
 def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:
-    """The file and its table, whose keys are spelled like the options."""
+    """The nearest pyproject.toml and its `[tool.opmatrix]` table, whose keys are spelled like the options."""
     try:
         here = Path.cwd()
     except FileNotFoundError:
@@ -133,7 +128,7 @@ def find_config(keys: Collection[str]) -> tuple[Path, dict[str, Any]]:
     if path is None:
         return here, {}
     text = read_text(path, "configuration file", TOML_LIMIT)
-    # Another project's file is not ours to parse, or to find fault with.
+    # A file that does not mention opmatrix is not parsed, so a mistake in it cannot stop a command.
     tools = parse_toml(text, path).get("tool", {}) if "opmatrix" in text.lower() else {}
     tools = tools if isinstance(tools, dict) else {}
     if misspelt := [name for name in tools if name.lower() == "opmatrix" != name]:

@@ -1,4 +1,4 @@
-"""Where a command's result goes."""
+"""Where a command's result goes, in which format, and the checks that keep `-o` from destroying anything."""
 
 import contextlib
 import errno
@@ -6,9 +6,9 @@ import functools
 import os
 import stat
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import click
 
@@ -29,22 +29,40 @@ from opmatrix.system.text import json_text
 from opmatrix.views.layout import lay_out
 from opmatrix.views.page import Page
 
-F = TypeVar("F", bound=Callable[..., Any])
+_BY_ENDING = {
+    ".md": "markdown",
+    ".markdown": "markdown",
+    ".html": "html",
+    ".htm": "html",
+    ".csv": "csv",
+    ".json": "json",
+}
+_LARGEST_TRACKER = 16 * MEGABYTE
+_WORDS = ("ops", "transforms", "output_format", "words", "labels")
+"""Parameters that name no file: `explain cat --repro -o cat.py` reads nothing."""
+_ROWS_AS_TEXT = 25
 
 
-def format_option(*formats: str, default: str | None = None) -> Callable[[F], F]:
-    """`--format`, passed as `output_format`. Without it, a command asks `format_of`, and then takes the first."""
-    return click.option(
-        "--format",
-        "output_format",
-        type=click.Choice(formats, case_sensitive=False),
-        default=default,
-        help=f"How to print the result (default: by the ending of the -o file, else {formats[0]}).",
-    )
+def format_option(*formats: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Add `--format` to a command, which receives it as `output_format`. The first of `formats` is the default."""
+    help_text = f"How to print the result (default: by the ending of the -o file, else {formats[0]})."
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @click.option("--format", "output_format", type=click.Choice(formats, case_sensitive=False), help=help_text)
+        @functools.wraps(function)
+        def wrapper(output_format: str | None, **values: Any) -> Any:
+            by_ending = _BY_ENDING.get(values["output"].suffix.lower()) if values["output"] else None
+            return function(
+                output_format=output_format or (by_ending if by_ending in formats else formats[0]), **values
+            )
+
+        return wrapper
+
+    return decorate
 
 
 def output_option(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`-o`, passed as `output`."""
+    """Add `-o` to a command, which receives it as `output`."""
     help_text = "Write to this file, atomically; `-` is stdout."
     return click.option("-o", "--output", type=PATH, metavar="FILE", help=help_text)(
         guarding_output("output")(function)
@@ -68,7 +86,7 @@ def emit(text: str, output: Path | None = None) -> None:
         sys.stdout.flush()
     except OSError as error:
         if error.errno == errno.EPIPE or (error.errno == errno.EINVAL and sys.platform == "win32"):
-            return  # the reader has what it wanted, and a gate still sets the exit status
+            return  # The reader has closed the pipe. Go on, so that a gate still sets the exit status.
         raise OpmatrixError(f"cannot write to stdout: {error.strerror}.") from None
 
 
@@ -77,28 +95,8 @@ def fail_gate(message: str) -> NoReturn:
     sys.exit(1)
 
 
-_BY_ENDING = {
-    ".md": "markdown",
-    ".markdown": "markdown",
-    ".html": "html",
-    ".htm": "html",
-    ".csv": "csv",
-    ".json": "json",
-}
-
-
-def format_of(output: Path | None, formats: Collection[str]) -> str | None:
-    wanted = _BY_ENDING.get(output.suffix.lower()) if output else None
-    return wanted if wanted in formats else None
-
-
-_LARGEST_TRACKER = 16 * MEGABYTE
-_WORDS = ("ops", "transforms", "output_format", "words", "labels")
-"""Parameters that name no file: `explain cat --repro -o cat.py` reads nothing."""
-
-
 def guarding_output(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a command whose parameter `name` is the file that it replaces."""
+    """Check, before a command does any work, that the file in its parameter `name` can safely be replaced."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -137,13 +135,13 @@ def _exists(output: Path) -> bool:
 
 
 def _refuse_stored_work(output: Path) -> None:
-    """`trace -o usage.db` and `issue --body-file` make the same name an easy slip in the next command."""
+    """Refuse a usage database or a tracker, whose name is easily given to `-o` by mistake."""
     from opmatrix.tracer.database import is_database
 
     if is_database(output):
         raise OpmatrixError(f"{output}: this is a database, and the output would replace it. Name another file.")
     text = ""
-    with contextlib.suppress(OpmatrixError):  # a tracker is text, and not this large
+    with contextlib.suppress(OpmatrixError):  # A file that is binary or this large is no tracker.
         text = decode(read_bytes(output, "output", _LARGEST_TRACKER), str(output)).text
     if "<!--" in text and _holds_tracker(text):
         raise OpmatrixError(
@@ -158,11 +156,11 @@ def _holds_tracker(text: str) -> bool:
     try:
         return bool(find_blocks(text, "").blocks)
     except OpmatrixError:
-        return True  # its markers are damaged, and its notes are still there
+        return True  # Its markers are damaged, but its notes are still there.
 
 
 def _files_named(value: Any) -> Iterator[Path]:
-    """The files that options name, also as `FILE.py:NAME` or `module:name`. Python reads those, and not opmatrix."""
+    """The files that an option's value may name, also as `FILE.py:NAME` or `module:name`, which Python imports."""
     if isinstance(value, Path):
         yield value
     elif isinstance(value, list | tuple):
@@ -173,20 +171,15 @@ def _files_named(value: Any) -> Iterator[Path]:
         yield from (Path(word), Path(word.replace(".", os.sep) + ".py"))
 
 
-_FORMATS = ("text", "markdown", "html", "json")
-_ROWS_AS_TEXT = 25
-
-
 def page_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`--limit`, `--format` and `-o`."""
+    """Add `--limit`, `--format` and `-o` to a command."""
     limit_help = f"Rows in each table; 0 is all (default: {_ROWS_AS_TEXT} as text, all in Markdown). JSON holds all."
-    function = format_option(*_FORMATS)(output_option(function))
+    function = format_option("text", "markdown", "html", "json")(output_option(function))
     return click.option("--limit", type=click.IntRange(0), metavar="N", help=limit_help)(function)
 
 
 def emit_page(document: object, page: Page, output_format: str | None, limit: int | None, output: Path | None) -> None:
-    """`document` is the JSON form of the page. `limit=0` shows every row."""
-    output_format = output_format or format_of(output, _FORMATS) or "text"
+    """Print a page, or in JSON the document that it was made from. `limit=0` shows every row."""
     if limit is None:
         limit = _ROWS_AS_TEXT if output_format == "text" else 0
     if output_format == "json":

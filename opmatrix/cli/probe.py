@@ -1,24 +1,21 @@
 """`opmatrix probe`."""
 
 import re
-from collections import Counter
 from pathlib import Path
 
 import click
 
 from opmatrix.cli import options
 from opmatrix.cli.output import emit, guarding_output
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
-from opmatrix.model.rule import measured_verdict
-from opmatrix.model.snapshot import Snapshot, encode_snapshot, save_snapshot
-from opmatrix.model.transforms import transform_named, transform_names
-from opmatrix.model.verdict import Support
-from opmatrix.operators import OperatorSet
+from opmatrix.maintaining import MaintainerSet
+from opmatrix.model.snapshot import encode_snapshot, save_snapshot
+from opmatrix.model.transforms import transform_names
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import open_descriptor
 from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import plural
+from opmatrix.views.layout import page_text
+from opmatrix.views.summary import probe_page
 
 
 @click.command(
@@ -46,13 +43,13 @@ def command(settings: Settings, shard: str | None, output: Path | None) -> None:
     part = _parse_shard(shard) if shard else None
     if settings.any_device:
         raise OpmatrixError("--device any goes with declared evidence only. Name a device to probe.")
-    snapshot = OperatorSet.from_settings(settings).probe(part)
+    snapshot = MaintainerSet.from_settings(settings).probe(part)
     if str(output) == "-" or (output and open_descriptor(output) == 1):
         emit(encode_snapshot(snapshot).decode())
         return
     if output:
         save_snapshot(snapshot, output)
-    emit(_overview(snapshot, transform_names(settings.transforms), Terminal.of_stdout()))
+    emit(page_text(probe_page(snapshot, transform_names(settings.transforms)), Terminal.of_stdout()))
 
 
 def _parse_shard(text: str) -> tuple[int, int]:
@@ -60,30 +57,3 @@ def _parse_shard(text: str) -> tuple[int, int]:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise OpmatrixError(f"--shard {text}: write K/N with K from 1 to N, such as 2/4.")
     return int(match[1]), int(match[2])
-
-
-def _overview(snapshot: Snapshot, transforms: tuple[str, ...], terminal: Terminal) -> str:
-    rows, wrong = [], set()
-    for transform in transforms:
-        column = transform_named(transform).column
-        verdicts = {row: measured_verdict(cells[column]) for row, cells in snapshot.measurements.items()}
-        supports = Counter(verdict.support for verdict in verdicts.values())
-        causes = Counter(verdict.cause for verdict in verdicts.values())
-        rows.append(
-            [
-                transform,
-                supports[Support.YES],
-                *map(causes.__getitem__, FAILURES_WORST_FIRST),
-                supports[Support.UNKNOWN],
-            ]
-        )
-        wrong |= {row for row, verdict in verdicts.items() if verdict.cause is Cause.WRONG_RESULT}
-    title = (
-        f"Probed {plural(len(snapshot.measurements), 'operator')} on torch {snapshot.catalog.build.version}, "
-        f"{snapshot.settings.device}, {snapshot.settings.dtype}. No exemptions are applied here."
-    )
-    header = ["transform", "yes", *map(str, FAILURES_WORST_FIRST), "unknown"]
-    parts = [terminal.wrap(title), terminal.table(header, rows, "l" + "r" * (len(header) - 1))]
-    if wrong:
-        parts.append(terminal.wrap(f"Wrong results: {', '.join(sorted(wrong))}. See `opmatrix explain NAME --repro`."))
-    return "\n\n".join(parts)

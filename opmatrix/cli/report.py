@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
-from opmatrix.cli.output import emit, format_of, format_option, output_option
+from opmatrix.cli.output import emit, format_option, output_option
 from opmatrix.operators import REPORT_FORMATS, OperatorSet
 from opmatrix.project.settings import Settings
 
@@ -26,7 +26,8 @@ from opmatrix.project.settings import Settings
 )
 @format_option(*REPORT_FORMATS)
 @output_option
-def command(settings: Settings, template: Path | None, output_format: str | None, output: Path | None) -> None:
+def command(settings: Settings, template: Path | None, output_format: str, output: Path | None) -> None:
     """Write the whole matrix, with a reason for every No and Unknown."""
-    chosen = output_format or format_of(output, ["html"] if template else REPORT_FORMATS) or "markdown"
-    emit(OperatorSet.from_settings(settings).report(chosen, template=template), output)
+    if template and output_format != "html" and not click.get_current_context().params["output_format"]:
+        output_format = "markdown"  # A template may write any kind of file, so the ending of -o does not count.
+    emit(OperatorSet.from_settings(settings).report(output_format, template=template), output)

@@ -7,16 +7,14 @@ import click
 
 from opmatrix.cli.baseline import Baseline, baseline_options
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
-from opmatrix.cli.output import emit, fail_gate, format_of, format_option, output_option
+from opmatrix.cli.output import emit, fail_gate, format_option, output_option
+from opmatrix.maintaining import MaintainerSet
 from opmatrix.model.matrix import Matrix
-from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
 from opmatrix.views.layout import lay_out
 from opmatrix.views.summary import summary_csv, summary_page
-
-_FORMATS = ("text", "markdown", "html", "csv", "json")
 
 
 def _percentage(text: str) -> float:
@@ -52,25 +50,23 @@ def _percentage(text: str) -> float:
     metavar="PCT",
     help="Exit with status 1 if any transform's Yes share of usage, leaving out what is by design, is below this.",
 )
-@baseline_options
-@format_option(*_FORMATS)
+@baseline_options("summary")
+@format_option("text", "markdown", "html", "csv", "json")
 @output_option
 def command(
     settings: Settings,
     forward_ad: bool,
     limit: int,
     fail_under: float | None,
-    baseline: Path | None,
-    update_baseline: bool,
-    output_format: str | None,
+    baseline: Baseline,
+    output_format: str,
     output: Path | None,
 ) -> None:
     """Count Yes, No and Unknown for each transform, plainly and weighted by usage."""
-    accepted = Baseline("summary", baseline, update_baseline)
-    operators = OperatorSet.from_settings(settings)
+    operators = MaintainerSet.from_settings(settings)
     matrix = operators.matrix(scripts=False)
     figures = operators.forward_ad() if forward_ad else None
-    match output_format or format_of(output, _FORMATS):
+    match output_format:
         case "json":
             from opmatrix.analysis.document import summary_document
 
@@ -81,8 +77,8 @@ def command(
             page = summary_page(matrix, figures, meanings=layout in ("markdown", "html"))
             text = lay_out(page, layout, Terminal.for_output(output), limit, level=2)
     emit(text, output)
-    shares = _yes_percentages(matrix, accepted) if baseline or fail_under else {}
-    # 57 of 100 is 56.99999999999999% in binary.
+    shares = _yes_percentages(matrix, baseline) if baseline.path or fail_under else {}
+    # Round first, since 57 of 100 comes to 56.99999999999999% in floating point.
     if fail_under and (missed := {name: share for name, share in shares.items() if round(share, 9) < fail_under}):
         # Rounded down, so that a share that misses never reads as the threshold itself.
         listed = ", ".join(f"{name} {math.floor(round(share * 100, 9)) / 100:g}%" for name, share in missed.items())

@@ -1,11 +1,13 @@
-"""`opmatrix trace`."""
+"""`opmatrix trace` and `opmatrix usage`."""
 
 import sys
 from pathlib import Path
 
 import click
 
-from opmatrix.cli.options import PATH, examples
+from opmatrix.cli.options import CACHE, PATH, examples, with_settings
+from opmatrix.cli.output import emit, emit_page, format_option, output_option
+from opmatrix.project.settings import Settings
 from opmatrix.tracer.levels import FORMS_HELP, LEVEL_HELP, LEVELS, SHAPES_HELP
 
 
@@ -46,7 +48,7 @@ class ProgramCommand(click.Command):
 @click.option("-m", "--module", "is_module", is_flag=True, help="PROGRAM is a module, as with `python -m`.")
 @click.argument("program", type=click.Path(readable=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def command(
+def trace(
     output: Path,
     label: str | None,
     level: str,
@@ -65,3 +67,40 @@ def command(
     if str(output) == "-":
         raise click.BadParameter("a database cannot go to stdout. Name a file.", param_hint="-o")
     sys.exit(run_traced(Program(program, is_module, arguments), output, label, level, shapes, forms))
+
+
+@click.command(
+    epilog=examples("opmatrix usage usage.db", "opmatrix usage usage.db --label 'tests/test_bert*' --missed")
+)
+@click.argument("databases", metavar="DATABASE...", nargs=-1, required=True, type=PATH)
+@click.option(
+    "--label", "labels", multiple=True, metavar="NAME", help="Only this model or test, or a glob. Repeatable."
+)
+@click.option("--missed", is_flag=True, help="Also list the overridable APIs that were not used.")
+@click.option("--shapes/--no-shapes", default=True, help="List the arguments' profiles, if any (the default).")
+@click.option("--forms", is_flag=True, help="Also list the forms of the API calls.")
+@format_option("text", "markdown", "html", "json", "csv")
+@output_option
+@with_settings(("snapshot", "import", "opinfos"), CACHE)
+def usage(
+    databases: tuple[Path, ...],
+    labels: tuple[str, ...],
+    missed: bool,
+    shapes: bool,
+    forms: bool,
+    output_format: str,
+    output: Path | None,
+    settings: Settings,
+) -> None:
+    """List the APIs, ATen operators and shapes that a trace recorded, and how much of torch's API that covers."""
+    from opmatrix.analysis.usage import build_overview
+    from opmatrix.operators import OperatorSet
+    from opmatrix.tracer.database import read_usage
+    from opmatrix.views.usage import overview_csv, overview_page
+
+    usage = read_usage(databases, labels=labels, profiles=shapes, forms=forms)
+    overview = build_overview(usage, OperatorSet.from_settings(settings).lookup, missed=missed)
+    if output_format == "csv":
+        emit(overview_csv(overview), output)
+    else:
+        emit_page(overview, overview_page(overview), output_format, 0, output)

@@ -1,4 +1,4 @@
-"""The one vocabulary of causes: of a cell's verdict, of an error of torch's, and of a model's blocker."""
+"""The codes for why a cell, an error or a run turned out as it did. `views/wording.py` has the words for a `Cause`."""
 
 from enum import Enum
 
@@ -11,6 +11,8 @@ class Word(str, Enum):
 
 
 class Cause(Word):
+    """Why a cell has its verdict, why torch raised, or why a line of a model blocks a transform."""
+
     # What a run showed.
     WRONG_RESULT = "wrong_result"
     CRASH = "crash"
@@ -47,6 +49,8 @@ FAILURES_WORST_FIRST = (Cause.WRONG_RESULT, Cause.CRASH, Cause.MISSING_KERNEL, C
 
 
 class Reference(Word):
+    """What a transform's result was compared with."""
+
     LOOP = "a loop"
     AUTOGRAD = "ordinary autograd"
     FORWARD_MODE = "forward mode"
@@ -57,6 +61,8 @@ class Reference(Word):
 
 
 class Reason(Word):
+    """Why a run could not be compared with its reference in full."""
+
     TYPES_ONLY = "types_only"
     ROUNDING = "rounding"
     DELIBERATE = "deliberate"

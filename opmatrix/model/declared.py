@@ -1,7 +1,13 @@
-"""Declared evidence: what skip lists, decorators and autograd flags say about a cell."""
+"""Declared evidence: what PyTorch's skip lists, decorators and autograd flags say about a cell.
+
+Each column stands for one of PyTorch's tests. A cell is No if that test is skipped or expected to fail for one of the
+operator's OpInfos, on the device and in a dtype that the test uses. It is Yes only if the test really runs. The end of
+this file lists what those tests demand beyond a right result, which `audit` needs to know.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from opmatrix.model.causes import Cause
 from opmatrix.model.names import Names
@@ -27,7 +33,7 @@ _TESTS = frozenset(transform.test for transform in TRANSFORMS.values())
 _TESTED_DEVICES = ("cpu", "cuda")
 
 
-class DeclarationMatch(NamedTuple):
+class DeclarationMatch(Struct, frozen=True):
     """A declaration that concerns a cell, and whether it holds on the device."""
 
     declaration: Declaration
@@ -58,6 +64,7 @@ def _declared(support: Support, cause: Cause, detail: str, *, partial: bool = Fa
 
 
 def _dtypes_tested(opinfo: OpInfo, transform: Transform, test: FoundTest | None, device: str) -> list[str]:
+    """The dtypes in which PyTorch's test runs this OpInfo."""
     allowed = test.dtypes if test else ("float32",) if transform.differentiates else None
     dtypes = [dtype for dtype in opinfo.dtypes_on(device) if allowed is None or dtype in allowed]
     if not (test.one_dtype if test else not transform.differentiates):
@@ -80,16 +87,16 @@ def _concerns(declaration: Declaration, transform: Transform) -> bool:
     )
 
 
-class _Decorated(NamedTuple):
-    """What all of an OpInfo's cells need to know of its many decorators."""
+class _Decorated(Struct, frozen=True):
+    """An OpInfo's decorators on one device. They are many, so they are sifted once for all its cells."""
 
     runs: bool
     decorators: list[Declaration]
-    """Without those for other tests."""
+    """Those for the tests that columns stand for, or for every test."""
 
 
 class DeclaredRule:
-    """The declared lines of the cell rule."""
+    """Decides cells from the OpInfos and the skip lists alone."""
 
     def __init__(self, names: Names, skip_lists: SkipLists | None, device: str) -> None:
         self._names = names
@@ -103,18 +110,19 @@ class DeclaredRule:
         for entry in skip_lists.entries if skip_lists else ():
             self._entries.setdefault((entry.test, entry.operator), []).append(entry)
 
-    def findings(self, row: str, transform: Transform) -> list[DeclarationMatch]:
+    def matches(self, row: str, transform: Transform) -> list[DeclarationMatch]:
         """Every declaration that concerns the cell, inactive ones included."""
         opinfos = self._names.op_db_opinfos(row)
         merged: dict[tuple[Declaration, str], bool] = {}
         for device in self._devices(opinfos, transform) if transform.test else ():
-            for declaration, subject, active in self._findings_on(opinfos, transform, device):
-                merged[declaration, subject] = active or merged.get((declaration, subject), False)
+            for match in self._matches_on(opinfos, transform, device):
+                key = match.declaration, match.subject
+                merged[key] = match.active or merged.get(key, False)
         return [DeclarationMatch(*key, active) for key, active in merged.items()]
 
     def comments(self, row: str, transform: Transform) -> tuple[str, ...]:
         """The reasons that are written beside the cell's active skips and xfails."""
-        return tuple(match.declaration.reason for match in self.findings(row, transform) if match.is_skip)
+        return tuple(match.declaration.reason for match in self.matches(row, transform) if match.is_skip)
 
     def verdict(self, row: str, transform: Transform) -> Verdict:
         opinfos = self._names.op_db_opinfos(row)
@@ -125,7 +133,8 @@ class DeclaredRule:
         if self._device != ANY_DEVICE:
             return self._verdict_on(row, opinfos, transform, self._device)
         on = {device: self._verdict_on(row, opinfos, transform, device) for device in self._devices(opinfos, transform)}
-        # A No anywhere wins, then a doubt, then a Yes where PyTorch runs these tests.
+        # A No on any device comes first, then an entry that cannot be evaluated, then another Unknown. A Yes counts
+        # only on the devices on which PyTorch runs these tests.
         worst = min(
             (verdict for device, verdict in on.items() if device in _TESTED_DEVICES or not verdict.support),
             key=lambda verdict: (
@@ -162,10 +171,10 @@ class DeclaredRule:
         return self._decorated[key]
 
     def _devices(self, opinfos: Sequence[OpInfo], transform: Transform) -> list[str]:
-        """For `any`, the usual two and each other that a declaration for the cell names."""
+        """The devices to look at. For `any`, those are the CPU, CUDA, and each that one of the declarations names."""
         if self._device != ANY_DEVICE:
             return [self._device]
-        declarations = [finding.declaration for finding in self._findings_on(opinfos, transform, "cpu")]
+        declarations = [match.declaration for match in self._matches_on(opinfos, transform, "cpu")]
         named = {
             device for entry in declarations if entry.test and entry.kind != "only" for device in entry.devices or ()
         }
@@ -181,15 +190,15 @@ class DeclaredRule:
         ]
         return (running or defined)[-1]
 
-    def _findings_on(self, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Iterator[DeclarationMatch]:
+    def _matches_on(self, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Iterator[DeclarationMatch]:
         test = self._test_on(transform, device)
         for opinfo in opinfos:
-            runs, own = self._decorators(opinfo, device)
+            decorated = self._decorators(opinfo, device)
             listed = self._entries.get((transform.test, opinfo.name), ())
             declarations = [
                 entry
                 for entry in (
-                    *own,
+                    *decorated.decorators,
                     *(test.decorators if test else ()),
                     *self._entries.get((transform.test, None), ()),
                     *(entry for entry in listed if self._counts_for(entry, opinfo, opinfos)),
@@ -202,9 +211,10 @@ class DeclaredRule:
             for entry in declarations:
                 variant = opinfo.variant if entry.variant is None else entry.variant
                 subject = with_variant(opinfo.name, variant) if entry.operator else transform.test
-                yield DeclarationMatch(entry, subject, runs and _holds(entry, device, dtypes))
+                yield DeclarationMatch(entry, subject, decorated.runs and _holds(entry, device, dtypes))
 
     def _counts_for(self, entry: Declaration, opinfo: OpInfo, siblings: Sequence[OpInfo]) -> bool:
+        """Whether a skip list's entry for the operator applies to this variant of it."""
         if entry.variant in (None, opinfo.variant):
             return True
         if any((sibling.name, sibling.variant) == (entry.operator, entry.variant) for sibling in siblings):
@@ -215,35 +225,32 @@ class DeclaredRule:
         return bool(entry.variant) if extras is None else (entry.operator, entry.variant) in extras
 
     def _verdict_on(self, row: str, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Verdict:
-        findings = [
-            finding for finding in dict.fromkeys(self._findings_on(opinfos, transform, device)) if finding.active
-        ]
+        matches = [match for match in dict.fromkeys(self._matches_on(opinfos, transform, device)) if match.active]
         kept_off = {
-            finding.subject
-            for finding in findings
-            if finding.declaration.kind == "only" and finding.declaration.operator
+            match.subject for match in matches if match.declaration.kind == "only" and match.declaration.operator
         }
         runnable = [
             opinfo for opinfo in opinfos if self._decorators(opinfo, device).runs and opinfo.label not in kept_off
         ]
         if not runnable:
             return unknown(Cause.UNTESTED, f"None of its OpInfos runs on {device}.")
-        findings = [finding for finding in findings if finding.subject not in kept_off]
+        matches = [match for match in matches if match.subject not in kept_off]
         test = self._test_on(transform, device)
         verdict = (
-            _skipped(findings, runnable)
+            _skipped(matches, runnable)
             or _without_forward_ad(runnable, transform, test)
-            or _unresolved(findings)
+            or _unresolved(matches)
             or _not_differentiable(runnable, transform)
-            or self._tested(findings, runnable, transform, device)
+            or self._tested(matches, runnable, transform, device)
         )
         if any(row in opinfo.inplace for opinfo in runnable):
             return _for_inplace_variant(verdict, runnable[0], transform, test)
         return verdict
 
     def _tested(
-        self, findings: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo], transform: Transform, device: str
+        self, matches: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo], transform: Transform, device: str
     ) -> Verdict:
+        """Yes if the test runs for one of the OpInfos, and otherwise an Unknown that says why it does not."""
         test = self._test_on(transform, device)
         if test is None:
             missing = f"The test files lack {transform.test}." if self._skip_lists else "No test files were read."
@@ -259,9 +266,9 @@ class DeclaredRule:
         if test.operators is not None and all((op.name, op.variant) not in test.operators for op in in_test):
             return unknown(Cause.UNTESTED, f"{test.name} runs for a list of OpInfos that lacks it.")
         subjects = {test.name, *(opinfo.label for opinfo in in_test)}
-        for finding in findings:
-            if finding.declaration.kind in ("xfail", "skip", "only") and finding.subject in subjects:
-                return unknown(Cause.UNTESTED, f"{test.name} does not run: {finding.describe()}")
+        for match in matches:
+            if match.declaration.kind in ("xfail", "skip", "only") and match.subject in subjects:
+                return unknown(Cause.UNTESTED, f"{test.name} does not run: {match.describe()}")
         if test.skips_inplace_operators and any(opinfo.is_inplace for opinfo in in_test):
             return unknown(Cause.UNTESTED, f"{test.name} skips operators that work in place.")
         if not any(opinfo.takes_tensors for opinfo in in_test):
@@ -269,13 +276,13 @@ class DeclaredRule:
         return _declared(Support.YES, Cause.TESTED, f"{test.name} runs it, with no skip ({test.file}:{test.line}).")
 
 
-def _skipped(findings: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo]) -> Verdict | None:
-    skips = [finding for finding in findings if finding.is_skip]
+def _skipped(matches: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo]) -> Verdict | None:
+    skips = [match for match in matches if match.is_skip]
     if not skips:
         return None
-    wholly = {finding.subject for finding in skips if not finding.declaration.per_sample}
-    cause = Cause.XFAIL if any(finding.declaration.kind == "xfail" for finding in skips) else Cause.SKIP
-    detail = "; ".join(dict.fromkeys(finding.describe() for finding in skips))
+    wholly = {match.subject for match in skips if not match.declaration.per_sample}
+    cause = Cause.XFAIL if any(match.declaration.kind == "xfail" for match in skips) else Cause.SKIP
+    detail = "; ".join(dict.fromkeys(match.describe() for match in skips))
     return _declared(Support.NO, cause, detail, partial=any(opinfo.label not in wholly for opinfo in opinfos))
 
 
@@ -294,9 +301,9 @@ def _without_forward_ad(opinfos: Sequence[OpInfo], transform: Transform, test: F
     return _declared(Support.NO, Cause.NO_FORWARD_AD, detail, partial=len(lacking) < len(opinfos))
 
 
-def _unresolved(findings: Sequence[DeclarationMatch]) -> Verdict | None:
-    doubts = [finding.describe() for finding in findings if finding.declaration.kind == "unresolved"]
-    return unknown(Cause.UNRESOLVED, "; ".join(doubts)) if doubts else None
+def _unresolved(matches: Sequence[DeclarationMatch]) -> Verdict | None:
+    entries = [match.describe() for match in matches if match.declaration.kind == "unresolved"]
+    return unknown(Cause.UNRESOLVED, "; ".join(entries)) if entries else None
 
 
 def _not_differentiable(opinfos: Sequence[OpInfo], transform: Transform) -> Verdict | None:
@@ -308,7 +315,7 @@ def _not_differentiable(opinfos: Sequence[OpInfo], transform: Transform) -> Verd
 def _for_inplace_variant(
     out_of_place: Verdict, opinfo: OpInfo, transform: Transform, test: FoundTest | None
 ) -> Verdict:
-    """Entries name the out-of-place operator, so only a vmap test that passes speaks for the in-place one."""
+    """The verdict of an in-place variant. Only a vmap test that passes for its operator tells anything about it."""
     if test and opinfo.name in test.skipped_inplace_variants:
         detail = f"{test.name} leaves out the in-place variant of {opinfo.name} ({test.file}:{test.line})."
         return _declared(Support.NO, Cause.SKIP, detail)
@@ -322,7 +329,9 @@ _VMAPJVP = ("vmapjvp", "fast_vmapjvp")
 _BATCHING = (*_VMAP, "vmapvjp", "fast_vmapvjp", *_VMAPJVP)
 
 
-class Demand(NamedTuple):
+class Demand(Struct, frozen=True):
+    """Something that a test asks for beyond a right result. `unmet` says how an operator falls short of it."""
+
     columns: tuple[str, ...]
     """The columns whose tests make it."""
     unmet: str

@@ -22,7 +22,8 @@ T = TypeVar("T", bound=Struct)
 W = TypeVar("W", bound=str)
 
 Kind = Literal["override", "test", "by_design"]
-# Among an exemption's transforms, these stand for the expressions that batch and for all other expressions.
+# Expressions such as `vmap(hessian)` cannot all be listed. Their exemptions are kept under these two names: the first
+# for every expression that batches, and the second for the others.
 _BATCHING, _ALL = "batching", "all"
 _GROUPS = {
     _ALL: (*TRANSFORMS, _BATCHING, _ALL),
@@ -67,6 +68,8 @@ class _Document(Struct, forbid_unknown_fields=True):
 
 
 class Exemption(Struct, frozen=True):
+    """One entry of an exemptions file, after it was checked."""
+
     operators: tuple[str, ...]
     transforms: tuple[str, ...]
     reason: str
@@ -84,14 +87,14 @@ class Exemption(Struct, frozen=True):
     """Whether it decides the cell under `--evidence declared`."""
 
     def covers(self, measurement: Measurement | None) -> bool:
-        """Whether a No is the one that was designed. Without a measurement, the No is a declared one."""
+        """Whether this entry marks a cell's No as by design. Without a measurement, the No is a declared one."""
         if self.kind != "by_design" or not self.designed_causes:
             return self.kind == "by_design"
         if not (measurement and (failure := measurement.failure)):
             return False
         if failure.cause in self.designed_causes:
             return True
-        # A cell keeps one error, but the kernels of all failures: any other kernel is a gap that must stay in view.
+        # A cell keeps only one error, but lists the kernels of all its failures. A second kernel is a real gap.
         return failure.reason in self.designed_causes and set(measurement.kernels) <= {failure.kernel}
 
     def applies_to(self, build: Build, device: str) -> bool:
@@ -134,6 +137,7 @@ class Exemptions(Struct, frozen=True):
 
 
 def exemption_of(cells: Mapping[tuple[str, str], Exemption], row: str, transform: Transform) -> Exemption | None:
+    """The entry for a cell. An expression that has none of its own takes that of `batching` or `all`."""
     column = transform.column
     found = cells.get((row, column))
     return found if found or column in TRANSFORMS else cells.get((row, _BATCHING if transform.batched else _ALL))
@@ -196,7 +200,7 @@ def _ranking_name(spelling: str) -> str:
 
 
 def _api_names(spelling: str) -> list[str]:
-    """A full name or a glob stands for itself, and a bare name for the function and the method."""
+    """The APIs that an entry of `[ignore] funnel` means. A bare name stands for both the function and the method."""
     spelling = spelling.strip()
     if spelling.startswith(("torch.", "*")):
         return [spelling]
@@ -205,7 +209,7 @@ def _api_names(spelling: str) -> list[str]:
 
 
 def _places(text: str, name: str, count: int) -> list[str]:
-    """TOML parsers keep no positions, so find the headers in the text."""
+    """The file and line of each entry. TOML parsers keep no positions, so the headers are found in the text."""
     header = re.compile(r"\s*\[\[\s*exempt\s*\]\]")
     lines = [number for number, line in enumerate(text.split("\n"), 1) if header.match(line)]
     if len(lines) == count:

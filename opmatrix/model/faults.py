@@ -12,7 +12,7 @@ Faults are listed worst first: a wrong number, a wrong dtype, a crash, a missing
 and last what is only declared. Among equally bad ones, the fault of the most used operator comes first.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -110,23 +110,23 @@ def group_faults(occurrences: Iterable[Occurrence]) -> list[Fault]:
 
 def wrong_results(matrix: Matrix) -> list[Fault]:
     """The faults that give a wrong answer and no error, at ordinary calls and at edge inputs alike."""
-    return group_faults(found for found in occurrences_in(matrix) if found.failure.cause is Cause.WRONG_RESULT)
+    return group_faults(occurrences_in(matrix, lambda failure: failure.cause is Cause.WRONG_RESULT))
 
 
 def known_issues(matrix: Matrix) -> list[Fault]:
     """The faults that raise or crash at edge inputs."""
-    at_edges = (found for found in occurrences_in(matrix) if found.failure.trigger)
+    at_edges = occurrences_in(matrix, lambda failure: failure.trigger)
     return group_faults(found for found in at_edges if found.failure.cause is not Cause.WRONG_RESULT)
 
 
-def occurrences_in(matrix: Matrix) -> Iterator[Occurrence]:
-    """Every failure that was measured, also in other columns and in traced calls, but for those that are by design."""
+def occurrences_in(matrix: Matrix, wanted: Callable[[Failure], object] = bool) -> Iterator[Occurrence]:
+    """The wanted failures that were measured, also in other columns and in traced calls, unless they are by design."""
     for row in matrix.rows:
         traced = [(transform, group.cell) for transform, groups in row.groups.items() for group in groups]
         for transform, cell in (*row.cells.items(), *row.other_cells.items(), *traced):
-            for found in occurrences_of(row.name, transform, cell):
-                if found.failure.cause is Cause.WRONG_RESULT or not cell.verdict.by_design:
-                    yield found
+            for failure in cell.measurement.failures if cell.measurement else ():
+                if wanted(failure) and (failure.cause is Cause.WRONG_RESULT or not cell.verdict.by_design):
+                    yield Occurrence(row.name, transform, failure, _polyfills_for(failure, cell))
 
 
 def occurrences_of(operator: str, transform: str, cell: Cell) -> Iterator[Occurrence]:

@@ -20,7 +20,7 @@ SHORT_LIST = 8
 LONGEST_LIST = 256
 LONGEST_TEXT = 100
 NOTABLE_INTEGERS = (0, 1, 2)
-"""Passed by keyword, as in `p=2`, these are options. Other integers are numbers."""
+"""When passed by keyword, as in `p=2`, these integers are part of a form. Any other counts only as `int`."""
 _PREFIX = "form:"
 
 _Word = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")]
@@ -118,7 +118,7 @@ def _signature(value: Value) -> str:
     if type(value) is int:
         return "int"
     if type(value) is float:
-        return "float" if value else "0.0"  # a dropout rate of zero picks other kernels
+        return "float" if value else "0.0"  # Zero is a form of its own, since a dropout rate of 0 picks other kernels.
     return _describe(value)
 
 
@@ -132,13 +132,14 @@ def _describe(value: Value) -> str:
 
 
 def _qualities(tensor: TensorForm) -> str:
-    return f" {tensor.layout}" * (tensor.layout != "contiguous") + " grad" * tensor.requires_grad
+    return ("" if tensor.layout == "contiguous" else f" {tensor.layout}") + (" grad" if tensor.requires_grad else "")
 
 
 def _bracket(value: Container, items: list[str]) -> str:
     if value.kind == "slice":
         return ":".join("" if item == "None" else item for item in items).removesuffix(":")
-    return f"[{', '.join(items)}]" if value.kind == "list" else f"({', '.join(items)}{',' * (len(items) == 1)})"
+    listed = ", ".join(items)
+    return f"[{listed}]" if value.kind == "list" else f"({listed},)" if len(items) == 1 else f"({listed})"
 
 
 class ShippedForm(Struct, frozen=True, gc=False):

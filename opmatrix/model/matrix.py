@@ -14,7 +14,7 @@ _ROUNDING = 1e-12
 
 
 class Basis(Struct, frozen=True):
-    """What a matrix rests on."""
+    """What a matrix was made from: the torch build, the evidence, the selection and the ranking."""
 
     build: Build
     device: str
@@ -61,7 +61,7 @@ def remedy_for(cause: Cause, basis: Basis) -> str:
 
 
 class CallGroup(Struct, frozen=True):
-    """Those of a row's calls that fare alike under one transform."""
+    """The traced calls of an operator that pass, or that fail by the same faults, under one transform."""
 
     fraction: float
     """Of the row's weight."""
@@ -71,6 +71,8 @@ class CallGroup(Struct, frozen=True):
 
 
 class Row(Struct, frozen=True):
+    """One operator, with its cell under each transform."""
+
     name: str
     usage: int | float
     """The raw count."""
@@ -78,7 +80,7 @@ class Row(Struct, frozen=True):
     has_opinfo: bool
     cells: dict[str, Cell]
     groups: dict[str, tuple[CallGroup, ...]] = {}
-    """By transform, the calls that their own forms decide."""
+    """By transform, the traced calls that were replayed, and so have cells of their own."""
     other_cells: dict[str, Cell] = {}
     """The measured columns that were not selected and hold a wrong result, a crash or a known issue."""
     variants: tuple[str, ...] = ()
@@ -120,6 +122,8 @@ class Tally(Struct, frozen=True):
 
 
 class Matrix(Struct, frozen=True):
+    """The selected operators under the selected transforms. Only `OperatorSet` makes one."""
+
     basis: Basis
     transforms: tuple[str, ...]
     rows: tuple[Row, ...]

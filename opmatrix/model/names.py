@@ -1,17 +1,17 @@
-"""From any spelling of an operator to its row's name."""
+"""From any spelling of an API to its operator's row and OpInfos, and the funnel from all APIs to the tested ones."""
 
 import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase, translate
 from functools import cached_property
-from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.model.records import OP_DB, OWN_SAMPLES, Api, Catalog, OpInfo
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 
-# Where torch's internal names, and habit, differ from the public spelling. Applied after `torch.` is dropped.
+# Other ways to start a name, from torch's internals or from habit, each with the public one. `torch.` is dropped first.
 _PREFIXES = {
     "F.": "nn.functional.",
     "_C._nn.": "nn.functional.",
@@ -55,7 +55,7 @@ def is_glob(pattern: str) -> bool:
     return bool(set(pattern) & set("*?["))
 
 
-class KernelName(NamedTuple):
+class KernelName(Struct, frozen=True):
     """An operator of the dispatcher. It prints as `aten::add.Tensor`, or as `aten::relu` for a default overload."""
 
     namespace: str
@@ -126,14 +126,14 @@ class Names:
         return tuple(self._opinfos.get(row, ()))
 
     def op_db_opinfos(self, row: str) -> list[OpInfo]:
-        """Those that PyTorch's own tests run."""
+        """The row's OpInfos that PyTorch's own tests run."""
         return [opinfo for opinfo in self.opinfos(row) if opinfo.origin == OP_DB]
 
     def variants(self, row: str) -> tuple[str, ...]:
         return tuple(opinfo.variant for opinfo in self.opinfos(row))
 
     def has_opinfo(self, row: str) -> bool:
-        """opmatrix's own samples, which stand in for a missing OpInfo, do not count."""
+        """Whether PyTorch or a library has an OpInfo for the row. opmatrix's own samples do not count."""
         return any(opinfo.origin != OWN_SAMPLES for opinfo in self.opinfos(row))
 
     def resolve(self, spelling: str) -> str | None:
@@ -152,7 +152,7 @@ class Names:
         found = self._first_exact(candidates) or self._first_in_any_case(candidates)
         home, _, last = spelling.strip().rpartition(".")
         if found is None and home.startswith("torch._"):
-            return self._resolve_aten(last)  # private modules name things as ATen does: `torch._C._nn.log_sigmoid`
+            return self._resolve_aten(last)  # Private modules use ATen's names, as in `torch._C._nn.log_sigmoid`.
         return found
 
     def may_resolve(self, spelling: str) -> bool:
@@ -207,17 +207,18 @@ class Names:
         if kernel.namespace == "aten":
             return self._resolve_aten(kernel.base)
         dotted = f"{kernel.namespace}.{kernel.base}"
-        return self._first_exact([dotted, f"ops.{dotted}", f"torch.ops.{dotted}", str(kernel._replace(overload=""))])
+        return self._first_exact([dotted, f"ops.{dotted}", f"torch.ops.{dotted}", str(replace(kernel, overload=""))])
 
     def _resolve_aten(self, base: str) -> str | None:
         namespace, _, rest = base.partition("_")
         dotted = f"{namespace}.{rest}" if namespace in _ATEN_NAMESPACES else base
-        # `aten::embedding` is F.embedding, which PyTorch tests, before it is the undocumented torch.embedding.
+        # Prefer a function that PyTorch tests: `aten::embedding` is F.embedding, not the undocumented torch.embedding.
         tested = next(filter(self.has_opinfo, (dotted, f"nn.functional.{base}")), None)
         return tested or self._by_aten_name.get(base) or self._first_exact(_candidates(dotted))
 
 
 def _candidates(name: str) -> list[str]:
+    """The rows or APIs that a name may mean, the likeliest first."""
     namespace, _, last = name.rpartition(".")
     if namespace.lower() == "tensor":
         return [f"Tensor.{last}", last]
@@ -230,6 +231,8 @@ _METHOD = "torch.Tensor."
 
 
 class Funnel(Struct, frozen=True):
+    """torch's public overridable APIs, narrowed down stage by stage to the operators that an OpInfo tests."""
+
     public_by: str
     """`docs` or `introspection`."""
     apis: tuple[Api, ...]
@@ -246,7 +249,7 @@ def _looks_public(api: Api) -> bool:
 
 
 def build_funnel(catalog: Catalog, documented: Collection[str] | None, ignored: Collection[str]) -> Funnel:
-    """`documented` holds the full names that the docs list; without it, introspection decides what is public."""
+    """Narrow down the catalog's APIs. `documented` holds those that the docs list, or is None without a checkout."""
     apis = [
         api
         for api in catalog.apis

@@ -14,7 +14,7 @@ WEIGHTS = get_args(Weight)
 
 _GITHUB_TIERS = ((35, 25), (100, 25), (107, 53))
 """How many `torch` and `nn.functional` operators make the top 60, 125 and 160."""
-_INFLATED_ON_GITHUB = frozenset({"t"})  # a text search for `torch.t` also finds `torch.tensor`
+_INFLATED_ON_GITHUB = frozenset({"t"})  # A text search for `torch.t` also finds `torch.tensor`.
 
 
 class Ranking(Struct, frozen=True):
@@ -22,6 +22,7 @@ class Ranking(Struct, frozen=True):
     counts: dict[str, float]
     """Raw counts by row, in the order in which `--top` takes them."""
     weightless: frozenset[str] = frozenset()
+    """The rows whose count is known to be wrong. They keep their place, and count for nothing in a share."""
 
     @classmethod
     def by_count(cls, title: str, counts: Mapping[str, float]) -> "Ranking":

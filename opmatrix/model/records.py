@@ -129,7 +129,7 @@ class OpInfo(Record, frozen=True):
         return self.backward_dtypes.get(device, self.backward_dtypes.get("cpu", ()))
 
     def runs_on(self, device: str) -> bool:
-        return bool(self.dtypes_on(device)) and not any(each.keeps_off(device) for each in self.decorators)
+        return bool(self.dtypes_on(device)) and not any(decorator.keeps_off(device) for decorator in self.decorators)
 
 
 class Api(Record, frozen=True):
@@ -224,7 +224,7 @@ class Measurement(Record, frozen=True):
     not_differentiable: int = 0
     timed_out: bool = False
     in_doubt: bool = False
-    """Inconclusive samples, such as a gross miss without a second witness, keep the others from making a Yes."""
+    """Whether a sample differed widely from one reference and no other could confirm it, which rules out a Yes."""
     dtype: str = ""
     kernels: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()
@@ -274,7 +274,7 @@ Measurements = dict[str, dict[str, Measurement]]
 
 
 def warn_about_device_typo(device_type: str, place: str) -> None:
-    """Any name can be an out-of-tree backend, so only a likely typo gets a warning."""
+    """Warn about a name such as `gpu` or `cdua`. Any other unknown name may be an out-of-tree backend."""
     likeness = "cuda" if device_type == "gpu" else device_type
     if device_type not in KNOWN_DEVICES and (hint := did_you_mean(likeness, ["cuda"])):
         warn(f"{place}: torch has no device {device_type!r} of its own.{hint}")

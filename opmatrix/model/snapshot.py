@@ -155,6 +155,7 @@ def _upgraded_failure(row: str, failure: Failure) -> Failure:
 
 
 def laid_over(base: Measurements, top: Measurements) -> Measurements:
+    """All the cells of both, with those of `top` winning."""
     return base | {row: base.get(row, {}) | cells for row, cells in top.items()}
 
 
@@ -205,7 +206,7 @@ def merge_snapshots(parts: Sequence[tuple[str, Snapshot]]) -> Snapshot:
 
 
 def without_device_index(settings: ProbeSettings) -> ProbeSettings:
-    """Two GPUs of one machine measure the same thing."""
+    """The settings with `cuda` for `cuda:1`, since two GPUs of one machine give the same results."""
     return replace(settings, device=device_type(settings.device))
 
 

@@ -17,7 +17,7 @@ from opmatrix.system.files import read_bytes, readable
 from opmatrix.system.text import first_few, one_line
 
 T = TypeVar("T")
-_WARNINGS_LIMIT = 5  # Below the limit on all warnings, which would hide the count of the rest.
+_WARNINGS_LIMIT = 5  # Fewer than the command line shows, so that the count of the rest is not cut off.
 _FLAG_OF_DEVICE = {"cuda": "TEST_CUDA", "xpu": "TEST_XPU", "mps": "TEST_MPS", "hpu": "TEST_HPU"}
 
 
@@ -28,7 +28,7 @@ class Checkout:
         self._settings = settings
         self._build = catalog.build
         self._cache = cache
-        # Wherever the tests run on a device, its switch is on, even if this machine lacks the device.
+        # A flag such as TEST_CUDA is true wherever the tests run on that device, even if this machine lacks it.
         switches = {
             flag: name == device_type(device) or catalog.flags.get(flag, False)
             for name, flag in _FLAG_OF_DEVICE.items()
@@ -84,7 +84,7 @@ class Checkout:
         return self._cache.get(topic, key, kind, read, [contents, source_stamps("skiplists", "model")])
 
     def _label(self, path: Path) -> str:
-        """A downloaded file goes by its commit, so that output does not depend on where the cache is."""
+        """A file's name in output. A downloaded one is named by its commit, so the cache's path does not show."""
         if self._settings.download and self.root and path.is_relative_to(self.root):
             return f"pytorch-{self._build.commit[:10]}/{path.relative_to(self.root).as_posix()}"
         return readable(path)

@@ -59,7 +59,7 @@ def probe_settings(settings: Settings, snapshot: Snapshot | None, evidence: Evid
 
 
 def _mismatch(snapshot: Snapshot, wanted: ProbeSettings) -> str:
-    """Why the snapshot cannot answer for these settings, or nothing."""
+    """How the snapshot was measured differently from these settings, or an empty string."""
     held, wanted = without_device_index(snapshot.settings), without_device_index(wanted)
     for field in wanted.__struct_fields__:
         if getattr(wanted, field) == getattr(held, field) or field == "polyfill":
@@ -112,7 +112,7 @@ class Prober(Struct, frozen=True):
     """The rows and forms whose last run ran out of memory. Nothing that rests on such a run may be kept."""
 
     def run(self, cells: Mapping[str, Sequence[str]], *, edges: bool = False) -> Measurements:
-        """`cells` holds the columns to measure for each row or form."""
+        """Measure the given columns of each row or form."""
         from opmatrix.probe.run import probe
 
         jobs, timeout = self.settings.jobs, self.settings.timeout

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 SELECTORS = ("top", "all", "ops")
 
 
-class Option(NamedTuple):
+class Option(Struct, frozen=True):
     help: str
     metavar: str | None = None
     choices: tuple[str, ...] = ()
     most: int = 0
-    """A number lies above 0, and is at most this."""
+    """For a number, the largest value. It must also be above 0."""
     names_files: bool = False
     """Each value is a file, or a word such as `models`."""
 
@@ -34,7 +34,7 @@ Words = tuple[str, ...]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """None, and an empty tuple, stand for the default."""
+    """The options of one run. None, and an empty tuple, stand for the default."""
 
     top: Annotated[str | None, Option("The N most used operators, or a split such as 100+25.", "N")] = None
     all: Annotated[bool, Option("Every public out-of-place operator (the default).")] = False
@@ -118,10 +118,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         return bool(self.pytorch_root or self.skip_list or self.download)
 
 
-class Field(NamedTuple):
+class Field(Struct, frozen=True):
     name: str
     type: Any
-    """Of one value."""
+    """That of one value, even if the option can be repeated."""
     repeatable: bool
     option: Option
 

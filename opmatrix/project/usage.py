@@ -1,17 +1,22 @@
 """What `--usage` gives: the ranking, the forms of the calls in a trace, and what is measured of each form."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from opmatrix.model.faults import failures_behind
 from opmatrix.model.forms import Form, parse_form, shipped_forms
+from opmatrix.model.matrix import CallGroup, Row
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import Measurement, Measurements
+from opmatrix.model.rule import CellRule
+from opmatrix.model.transforms import transform_named
+from opmatrix.model.verdict import Support
 from opmatrix.project.settings import Settings
 
 MOST_REPLAYS = 2000
@@ -40,7 +45,7 @@ def chosen_ranking(settings: Settings, names: Names, default: Ranking) -> Rankin
     return load_ranking(settings.usage, settings.weight, names, default)
 
 
-class _Count(NamedTuple):
+class _Count(Struct, frozen=True):
     label: str
     api: str
     key: str
@@ -49,7 +54,10 @@ class _Count(NamedTuple):
 
 
 def used_forms(settings: Settings, names: Names) -> UsedForms | None:
-    """None if no source is a trace. Under `--weight labels`, a model's one say in a row is split by its calls."""
+    """The weight of each form that the traces hold, or None if no source is a trace.
+
+    Under `--weight labels`, each model adds 1 to an operator, and its forms share that in proportion to their calls.
+    """
     if not settings.usage:
         return None
     from opmatrix.rankings.sources import GITHUB, MODELS
@@ -98,7 +106,11 @@ def measured_forms(
     polyfilled: Measurements,
     replay: Replay | None,
 ) -> dict[str, list[MeasuredForm]]:
-    """`known` and `polyfilled` go by key, and serve every call of the same form. `replay` measures what they lack."""
+    """Each row's forms with their measurements.
+
+    A stored measurement in `known` or `polyfilled` serves every call with the same signature. For any other form,
+    `replay` runs the smallest call that was seen.
+    """
     examples: dict[str, tuple[str, Form]] = {}
     weights: dict[str, float] = {}
     for row, forms in used.items():
@@ -122,3 +134,20 @@ def measured_forms(
         measurements = {**known.get(key, {}), **replayed}
         found.setdefault(row, []).append(MeasuredForm(form.describe(), weights[signature], measurements, with_rules))
     return found
+
+
+def call_groups(row: Row, rule: CellRule, forms: Sequence[MeasuredForm]) -> dict[str, tuple[CallGroup, ...]]:
+    """Decide each traced form by its own measurements and the row's exemptions, and group the forms by their faults."""
+    found: dict[str, dict[Hashable, CallGroup]] = {}
+    total = max(row.weight, sum(form.weight for form in forms))
+    for form in sorted(forms, key=lambda form: -form.weight):
+        measurements, polyfilled = {row.name: form.measurements}, {row.name: form.polyfilled}
+        form_rule = replace(rule, evidence="measured", measurements=measurements, polyfilled=polyfilled)
+        for transform in row.cells:
+            cell = form_rule.cell(row.name, transform_named(transform))
+            if cell.measurement and cell.verdict.support is not Support.UNKNOWN:
+                groups = found.setdefault(transform, {})
+                key = frozenset(failures_behind(row, transform, cell)), cell.verdict.by_design, cell.polyfills
+                group = groups.get(key) or CallGroup(0, cell, form.call)
+                groups[key] = replace(group, fraction=group.fraction + form.weight / total)
+    return {transform: tuple(groups.values()) for transform, groups in found.items()}

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 from itertools import groupby
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.analysis.regressions import (
@@ -19,7 +19,7 @@ from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.verdict import Support, Verdict
 from opmatrix.system.text import code_span, markdown_text, plural
 from opmatrix.tracker.items import DASH, cell_reason, group_transforms, issue_reason, names, triggers, unlisted_faults
-from opmatrix.tracker.markers import defuse
+from opmatrix.tracker.markers import escape_markers
 from opmatrix.tracker.state import (
     ABSENT,
     BY_DESIGN,
@@ -40,7 +40,7 @@ from opmatrix.views.templating import render
 _TITLES = _REGRESSED, _FIXED, _NEWLY_LISTED, _UNKNOWN_NOW = ("Regressed", "Fixed", "Newly listed", "Unknown now")
 
 
-class Changes(NamedTuple):
+class Changes(Struct, frozen=True):
     before: State
     after: State
     cells: dict[str, dict[Key, CellChange | None]]
@@ -69,25 +69,25 @@ def advance(
         new_variants = set(row.variants) - set(before.variants.get(row.name, [""]))
         for transform, cell in row.cells.items():
             key, run = Key(transform, row.name), run_of(cell)
-            was, stored = before.standing(key), replace(run, passed=0)
+            was, stored = before.item_state(key), replace(run, passed=0)
             old = before.runs.get(key)
             change = cell_change(old, run, (before.method, method), new_variants) if old and old != stored else None
-            now = _next_standing(was, cell.verdict, bool(change and change.kind is ChangeKind.REGRESSED))
-            after.standings[key], after.runs[key] = now, stored
+            now = _next_item_state(was, cell.verdict, bool(change and change.kind is ChangeKind.REGRESSED))
+            after.item_states[key], after.runs[key] = now, stored
             if title := _title(was, now, change):
                 cells[title][key] = change
-    after.standings.update(dict.fromkeys(issues, OPEN))
+    after.item_states.update(dict.fromkeys(issues, OPEN))
     with_edges = {key.operator for key, run in after.runs.items() if run.edges}
     for key, operator in noted.items():
-        if key not in after.standings and (was := before.standing(key)) != ABSENT:
-            after.standings[key] = FIXED if key.transform == KNOWN_ISSUES and operator in with_edges else was
+        if key not in after.item_states and (was := before.item_state(key)) != ABSENT:
+            after.item_states[key] = FIXED if key.transform == KNOWN_ISSUES and operator in with_edges else was
             if key in before.runs:
                 after.runs[key] = before.runs[key]
-    new_issues = [key for key in issues if before.standing(key) != OPEN]
+    new_issues = [key for key in issues if before.item_state(key) != OPEN]
     return Changes(before, after, {title: keys for title, keys in cells.items() if keys}, new_issues)
 
 
-def _next_standing(before: str, verdict: Verdict, regressed: bool) -> str:
+def _next_item_state(before: str, verdict: Verdict, regressed: bool) -> str:
     last_known = before.lower()
     if verdict.support is Support.YES:
         return FIXED if last_known in (FIXED, *FAILING) else WORKS
@@ -131,7 +131,7 @@ def comment_text(changes: Changes, matrix: Matrix, block: str, room: int = _COMM
             {"title": title, "count": count, "lines": lines[:most], "more": lines[most:]}
             for title, count, lines in kinds
         ]
-        text = defuse(render("issue-comment.md.j2", {**context, "kinds": shown}))
+        text = escape_markers(render("issue-comment.md.j2", {**context, "kinds": shown}))
         if not most or (len(text.encode()) <= _COMMENT_LIMIT and len(pack_comment(text)) <= room):
             return text
         most //= 2

@@ -1,11 +1,13 @@
-"""GitHub issues as bodies that can be read and replaced."""
+"""GitHub issues: which one is meant, on which server and with which token, and reading and replacing its body."""
 
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from itertools import islice
+from typing import TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.github import Client, Response
@@ -18,6 +20,9 @@ from opmatrix.system.github_hosts import (
     token_from_gh,
 )
 
+T = TypeVar("T")
+_ISSUES_SEARCHED = 100
+_MAY_EXIST = "It may have been created all the same, so it was not sent again. Look on GitHub."
 _REPOSITORY = r"(?P<repository>[A-Za-z0-9_-]+/(?!\.\.?(?:[/#]|$))[A-Za-z0-9._-]+)"
 _NUMBER = r"(?P<number>[1-9][0-9]{0,9})"
 _SHORT = re.compile(rf"{_REPOSITORY}(?:#{_NUMBER})?")
@@ -28,7 +33,7 @@ _URL = re.compile(
 )
 
 
-class Address(NamedTuple):
+class Address(Struct, frozen=True):
     host: str
     """Empty unless a URL named one."""
     repository: str
@@ -71,9 +76,6 @@ def choose_server(address: Address, environment: Mapping[str, str]) -> Server:
 def find_token(server: Server, environment: Mapping[str, str]) -> str:
     """The token from the environment, or else from a `gh` that is logged in, or nothing."""
     return token_from_environment(server, environment) or token_from_gh(server.host, environment)
-
-
-_MAY_EXIST = "It may have been created all the same, so it was not sent again. Look on GitHub."
 
 
 class _Comment(msgspec.Struct):
@@ -137,28 +139,31 @@ class IssueBody:
             raise _error(self._client, reply, place, "The next run with --write posts it, unless it has arrived.")
 
     def comments(self) -> Iterator[str]:
-        url: str | None = f"{self._comments_url}?per_page=100"
-        while url:
-            reply = self._client.request("GET", url)
-            yield from (comment.body or "" for comment in self._client.decode(reply, list[_Comment], self.place))
-            url = self._client.next_page(reply)
+        comments = _listed(self._client, f"{self._comments_url}?per_page=100", list[_Comment], self.place)
+        return (comment.body or "" for comment in comments)
 
     @property
     def _comments_url(self) -> str:
         return f"{self._url.partition('?')[0]}/comments"
 
 
+def _listed(client: Client, first_page: str, kind: type[list[T]], place: str) -> Iterator[T]:
+    """The items of a list, with each page fetched only when it is reached."""
+    url: str | None = first_page
+    while url:
+        reply = client.request("GET", url)
+        if not reply.ok:
+            raise _error(client, reply, place)
+        yield from client.decode(reply, kind, place)
+        url = client.next_page(reply)
+
+
 def find_duplicate(client: Client, address: Address, title: str, block: str) -> int | None:
     """The number of an open issue with this title and block, among the newest hundred."""
-    reply = client.request("GET", f"{_issues_url(client, address)}?state=open&per_page=100")
-    if reply.status == 404:
-        return None  # creating it will fail too, with the better message
-    for issue in client.decode(reply, list[_Issue], str(address)):
-        if (
-            issue.pull_request is None
-            and issue.title == title
-            and f"opmatrix:begin name={block} " in (issue.body or "")
-        ):
+    listed = _listed(client, f"{_issues_url(client, address)}?state=open&per_page=100", list[_Issue], str(address))
+    # GitHub lists pull requests among the issues, and a busy repository has more of them.
+    for issue in islice((issue for issue in listed if issue.pull_request is None), _ISSUES_SEARCHED):
+        if issue.title == title and f"opmatrix:begin name={block} " in (issue.body or ""):
             return issue.number
     return None
 

@@ -90,7 +90,7 @@ class Items:
         """The cells that get an item, each with the other transforms that its failure blocks."""
         self._listed_under: dict[Key, str] = {}
         for row in matrix.rows:
-            listed = [name for name in matrix.transforms if state.standing(Key(name, row.name)) in LISTED]
+            listed = [name for name in matrix.transforms if state.item_state(Key(name, row.name)) in LISTED]
             for simplest, blocked in group_transforms(row, listed).items():
                 self._blocks[Key(simplest, row.name)] = blocked
                 self._listed_under.update({Key(name, row.name): simplest for name in blocked})
@@ -116,47 +116,47 @@ class Items:
         return self._rank(key)[0] == badness(Cause.WRONG_RESULT)
 
     def bullet(self, key: Key, note: Note) -> str:
-        """What is by design, or listed elsewhere, is no task, and is here only for its notes."""
-        standing = self._state.standing(key)
+        """The start of an item's line. What is by design or listed elsewhere is no task, and so has no checkbox."""
+        item_state = self._state.item_state(key)
         if note.ticked_by_hand:
             return "- [x]"
-        if standing == BY_DESIGN or key in self._listed_under:
+        if item_state == BY_DESIGN or key in self._listed_under:
             return "-"
-        return "- [x]" if standing in TICKED else "- [ ]"
+        return "- [x]" if item_state in TICKED else "- [ ]"
 
     def name(self, key: Key, note: Note) -> str:
         if key in self._faults:
             return code_span(self._faults[key].example.operator)
         return code_span(note.subject or key.operator)
 
-    def status(self, key: Key, note: Note, terse: bool) -> str:
-        standing = self._state.standing(key)
+    def describe(self, key: Key, note: Note, terse: bool) -> str:
+        item_state = self._state.item_state(key)
         if key in self._faults:
             flag = "**ticked by hand, but it is still seen**; " if note.ticked_by_hand else ""
             return flag + issue_reason(self._faults[key], terse=terse)
         if key.transform == KNOWN_ISSUES:
-            return "no longer seen" if standing == FIXED else "not tried in this run"
+            return "no longer seen" if item_state == FIXED else "not tried in this run"
         cell = self._rows[key.operator].cells.get(key.transform) if key.operator in self._rows else None
         if cell is None:
             return "no longer tracked"
         support, why = cell.verdict.support, cell_reason(cell, terse=terse)
-        others = ", ".join(self._also(Key(name, key.operator), standing) for name in self._blocks.get(key, ()))
+        others = ", ".join(self._also(Key(name, key.operator), item_state) for name in self._blocks.get(key, ()))
         if support is Support.YES:
-            why = why or ("fixed" if standing == FIXED else "works")
+            why = why or ("fixed" if item_state == FIXED else "works")
         if key in self._listed_under:
             why = (f"{why}; " if support else "") + f"listed under {code_span(self._listed_under[key])}"
         parts = [
             f"**ticked by hand, but the evidence says {support.label}**" if note.ticked_by_hand else "",
-            "**regressed**" if standing.lower() == REGRESSED else "",
+            "**regressed**" if item_state.lower() == REGRESSED else "",
             "Unknown now" if support is Support.UNKNOWN and not note.ticked_by_hand else "",
-            "by design" if standing == BY_DESIGN else "",
+            "by design" if item_state == BY_DESIGN else "",
             why,
             f"also {'blocks' if support is Support.NO else 'under'} {others}" if others and not terse else "",
         ]
         return "; ".join(filter(None, parts))
 
-    def _also(self, key: Key, standing_of_item: str) -> str:
-        regressed = self._state.standing(key).lower() == REGRESSED != standing_of_item.lower()
+    def _also(self, key: Key, state_of_item: str) -> str:
+        regressed = self._state.item_state(key).lower() == REGRESSED != state_of_item.lower()
         return code_span(key.transform) + (" (**regressed**)" if regressed else "")
 
     def warning(self) -> str:
@@ -175,12 +175,12 @@ class Items:
         if transform == KNOWN_ISSUES:
             affected = {operator for fault in self._faults.values() for operator in fault.operators}
             return f"Known issues: {plural(len(self._faults), 'cause')} in {plural(len(affected), 'operator')}."
-        standings = {name: self._state.standing(Key(transform, name)) for name in self._rows}
-        failing = [name for name, standing in standings.items() if standing in FAILING]
+        item_states = {name: self._state.item_state(Key(transform, name)) for name in self._rows}
+        failing = [name for name, item_state in item_states.items() if item_state in FAILING]
         elsewhere = sum(Key(transform, name) in self._listed_under for name in failing)
         named = {
-            "By design": [name for name, standing in standings.items() if standing == BY_DESIGN],
-            "Unknown": [name for name, standing in standings.items() if standing.isupper()],
+            "By design": [name for name, item_state in item_states.items() if item_state == BY_DESIGN],
+            "Unknown": [name for name, item_state in item_states.items() if item_state.isupper()],
         }
         tally = f"Open under {code_span(transform)}: {len(failing):,} of {plural(len(self._rows), 'operator')}"
         tally += f" ({elsewhere:,} listed under a simpler transform)." if elsewhere else "."

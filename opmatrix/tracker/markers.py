@@ -1,14 +1,22 @@
-"""Finding the marked blocks of a Markdown body."""
+"""Finds the marked blocks of a Markdown body.
+
+People quote items and whole blocks, so a marker counts only where CommonMark reads it as neither code nor a quote. But
+a fence that someone forgot to close would hide the real markers after it. Such a stray fence is told by the markers
+that it would leave without their partners, and the body is then read again without it.
+"""
 
 import re
 from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.system.errors import OpmatrixError
 
 BODY_LIMIT = 65_536
-"""GitHub's, in characters."""
+"""GitHub's limit on the body of an issue, in characters."""
 MAX_WAIT = 900
 """The longest wait for a rate limit, in seconds."""
 VERSION = 2
@@ -27,7 +35,7 @@ STATE = re.compile(
     r"(?P<unposted>(?:\s+unposted=[A-Za-z0-9+/=]+)*)\s*-->",
     re.IGNORECASE,
 )
-_ATTEMPT = re.compile(
+_LOOKS_LIKE_A_MARKER = re.compile(
     r"<[\s!/-]{0,16}opmatrix:(?:begin|end|state)\b|<!--\s{0,16}/?opmatrix:(?!comment)"
     r"|^[\s!-]{0,16}opmatrix:(?:begin|end|state)\b.*>\s*$",
     re.IGNORECASE,
@@ -36,15 +44,15 @@ _CODE_SPAN = re.compile(r"`[^`]+`")
 _STRAY_FENCE_LIMIT = 8
 
 
-class Fence(NamedTuple):
-    """A code fence outside any list or quote. Only these can run on past the margin's next line."""
+class Fence(Struct, frozen=True):
+    """A code fence outside any list or quote. Only such a fence can run on to the end of the body."""
 
     lines: range
     missing_close: str
     """The line that would close it, or nothing if it is closed."""
 
 
-class Quoting(NamedTuple):
+class Quoting(Struct, frozen=True):
     lines: set[int]
     fences: list[Fence]
 
@@ -53,8 +61,8 @@ class Quoting(NamedTuple):
         return self.fences[-1].missing_close if self.fences else ""
 
 
-class MarkedBlock(NamedTuple):
-    """Offsets into the body. `start` and `end` include the markers."""
+class MarkedBlock(Struct, frozen=True):
+    """Where a block lies in the body. The offsets `start` and `end` include its markers."""
 
     name: str
     start: int
@@ -66,7 +74,7 @@ class MarkedBlock(NamedTuple):
     """The lines of `inside` that are code or a quote."""
 
 
-class ParsedBody(NamedTuple):
+class ParsedBody(Struct, frozen=True):
     blocks: dict[str, MarkedBlock]
     open_fence: str
     """The line that would close a code fence which the body leaves open, or nothing."""
@@ -90,8 +98,8 @@ def end_marker(name: str) -> str:
     return f"<!-- opmatrix:end name={name} -->"
 
 
-def defuse(generated: str) -> str:
-    """Keep a reason that quotes a marker from being read as one. The joiner does not show."""
+def escape_markers(generated: str) -> str:
+    """Put an invisible character into anything that looks like a marker, such as an error message that quotes one."""
     joiner = "\N{WORD JOINER}"
     return re.sub("(?i)(opmatrix)(?=:)", rf"\1{joiner}", generated).replace("<!--", f"<{joiner}!--")
 
@@ -111,18 +119,18 @@ def find_blocks(body: str, place: str) -> ParsedBody:
         marker = _MARKER.match(line)
         if marker is None:
             # Within a block, a damaged marker shows as one that is missing.
-            if not opened and _ATTEMPT.search(_CODE_SPAN.sub("", line)):
+            if not opened and _LOOKS_LIKE_A_MARKER.search(_CODE_SPAN.sub("", line)):
                 raise _broken(place, number, "this marker is damaged, outside its block, or not at the line's start")
             continue
         name = _name_in(line)
         rest = line[marker.end() :]
-        if _ATTEMPT.search(_CODE_SPAN.sub("", rest)):
+        if _LOOKS_LIKE_A_MARKER.search(_CODE_SPAN.sub("", rest)):
             raise _broken(place, number, "two markers share this line")
         if marker["kind"].lower() == "end":
             if opened is None or opened.name != name:
                 raise _broken(place, number, f"the block {name!r} ends here, but is not open")
             quoted = frozenset(at - opened.line + 1 for at in range(opened.line, number) if at in quoting.lines)
-            blocks[name] = opened._replace(end=start + marker.end(), inside=body[inside_start:start], quoted=quoted)
+            blocks[name] = replace(opened, end=start + marker.end(), inside=body[inside_start:start], quoted=quoted)
             opened = None
             continue
         if opened:
@@ -156,7 +164,7 @@ def _name_in(line: str) -> str:
 
 
 def _quoting_without_strays(lines: list[str]) -> Quoting:
-    """A fence that someone forgot to close would otherwise swallow the rest of the block."""
+    """The quoted lines of a body, when its stray fences are ignored."""
     markers = {index: kind for index, line in enumerate(lines) if (kind := _kind_of_marker(line))}
     strays: list[int] = []
     while True:
@@ -168,7 +176,7 @@ def _quoting_without_strays(lines: list[str]) -> Quoting:
 
 
 def _is_stray(fence: Fence, markers: dict[int, str], quoting: Quoting, lines: list[str]) -> bool:
-    """Whether it hides a marker that the body needs."""
+    """Whether a fence hides a marker whose partner lies outside it."""
     hidden = [index for index in fence.lines if index in markers]
     if not hidden:
         return False
@@ -178,7 +186,7 @@ def _is_stray(fence: Fence, markers: dict[int, str], quoting: Quoting, lines: li
     if before == "end":
         following = next((kind for index, kind in markers.items() if index > hidden[-1]), "")
         if (markers[hidden[-1]], following) in (("begin", "state"), ("state", "end")):
-            return True  # it closes in the middle of a block
+            return True  # The fence closes in the middle of a block.
         names = {_name_in(lines[index]) for index in live if markers[index] == "begin"}
         begins = [index for index in hidden if markers[index] == "begin"]
         return bool(fence.missing_close) and any(_name_in(lines[index]) not in names for index in begins)
@@ -202,7 +210,7 @@ if TYPE_CHECKING:
     from markdown_it import MarkdownIt
 
 _MAY_QUOTE = re.compile(r"```|~~~|    |\t|^[ *+\d.)-]*>", re.MULTILINE)
-"""Most bodies have none of these, and are spared the parser's import."""
+"""What could start code or a quote. Most bodies have none of it, and then the parser need not be imported."""
 
 
 @cache

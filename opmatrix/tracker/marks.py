@@ -3,9 +3,11 @@
 import base64
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from opmatrix.tracker.markers import defuse
+from msgspec import Struct
+
+from opmatrix.tracker.markers import escape_markers
 from opmatrix.tracker.state import KNOWN_ISSUES, Key, checksum
 
 _MARK = re.compile(
@@ -19,7 +21,7 @@ _START = re.compile(r"\s*(?:(?P<heading>#{1,6})|(?:[-*+]|[0-9]{1,9}[.)])(?:\s+\[
 _CODE_SPAN = re.compile(r"(?<!`)(`{1,8})(?!`)(.{1,200}?)(?<!`)\1(?!`)")
 
 
-class Emphasis(NamedTuple):
+class Emphasis(Struct, frozen=True):
     """Markup that a person put around generated words, such as a strike-through."""
 
     opening: str
@@ -34,7 +36,7 @@ class Emphasis(NamedTuple):
         return f"{name} {self.opening}{status.lstrip()}{self.closing}"
 
 
-class Marked(NamedTuple):
+class Marked(Struct, frozen=True):
     """A line that was generated, and perhaps edited since."""
 
     key: Key
@@ -53,8 +55,8 @@ def _digest(text: str) -> str:
 
 
 def marked_line(start: str, key: Key, words: tuple[str, str], note: str, emphasis: Emphasis | None) -> str:
-    """`words` are the generated name and status."""
-    name, status = map(defuse, words)
+    """A generated line with its mark, and a person's note after that. `words` are its name and its description."""
+    name, status = map(escape_markers, words)
     separator = _BEFORE_NOTE if note and key.operator else ""
     plain = name + status + separator
     shown = emphasis.apply(name, status) + separator if emphasis else plain
@@ -69,6 +71,7 @@ def without_marks(line: str) -> str:
 
 
 def read_marked(line: str) -> Marked | None:
+    """Take a line with a mark apart into the generated words and a person's. It is None for any other line."""
     line = _STRUCK_BOX.sub(r"\1\2\3\4~~", line)
     mark = _MARK.search(line)
     start = mark and _START.match(line, 0, mark.start())
@@ -130,6 +133,7 @@ def _separate(text: str, count: int, digest: str) -> tuple[str, str]:
 
 
 def _cuts(text: str, spans: list[tuple[int, int]], count: int, digest: str) -> Iterator[tuple[str, str]]:
+    """Each way to find `count` words with this checksum in the text, as those words and the rest."""
     extra = len(spans) - count
     if extra < 0 or not count:
         return

@@ -20,7 +20,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.verdict import Support
@@ -32,8 +33,8 @@ from opmatrix.tracker.changes import Changes, advance, comment_text, with_id
 from opmatrix.tracker.checklist import Checklists, summary_lines
 from opmatrix.tracker.items import Items, unlisted_faults
 from opmatrix.tracker.markers import BODY_LIMIT, DEFAULT_NAME, STATE, MarkedBlock, ParsedBody, block_name, find_blocks
-from opmatrix.tracker.notes import Notes, is_item, read_block, stored_memory
-from opmatrix.tracker.state import FAILING, BlockSelection, Key, Memory, State, pack, pack_comment
+from opmatrix.tracker.notes import Notes, is_item, read_block, state_comment_of
+from opmatrix.tracker.state import FAILING, BlockSelection, Key, State, StateComment, pack, pack_comment
 from opmatrix.tracker.upgrade import upgraded_runs, upgraded_selection
 
 _ROOM_FOR_AN_ID = 100
@@ -41,7 +42,7 @@ _FILLED = 0.85
 """Generated rows stop here, so that people can still add notes, or another block."""
 
 
-class Merged(NamedTuple):
+class Merged(Struct, frozen=True):
     body: str
     """The very text that came in, when nothing but line ends would change."""
     changes: Changes
@@ -70,18 +71,22 @@ class Merger:
         return summary_lines(self.matrix)
 
     def merge(self, body: str, place: str, *, comment: bool = False, queue: bool = True) -> Merged:
-        """`comment` words the changes. `queue` keeps that in the body until it is posted, so no failure loses it."""
+        """Return the body with its block up to date.
+
+        `comment` also writes a comment on the changes. `queue` keeps that comment in the body until it is posted, so
+        that a failure to post does not lose it.
+        """
         parsed = find_blocks(body, place)
         block = live_block(parsed, self.name, place)
-        memory, notes = read_block(block, place, self._support)
+        stored, notes = read_block(block, place, self._support)
         noted = {key: note.subject or key.operator for key, note in notes.items() if is_item(key)}
         changes = advance(
-            upgraded_runs(memory.state, self.matrix), self.matrix, self._selection, list(self._faults), noted
+            upgraded_runs(stored.state, self.matrix), self.matrix, self._selection, list(self._faults), noted
         )
-        state, unposted = changes.after, memory.unposted
-        memory = memory if state == memory.state else Memory(state, pack(state))
+        state, unposted = changes.after, stored.unposted
+        stored = stored if state == stored.state else StateComment(state, pack(state))
         items = Items(self.matrix, state, self._faults)
-        checklists = Checklists(self.name, self.matrix.transforms, self._summary, items, memory, notes)
+        checklists = Checklists(self.name, self.matrix.transforms, self._summary, items, stored, notes)
 
         newline = block.newline if block else _first_newline(body)
         head, tail = (body[: block.start], body[block.end :]) if block else (_lead_in(body, parsed, newline), newline)
@@ -89,16 +94,16 @@ class Merger:
         shown, terse = self._fit(checklists, outside, parsed, place)
         text = checklists.text(shown, terse=terse, unposted=unposted)
         room = (self._limit or BODY_LIMIT) - _size(outside + text) - _ROOM_FOR_AN_ID
-        said = comment_text(changes, self.matrix, self.name, room) if comment else ""
-        if said and queue:
-            unposted += (pack_comment(with_id(said)),)
+        comment_body = comment_text(changes, self.matrix, self.name, room) if comment else ""
+        if comment_body and queue:
+            unposted += (pack_comment(with_id(comment_body)),)
             text = checklists.text(shown, terse=terse, unposted=unposted)
         if not (block and text == unix_lines(body[block.start : block.end])):
             body = head + text.replace("\n", newline) + tail
             after = f"{place}, as it would be written"
             live_block(find_blocks(body, after), self.name, after)
         warnings = [f"{place}: {warning}" for warning in self._warnings(changes.before, state, notes)]
-        return Merged(body, changes, len(checklists.foldable) - shown, warnings, said, unposted)
+        return Merged(body, changes, len(checklists.foldable) - shown, warnings, comment_body, unposted)
 
     def _warnings(self, before: State, after: State, notes: Notes) -> Iterator[str]:
         if _is_older(after.torch, before.torch):
@@ -111,7 +116,7 @@ class Merger:
                 f"the block {self.name!r} tracked {one_line(before.device)}, and now tracks {after.device}. "
                 "To keep both, give each device its own --block."
             )
-        if flagged := sum(note.ticked_by_hand and after.standing(key) in FAILING for key, note in notes.items()):
+        if flagged := sum(note.ticked_by_hand and after.item_state(key) in FAILING for key, note in notes.items()):
             yield f"{plural(flagged, 'item')} ticked by hand, where the evidence says No."
 
     def _support(self, key: Key) -> Support:
@@ -126,8 +131,8 @@ class Merger:
             return everything, False
         room = int(self._limit * _FILLED) - _size(outside)
         # Blocks that want more room share it evenly. Otherwise the first would keep it all.
-        rivals = [block for block in parsed.blocks.values() if block.name != self.name and _wants_room(block)]
-        room = min(room, (room + sum(_size(block.inside) for block in rivals)) // (len(rivals) + 1))
+        other_blocks = [block for block in parsed.blocks.values() if block.name != self.name and _wants_room(block)]
+        room = min(room, (room + sum(_size(block.inside) for block in other_blocks)) // (len(other_blocks) + 1))
         if checklists.rows_within(room) == everything and _size(checklists.text(everything)) <= room:
             return everything, False
         checklists.shorten_issues_beyond(room // 3)
@@ -144,7 +149,7 @@ class Merger:
 
 
 def live_block(parsed: ParsedBody, name: str, place: str) -> MarkedBlock | None:
-    """A block that lies only in a fence may have got there by mistake, and a new one would lack its notes."""
+    """The block of this name, if there is one. One that lies only in a code fence is refused, to keep its notes."""
     if name not in parsed.blocks and name in parsed.fenced:
         raise OpmatrixError(
             f"{place}:{parsed.fenced[name]}: a code fence encloses the only block {name!r}. Close the fence above the "
@@ -155,7 +160,7 @@ def live_block(parsed: ParsedBody, name: str, place: str) -> MarkedBlock | None:
 
 def remembered_settings(body: str, place: str, name: str, settings: Settings) -> Settings:
     """The settings, completed with the selection that the block remembers."""
-    state = stored_memory(live_block(find_blocks(body, place), name, place), place).state
+    state = state_comment_of(live_block(find_blocks(body, place), name, place), place).state
     return upgraded_selection(state, settings).complete(settings, place)
 
 
@@ -171,7 +176,7 @@ def _is_older(version: str, other: str) -> bool:
 
 
 def _size(text: str) -> int:
-    """The most that GitHub might count: bytes, after a web edit has doubled the line ends."""
+    """The largest size that GitHub might count: in bytes, and with the CRLF line ends that a web edit leaves."""
     text = unix_lines(text)
     return len(text.encode()) + text.count("\n")
 

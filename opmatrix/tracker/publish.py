@@ -4,7 +4,10 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE, Decoded, decode, read_bytes, real_path, unix_lines, write_atomically
@@ -76,7 +79,7 @@ class FileBody:
         return True
 
 
-class Update(NamedTuple):
+class Update(Struct, frozen=True):
     before: str
     merged: Merged
 
@@ -116,7 +119,7 @@ def post_comments(issue: IssueBody, done: Update) -> int:
         cleared = text
         for packed in done.merged.unposted:
             cleared = cleared.replace(unposted_field(packed), "")
-        return Update(text, done.merged._replace(body=cleared))
+        return Update(text, replace(done.merged, body=cleared))
 
     if done.merged.unposted:
         store(issue, without_comments(done.merged.body), without_comments)

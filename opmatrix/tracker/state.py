@@ -3,7 +3,7 @@
 import base64
 import zlib
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -70,7 +70,7 @@ class BlockSelection(Struct, frozen=True, omit_defaults=True):
 
 T = TypeVar("T")
 
-# A cell's standing is one letter. While the cell is Unknown, the letter that it last had is kept as a capital.
+# An item's state is one letter. While the cell is Unknown, the letter that it last had is kept as a capital.
 WORKS, FIXED, OPEN, REGRESSED, BY_DESIGN, NEVER_KNOWN, ABSENT = "y", "f", "n", "r", "d", "U", "-"
 TICKED = (WORKS, FIXED)
 FAILING = (OPEN, REGRESSED)
@@ -84,7 +84,9 @@ _UNPACKED_LIMIT = 16 * MEGABYTE
 _DAMAGE = (ValueError, IndexError, RecursionError, zlib.error, msgspec.DecodeError)
 
 
-class Key(NamedTuple):
+class Key(Struct, frozen=True, order=True):
+    """The identity of an item, by which its notes follow it."""
+
     transform: str
     operator: str
 
@@ -92,7 +94,7 @@ class Key(NamedTuple):
 class State(Struct, frozen=True):
     torch: str = ""
     device: str = ""
-    standings: dict[Key, str] = {}
+    item_states: dict[Key, str] = {}
     runs: dict[Key, CellRun] = {}
     """What the regression rule compares."""
     variants: dict[str, tuple[str, ...]] = {}
@@ -101,8 +103,8 @@ class State(Struct, frozen=True):
     selection: BlockSelection | None = BlockSelection()
     """None in a block of format 1, until `upgrade.py` has supplied what that format lacks."""
 
-    def standing(self, key: Key) -> str:
-        return self.standings.get(key, ABSENT)
+    def item_state(self, key: Key) -> str:
+        return self.item_states.get(key, ABSENT)
 
 
 class _Stored(Struct, array_like=True):
@@ -122,17 +124,17 @@ class _Stored(Struct, array_like=True):
 
 
 def pack(state: State) -> bytes:
-    cells = [key for key in state.standings if key.transform != KNOWN_ISSUES]
+    cells = [key for key in state.item_states if key.transform != KNOWN_ISSUES]
     transforms = sorted({key.transform for key in cells})
     numbers: dict[CellRun | None, int] = {}
     operators: dict[str, list[str]] = {}
     for operator in sorted({key.operator for key in cells}):
         keys = [Key(transform, operator) for transform in transforms]
         runs = [str(numbers.setdefault(state.runs.get(key), len(numbers))) for key in keys]
-        operators.setdefault(" ".join(["".join(map(state.standing, keys)), *runs]), []).append(operator)
+        operators.setdefault(" ".join(["".join(map(state.item_state, keys)), *runs]), []).append(operator)
     issues: dict[str, list[str]] = {}
-    for key in sorted(state.standings.keys() - cells):
-        issues.setdefault(state.standings[key], []).append(key.operator)
+    for key in sorted(state.item_states.keys() - cells):
+        issues.setdefault(state.item_states[key], []).append(key.operator)
     rest = (list(numbers), issues, state.variants, state.method, state.selection)
     return _compress(_Stored(state.torch, state.device, transforms, operators, *rest))
 
@@ -141,16 +143,16 @@ def unpack(packed: bytes) -> State:
     stored = _decompress(packed, _Stored)
     if len(stored.transforms) * sum(map(len, stored.operators.values())) > _UNPACKED_LIMIT // 16:
         raise ValueError("too many cells")
-    standings = {Key(KNOWN_ISSUES, name): letter for letter, names in stored.issues.items() for name in names}
+    item_states = {Key(KNOWN_ISSUES, name): letter for letter, names in stored.issues.items() for name in names}
     runs: dict[Key, CellRun] = {}
     for row, operators in stored.operators.items():
         letters, *numbers = row.split()
         for column, (transform, letter) in enumerate(zip(stored.transforms, letters, strict=True)):
             keys = [Key(transform, operator) for operator in operators if letter != ABSENT]
-            standings.update(dict.fromkeys(keys, letter))
+            item_states.update(dict.fromkeys(keys, letter))
             if numbers and (run := stored.runs[int(numbers[column])]):
                 runs.update(dict.fromkeys(keys, run))
-    return State(stored.torch, stored.device, standings, runs, stored.variants, stored.method, stored.selection)
+    return State(stored.torch, stored.device, item_states, runs, stored.variants, stored.method, stored.selection)
 
 
 def _compress(value: object) -> bytes:
@@ -165,19 +167,19 @@ def _decompress(packed: bytes, kind: type[T]) -> T:
     return msgspec.json.decode(data, type=kind)
 
 
-class Memory(NamedTuple):
-    """The content of the state comment."""
+class StateComment(Struct, frozen=True):
+    """The hidden comment at the end of a block."""
 
     state: State
     packed: bytes
     """`state` as it was stored. Builds of zlib pack differently, so an unchanged state keeps its bytes."""
-    fixed_lines: tuple[bytes, ...] = ()
+    unmarked_lines: tuple[bytes, ...] = ()
     """The checksums of the generated lines that carry no mark: the summary, and each checklist's last line."""
     unposted: tuple[str, ...] = ()
     """The comments that are still to be posted, oldest first, each as `pack_comment` gives it."""
 
-    def comment(self, *, folded: bool) -> str:
-        data = bytes([len(self.fixed_lines)]) + b"".join(self.fixed_lines) + self.packed
+    def text(self, *, folded: bool) -> str:
+        data = bytes([len(self.unmarked_lines)]) + b"".join(self.unmarked_lines) + self.packed
         unposted = "".join(map(unposted_field, self.unposted))
         return f"<!-- opmatrix:state {'folded ' if folded else ''}{base64.b64encode(data).decode()}{unposted} -->"
 
@@ -200,13 +202,15 @@ def checksum(text: str) -> bytes:
 
 
 @lru_cache(maxsize=1)
-def read_memory(encoded: str, unposted_fields: str, place: str) -> Memory:
+def read_state_comment(encoded: str, unposted_fields: str, place: str) -> StateComment:
     unposted = tuple(field.partition("=")[2] for field in unposted_fields.split())
     try:
         for packed in unposted:
             unpack_comment(packed)
         data = base64.b64decode(encoded, validate=True)
         end = 1 + 4 * data[0]
-        return Memory(unpack(data[end:]), data[end:], tuple(data[at : at + 4] for at in range(1, end, 4)), unposted)
+        return StateComment(
+            unpack(data[end:]), data[end:], tuple(data[at : at + 4] for at in range(1, end, 4)), unposted
+        )
     except _DAMAGE:
         raise OpmatrixError(f"{place}: broken markers: the opmatrix:state comment is damaged. {REMEDY}") from None

@@ -19,8 +19,8 @@ def upgraded_selection(state: State, settings: Settings) -> BlockSelection:
     if state.selection is not None:
         return state.selection
     default = OperatorSet.from_settings(replace(settings, top=None, all=False, ops=()))
-    transforms = tuple(dict.fromkeys(key.transform for key in state.standings))
-    rows = sorted({key.operator for key in state.standings})
+    transforms = tuple(dict.fromkeys(key.transform for key in state.item_states))
+    rows = sorted({key.operator for key in state.item_states})
     known = set(filter(default.lookup.resolve, rows))
     if known and len(known.intersection(default.names)) >= _MOST * len(default):
         return BlockSelection(transforms=transforms)
@@ -39,7 +39,7 @@ def upgraded_runs(state: State, matrix: Matrix) -> State:
     for row in matrix.rows:
         for transform, cell in row.cells.items():
             key = Key(transform, row.name)
-            if key in runs or (letter := state.standing(key)) == ABSENT:
+            if key in runs or (letter := state.item_state(key)) == ABSENT:
                 continue
             support = Support.YES if letter in TICKED else Support.NO if letter in FAILING else Support.UNKNOWN
             runs[key] = replace(run_of(cell), passed=0)

@@ -24,7 +24,7 @@ def audit_page(audit: Audit, matrix: Matrix, *, doubtful: bool = False) -> Page:
         for line in audit.unresolved_entries
         if not line.accepted
     ]
-    strays = [_stray_row(line) for line in audit.entries_without_opinfo if not line.accepted]
+    unknown = [_unknown_row(line) for line in audit.entries_without_opinfo if not line.accepted]
     unneeded = [cells for cells in audit.unneeded_exemptions if not cells.accepted]
     shipped = "Those that ship with opmatrix serve other releases and evidence too, and are not counted as findings."
     tables = {
@@ -33,10 +33,10 @@ def audit_page(audit: Audit, matrix: Matrix, *, doubtful: bool = False) -> Page:
             audit.skips_that_pass, "Remove the entry, and run its test to confirm."
         ),
         "Passes the probe, but probably not PyTorch's test": _candidates(audit.doubtful_skips if doubtful else (), ""),
-        "Entries that name no OpInfo": Table([_OPERATOR, _PLACE, _DETAIL], strays),
+        "Entries that name no OpInfo": Table([_OPERATOR, _PLACE, _DETAIL], unknown),
         "Entries that cannot be evaluated": Table([_OPERATOR, _PLACE, _DETAIL], unresolved),
         "Exemptions that are no longer needed": _exemptions(
-            unneeded, shipped * any(cells.shipped for cells in unneeded)
+            unneeded, shipped if any(cells.shipped for cells in unneeded) else ""
         ),
         "What the remaining exemptions hide": _exemptions(audit.remaining_exemptions, ""),
     }
@@ -84,7 +84,7 @@ def _candidate_row(candidate: Candidate) -> list[Text]:
     ]
 
 
-def _stray_row(line: SkipListLine) -> list[str]:
+def _unknown_row(line: SkipListLine) -> list[str]:
     doubt = "" if line.certain else " The checkout may define it in functorch_additional_op_db.py, which is not here."
     name = with_variant(line.operator or "", line.variant or "")
     return [name, f"{line.file}:{line.line}", f"Listed for {', '.join(line.transforms)}.{doubt}"]

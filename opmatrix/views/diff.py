@@ -24,7 +24,7 @@ _CORRECTED, _REGRESSED, _WORKS, _FASTER, _FOUND, _OTHER, _ACCEPTED = _TITLES = (
     "Other changes",
     "Regressions that the baseline accepts",
 )
-_LEADS = {
+_INTRODUCTIONS = {
     _CORRECTED: "These gave a wrong answer and no error.",
     _FOUND: "The earlier side did not look here: the variant is new, or its probe was less strict or did not decide.",
 }
@@ -51,12 +51,12 @@ def diff_page(diff: Diff) -> Page:
     groups: dict[_Note, list[_Place]] = {}
     kinds = {_WORKS: diff.fixed, _REGRESSED: diff.regressed, _OTHER: diff.changed, _ACCEPTED: diff.accepted}
     for title, changes in kinds.items():
-        for change in _without_echoes(changes):
+        for change in _without_fast_repeats(changes):
             for note, place in _notes(change, _FOUND if change.newly_found else title):
                 groups.setdefault(note, []).append(place)
     notes = sorted(groups, key=lambda note: badness(note.cause))
     sections = [
-        Section(title, [lines(_LEADS.get(title, "")), Bullets(items, cut=True)])
+        Section(title, [lines(_INTRODUCTIONS.get(title, "")), Bullets(items, cut=True)])
         for title in _TITLES
         if (items := [_item(note, groups[note]) for note in notes if note.title == title])
     ]
@@ -98,8 +98,8 @@ def _outcome(diff: Diff) -> str:
     return f"Compared {plural(diff.compared, 'operator')}." + (f" Cells: {listed}." if listed else "")
 
 
-def _without_echoes(changes: Sequence[Change]) -> list[Change]:
-    """Leave out a `fast_` cell that ends up where its plain one does."""
+def _without_fast_repeats(changes: Sequence[Change]) -> list[Change]:
+    """Leave out the change of a `fast_` cell if its plain cell has changed in the same way."""
     causes = {(change.operator, change.transform): change.after.cause for change in changes}
     return [
         change

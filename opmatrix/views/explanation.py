@@ -1,8 +1,9 @@
-"""An explanation as a page."""
+"""An explanation as a page, and as the string that the Python API returns."""
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from opmatrix.analysis.explanation import (
     CellEvidence,
@@ -99,7 +100,7 @@ def _known_issues(operator: OperatorEvidence) -> Block:
 
 
 def _cell_advice(operator: OperatorEvidence, given: tuple[str, ...]) -> Block:
-    """Each sentence once, with the transforms that it is for."""
+    """Each sentence of advice once, under the transforms that it is for. It leaves out those `given` above."""
     owners: dict[str, list[str]] = {}
     advised = [((name,), cell.advice) for name, cell in operator.cells.items()]
     for transforms, sentences in advised + [(failure.transforms, failure.advice) for failure in operator.failures]:
@@ -113,11 +114,11 @@ def _cell_advice(operator: OperatorEvidence, given: tuple[str, ...]) -> Block:
     return Section("Advice", [Bullets([Item(*group) for group in groups.items()]), *map(Listing, skeletons)])
 
 
-class _Common(NamedTuple):
+class _Common(Struct, frozen=True):
     """What would repeat under every transform, and so goes in the heading."""
 
-    silence: Verdict | None
-    """A declared Unknown, such as for want of test files, where the runs decide."""
+    declared_unknown: Verdict | None
+    """The Unknown that the declarations give for most transforms, as they do when no test files were read."""
     declarations: list[DeclarationNote]
 
 
@@ -138,7 +139,7 @@ def _declaration_fact(note: DeclarationNote) -> tuple[str, str]:
 
 def _heading(explanation: Explanation, operator: OperatorEvidence, common: _Common) -> Block:
     usage = f"{describe_count(operator.usage)} by {operator.ranking}, {describe_share(operator.usage_share)} of all"
-    silence = common.silence
+    declared_unknown = common.declared_unknown
     facts = [
         ("APIs", ", ".join(operator.apis)),
         ("usage", usage if operator.usage else f"not in {operator.ranking}"),
@@ -146,7 +147,10 @@ def _heading(explanation: Explanation, operator: OperatorEvidence, common: _Comm
         ("OpInfo", "" if operator.opinfos else "none"),
         ("see also", ", ".join(operator.namesakes)),
         ("rests on", explanation.rests_on),
-        ("declared", f"Unknown, unless a transform below says otherwise: {silence.detail}" if silence else ""),
+        (
+            "declared",
+            f"Unknown, unless a transform below says otherwise: {declared_unknown.detail}" if declared_unknown else "",
+        ),
         *map(_declaration_fact, common.declarations),
     ]
     return Section(Code(operator.name), [Facts(facts)])
@@ -176,7 +180,7 @@ def _cell_block(transform: str, cell: CellEvidence, common: _Common) -> Block:
             ("polyfill", "works with opmatrix.polyfill()" if cell.polyfills else ""),
         ]
     if declared := cell.declared:
-        facts.append(("declared", "" if declared == common.silence else _with_detail(declared)))
+        facts.append(("declared", "" if declared == common.declared_unknown else _with_detail(declared)))
         facts += [
             _declaration_fact(note)
             for note in cell.declarations
@@ -237,7 +241,12 @@ def _changes(releases: dict[str, Verdict | None]) -> Iterator[str]:
 
 
 class Explained(str):
-    """The text that `opmatrix explain` prints, with its other formats."""
+    """The text that `opmatrix explain` prints, with its other formats.
+
+    >>> explained = explain("cdist", "jvp", snapshot="2.13.0")
+    >>> explained.advice[0]
+    'It works with `opmatrix.polyfill()`, as measured (rule: cdist).'
+    """
 
     _explanation: Explanation
 

@@ -68,7 +68,7 @@ def _gap_row(gap: Gap) -> list[str]:
         f"Unlocks {_names(gap.operators)} under {', '.join(gap.transforms)}.",
         f"The same fault shows in {_names(gap.also)}." if gap.also else "",
         "A composite kernel, which often needs only its decomposition registered." if composite else "",
-        _leads(gap.later, gap.operators, gap.polyfills),
+        _what_helps(gap.later, gap.operators, gap.polyfills),
         "" if all(missing.kernel for missing in gap.missing) else gap.cells[0].detail,
     ]
     return [
@@ -85,7 +85,7 @@ def _issue_row(gap: IssueGap) -> list[str]:
     inputs = f", with {first_few(issue.triggers, 2)}" if issue.triggers else ""
     detail = [
         f"In {_names(issue.operators)} under {_names(without_implied(issue.transforms))}{inputs}.",
-        _leads(gap.later, issue.operators, gap.polyfills),
+        _what_helps(gap.later, issue.operators, gap.polyfills),
         describe_call(issue.call, issue.message),
     ]
     more = f" +{len(issue.operators) - 1}" if issue.operators[1:] else ""
@@ -97,8 +97,8 @@ def _names(names: Sequence[str]) -> str:
     return first_few(names, _NAMES_IN_A_CELL)
 
 
-def _leads(later: Sequence[Later], operators: Sequence[str], polyfills: Sequence[str]) -> str:
-    """What spares the work, or starts it."""
+def _what_helps(later: Sequence[Later], operators: Sequence[str], polyfills: Sequence[str]) -> str:
+    """The release that has fixed it already, and the polyfill rules that a fix could start from."""
     rules = [f"{name} ({RULES[name].source})" if name in RULES else name for name in polyfills]
     start = f"Start from the polyfill rule {', '.join(rules)}." if rules else ""
     return " ".join(filter(None, [_describe_later(later, operators), start]))
@@ -116,7 +116,7 @@ def _describe_later(later: Sequence[Later], operators: Sequence[str]) -> str:
 
 
 def _fine_percent(share: float) -> str:
-    """Most gaps are far below 0.1%, where one decimal would make them all look alike."""
+    """A share with three decimals, since most gaps are far below 0.1%."""
     if 0 < share < 1e-5:
         return "<0.001%"
     return f"{min(share, 0.99999):.3%}" if 0 < share < 1 else f"{share:.0%}"

@@ -1,4 +1,4 @@
-"""The matrix as one web page that needs nothing else."""
+"""The matrix as one web page that needs nothing else. The layout of its data is private to templates/page/."""
 
 import base64
 import zlib
@@ -35,7 +35,7 @@ class PageData(msgspec.Struct, frozen=True):
 
 
 def render_html(matrix: Matrix, template: Path | None = None, page: PageData | None = None) -> str:
-    """docs/web-page.md lists the variables that a user's own `template` gets."""
+    """The whole page. docs/web-page.md lists the variables that a user's own `template` gets."""
     page = page or page_data(matrix, matrix)
     context = {
         "matrix": matrix,
@@ -62,7 +62,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 class _Numbers(dict[T, int]):
-    """Numbers each distinct value as it is first looked up. Most cells are alike."""
+    """Gives each distinct value a number when it is first looked up, so that the page stores it only once."""
 
     def __missing__(self, value: T) -> int:
         number = self[value] = len(self)
@@ -70,7 +70,7 @@ class _Numbers(dict[T, int]):
 
 
 def page_data(matrix: Matrix, whole: Matrix, names: Names | None = None) -> PageData:
-    """The totals are those of `matrix`. The search reaches all of `whole`, whose first columns are the same."""
+    """The JSON for the page's scripts. Totals come from `matrix`, and the search reaches all of `whole`."""
     text = msgspec.json.encode(_document(matrix, whole, names)).decode()
     return PageData(whole.transforms, text.replace("<", "\\u003c"))
 
@@ -127,7 +127,7 @@ def _look(cell: Cell) -> tuple[object, ...]:
 
 
 def _yes_fractions(row: Row) -> list[float]:
-    """Of its calls, under each selected transform."""
+    """The fraction of an operator's calls that pass, under each selected transform."""
     fractions = (sum(group.fraction for group in row.calls(name) if group.cell.verdict.support) for name in row.cells)
     return [round(fraction, 6) if fraction % 1 else int(fraction) for fraction in fractions]
 
@@ -145,7 +145,7 @@ def _kernels(row: Row) -> dict[str, list[int]]:
 
 
 def _search_tables(whole: Matrix, names: Names | None) -> dict[str, object]:
-    """What `explain` knows of spellings, less those that a row's own name gives away."""
+    """The spellings that `explain` accepts, but for those that the search finds in a row's own name."""
     spellings: dict[str, str] = {}
     families: list[tuple[str, list[str | None]]] = []
     if names:
@@ -189,7 +189,7 @@ class _Evidence:
         cell = row.cells[transform]
         run, exemption = cell.measurement, cell.exemption
         advice = advise_on_cell(cell, row.name, transform)
-        if run and run.failure and not advice:  # an exemption says Yes, and the call fails all the same
+        if run and run.failure and not advice:  # An exemption says Yes, but the call fails all the same.
             advice = advise_on(run.failure, row.name, transform)
         decided = cell.measured is not None and cell.measured.source is Source.MEASURED
         fields = {

@@ -128,7 +128,7 @@ def _text_table(columns: list[Column], rows: list[list[str]], terminal: Terminal
 
 
 def page_markdown(page: Page, limit: int = 0, level: int = 1) -> str:
-    """`level` is that of the title's heading."""
+    """The page as Markdown, with its title as a heading of this level."""
     return blocks_markdown([Section(page.title, page.blocks)], limit, level)
 
 
@@ -143,7 +143,8 @@ def _inline(text: Text | int, *, in_table: bool = False) -> str:
         marked = (code_span if isinstance(part, Code) else markdown_text)(words, in_table=in_table)
         if marked and isinstance(part, Styled) and part.style == "bold":
             marked = f"**{marked}**"
-        written += " " * words[:1].isspace() + marked + " " * bool(marked and words[-1].isspace())
+        # Escaping strips the spaces at both ends, which have to stay between the parts.
+        written += (" " if words[:1].isspace() else "") + marked + (" " if marked and words[-1].isspace() else "")
     return written.strip()
 
 
@@ -191,7 +192,7 @@ def page_html(page: Page, limit: int = 0, level: int = 3) -> str:
 
 
 def lay_out(page: Page, output_format: str | None, terminal: Terminal, limit: int = 0, level: int = 1) -> str:
-    """`markdown`, a whole `html` document, or else text."""
+    """The page as `markdown`, as a whole `html` document, or else as text."""
     if output_format == "html":
         title = html.escape(one_line(plain(page.title)))
         return f"{_HTML_HEAD}<title>{title}</title>\n{page_html(page, limit, level=1)}"

@@ -10,12 +10,14 @@ Every string is plain text, which the layout escapes.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
 
 Style = Literal["", "bold", "dim", "red", "green", "yellow"]
 
 
-class Code(NamedTuple):
+class Code(Struct, frozen=True):
     """A name, a path or an expression within a line."""
 
     text: str
@@ -23,7 +25,7 @@ class Code(NamedTuple):
     """Whether a terminal shows it in backticks, as code in the middle of a sentence needs."""
 
 
-class Styled(NamedTuple):
+class Styled(Struct, frozen=True):
     """Words that a terminal colours. The other layouts keep only bold."""
 
     text: str
@@ -34,38 +36,38 @@ Text: TypeAlias = str | Code | Styled | Sequence[str | Code | Styled]
 """One line. The parts of a sequence are joined with nothing between them."""
 
 
-class Paragraph(NamedTuple):
+class Paragraph(Struct, frozen=True):
     text: Text
     indent: int = 0
-    """In a terminal."""
+    """How many spaces a terminal puts before it."""
 
 
-class Item(NamedTuple):
+class Item(Struct, frozen=True):
     """A bullet with bullets under it."""
 
     text: Text
     children: Sequence["Text | Item"] = ()
 
 
-class Bullets(NamedTuple):
+class Bullets(Struct, frozen=True):
     items: Sequence[Text | Item]
     cut: bool = False
     """Whether the limit on a table's rows applies."""
 
 
-class Facts(NamedTuple):
+class Facts(Struct, frozen=True):
     """Labelled values. A pair whose value is empty is left out."""
 
     pairs: Sequence[tuple[str, Text]]
 
 
-class Column(NamedTuple):
+class Column(Struct, frozen=True):
     name: str
     kind: Literal["text", "code", "number", "detail"] = "text"
     """A `detail` column comes last, and is too long to align: a terminal puts it under its row."""
 
 
-class Table(NamedTuple):
+class Table(Struct, frozen=True):
     columns: Sequence[Column | str]
     rows: Sequence[Sequence[Text | int]]
     note: str = ""
@@ -76,14 +78,14 @@ class Table(NamedTuple):
     """The column from which a terminal that is too narrow starts a second table."""
 
 
-class Listing(NamedTuple):
+class Listing(Struct, frozen=True):
     """Source code. It is never wrapped or indented, so that it can be pasted."""
 
     code: str
     language: str = "python"
 
 
-class Section(NamedTuple):
+class Section(Struct, frozen=True):
     """Blocks that belong together, with or without a title. One whose blocks are all empty is left out."""
 
     title: Text
@@ -95,7 +97,7 @@ class Section(NamedTuple):
 Block: TypeAlias = Paragraph | Bullets | Facts | Table | Listing | Section
 
 
-class Page(NamedTuple):
+class Page(Struct, frozen=True):
     title: Text
     """The first heading in Markdown and HTML. A terminal does not show it."""
     blocks: Sequence[Block | None]
@@ -113,7 +115,7 @@ def parts(text: Text | int) -> tuple[str | Code | Styled, ...]:
 
 
 def plain(text: Text | int) -> str:
-    """As a terminal shows it."""
+    """The text as a terminal shows it, without colour."""
     return "".join(
         part if isinstance(part, str) else f"`{part.text}`" if isinstance(part, Code) and part.quoted else part.text
         for part in parts(text)
@@ -141,5 +143,5 @@ def _has_content(block: Block) -> bool:
 
 
 def with_code(sentences: str) -> Text:
-    """The advice table marks code with backticks."""
+    """Turn the parts of a text that stand in backticks, as they do in the advice table, into code."""
     return tuple(Code(part, quoted=True) if index % 2 else part for index, part in enumerate(sentences.split("`")))

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.analysis.document import CellDocument, cell_document
@@ -41,7 +41,7 @@ _NOTE_MEANINGS = {
 }
 
 
-class ReasonView(NamedTuple):
+class ReasonView(Struct, frozen=True):
     transforms: str
     verdict: str
     detail: str
@@ -53,7 +53,7 @@ class ReasonView(NamedTuple):
     support: Support
 
 
-class OperatorView(NamedTuple):
+class OperatorView(Struct, frozen=True):
     """A row as templates see it."""
 
     name: str
@@ -147,7 +147,7 @@ def _view(row: Row, share: float) -> OperatorView:
     for transform, cell in row.cells.items():
         if reason := _reason(cell):
             groups.setdefault(reason, []).append(transform)
-    reasons = [reason._replace(transforms=name_transforms(group, cells)) for reason, group in groups.items()]
+    reasons = [replace(reason, transforms=name_transforms(group, cells)) for reason, group in groups.items()]
     return OperatorView(row.name, row.usage, share, row.has_opinfo, cells, labels, reasons)
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec import Struct
 
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.faults import Fault, known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row, Tally, describe_basis
-from opmatrix.model.rule import Cell
+from opmatrix.model.rule import Cell, measured_verdict
+from opmatrix.model.snapshot import Snapshot
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Support, describe_verdict
@@ -30,11 +33,12 @@ from opmatrix.views.wording import (
 if TYPE_CHECKING:
     from opmatrix.analysis.document import ForwardAd
 
+_OUTCOMES = (Support.YES, *FAILURES_WORST_FIRST, Support.UNKNOWN)
 _NAMES_IN_A_NOTE = 5
 _OPERATORS_OF_A_FAULT = 3
 
 
-class Shortfall(NamedTuple):
+class Shortfall(Struct, frozen=True):
     """An operator that is No or Unknown somewhere. Where calls weigh by their forms, only those that fail count."""
 
     name: str
@@ -65,7 +69,7 @@ def _shortfall(row: Row, share: float) -> Shortfall:
 
 
 def remarks(matrix: Matrix) -> list[str]:
-    """What the totals leave unsaid."""
+    """The sentences under the totals, on what the counts do not show."""
     return [*_remarks_on_operators(matrix), *_remarks_on_cells(matrix), *advice_on_unknowns(matrix)]
 
 
@@ -73,10 +77,12 @@ def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
     def rows_where(holds: Callable[[Cell], object]) -> list[str]:
         return [row.name for row in matrix.rows if any(map(holds, row.cells.values()))]
 
-    spared = []
+    unaffected = []
     if matrix.by_call:
         failing = {shortfall.name for shortfall in shortfalls(matrix)}
-        spared = [name for name in rows_where(lambda cell: cell.verdict.support is Support.NO) if name not in failing]
+        unaffected = [
+            name for name in rows_where(lambda cell: cell.verdict.support is Support.NO) if name not in failing
+        ]
     weightless = [row.name for row in matrix.rows if not row.weight] if matrix.weighted else []
     with_issues = {name for fault in known_issues(matrix) for name in fault.operators}
     found = {
@@ -86,7 +92,7 @@ def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
         "Known issues at edge inputs, which opmatrix explain shows": [
             row.name for row in matrix.rows if row.name in with_issues
         ],
-        "No only for arguments that none of these calls has": spared,
+        "No only for arguments that none of these calls has": unaffected,
         "No here, and Yes with opmatrix.polyfill()": rows_where(lambda cell: cell.polyfills),
         "Yes by an override, although the run fails": rows_where(lambda cell: cell.overrides_failure),
         "Yes under a condition, which opmatrix explain states": rows_where(
@@ -122,7 +128,7 @@ def forward_ad_rows(figures: ForwardAd | None) -> list[tuple[str, int]]:
 
 
 def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Table:
-    """A column in brackets is part of the one before it. Columns that seldom matter are left out when all are 0."""
+    """The counts and shares of each transform. A column in brackets is part of the one before it."""
     tallies = summary.values()
     counts: dict[str, Sequence[str | int]] = {
         "Yes": [tally.yes for tally in tallies],
@@ -158,7 +164,7 @@ def counts_table(summary: Mapping[str, Tally], terminal: Terminal) -> str:
 
 
 def heading(matrix: Matrix) -> Section:
-    """What a matrix rests on."""
+    """The lines that name the torch, the evidence and the selection."""
     return lines(describe_basis(matrix.basis), describe_selection(matrix), describe_weighing(matrix))
 
 
@@ -171,7 +177,7 @@ def _wrong_row(fault: Fault) -> list[Text]:
 
 
 def _findings(matrix: Matrix, forward_ad: ForwardAd | None) -> list[Block]:
-    rows = [[name, describe_usage(share), verdicts] for name, share, verdicts in shortfalls(matrix)]
+    rows = [[found.name, describe_usage(found.share), found.verdicts] for found in shortfalls(matrix)]
     title = "Calls" if matrix.by_call else "Operators"
     return [
         Table(["Forward AD", Column("Operators", "number")], forward_ad_rows(forward_ad), whole=True),
@@ -233,3 +239,24 @@ def summary_context(matrix: Matrix, limit: int = 0, forward_ad: ForwardAd | None
         "weighing": describe_weighing(matrix),
         "findings": _findings(matrix, forward_ad),
     }
+
+
+def probe_page(snapshot: Snapshot, transforms: Sequence[str]) -> Page:
+    """What a probe has found, counted by cause."""
+    rows: list[list[Text | int]] = []
+    wrong: set[str] = set()
+    for transform in transforms:
+        column = transform_named(transform).column
+        verdicts = {row: measured_verdict(cells[column]) for row, cells in snapshot.measurements.items()}
+        counts = Counter[object](
+            found.cause if found.support is Support.NO else found.support for found in verdicts.values()
+        )
+        rows.append([transform, *(counts[outcome] for outcome in _OUTCOMES)])
+        wrong |= {row for row, verdict in verdicts.items() if verdict.cause is Cause.WRONG_RESULT}
+    title = (
+        f"Probed {plural(len(snapshot.measurements), 'operator')} on torch {snapshot.catalog.build.version}, "
+        f"{snapshot.settings.device}, {snapshot.settings.dtype}. No exemptions are applied here."
+    )
+    table = Table(["transform", *(Column(str(outcome), "number") for outcome in _OUTCOMES)], rows)
+    note = f"Wrong results: {', '.join(sorted(wrong))}. See `opmatrix explain NAME --repro`." if wrong else ""
+    return Page("Probe", [lines(title), table, lines(note)])

@@ -35,7 +35,7 @@ def render(name: str, context: Mapping[str, object], *, override: Path | None = 
     except Exception as error:  # a user's template can raise anything
         if override is None:
             raise
-        raise OpmatrixError(_explain(error, override, loaded, context)) from None
+        raise OpmatrixError(_describe_error(error, override, loaded, context)) from None
 
 
 def _environment(override: Path | None, loaded: set[str], html: bool) -> "jinja2.Environment":
@@ -71,14 +71,14 @@ def _environment(override: Path | None, loaded: set[str], html: bool) -> "jinja2
 
 
 def _find(name: str, override: Path | None) -> Path | None:
-    """A user's template that is named like the shipped one can still extend it."""
+    """A template beside the user's own, or else the shipped one. A template never finds itself."""
     if override and (beside := override.parent / name).is_file() and not beside.samefile(override):
         return beside
     shipped = bundled("templates") / name
     return shipped if shipped.is_file() else None
 
 
-def _explain(error: Exception, override: Path, loaded: set[str], context: Mapping[str, object]) -> str:
+def _describe_error(error: Exception, override: Path, loaded: set[str], context: Mapping[str, object]) -> str:
     import jinja2
 
     if isinstance(error, RecursionError):

@@ -88,11 +88,12 @@ def describe_weighing(matrix: Matrix) -> str:
 
 
 def describe_usage(share: float) -> str:
-    """An operator that the ranking lacks has no share, which is not the same as being unused."""
+    """An operator's share, or a dash if the ranking lacks it, which does not mean that it is unused."""
     return describe_share(share) if share else "-"
 
 
 def name_transforms(transforms: Sequence[str], columns: Collection[str]) -> str:
+    """A list of transforms, or a short phrase where they are all the columns or all those with vmap."""
     if len(transforms) == len(columns) > 2:
         return f"all {len(columns)} transforms"
     if len(transforms) > 3 and list(transforms) == [name for name in columns if "vmap" in name]:
@@ -101,14 +102,14 @@ def name_transforms(transforms: Sequence[str], columns: Collection[str]) -> str:
 
 
 def without_implied(transforms: Sequence[str]) -> list[str]:
-    """A `fast_` column fails wherever its plain one does."""
+    """Leave out each `fast_` column whose plain one is listed, since it fails wherever that does."""
     parsed = list(map(transform_named, transforms))
     plain = {transform.column for transform in parsed if not transform.forbids_fallback}
     return [transform.name for transform in parsed if not (transform.forbids_fallback and transform.runner in plain)]
 
 
 def code_list(names: Sequence[str], most: int = 0) -> tuple[str | Code, ...]:
-    """As `first_few`, with each name marked as code. 0 lists all."""
+    """The first `most` names as code, and a count of the rest. 0 lists all."""
     shown = names[: most or None]
     parts = tuple(part for name in shown for part in (", ", Code(name)))[1:]
     return (*parts, f" and {len(names) - len(shown):,} more") if len(shown) < len(names) else parts

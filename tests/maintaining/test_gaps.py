@@ -247,3 +247,20 @@ def test_what_a_later_release_fixed_or_removed_is_marked(as_json, tmp_path, monk
         "edge": "fixed 2.11.0",
     }
     assert not any(gap["later"] for gap in as_json("gaps", "--snapshot", "2.11.0")["gaps"])
+
+
+def test_a_fault_is_fixed_although_another_one_still_fails_some_of_its_calls(as_json, tmp_path, monkeypatch):
+    (shipped := tmp_path / "shipped").mkdir()
+    monkeypatch.setattr("opmatrix.model.snapshot.SHIPPED", shipped)
+    lu, other, new_name = (failed("wrong_result", root=root) for root in ("lu", "other", "lu_factor"))
+    before = {
+        "fixed": {"jvp": lu, "vjp": lu},
+        "renamed": {"jvp": lu, "vjp": lu},
+        "hidden": {"vjp": lu},
+        "b": {"vjp": other},
+    }
+    after = {"fixed": {"vjp": other}, "renamed": {"vjp": new_name}, "hidden": {"vjp": other}, "b": {"vjp": other}}
+    write_snapshot(shipped / "2.9.0.json.gz", before, version="2.9.0")
+    write_snapshot(shipped / "2.10.0.json.gz", after, version="2.10.0")
+    gaps = as_json("gaps", "--snapshot", "2.9.0")["gaps"]
+    assert [later["operator"] for gap in gaps for later in gap["later"]] == ["fixed"]

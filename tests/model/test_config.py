@@ -41,11 +41,9 @@ def test_flags_beat_variables_which_beat_the_file(project, monkeypatch):
     assert rows(project(BASE + "top = 2", "--top", "3")) == ["cat", "abs", "neg"]
 
 
-@pytest.mark.parametrize(
-    ("sources", "top"), [("my counts.csv", "neg"), (f"my counts.csv{os.pathsep}b.csv", "abs"), ("a.csv b.csv", "abs")]
-)
+@pytest.mark.parametrize(("sources", "top"), [("my counts.csv", "neg"), (f"my counts.csv{os.pathsep}b.csv", "abs")])
 def test_a_variable_names_files_with_spaces(project, monkeypatch, sources, top):
-    for name, line in (("my counts.csv", "neg,5"), ("a.csv", "neg,5"), ("b.csv", "abs,9")):
+    for name, line in (("my counts.csv", "neg,5"), ("b.csv", "abs,9")):
         Path(name).write_text(f"name,count\n{line}\n", encoding="utf-8")
     monkeypatch.setenv("OPMATRIX_USAGE", sources)
     assert rows(project(BASE + "top = 1")) == [top]

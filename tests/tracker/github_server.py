@@ -128,7 +128,7 @@ class GitHub:
         if request.method == "GET" and route[4]:
             return self._list_comments(number, int(request.query.get("page", ["1"])[0]))
         if request.method == "GET":
-            return 200, self.issues[number] if number else list(reversed(self.issues.values())), {}
+            return (200, self.issues[number], {}) if number else self._list_issues(request.query)
         if len(request.json["body"]) > 65536:
             detail = {"resource": "Issue", "field": "body", "code": "custom", "message": "body is too long"}
             return 422, {**_error("Validation Failed"), "errors": [detail]}, {}
@@ -144,6 +144,13 @@ class GitHub:
         found = [self._comment(number, body) for issue, body in self.comments if issue == number]
         link = f'<{self.url}/repositories/7/issues/{number}/comments?page={page + 1}>; rel="next"'
         return 200, found[2 * page - 2 : 2 * page], {"Link": link} if len(found) > 2 * page else {}
+
+    def _list_issues(self, query):
+        """Newest first, pull requests included."""
+        size, page = int(query.get("per_page", ["30"])[0]), int(query.get("page", ["1"])[0])
+        found = list(reversed(self.issues.values()))
+        link = f'<{self.url}/repositories/7/issues?state=open&per_page={size}&page={page + 1}>; rel="next"'
+        return 200, found[size * (page - 1) : size * page], {"Link": link} if len(found) > size * page else {}
 
     def _store(self, fields, number, is_comment):
         if is_comment:

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.tracker.issues import choose_server, find_token, parse_address
+from opmatrix.tracker.issues import Address, choose_server, find_token, parse_address
 
 ALL_TOKENS = {name: name for name in ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")}
 
@@ -22,7 +22,7 @@ ALL_TOKENS = {name: name for name in ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE
     ],
 )
 def test_addresses(text, expected):
-    assert parse_address(text) == expected
+    assert parse_address(text) == Address(*expected)
 
 
 @pytest.mark.parametrize(

@@ -274,6 +274,16 @@ def test_create(issue, github):
     assert len(github.issues) == 2
 
 
+@pytest.mark.parametrize(("newer", "found"), [(99, True), (100, False)])
+def test_pull_requests_do_not_use_up_the_search_for_an_open_issue(issue, github, newer, found):
+    issue("o/r", "--create", "--write")
+    for _ in range(newer):
+        github.add_issue("Another matter.")
+        github.add_issue("A fix.", pull_request=dict.fromkeys(["url", "html_url", "diff_url", "patch_url"]))
+    assert ("o/r#1 is open already" in issue("o/r", "--create", "--write").stderr) == found
+    assert len(github.issues) == 1 + 2 * newer + (not found)
+
+
 def test_a_renamed_repository(issue, github):
     github.renamed = True
     assert issue("o/r", "--create", "--write").exit_code == 0

@@ -8,6 +8,7 @@ from opmatrix.model.records import Measurement
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.tracker.changes import comment_text
 from opmatrix.tracker.merge import Merger
+from opmatrix.tracker.state import Key
 from tests.builders import failed
 from tests.tracker.support import NO, SLOW, UNKNOWN, YES, checklists, edit, item, matrix, merge, rendered, tick
 
@@ -206,6 +207,7 @@ def test_another_device_in_the_same_block_warns():
         ("2.16.0", "2.9.1+cpu", True),
         ("2.9.0", "2.16.0", False),
         ("2.9.0+cu128", "2.9.0+cpu", False),
+        ("2.9.0.dev20250801", "2.9.0", False),
         ("?", "2.9", False),
     ],
 )
@@ -259,7 +261,9 @@ def test_a_folded_row_can_be_claimed_and_its_changes_are_reported():
     changed = matrix({**MANY, "operator599": (YES, *APART[1:])}, THREE)
     merged = Merger(changed).merge(body, "body")
     assert re.search(r"- \[ \] `operator590` . raises: .*--> @me\n  - soon\n", merged.body)
-    assert {title: list(keys) for title, keys in merged.changes.cells.items()} == {"Fixed": [("vmap", "operator599")]}
+    assert {title: list(keys) for title, keys in merged.changes.cells.items()} == {
+        "Fixed": [Key("vmap", "operator599")]
+    }
 
 
 def test_a_tick_that_the_evidence_confirms_no_longer_holds_a_row_open():

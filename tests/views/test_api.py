@@ -1,10 +1,14 @@
+import doctest
 import json
+import sys
 from pathlib import Path
 
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix import Operator, OperatorSet, OpmatrixError, Support, explain
+from opmatrix import Operator, OperatorSet, OpmatrixError, Support, Verdict, explain
+from opmatrix.project.settings import SELECTORS, Options, Settings
+from opmatrix.views.explanation import Explained
 from tests.builders import failed, issue, passed, write_snapshot
 
 TEST_FILE = """\
@@ -40,6 +44,19 @@ def matrices(monkeypatch):
 
 def test_no_set_up_is_needed():
     assert Operator("cat").supports("vmap") is Support.YES
+
+
+@pytest.mark.parametrize("public", [Operator, OperatorSet, explain, Explained, Verdict])
+def test_the_examples_in_the_docstrings_hold(public):
+    names = {"Operator": Operator, "OperatorSet": OperatorSet, "Support": Support, "explain": explain}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for example in doctest.DocTestFinder().find(public, module=sys.modules[public.__module__], globs=names):
+        runner.run(example)
+    assert (runner.failures, runner.tries > 0) == (0, True)
+
+
+def test_every_option_is_a_typed_keyword():
+    assert Options.__annotations__.keys() == set(Settings.__struct_fields__) - {*SELECTORS, "transforms"}
 
 
 def test_operator(small):

@@ -1,0 +1,145 @@
+"""Which failures are one fault, in which order faults come, and that every command agrees on both."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from opmatrix import OperatorSet
+from opmatrix.model.causes import Cause
+from opmatrix.model.faults import builds_on, failures_behind, group_faults, occurrences_in
+from opmatrix.model.records import Declaration, Measurement, SkipLists
+from opmatrix.views.wording import CAUSE_WORDS
+from tests.builders import at_edges, failed, issue, passed, write_snapshot
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def matrix(cells, evidence="both", **options):
+    """The operators are used less and less, in the order given."""
+    usage = {name: len(cells) - position for position, name in enumerate(cells)}
+    path = write_snapshot(Path("s.json"), cells, usage=usage, **options)
+    return OperatorSet.from_names(cells, snapshot=path, evidence=evidence).matrix()
+
+
+def faults(cells, **options):
+    return group_faults(occurrences_in(matrix(cells, **options)))
+
+
+def test_a_fault_is_a_cause_and_a_root_whatever_the_message():
+    found = faults(
+        {
+            "a": {"jvp": failed(message="one", root="lu"), "vjp": failed("wrong_result", root="lu")},
+            "b": {"vmapjvp": failed(message="two", root="lu"), "vmap": failed(message="one", root="other")},
+        }
+    )
+    assert [(fault.root, fault.operators, fault.transforms) for fault in found] == [
+        (("wrong_result", "lu"), ("a",), ("vjp",)),
+        (("raises", "lu"), ("a", "b"), ("jvp", "vmapjvp")),
+        (("raises", "other"), ("b",), ("vmap",)),
+    ]
+
+
+def test_the_worst_comes_first_and_then_the_most_used():
+    cells = {
+        "slow": failed("fallback"),
+        "error": failed(),
+        "rare_error": failed(),
+        "kernel": failed("missing_kernel"),
+        "crash": failed("crash"),
+        "dtype": failed("wrong_result", wrong_dtype=True),
+        "value": failed("wrong_result"),
+    }
+    found = faults({name: {"vmap": cell} for name, cell in cells.items()})
+    expected = ["value", "dtype", "crash", "kernel", "error", "rare_error", "slow"]
+    assert [fault.operators[0] for fault in found] == expected
+
+
+def test_the_example_is_an_ordinary_call_under_the_simplest_transform():
+    wrong = failed("wrong_result", root="lu")
+    [fault] = faults({"a": {"jvp": at_edges(issue(root="lu"))}, "b": {"fast_vmapjvp": wrong, "vmapjvp": wrong}})
+    assert (fault.example.operator, fault.example.transform, fault.triggers) == ("b", "vmapjvp", ())
+
+
+@pytest.mark.parametrize(
+    ("with_rule", "expected"),
+    [
+        (passed(edges=True, rules=("det",)), ("det",)),
+        (passed(rules=("det",)), ()),
+        (passed(edges=True, rules=("det",), issues=(issue("raises"),)), ()),
+        (Measurement(inconclusive=1, edges=True, rules=("det",)), ()),
+    ],
+)
+def test_a_polyfill_helps_only_where_it_was_measured_to(with_rule, expected):
+    [fault] = faults({"det": {"jvp": at_edges(issue())}}, polyfilled={"det": {"jvp": with_rule}})
+    assert fault.polyfills == expected
+
+
+def test_a_no_waits_for_every_kernel_that_its_cell_lists():
+    def lacking(*kernels):
+        return failed(kernels=kernels, reason=Cause.NO_FORWARD_AD, kernel="aten::a")
+
+    cells = {"vmapjvp": lacking("aten::a", "aten::b"), "fast_vmapjvp": lacking("aten::a", "aten::b", "aten::slow")}
+    [row] = matrix({"x": cells}).rows
+    assert list(failures_behind(row, "fast_vmapjvp", row.cells["fast_vmapjvp"])) == [
+        ("raises", "no_forward_ad of aten::a"),
+        ("raises", "no_forward_ad of aten::b"),
+        ("fallback", "fallback of aten::slow"),
+    ]
+
+
+def test_a_declared_no_takes_the_faults_of_what_it_builds_on():
+    comments = {"test_vjp": "", "test_vmap_exhaustive": "Batching rule not implemented for aten::x", "test_jvp": ""}
+    tests = [*comments, "test_vmapvjp"]
+    entries = tuple(Declaration("xfail", "x", test=test, reason=comments.get(test, "")) for test in tests)
+    [row] = matrix({"x": {}}, "declared", skip_lists=SkipLists(("t.py",), (), entries)).rows
+    roots = {name: [root for _, root in failures_behind(row, name, cell)] for name, cell in row.cells.items()}
+    assert {name: found for name, found in roots.items() if found} == {
+        "vjp": ["x under vjp"],
+        "vmap": ["no_batching_rule of aten::x"],
+        "vmapvjp": ["x under vjp", "no_batching_rule of aten::x"],
+        "jvp": ["x under jvp"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("transform", "simpler", "expected"),
+    [
+        ("vmap(grad)", "vjp", True),
+        ("fast_vmapjvp", "vmap", True),
+        ("vmapjvp", "fast_vmap", False),
+        ("vjpvmap", "vmapvjp", False),
+    ],
+)
+def test_what_a_transform_builds_on(transform, simpler, expected):
+    assert builds_on(transform, simpler) is expected
+
+
+def test_every_cause_has_its_words():
+    assert set(CAUSE_WORDS) == set(Cause)
+
+
+def test_the_commands_split_an_operator_into_the_same_faults(cli):
+    """The messages suggest the opposite grouping, so a command that went by them would show."""
+    cells = {
+        "vjp": failed(message="alike", repro="one", root="reverse"),
+        "jvp": failed(message="alike", repro="one", root="forward"),
+        "vmapvjp": failed(message="two", repro="two", root="reverse"),
+        "vmapjvp": failed(message="two", repro="two", root="forward"),
+    }
+    write_snapshot(Path("a.json"), {"x": {}})
+    write_snapshot(Path("b.json"), {"x": cells})
+    expected = {("vjp", "vmapvjp"), ("jvp", "vmapjvp")}
+
+    def document(*command):
+        return json.loads(cli(*command, "--snapshot", "b.json", "--format", "json").stdout)
+
+    assert {tuple(gap["transforms"]) for gap in document("gaps")["gaps"]} == expected
+    assert {tuple(found["transforms"]) for found in document("explain", "x")["operator"]["failures"]} == expected
+    assert set(re.findall(r"- x under (\w+), (\w+):", cli("diff", "a.json", "b.json").stdout)) == expected
+    body = cli("issue", "--body-file", "new.md", "--create", "--snapshot", "b.json").stdout
+    assert {(item, other) for other, item in re.findall(r"also blocks `(\w+)` <!--(\w+)", body)} == expected
