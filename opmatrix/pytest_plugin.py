@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.tracer.levels import LEVEL_HELP, LEVELS, SHAPES_HELP
+from opmatrix.tracer import LEVEL_HELP, LEVELS, SHAPES_HELP
 
 if TYPE_CHECKING:
     from opmatrix.tracer.tracing import OpenTrace

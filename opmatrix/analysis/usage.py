@@ -6,9 +6,8 @@ from msgspec import Struct, structs
 
 from opmatrix.model.forms import parse_form
 from opmatrix.model.names import Names
-from opmatrix.tracer.database import Callee, Calls, FormCalls, Usage
+from opmatrix.tracer.database import Callee, Calls, FormCalls, Profile, Usage
 from opmatrix.tracer.metadata import is_metadata
-from opmatrix.tracer.profiles import Profile
 
 SCHEMA = 1
 
@@ -133,7 +132,15 @@ def _as_api(used: Used, names: Names) -> UsedApi:
 
 
 def _shape(callee: Callee, argument: str, profile: Profile) -> Shape:
-    return Shape(*callee, argument, **structs.asdict(profile), rank=profile.rank, text=profile.describe())
+    return Shape(
+        callee.level,
+        callee.func,
+        callee.phase,
+        argument,
+        **structs.asdict(profile),
+        rank=profile.rank,
+        text=profile.describe(),
+    )
 
 
 def _shape_order(callee: Callee, argument: str) -> tuple[str, str, bool, str]:

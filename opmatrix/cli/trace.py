@@ -8,7 +8,7 @@ import click
 from opmatrix.cli.options import CACHE, PATH, examples, with_settings
 from opmatrix.cli.output import emit, emit_page, format_option, output_option
 from opmatrix.project.settings import Settings
-from opmatrix.tracer.levels import FORMS_HELP, LEVEL_HELP, LEVELS, SHAPES_HELP
+from opmatrix.tracer import FORMS_HELP, LEVEL_HELP, LEVELS, SHAPES_HELP
 
 
 class ProgramCommand(click.Command):

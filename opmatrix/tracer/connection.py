@@ -62,7 +62,7 @@ class DatabaseLocked(OpmatrixError):
 
 def is_database(path: Path) -> bool:
     try:
-        if not path.is_file():  # looking into a pipe would use it up
+        if not path.is_file():  # reading the start of a pipe would consume it
             return False
         with path.open("rb") as file:
             return file.read(len(SQLITE_MARK)) == SQLITE_MARK
@@ -76,7 +76,7 @@ def format_version(connection: sqlite3.Connection) -> int:
 
 @contextmanager
 def writing(path: Path, seconds: float) -> Iterator[sqlite3.Connection]:
-    """One transaction, which also brings an older database up to date. It waits that long for a lock."""
+    """One transaction, which also brings an older database up to date. It waits up to `seconds` for a lock."""
     try:
         with _connect(path, seconds) as connection:
             connection.execute("BEGIN IMMEDIATE")
@@ -99,7 +99,7 @@ def writing(path: Path, seconds: float) -> Iterator[sqlite3.Connection]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """An older database is read as it is."""
+    """One read transaction. An older database is read as it is, without an upgrade."""
     if not is_database(path):
         problem = "not a usage database" if path.exists() else "no such file"
         raise OpmatrixError(f"{path}: {problem}. {_REMEDY}")
@@ -113,7 +113,7 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _connect(path: Path, seconds: float) -> "closing[sqlite3.Connection]":
-    """Closing rolls back a transaction that has not ended.
+    """Open the database. Closing it rolls back a transaction that has not ended.
 
     The path is no URI, since SQLite refuses `file://server/share`. The journal stays a rollback journal: a write-ahead
     log needs shared memory, which network file systems and read-only folders lack.

@@ -1,4 +1,8 @@
-"""The usage database: a SQLite file that any number of processes append to."""
+"""The records of a usage database, and the queries that append and read them.
+
+The database is a SQLite file that any number of processes add to. Each save is one transaction that adds to the stored
+counts, so the order of saves does not matter, and a save that fails changes nothing.
+"""
 
 import json
 import sqlite3
@@ -7,36 +11,92 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 from opmatrix.system.files import readable, real_path
 from opmatrix.tracer.connection import DatabaseLocked, format_version, reading, writing
 from opmatrix.tracer.connection import is_database as is_database
-from opmatrix.tracer.profiles import Profile, merge_into
 
 _SECONDS_TO_WAIT_AT_THE_START = 0.5
 _FIRST_VERSION_WITH_FORMS = 2
 
+T = TypeVar("T")
 Level = Literal["api", "aten"]
 Phase = Literal["forward", "backward"]
 
 _PROFILE_COLUMNS = "seen_tensor, seen_none, dtype, device, sizes, requires_grad"
 
 
-class Callee(NamedTuple):
-    """A function in one of the two passes."""
+class Profile(Struct, frozen=True, gc=False):
+    """What was seen in one argument of one function, merged over its calls as the JIT's profiler does.
+
+    A field is None if two calls disagreed on it, and no later call makes it known again.
+    """
+
+    seen_tensor: bool = False
+    seen_none: bool = False
+    dtype: str | None = None
+    device: str | None = None
+    sizes: tuple[int | None, ...] | None = None
+    requires_grad: bool | None = None
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.sizes is None else len(self.sizes)
+
+    def merge(self, other: "Profile") -> "Profile":
+        if self == other:
+            return self
+        seen_none = self.seen_none or other.seen_none
+        if not (self.seen_tensor and other.seen_tensor):
+            return structs.replace(self if self.seen_tensor else other, seen_none=seen_none)
+        sizes = None
+        if self.sizes is not None and other.sizes is not None and self.rank == other.rank:
+            sizes = tuple(map(_if_equal, self.sizes, other.sizes))
+        return Profile(
+            True,
+            seen_none,
+            _if_equal(self.dtype, other.dtype),
+            _if_equal(self.device, other.device),
+            sizes,
+            _if_equal(self.requires_grad, other.requires_grad),
+        )
+
+    def describe(self) -> str:
+        """For example `float32[?, 3] cpu requires_grad, or None`."""
+        if not self.seen_tensor:
+            return "None"
+        sizes = "..." if self.sizes is None else ", ".join("?" if size is None else str(size) for size in self.sizes)
+        grad = {True: " requires_grad", False: "", None: " requires_grad?"}[self.requires_grad]
+        return f"{self.dtype or '?'}[{sizes}] {self.device or '?'}{grad}{', or None' if self.seen_none else ''}"
+
+
+ONLY_NONE = Profile(seen_none=True)
+
+
+def _if_equal(one: T, other: T) -> T | None:
+    return one if one == other else None
+
+
+def merge_into(profiles: dict[T, Profile], key: T, profile: Profile) -> None:
+    known = profiles.get(key)
+    profiles[key] = profile if known is None else known.merge(profile)
+
+
+class Callee(Struct, frozen=True, gc=False, cache_hash=True):
+    """A function or an operator, as called in the forward or in the backward pass."""
 
     level: Level
     func: str
     phase: Phase
 
 
-class Destination(NamedTuple):
-    """A database, and what holds for all that one trace adds to it."""
+class Destination(Struct, frozen=True):
+    """The database that a trace adds to, with the torch version and the level that it records there."""
 
     path: Path
     torch: str
@@ -44,8 +104,8 @@ class Destination(NamedTuple):
     overridable: tuple[str, ...] = ()
 
 
-class Example(NamedTuple):
-    """A form, with the smallest of its calls."""
+class Example(Struct, frozen=True, gc=False, cache_hash=True):
+    """The smallest call seen of one form. `signature` names the form, and `key` holds that call, encoded."""
 
     func: str
     signature: str
@@ -53,8 +113,8 @@ class Example(NamedTuple):
     size: int
 
 
-class Batch(NamedTuple):
-    """What one label gathered since it was last saved."""
+class Batch(Struct, frozen=True):
+    """The counts of one label since the last save."""
 
     label: str
     file: str
@@ -113,22 +173,22 @@ def prepare(path: Path) -> None:
 
 
 def append(destination: Destination, batches: Iterable[Batch], seconds: float) -> None:
-    """Add all of the batches, or none. It waits that long for a lock."""
-    path, torch_version, level, overridable = destination
-    with writing(path, seconds) as connection:
+    """Add all of the batches, or none. It waits up to `seconds` for a lock."""
+    torch_version = destination.torch
+    with writing(destination.path, seconds) as connection:
         if not connection.execute("SELECT 1 FROM overridable WHERE torch = ?", (torch_version,)).fetchone():
-            rows = ((torch_version, name) for name in overridable)
+            rows = ((torch_version, name) for name in destination.overridable)
             connection.executemany("INSERT OR IGNORE INTO overridable VALUES (?, ?)", rows)
-        func_ids: dict[tuple[str, str], int] = {}
 
+        @cache
         def func_id(callee: Callee) -> int:
-            if callee[:2] not in func_ids:
-                func_ids[callee[:2]] = _intern(connection, "funcs", "level", "func", callee[:2])
-            return func_ids[callee[:2]]
+            return _row_id(connection, "funcs", "level", "func", (callee.level, callee.func))
 
         for batch in batches:
-            label_id = _intern(connection, "labels", "file", "label", (readable(batch.file), readable(batch.label)))
-            connection.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?)", (label_id, torch_version, level))
+            label_id = _row_id(connection, "labels", "file", "label", (readable(batch.file), readable(batch.label)))
+            connection.execute(
+                "INSERT OR IGNORE INTO runs VALUES (?, ?, ?)", (label_id, torch_version, destination.level)
+            )
             connection.executemany(
                 "INSERT INTO calls VALUES (?, ?, ?, ?, ?) "
                 "ON CONFLICT (label_id, func_id, phase, within) DO UPDATE SET count = count + excluded.count",
@@ -184,7 +244,8 @@ def _matches(label: str, pattern: str) -> bool:
     return label == pattern or fnmatchcase(label, pattern)  # a test's id may hold brackets
 
 
-def _intern(connection: sqlite3.Connection, table: str, first: str, second: str, values: tuple[str, str]) -> int:
+def _row_id(connection: sqlite3.Connection, table: str, first: str, second: str, values: tuple[str, str]) -> int:
+    """The id of the row that has these values in the two columns. It is inserted if there is none."""
     connection.execute(f"INSERT OR IGNORE INTO {table} ({first}, {second}) VALUES (?, ?)", values)
     (row_id,) = connection.execute(f"SELECT rowid FROM {table} WHERE {first} = ? AND {second} = ?", values).fetchone()
     return int(row_id)

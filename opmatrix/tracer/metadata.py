@@ -2,7 +2,7 @@
 
 from opmatrix.model.names import parse_kernel
 
-_QUESTIONS = """
+_PROPERTIES = """
     data data_ptr const_data_ptr dense_dim device dim dim_order dtype element_size get_device has_names itemsize layout
     name names nbytes ndim ndimension nelement numel qscheme shape size sparse_dim storage storage_offset storage_type
     stride untyped_storage sym_numel sym_size sym_storage_offset sym_stride sym_is_contiguous can_cast promote_types
@@ -19,7 +19,7 @@ _HOUSEKEEPING = """
     __deepcopy__ __dir__ __format__ __hash__ __reduce_ex__ __repr__ __setstate__ record_stream share_memory_
     _record_function_enter _record_function_enter_new _record_function_exit
 """
-_NAMES = frozenset((_QUESTIONS + _AUTOGRAD + _HOUSEKEEPING).split())
+_NAMES = frozenset((_PROPERTIES + _AUTOGRAD + _HOUSEKEEPING).split())
 _READS_VALUES = frozenset({"is_nonzero"})
 
 

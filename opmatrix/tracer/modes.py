@@ -1,46 +1,59 @@
-"""The two modes that count calls, and the counters that each thread counts for."""
+"""Seeing a thread's calls: a torch function mode for the API, a dispatch mode for ATen, and the profiler.
+
+torch takes a function mode off the stack while it handles a call, so the calls inside a Python-level function such as
+`multi_head_attention_forward` would go unseen. For those, `ApiMode` runs the body under an `_InsideMode`, which counts
+the inner calls as made "within" the outer one.
+
+A call belongs to the backward pass if autograd's engine is running a graph task in its thread.
+"""
 
 import inspect
+import os
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch.overrides import TorchFunctionMode
 
 from opmatrix.engine.naming import NAMESPACES, api_name
 from opmatrix.internals import tracing as internals
-from opmatrix.internals.tracing import FUNCTION_MODES, Schema, graph_task
+from opmatrix.internals.tracing import FUNCTION_MODES, ProfiledCall, Schema, graph_task, kernel_calls
 from opmatrix.tracer import unseen
-from opmatrix.tracer.arguments import api_arguments, aten_arguments
-from opmatrix.tracer.counter import CallCounter
-from opmatrix.tracer.database import Callee, Example, Level
-from opmatrix.tracer.forms import FormBook
+from opmatrix.tracer.arguments import FormFinder, api_arguments, aten_arguments
+from opmatrix.tracer.database import Callee, Example, Level, Profile, merge_into
 from opmatrix.tracer.metadata import is_metadata
-from opmatrix.tracer.profiles import Profile, merge_into
+from opmatrix.tracer.saving import SECONDS_BETWEEN_SAVES, CallCounter
 
 _MOST_CALLABLES_TO_REMEMBER = 20_000  # a library may pass a new closure with every call
 _STARTS_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _BOUND_GETTER = type(vars(type)["__name__"].__get__)
+_CALLS_BETWEEN_DRAINS = 1000
+_INSIDE_AN_OPERATOR = {("torch.autograd.function", "apply"), (__name__, "inside_torchscript")}
 _PLAIN = frozenset({torch.Tensor})
 _NO_KEYWORDS: dict[str, Any] = {}
 _push_function_mode, _pop_function_mode, _function_modes, _ = FUNCTION_MODES
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
-class _Api(NamedTuple):
+class _Api(Struct, frozen=True):
     function: Any
-    """Held so that its id stays its own."""
+    """Kept alive, so that no other object gets the id under which this is stored."""
     name: str
     callees: tuple[Callee, Callee]
+    """As counted in the forward pass, and in the backward pass."""
     metadata: bool
     in_python: bool
-    """Its body makes calls of its own, which a mode does not see unless it asks to."""
+    """Whether it is written in Python, so that the calls in its body are counted too."""
     starts_backward: bool
 
 
-class _Operator(NamedTuple):
+class _Operator(Struct, frozen=True):
     operator: Any
     call: Callable[..., Any]
     schema: Schema
@@ -84,10 +97,12 @@ def _describe_operator(operator: Any) -> _Operator:
 
 
 class ApiMode(TorchFunctionMode):
+    """Counts the API calls that the program makes itself."""
+
     def __init__(self) -> None:
         self.counters: Sequence[CallCounter] = ()
         self.shapes = False
-        self.book: FormBook | None = None
+        self.form_finder: FormFinder | None = None
         self.between_calls: Callable[[], None] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -99,10 +114,10 @@ class ApiMode(TorchFunctionMode):
             counter.add(callee, "", arguments)
         if self.between_calls and not api.metadata:
             self.between_calls()
-        book = None if api.metadata else self.book
-        sighting = book and book.look(api.name, args, kwargs)
+        finder = None if api.metadata else self.form_finder
+        candidate = finder and finder.before_call(api.name, args, kwargs)
         result = _InsideMode(self, api, ()).run(types, args, kwargs) if api.in_python else func(*args, **kwargs)
-        if book and sighting and (example := book.keep(sighting)):
+        if finder and candidate and (example := finder.after_return(candidate)):
             for counter in self.counters:
                 counter.add_form(example)
         return result
@@ -121,7 +136,7 @@ class _InsideMode(ApiMode):
         self.profiles: dict[Callee, dict[str, Profile]] = {}
 
     def run(self, types: Any, args: Any, kwargs: Any) -> Any:
-        # Stepping in skips whoever else would have been asked about this call, which would change the program.
+        # Redispatching would skip any other function mode or tensor subclass, and so change the program.
         if _redispatch is None or _function_modes() or not _PLAIN.issuperset(types):
             for counter in self.top.counters:
                 counter.note(unseen.INSIDE_FUNCTIONS if _redispatch else unseen.INSIDE_FUNCTIONS_ON_OLD_TORCH)
@@ -145,13 +160,13 @@ class _InsideMode(ApiMode):
             if self.top.shapes:
                 for argument, profile in api_arguments(args, kwargs):
                     merge_into(self.profiles.setdefault(callee, {}), argument, profile)
-        book = None if api.metadata else self.top.book
-        sighting = book and book.look(api.name, args, kwargs)
+        finder = None if api.metadata else self.top.form_finder
+        candidate = finder and finder.before_call(api.name, args, kwargs)
         if api.in_python and not any(api is caller for caller in self.callers):
             result = _InsideMode(self.top, api, self.callers).run(types, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        if book and sighting and (example := book.keep(sighting)):
+        if finder and candidate and (example := finder.after_return(candidate)):
             self.forms[example] = self.forms.get(example, 0) + 1
         return result
 
@@ -172,16 +187,17 @@ class _InsideMode(ApiMode):
 
 
 class _AtenMode:
-    """This runs for every kernel, with the processor's caches cold, so each call and frame in it shows."""
+    """Counts ATen operators. It runs for every one, so it avoids helper calls that would add to the overhead."""
 
     counters: Sequence[CallCounter] = ()
     shapes = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
-        _, call, schema, callees = _operators.get(id(func)) or _describe_operator(func)
+        operator = _operators.get(id(func)) or _describe_operator(func)
+        call, schema = operator.call, operator.schema
         arguments = aten_arguments(schema, args, kwargs) if self.shapes else ()
         for counter in self.counters:
-            counter.add(callees[graph_task() >= 0], "", arguments)
+            counter.add(operator.callees[graph_task() >= 0], "", arguments)
             if schema.higher_order:
                 counter.note(unseen.inside_higher_order(schema.name))
         if not _function_modes():
@@ -197,8 +213,8 @@ class _AtenMode:
             _push_function_mode(mode)
 
 
-class _Watch(threading.local):
-    """A thread has one mode of each kind, however many traces are nested in it."""
+class _ThreadModes(threading.local):
+    """A thread's modes. It has one of each kind, however many traces are nested in it."""
 
     def __init__(self) -> None:
         self.counters: Sequence[CallCounter] = ()
@@ -206,67 +222,132 @@ class _Watch(threading.local):
         self.aten = _AtenMode()
 
 
-_watch = _Watch()
+_thread_modes = _ThreadModes()
 
 
-def watched_by() -> list[CallCounter]:
-    return [counter for counter in _watch.counters if counter.is_open]
+def active_counters() -> list[CallCounter]:
+    """The counters of the open traces that this thread's calls go to."""
+    return [counter for counter in _thread_modes.counters if counter.is_open]
 
 
 @contextmanager
-def watching(counters: Sequence[CallCounter], *, profiled: CallCounter | None = None) -> Iterator[None]:
+def counting_for(counters: Sequence[CallCounter], *, profiled: CallCounter | None = None) -> Iterator[None]:
     """Count this thread's calls for these counters. `profiled` gets its ATen operators from the profiler."""
     for_apis = [counter for counter in counters if counter.plan.level != "aten"]
-    # A counter that this thread has already is left as it is, profiled or not.
+    # An outer trace's counter that gets its ATen operators from the profiler must not get them from the mode too.
     for_aten = [
         counter
         for counter in counters
         if counter.plan.level != "api"
         and counter is not profiled
-        and (counter not in _watch.counters or counter in _watch.aten.counters)
+        and (counter not in _thread_modes.counters or counter in _thread_modes.aten.counters)
     ]
     with ExitStack() as undo:
-        if for_apis and not _watch.api.counters:
-            FUNCTION_MODES.push(_watch.api)
-            undo.callback(FUNCTION_MODES.remove, _watch.api)
-        if for_aten and not _watch.aten.counters:
-            _watch.aten = internals.dispatch_mode_class(_AtenMode)()
-            internals.dispatch_modes().push(_watch.aten)
-            undo.callback(internals.dispatch_modes().remove, _watch.aten)
-        undo.callback(_assign, _watch.counters, _watch.api.counters, _watch.aten.counters)
+        if for_apis and not _thread_modes.api.counters:
+            FUNCTION_MODES.push(_thread_modes.api)
+            undo.callback(FUNCTION_MODES.remove, _thread_modes.api)
+        if for_aten and not _thread_modes.aten.counters:
+            _thread_modes.aten = internals.dispatch_mode_class(_AtenMode)()
+            internals.dispatch_modes().push(_thread_modes.aten)
+            undo.callback(internals.dispatch_modes().remove, _thread_modes.aten)
+        undo.callback(_assign, _thread_modes.counters, _thread_modes.api.counters, _thread_modes.aten.counters)
         _assign(counters, for_apis, for_aten)
         yield
 
 
 @contextmanager
 def paused() -> Iterator[None]:
+    """Take our modes off this thread's stacks for a while."""
     with ExitStack() as undo:
         undo.enter_context(FUNCTION_MODES.without(lambda mode: isinstance(mode, ApiMode)))
-        if _watch.aten.counters:
+        if _thread_modes.aten.counters:
             undo.enter_context(internals.dispatch_modes().without(lambda mode: isinstance(mode, _AtenMode)))
-        undo.callback(_assign, _watch.counters, _watch.api.counters, _watch.aten.counters)
+        undo.callback(_assign, _thread_modes.counters, _thread_modes.api.counters, _thread_modes.aten.counters)
         _assign((), (), ())
         yield
 
 
 def _assign(counters: Sequence[CallCounter], for_apis: Sequence[CallCounter], for_aten: Sequence[CallCounter]) -> None:
-    _watch.counters, _watch.api.counters, _watch.aten.counters = counters, for_apis, for_aten
-    _watch.api.shapes = any(counter.plan.shapes for counter in for_apis)
-    _watch.aten.shapes = any(counter.plan.shapes for counter in for_aten)
-    _watch.api.book = next((counter.book for counter in reversed(for_apis) if counter.book), None)
+    _thread_modes.counters, _thread_modes.api.counters, _thread_modes.aten.counters = counters, for_apis, for_aten
+    _thread_modes.api.shapes = any(counter.plan.shapes for counter in for_apis)
+    _thread_modes.aten.shapes = any(counter.plan.shapes for counter in for_aten)
+    _thread_modes.api.form_finder = next(filter(None, (counter.form_finder for counter in reversed(for_apis))), None)
 
 
 @contextmanager
 def calling_between_calls(callback: Callable[[], None]) -> Iterator[None]:
     """Run `callback` before each API call that this thread's program makes itself."""
-    before, _watch.api.between_calls = _watch.api.between_calls, callback
+    before, _thread_modes.api.between_calls = _thread_modes.api.between_calls, callback
     try:
         yield
     finally:
-        _watch.api.between_calls = before
+        _thread_modes.api.between_calls = before
 
 
 def run_between_calls() -> None:
-    """For a call that no mode sees."""
-    if _watch.api.between_calls and FUNCTION_MODES.top() is _watch.api:
-        _watch.api.between_calls()
+    """Run that callback before a call that no mode sees, such as one into TorchScript."""
+    if _thread_modes.api.between_calls and FUNCTION_MODES.top() is _thread_modes.api:
+        _thread_modes.api.between_calls()
+
+
+class KernelProfiler:
+    """Runs torch's profiler in the thread that enters it, for the level `kernels`.
+
+    The profiler keeps an event for each call until it is stopped. So that memory does not grow, it is drained (stopped,
+    counted and started again) every so often, at a moment when no operator is running.
+    """
+
+    def __init__(self, counter: CallCounter) -> None:
+        self._counter = counter
+        self._running = ExitStack()
+        self._is_draining = False
+        self._owner = os.getpid(), threading.get_ident()
+        counter.saver.before_exit = self._drain_if_possible
+
+    def __enter__(self) -> "KernelProfiler":
+        self._start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._counter.saver.before_exit = lambda: None
+        self._running.close()
+
+    def drain(self) -> None:
+        """Count what has run so far."""
+        self._is_draining = True
+        try:
+            self._running.close()
+            self._start()
+        finally:
+            self._is_draining = False
+
+    def drain_if_due(self) -> None:
+        self._calls += 1
+        if self._calls > _CALLS_BETWEEN_DRAINS or time.monotonic() > self._due:
+            self._drain_if_possible()
+
+    def _drain_if_possible(self) -> None:
+        if self._is_draining or (os.getpid(), threading.get_ident()) != self._owner:
+            return
+        # An operator that is still running would write its end into the stopped profiler's freed events.
+        if graph_task() < 0 and not _is_inside_an_operator():
+            self.drain()
+
+    def _start(self) -> None:
+        self._calls, self._due = 0, time.monotonic() + SECONDS_BETWEEN_SAVES
+        self._running.enter_context(kernel_calls(self._count))
+
+    def _count(self, call: ProfiledCall) -> None:
+        self._counter.add(Callee("aten", call.name, "backward" if call.backward else "forward"), call.within)
+
+
+def inside_torchscript(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call TorchScript under a frame that `_is_inside_an_operator` finds, since an operator may call back to Python."""
+    return call(*args, **kwargs)
+
+
+def _is_inside_an_operator() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _INSIDE_AN_OPERATOR:
+        frame = frame.f_back
+    return frame is not None

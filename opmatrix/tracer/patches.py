@@ -1,4 +1,9 @@
-"""What is changed in the process while any trace is open, so that modes miss less and disturb less."""
+"""The functions that are wrapped while a trace is open, so that the modes miss less and disturb less.
+
+A mode belongs to one thread, so starting a thread or a process is wrapped to carry the trace over. Ending the process
+is wrapped to save the counts first. Each wrapper gets the original function as its first argument, and only calls it
+when no trace is open: it stays in place if the program has wrapped it in turn.
+"""
 
 import functools
 import os
@@ -14,12 +19,11 @@ from typing import Any
 import torch
 
 from opmatrix.internals import tracing as internals
+from opmatrix.internals.lookup import patched
 from opmatrix.internals.tracing import FUNCTION_MODES
-from opmatrix.tracer import unseen
-from opmatrix.tracer.counter import CallCounter, TracePlan
-from opmatrix.tracer.kernels import inside_torchscript
-from opmatrix.tracer.modes import ApiMode, paused, run_between_calls, watched_by, watching
-from opmatrix.tracer.saving import SECONDS_TO_WAIT_WHEN_ENDED, save_everything
+from opmatrix.tracer import LEVELS, unseen
+from opmatrix.tracer.modes import ApiMode, active_counters, counting_for, inside_torchscript, paused, run_between_calls
+from opmatrix.tracer.saving import SECONDS_TO_WAIT_WHEN_ENDED, TracePlan, save_everything
 
 Resume = Callable[[Sequence[TracePlan]], AbstractContextManager[Any]]
 """Opens the parent's traces in a worker. It is pickled, so it is a module's function."""
@@ -37,7 +41,8 @@ class _Installed:
 
 
 @contextmanager
-def patched(resume: Resume) -> Iterator[None]:
+def process_patches(resume: Resume) -> Iterator[None]:
+    """Keep the patches installed while any trace is open, in any thread."""
     with _Installed.lock:
         if not _Installed.users:
             with ExitStack() as undo:
@@ -55,22 +60,17 @@ def patched(resume: Resume) -> Iterator[None]:
 
 
 def _install(undo: ExitStack, resume: Resume) -> None:
-    def replace(owner: Any, name: str, replacement: Any) -> None:
-        original = vars(owner)[name]
-        setattr(owner, name, replacement)
-        # If the program has wrapped ours in turn, ours stays, and does nothing without a trace.
-        undo.callback(lambda: setattr(owner, name, original) if vars(owner)[name] is replacement else None)
-
     def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
-        replace(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+        replacement = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        undo.enter_context(patched(owner, name, replacement))
 
-    # Left to itself, the compiler gives up on a function for good once it meets it under a dispatch mode.
+    # Run compiled code eagerly. If dynamo met a function under a dispatch mode, it would never compile it again.
     undo.enter_context(internals.compiler_stance("force_eager"))
     for module, name in internals.graph_capturers():
         wrap(module, name, _capture_graph)
-    internals.prepare_to_replace_has_torch_function(_has_torch_function_but_ours)
-    replace(torch.overrides, "has_torch_function", _has_torch_function_but_ours)
+    internals.prepare_to_replace_has_torch_function(_has_other_torch_function)
+    undo.enter_context(patched(torch.overrides, "has_torch_function", _has_other_torch_function))
     wrap(threading.Thread, "start", _start_thread)
     wrap(BaseProcess, "start", functools.partial(_start_process, resume))
     wrap(subprocess.Popen, "__init__", _start_program)
@@ -87,8 +87,8 @@ def _save_before(end: Callable[[], Any]) -> None:
     save_everything(end, SECONDS_TO_WAIT_WHEN_ENDED)
 
 
-def _has_torch_function_but_ours(arguments: Any) -> bool:
-    """The transformer layers ask this before they take their fast path, which a trace must not turn off."""
+def _has_other_torch_function(arguments: Any) -> bool:
+    """`has_torch_function`, but blind to our mode. Otherwise a trace would turn off the transformers' fast path."""
     if _is_compiling() or not isinstance(FUNCTION_MODES.top(), ApiMode):
         return _has_torch_function(arguments)
     mode = FUNCTION_MODES.pop()
@@ -99,19 +99,16 @@ def _has_torch_function_but_ours(arguments: Any) -> bool:
 
 
 def _capture_graph(capture: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Step aside: the compiler has to run here, and what it does with fake tensors is no usage."""
-    if not (counters := watched_by()):
+    """Pause the trace for `torch.export` and the like. They need the compiler, and their fake calls are no usage."""
+    if not active_counters():
         return capture(*args, **kwargs)
-    for counter in counters:
-        counter.note(unseen.CAPTURED_GRAPHS)
+    _note_unseen(unseen.CAPTURED_GRAPHS)
     with paused(), internals.compiler_stance("default"):
         return capture(*args, **kwargs)
 
 
 def _call_torchscript(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    for counter in watched_by():
-        if counter.plan.level != "aten":
-            counter.note(unseen.TORCHSCRIPT)
+    _note_unseen(unseen.TORCHSCRIPT, ["both", "api", "kernels"])
     run_between_calls()
     return inside_torchscript(call, args, kwargs)
 
@@ -120,39 +117,37 @@ def _start_program(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> 
     command = args[1] if len(args) > 1 else kwargs.get("args")
     program = command[0] if isinstance(command, list | tuple) and command else command
     if _RUNS_PYTHON.search(str(program)):
-        for counter in watched_by():
-            counter.note(unseen.OTHER_PYTHON)
+        _note_unseen(unseen.OTHER_PYTHON)
     start(*args, **kwargs)
 
 
 def _replace_process(execute: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if args and _RUNS_PYTHON.search(str(args[0])):
-        for counter in watched_by():
-            counter.note(unseen.OTHER_PYTHON)
+        _note_unseen(unseen.OTHER_PYTHON)
     _save_before(lambda: execute(*args, **kwargs))
 
 
-def _put_back_run(worker: Any, own_run: Any) -> None:
+def _restore_run(worker: Any, own_run: Any) -> None:
     vars(worker).pop("run", None)
     if own_run:
         worker.run = own_run
 
 
-def _note_unprofiled(counters: Sequence[CallCounter]) -> None:
-    for counter in counters:
-        if counter.plan.level == "kernels":
-            counter.note(unseen.KERNELS_OF_WORKERS)
+def _note_unseen(note: str, levels: Sequence[str] = LEVELS) -> None:
+    for counter in active_counters():
+        if counter.plan.level in levels:
+            counter.note(note)
 
 
 def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
     """Modes belong to a thread, so a new one enters its own."""
-    if counters := watched_by():
-        _note_unprofiled(counters)
+    if counters := active_counters():
+        _note_unseen(unseen.KERNELS_OF_WORKERS, ["kernels"])
         own_run = vars(thread).get("run")
 
         def run() -> None:
-            _put_back_run(thread, own_run)
-            with watching(counters):
+            _restore_run(thread, own_run)
+            with counting_for(counters):
                 thread.run()
 
         vars(thread)["run"] = run
@@ -161,17 +156,17 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
 
 def _start_process(resume: Resume, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
     own_run = vars(process).get("run")
-    if plans := [counter.plan for counter in watched_by()]:
+    if plans := [counter.plan for counter in active_counters()]:
         vars(process)["run"] = functools.partial(_run_process, resume, plans, process, own_run)
     try:
         start(process)
     finally:
-        _put_back_run(process, own_run)
+        _restore_run(process, own_run)
 
 
 def _run_process(resume: Resume, plans: Sequence[TracePlan], process: BaseProcess, own_run: Any) -> None:
-    _put_back_run(process, own_run)
-    if watched_by():  # forked, with the modes in place; `os._exit` will save
+    _restore_run(process, own_run)
+    if active_counters():  # forked, with the modes in place; `os._exit` will save
         process.run()
         return
     with resume(plans):
@@ -181,7 +176,7 @@ def _run_process(resume: Resume, plans: Sequence[TracePlan], process: BaseProces
 def _set_up_loader_worker(set_up: Callable[[], None]) -> None:
     """A persistent worker gets SIGTERM when its parent exits. Torch's handler ends it quietly, and so does ours."""
     set_up()
-    if watched_by():
+    if active_counters():
         signal.signal(signal.SIGTERM, lambda number, frame: _save_before(lambda: os._exit(0)))
 
 

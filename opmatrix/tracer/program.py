@@ -7,10 +7,12 @@ import runpy
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from opmatrix.system.errors import INTERRUPTED, OpmatrixError
 from opmatrix.system.files import real_path
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from opmatrix.tracer.tracing import OpenTrace
 
 
-class Program(NamedTuple):
+class Program(Struct, frozen=True):
     target: str
     is_module: bool
     arguments: Sequence[str]
@@ -30,7 +32,7 @@ class Program(NamedTuple):
 
     @property
     def folder(self) -> str:
-        """Where its imports are looked for first."""
+        """The folder that `python` would put first on the import path."""
         if self.is_module:
             return os.getcwd()
         path = real_path(Path(self.target))
@@ -40,7 +42,7 @@ class Program(NamedTuple):
 def run_program(program: Program) -> int:
     """Run it in this process, and return its exit status."""
     with _set_up(program):
-        return _status_of(lambda: _run(program))
+        return _exit_status_of(program)
 
 
 def run_traced(program: Program, path: Path, label: str | None, level: str, shapes: bool, forms: bool) -> int:
@@ -54,7 +56,7 @@ def run_traced(program: Program, path: Path, label: str | None, level: str, shap
         ending.callback(_finish, opened)
         ending.enter_context(_set_up(program))
         threads_before = set(threading.enumerate())
-        status = _status_of(lambda: _run(program))
+        status = _exit_status_of(program)
         if any(not thread.daemon for thread in set(threading.enumerate()) - threads_before):
             # Python waits for these at exit, where it also tells idle pools to stop.
             opened.leave_thread()
@@ -100,9 +102,10 @@ def _run(program: Program) -> None:
         exec(compile(Path(program.target).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
 
-def _status_of(run: Callable[[], None]) -> int:
+def _exit_status_of(program: Program) -> int:
+    """Run it, and report its ending as Python would, without our frames in a traceback."""
     try:
-        run()
+        _run(program)
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0

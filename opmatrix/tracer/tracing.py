@@ -12,14 +12,11 @@ import torch
 
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import real_path
-from opmatrix.tracer import database, unseen
-from opmatrix.tracer.counter import CallCounter, TracePlan
+from opmatrix.tracer import LEVELS, TraceLevel, database, unseen
 from opmatrix.tracer.database import Destination
-from opmatrix.tracer.kernels import KernelProfiler
-from opmatrix.tracer.levels import LEVELS
-from opmatrix.tracer.modes import calling_between_calls, name_of, watched_by, watching
-from opmatrix.tracer.patches import patched
-from opmatrix.tracer.saving import save_everything
+from opmatrix.tracer.modes import KernelProfiler, active_counters, calling_between_calls, counting_for, name_of
+from opmatrix.tracer.patches import process_patches
+from opmatrix.tracer.saving import CallCounter, TracePlan, save_everything
 
 
 @contextmanager
@@ -27,16 +24,28 @@ def trace(
     path: str | os.PathLike[str],
     label: str | None = None,
     *,
-    level: str = "both",
+    level: TraceLevel = "both",
     shapes: bool = False,
     forms: bool = True,
 ) -> Iterator[None]:
-    """Add the calls that the block makes to the usage database at `path`, which is created if need be.
+    """Add the calls that the block makes to a usage database, by which `--usage` then weighs the matrix.
 
-    `label` names the model or test, and defaults to the running script. `level` is `api`, `aten`, `both` or
-    `kernels`. `shapes` also records each argument's merged profile, and `forms=False` leaves out the calls' forms.
-    Threads and worker processes that the block starts are followed. What could not be seen is said in a warning at the
-    end, and a block that raises keeps its counts.
+    Threads and worker processes that the block starts are followed. A warning at the end says what could not be seen,
+    and a block that raises keeps its counts.
+
+    Args:
+        path: The database. It is created if it does not exist, and added to if it does.
+        label: The name of the model or test. The default is the name of the running script.
+        level: Record calls of the public API (`api`), ATen operators (`aten`), or `both`. `kernels` also records the
+            operators that other operators call, as a selective build needs.
+        shapes: Also record the dtype, device and sizes of each tensor argument.
+        forms: Record the form of each API call, so that calls can weigh by their own verdicts.
+
+    Example:
+        >>> import opmatrix, torch
+        >>> with opmatrix.trace("usage.db", "mlp"):
+        ...     torch.nn.Linear(4, 2)(torch.randn(3, 4)).sum().backward()
+        >>> used = opmatrix.OperatorSet.top(10, usage="usage.db")
     """
     file = running_script()
     opened = OpenTrace(plan_trace(Path(path), file if label is None else label, file, level, shapes, forms))
@@ -72,23 +81,23 @@ def _overridable_apis() -> tuple[str, ...]:
 
 
 class OpenTrace:
-    """An open trace. It is opened and closed in one thread."""
+    """A trace that has begun. The thread that creates it must also close it."""
 
     def __init__(self, plan: TracePlan) -> None:
-        outer = watched_by()
+        outer = active_counters()
         self._profiler = None
         with ExitStack() as whole, ExitStack() as in_this_thread:
             # The patches outlast the last save: a pool may send its SIGTERM just as a worker is finishing.
-            whole.enter_context(patched(_resume))
+            whole.enter_context(process_patches(_resume))
             self.counter = CallCounter(plan)
             whole.callback(self.counter.close)
-            # Into the same database, the inner label takes over. Into another, both count.
+            # A nested trace replaces an outer one that has the same database. With different databases, both count.
             counters = [
                 *(other for other in outer if other.plan.destination.path != plan.destination.path),
                 self.counter,
             ]
             profiled = self.counter if plan.level == "kernels" else None
-            in_this_thread.enter_context(watching(counters, profiled=profiled))
+            in_this_thread.enter_context(counting_for(counters, profiled=profiled))
             if profiled:
                 self._profiler = in_this_thread.enter_context(KernelProfiler(profiled))
                 in_this_thread.enter_context(calling_between_calls(self._profiler.drain_if_due))
@@ -110,7 +119,7 @@ class OpenTrace:
             self.leave_thread()
 
     def close_without_raising(self) -> None:
-        """Close, where the program's own error is the one to pass on."""
+        """Close, and only warn of a failure to save, so that it does not hide the program's own error."""
         try:
             self.close()
         except OpmatrixError as error:

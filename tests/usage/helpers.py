@@ -52,10 +52,10 @@ def write_database(path, by_label, level="both", overridable=()):
     return path
 
 
-def start_python(*arguments, cwd, **environment):
+def start_python(*arguments, cwd, python=sys.executable, **environment):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=cwd, env=environment, **pipes)
+    return subprocess.Popen([python, *map(str, arguments)], cwd=cwd, env=environment, **pipes)
 
 
 def cosine(_=None):

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from opmatrix.model.forms import parse_form
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import readable
-from opmatrix.tracer.database import Batch, Callee, Destination, append, prepare, read_usage
-from opmatrix.tracer.profiles import ONLY_NONE, Profile
+from opmatrix.tracer.database import ONLY_NONE, Batch, Callee, Destination, Profile, append, prepare, read_usage
 from tests.usage.helpers import counts, query, start_python, write_database
 
 SAMPLE = Path(__file__).parents[1] / "fixtures" / "formats" / "usage-1.db"

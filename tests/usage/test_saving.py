@@ -12,7 +12,7 @@ import torch
 
 import opmatrix
 from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
-from opmatrix.tracer import connection, counter, database, kernels, saving
+from opmatrix.tracer import connection, database, modes, saving
 from tests.usage.helpers import counts, start_python, write_database
 
 pytestmark = pytest.mark.filterwarnings("ignore:Threads that began")
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Threads that began")
 @pytest.fixture
 def quick(monkeypatch):
     monkeypatch.setattr(saving, "SECONDS_BETWEEN_SAVES", 0.01)
-    monkeypatch.setattr(counter, "SECONDS_TO_WAIT_AT_THE_END", 0.01)
+    monkeypatch.setattr(saving, "SECONDS_TO_WAIT_AT_THE_END", 0.01)
 
 
 def wait_until(condition):
@@ -105,8 +105,8 @@ for name, end in endings.items():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows ends a process without telling it")
-def test_every_ending_keeps_the_counts_and_the_status(tmp_path):
-    output, errors = start_python("-c", _ENDINGS, cwd=tmp_path).communicate(timeout=300)
+def test_every_ending_keeps_the_counts_and_the_status(tmp_path, warm_python):
+    output, errors = start_python("-c", _ENDINGS, cwd=tmp_path, python=warm_python).communicate(timeout=300)
     assert list(map(int, output.split())) == [-signal.SIGTERM, -signal.SIGHUP, -signal.SIGKILL, 7, 7], errors
     for name in ("SIGTERM", "SIGHUP", "SIGKILL", "execl", "execvpe"):
         assert counts(tmp_path / f"{name}.db") == {"torch.ones": 1}, name
@@ -115,7 +115,7 @@ def test_every_ending_keeps_the_counts_and_the_status(tmp_path):
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit", "ignore:TorchScript ran")
 def test_the_profiler_is_emptied_between_calls_of_torchscript(db, quick, monkeypatch):
-    monkeypatch.setattr(kernels, "_CALLS_BETWEEN_DRAINS", 0)
+    monkeypatch.setattr(modes, "_CALLS_BETWEEN_DRAINS", 0)
     x = torch.ones(2)
     script = torch.jit.trace(torch.erf, x)
     with opmatrix.trace(db, level="kernels"):
@@ -144,7 +144,7 @@ def test_the_profiler_is_emptied_on_the_way_but_never_inside_an_operator(db, qui
         def backward(ctx, grad):
             return grad.add(grad).abs().abs()
 
-    monkeypatch.setattr(kernels, "_CALLS_BETWEEN_DRAINS", 1)
+    monkeypatch.setattr(modes, "_CALLS_BETWEEN_DRAINS", 1)
     x = torch.ones(2, requires_grad=True)
     with opmatrix.trace(db, level="kernels"), torch.profiler.record_function("step"):
         for _ in range(10):

@@ -78,7 +78,7 @@ def test_bad_usage_stops_before_the_program_runs(cli, tmp_path, arguments, messa
     assert "print('ran')" in (tmp_path / "p.py").read_text(encoding="utf-8")
 
 
-def test_threads_that_outlive_the_script_are_counted(tmp_path):
+def test_threads_that_outlive_the_script_are_counted(tmp_path, warm_python):
     script = write(
         tmp_path / "p.py",
         "import threading, concurrent.futures",
@@ -86,20 +86,22 @@ def test_threads_that_outlive_the_script_are_counted(tmp_path):
         "idle.submit(int)",
         "threading.Thread(target=lambda: (threading.main_thread().join(), torch.zeros(1))).start()",
     )
-    process = start_python("-m", "opmatrix", "trace", script, cwd=tmp_path)
+    process = start_python("-m", "opmatrix", "trace", script, cwd=tmp_path, python=warm_python)
     assert (*process.communicate(timeout=120), process.returncode) == ("", "", 0)
     assert counts(tmp_path / "usage.db") == {"torch.ones": 1, "torch.zeros": 1}
 
 
-def run_pytest(folder, *arguments):
+def run_pytest(python, folder, *arguments):
     """With the plugin named, whether or not opmatrix is installed."""
     plugins = ("-p", "opmatrix.pytest_plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider")
-    process = start_python("-m", "pytest", *plugins, *arguments, cwd=folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    process = start_python(
+        "-m", "pytest", *plugins, *arguments, cwd=folder, python=python, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
     output = "".join(process.communicate(timeout=300))
     return process.returncode, output
 
 
-def test_pytest_records_each_test_under_xdist(tmp_path):
+def test_pytest_records_each_test_under_xdist(tmp_path, warm_python):
     write(
         tmp_path / "test_a.py",
         "import pytest, subprocess",
@@ -110,7 +112,7 @@ def test_pytest_records_each_test_under_xdist(tmp_path):
         "    subprocess.run([sys.executable, '-S', '-c', ''])",
         "    assert torch.zeros(1) == 1",
     )
-    status, output = run_pytest(tmp_path, "-n", "2", "--opmatrix-trace=u.db", "--opmatrix-shapes")
+    status, output = run_pytest(warm_python, tmp_path, "-n", "2", "--opmatrix-trace=u.db", "--opmatrix-shapes")
     assert (status, "1 failed, 3 passed" in output, "another Python" in output) == (1, True, True), output
     assert query(
         tmp_path / "u.db", "SELECT file, label, count FROM counts_view WHERE func = 'torch.eye' ORDER BY 3"
@@ -119,7 +121,7 @@ def test_pytest_records_each_test_under_xdist(tmp_path):
     assert read_usage([tmp_path / "u.db"], labels=["test_a.py::test_eye[1]"], profiles=True).profiles
 
 
-def test_pytest_runs_under_a_trace_where_warnings_are_errors(tmp_path):
+def test_pytest_runs_under_a_trace_where_warnings_are_errors(tmp_path, warm_python):
     """pytest warns of a plugin's package that is imported already, unless the package opts out of rewriting."""
     write(tmp_path / "test_a.py", "def test_zeros():", "    torch.zeros(1)")
     (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings = error\n", encoding="utf-8")
@@ -135,7 +137,9 @@ def test_pytest_runs_under_a_trace_where_warnings_are_errors(tmp_path):
     for name, text in files.items():
         (installed / name).write_text(text, encoding="utf-8")
     path = os.pathsep.join(map(str, (ROOT, installed.parent)))
-    process = start_python("-m", "opmatrix", "trace", "-m", "pytest", "-q", "test_a.py", cwd=tmp_path, PYTHONPATH=path)
+    process = start_python(
+        "-m", "opmatrix", "trace", "-m", "pytest", "-q", "test_a.py", cwd=tmp_path, python=warm_python, PYTHONPATH=path
+    )
     output = "".join(process.communicate(timeout=300))
     assert (process.returncode, counts(tmp_path / "usage.db").get("torch.zeros")) == (0, 1), output
 
@@ -143,5 +147,5 @@ def test_pytest_runs_under_a_trace_where_warnings_are_errors(tmp_path):
 def test_the_plugin_loads_nothing_slow_unless_asked(tmp_path):
     source = "import sys\ndef test_light():\n    assert not {'torch', 'msgspec', 'click'} & set(sys.modules)\n"
     (tmp_path / "test_a.py").write_text(source, encoding="utf-8")
-    status, output = run_pytest(tmp_path)
+    status, output = run_pytest(sys.executable, tmp_path)
     assert status == 0, output

@@ -202,7 +202,7 @@ def test_kernels_level_sees_composites_and_what_they_call(db):
 def test_kernels_level_refuses_a_second_profiler(db):
     with torch.autograd.profiler.profile(), pytest.raises(OpmatrixError, match="running already"):
         opmatrix.trace(db, level="kernels").__enter__()
-    assert not modes.watched_by()
+    assert not modes.active_counters()
 
 
 def test_shapes_merge_across_calls_and_runs(db):

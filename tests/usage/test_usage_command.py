@@ -5,8 +5,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 from opmatrix.system.package import DATA
-from opmatrix.tracer.database import Batch, Callee, Destination, append
-from opmatrix.tracer.profiles import Profile
+from opmatrix.tracer.database import Batch, Callee, Destination, Profile, append
 from tests import builders
 from tests.usage.helpers import write_database
 
