@@ -59,7 +59,7 @@ def blocks(markdown):
             yield token.info, token.content, following.content if is_output else ""
 
 
-def run_examples(markdown):
+def run_examples(markdown, python=sys.executable):
     with contextlib.ExitStack() as stack:
         interpreter = None
         for language, text, output in blocks(markdown):
@@ -67,18 +67,18 @@ def run_examples(markdown):
                 Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
                 Path(named[1]).write_text(text[named.end() :], encoding="utf-8")
             elif language == "python":
-                interpreter = interpreter or stack.enter_context(_python("-c", _INTERPRETER, stdin=subprocess.PIPE))
+                interpreter = interpreter or stack.enter_context(
+                    _start(python, "-c", _INTERPRETER, stdin=subprocess.PIPE)
+                )
                 yield Example(text, output, _run_block(text, interpreter))
             elif language == "console":
                 for command, shown in re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", text, flags=re.MULTILINE):
-                    yield Example(command, shown, _run_command(command, expects_error="error: " in shown))
+                    yield Example(command, shown, _run_command(python, command, expects_error="error: " in shown))
 
 
-def _python(*arguments, **streams):
+def _start(python, *arguments, **streams):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
-    return subprocess.Popen(
-        [sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, encoding="utf-8", **streams
-    )
+    return subprocess.Popen([python, *arguments], env=environment, stdout=subprocess.PIPE, encoding="utf-8", **streams)
 
 
 def _run_block(text, interpreter):
@@ -90,14 +90,14 @@ def _run_block(text, interpreter):
     return _reproducible(printed)
 
 
-def _run_command(command, expects_error):
+def _run_command(python, command, expects_error):
     """What a terminal would show: both streams, in order."""
     program, *arguments = shlex.split(command.replace("\\\n", ""), comments=True)
     if program == "opmatrix" and arguments[0] not in _RUN_USERS_CODE:
         status, printed = _run_here(arguments)
     else:
         launch = arguments if program == "python" else ["-m", program, *arguments]
-        with _python(*launch, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT) as child:
+        with _start(python, *launch, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT) as child:
             printed, status = child.communicate()[0], child.returncode
     assert status in ((0, 1, 2) if expects_error else (0, 1)), f"{command}\n{printed}"
     assert program != "opmatrix" or "Traceback" not in printed or arguments[0] == "diagnose", f"{command}\n{printed}"

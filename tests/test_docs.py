@@ -19,9 +19,9 @@ def has_examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
-def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
+def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, warm_python):
     monkeypatch.chdir(tmp_path)
-    examples = list(run_examples(page.read_text(encoding="utf-8")))
+    examples = list(run_examples(page.read_text(encoding="utf-8"), warm_python))
     untrue = [example for example in examples if TORCH_RELEASE == DOCUMENTED_RELEASE and not example.is_true()]
     if untrue:
         pytest.fail("\n".join(f"{example.source}\nreally prints\n{example.printed}" for example in untrue), False)
