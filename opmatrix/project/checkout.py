@@ -70,7 +70,7 @@ class Checkout:
             return None
 
         def read() -> frozenset[str]:
-            from opmatrix.skiplists.docs import documented_apis
+            from opmatrix.skiplists.locate import documented_apis
 
             return documented_apis(root)
 

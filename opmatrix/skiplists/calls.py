@@ -2,18 +2,18 @@
 
 import ast
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.model.records import Declaration
 from opmatrix.model.transforms import TRANSFORMS
-from opmatrix.skiplists.containers import COPYING, READING
+from opmatrix.skiplists.entries import SpecReader, called_mark, makes_spec, mark_of, truth, unresolved, with_condition
 from opmatrix.skiplists.expressions import Evaluator, attribute
-from opmatrix.skiplists.marks import called_mark, mark_of, provided, truth
 from opmatrix.skiplists.source import ParsedFile
-from opmatrix.skiplists.specs import SpecReader, makes_spec, unresolved
 from opmatrix.skiplists.values import (
+    COPYING,
+    READING,
     Accelerator,
     CollectionValue,
     DefinedClass,
@@ -31,15 +31,15 @@ _HARMLESS_BUILTINS = frozenset({"len", "print", "filter", "map", "any", "all", "
 _DECORATE_INFO = ("decorators", "cls_name", "test_name", "device_type", "dtypes", "active_if")
 
 
-@dataclass(frozen=True)
-class SkipOps:
+class SkipOps(Struct, frozen=True):
     """`skipOps(specs)`, whose target is the method that it decorates."""
 
     entries: tuple[Declaration, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Ops:
+class Ops(Struct, frozen=True, eq=False):
+    """`@ops(...)`, which chooses the OpInfos and dtypes of a test."""
+
     call: ImportedCall
 
 
@@ -47,7 +47,7 @@ class CallEvaluator(Evaluator):
     def __init__(self, source: ParsedFile, flags: Mapping[str, bool]) -> None:
         super().__init__(source, flags)
         self.named_entries: list[Declaration] = []
-        """Those of calls that name their test, and take effect wherever they stand."""
+        """The entries of calls that name their test. They take effect wherever in the file the call is."""
         self._specs = SpecReader(source, flags, self._per_sample)
         self._running: list[ast.AST] = []
 
@@ -66,7 +66,7 @@ class CallEvaluator(Evaluator):
         if result is None and isinstance(function, DefinedFunction) and exact:
             result = self._inline(function, args, kwargs, node)
         if result is None:
-            self._give_up(node, [owner, function, *args, *kwargs.values()])
+            self._assume_changed(node, [owner, function, *args, *kwargs.values()])
         return Opaque(node) if result is None else result
 
     def _method(self, owner: object, name: str, args: list[object], node: ast.Call) -> object:
@@ -110,7 +110,7 @@ class CallEvaluator(Evaluator):
         if isinstance(test, str) and test not in TESTS:
             return Mark(Declaration("other"))
         specs = bound.get("to_skip", Opaque(call.node))
-        self.spend(len(specs.items) if isinstance(specs, CollectionValue) else 0, call.node)
+        self.count_steps(len(specs.items) if isinstance(specs, CollectionValue) else 0, call.node)
         entries = list(self._specs.declarations(specs, call.node.args[-1] if call.node.args else call.node))
         if not named:
             return SkipOps(tuple(entries))
@@ -124,7 +124,7 @@ class CallEvaluator(Evaluator):
         return Mark(Declaration("other"))
 
     def _note_decorate_info(self, call: ImportedCall) -> None:
-        """The file hangs a decorator on some OpInfo by itself, and we cannot tell on which."""
+        """The file adds a `DecorateInfo` to some OpInfo by hand. Which one is unknown, so the test is unresolved."""
         bound = call.bind(*_DECORATE_INFO) or {}
         test = bound.get("test_name")
         if mark_of(bound.get("decorators"), self.flags).kind not in ("tolerance", "other"):
@@ -153,26 +153,26 @@ class CallEvaluator(Evaluator):
         return Spec(result.declaration, node) if isinstance(result, Spec) else result
 
     def _per_sample(self, effect: Declaration, predicate: object) -> Declaration:
-        """A predicate may look at the sample, or just return a flag."""
+        """Apply the predicate of `xfailIf` or `skipIf`. It may look at the sample, or just return a flag."""
         if not isinstance(predicate, DefinedFunction):
-            return provided(effect, None, "")
+            return with_condition(effect, None, "")
         parameters = {part.arg for part in ast.walk(predicate.node.args) if isinstance(part, ast.arg)}
         returned, unknown = _returned(predicate), Opaque(predicate.node)
         scope = predicate.scope.new_child(dict.fromkeys(parameters, unknown))
         if returned and (holds := self.holds(returned, scope)) is not None:
-            return provided(effect, holds, self.source.quote(returned))
+            return with_condition(effect, holds, self.source.quote(returned))
         used = self._names_in(predicate.node)
         switches = [scope.get(name, Symbol(name)) for name in used if name.isupper()]
         if any(isinstance(switch, Symbol | Opaque) and truth(switch, self.flags) is None for switch in switches):
-            return provided(effect, None, "")
-        return replace(effect, per_sample=True) if used & parameters else provided(effect, None, "")
+            return with_condition(effect, None, "")
+        return replace(effect, per_sample=True) if used & parameters else with_condition(effect, None, "")
 
     def _names_in(self, code: ast.FunctionDef | ast.Lambda) -> set[str]:
         nodes = list(ast.walk(code))
-        self.spend(len(nodes), code)
+        self.count_steps(len(nodes), code)
         return {part.id for part in nodes if isinstance(part, ast.Name)}
 
-    def _give_up(self, node: ast.Call, involved: list[object]) -> None:
+    def _assume_changed(self, node: ast.Call, involved: list[object]) -> None:
         """Code that we do not follow may change each collection that it is given or that it names."""
         seen: set[int] = set()
         while involved:
@@ -181,13 +181,14 @@ class CallEvaluator(Evaluator):
                 continue
             seen.add(id(value))
             if isinstance(value, CollectionValue):
-                self.editor.lose_track(value, node)
+                self.editor.mark_unknown(value, node)
                 involved += [item.value for item in value.items]
-                self.spend(len(value.items), node)
+                self.count_steps(len(value.items), node)
             elif isinstance(value, DefinedFunction):
                 involved += self._reached_by(value, node)
 
     def _reached_by(self, function: DefinedFunction, node: ast.Call) -> list[object]:
+        """The values that a function of the file names, and so may change. Its `global` names become unknown."""
         names = self._names_in(function.node)
         reached = [function.scope.get(name) for name in sorted(names)]
         for part in ast.walk(function.node):
@@ -201,6 +202,7 @@ class CallEvaluator(Evaluator):
 
 
 def _returned(function: DefinedFunction) -> ast.expr | None:
+    """The expression that a function returns, if it does nothing else but assert."""
     if isinstance(function.node, ast.Lambda):
         return function.node.body
     *before, last = function.node.body

@@ -48,7 +48,7 @@ def download_checkout(commit: str, directory: Path) -> Path:
 
 
 class UnwritableError(OpmatrixError):
-    """The download worked, and its folder does not."""
+    """The files were fetched, but could not be written to the cache."""
 
 
 def _hash(data: bytes) -> str:
@@ -63,7 +63,7 @@ def _is_intact(root: Path) -> bool:
 
 
 def _servers() -> list[Server]:
-    """Actions on an Enterprise Server sets GITHUB_API_URL to that server, which may or may not mirror PyTorch."""
+    """The servers to try. In Actions, GITHUB_API_URL may name an Enterprise Server that does not mirror PyTorch."""
     public, selected = server_at("github.com"), selected_server(os.environ)
     if selected is None or selected.host == public.host:
         return [selected or public]

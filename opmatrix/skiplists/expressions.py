@@ -1,27 +1,28 @@
-"""Evaluating a test file's expressions on paper. Whatever is not understood is Opaque, never guessed."""
+"""Evaluating a test file's expressions without running them. Whatever is not understood becomes Opaque."""
 
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 
-from opmatrix.skiplists.containers import OPERATORS, ContainerEditor
-from opmatrix.skiplists.marks import truth
-from opmatrix.skiplists.source import NESTING_LIMIT, ParsedFile, Placed, too_deep
+from opmatrix.skiplists.entries import truth
+from opmatrix.skiplists.source import NESTING_LIMIT, Node, ParsedFile, too_deep
 from opmatrix.skiplists.values import (
+    OPERATORS,
     Accelerator,
     AllOf,
     CollectionValue,
+    ContainerEditor,
     DefinedClass,
     DefinedFunction,
     Element,
     Opaque,
     Scope,
     Symbol,
-    either,
     in_doubt,
     is_plain,
     items_of,
+    merge_branches,
 )
 from opmatrix.system.errors import OpmatrixError
 
@@ -30,18 +31,19 @@ _Comprehension = ast.SetComp | ast.ListComp | ast.GeneratorExp
 
 
 class Evaluator(ABC):
-    """All expressions but calls."""
+    """Evaluates every expression but a call, which `CallEvaluator` adds."""
 
     def __init__(self, source: ParsedFile, flags: Mapping[str, bool]) -> None:
         self.source = source
         self.flags = flags
-        self.editor = ContainerEditor(self.spend)
-        self.doubt: Placed | None = None
-        """The condition or loop that leaves open whether the present code runs."""
+        self.editor = ContainerEditor(self.count_steps)
+        self.doubt: Node | None = None
+        """The condition or loop that makes it uncertain whether the current code runs. None if it certainly does."""
         self.steps = 0
         self._depth = 0
 
-    def spend(self, steps: int, node: Placed) -> None:
+    def count_steps(self, steps: int, node: Node) -> None:
+        """Count work towards the limit, so that a file of nested loops is refused rather than followed for hours."""
         self.steps += steps
         if self.steps > STEP_LIMIT:
             raise OpmatrixError(
@@ -50,8 +52,9 @@ class Evaluator(ABC):
             )
 
     @contextmanager
-    def inside(self, node: Placed, doubt: Placed | None = None) -> Iterator[None]:
-        self.spend(1, node)
+    def inside(self, node: Node, doubt: Node | None = None) -> Iterator[None]:
+        """Go one level deeper. With a `doubt`, the code in there may or may not run."""
+        self.count_steps(1, node)
         if self._depth >= NESTING_LIMIT:
             raise too_deep(f"{self.source.name}:{node.lineno}")
         outer = self.doubt
@@ -61,7 +64,7 @@ class Evaluator(ABC):
         self._depth -= 1
         self.doubt = outer
 
-    def value(self, node: ast.expr, scope: Scope, doubt: Placed | None = None) -> object:
+    def value(self, node: ast.expr, scope: Scope, doubt: Node | None = None) -> object:
         if isinstance(node, ast.Constant):
             return node.value
         if isinstance(node, ast.Name):
@@ -90,13 +93,15 @@ class Evaluator(ABC):
             if isinstance(owner, DefinedClass) and isinstance(target, ast.Attribute):
                 self.bind(target.attr, value, owner.members)
             else:
-                self.editor.lose_track(owner, target)
-                self.editor.lose_track(value, target)
+                self.editor.mark_unknown(owner, target)
+                self.editor.mark_unknown(value, target)
 
     def bind(self, name: str, value: object, names: MutableMapping[str, object]) -> None:
         if self.doubt and name in names:
-            value = either(names[name], value, self.doubt)
-            self.spend(len(value.items) + len(value.may_be) if isinstance(value, CollectionValue) else 0, self.doubt)
+            value = merge_branches(names[name], value, self.doubt)
+            self.count_steps(
+                len(value.items) + len(value.may_be) if isinstance(value, CollectionValue) else 0, self.doubt
+            )
         names[name] = value
 
     def _compound(self, node: ast.expr, scope: Scope) -> object:
@@ -126,7 +131,7 @@ class Evaluator(ABC):
             case ast.Compare(ops=[operator], comparators=[right]):
                 return self._compare(self.value(node.left, scope), operator, self.value(right, scope), node)
             case ast.IfExp():
-                return self._choose(node, scope)
+                return self._conditional(node, scope)
             case ast.NamedExpr():
                 value = self.value(node.value, scope)
                 self.assign(node.target, value, scope)
@@ -134,14 +139,14 @@ class Evaluator(ABC):
             case ast.Lambda():
                 return DefinedFunction(node, scope)
             case ast.JoinedStr():
-                return self._format(node, scope)
+                return self._f_string(node, scope)
             case ast.Subscript():
-                return self._pick(self.value(node.value, scope), self.value(node.slice, scope), node)
+                return self._subscript(self.value(node.value, scope), self.value(node.slice, scope), node)
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.expr):
                 value = self.value(child, scope, node)
                 if isinstance(node, ast.Dict):  # it may be changed through the dictionary
-                    self.editor.lose_track(value, node)
+                    self.editor.mark_unknown(value, node)
         return Opaque(node)
 
     def elements(self, nodes: list[ast.expr], scope: Scope) -> list[Element]:
@@ -150,13 +155,13 @@ class Evaluator(ABC):
             if isinstance(node, ast.Starred):
                 items += self.editor.copy(self.value(node.value, scope), node).items
             else:
-                self.spend(1, node)
+                self.count_steps(1, node)
                 items.append(Element(self.value(node, scope), node))
         return items
 
-    def combine(self, left: object, operator: ast.operator, right: object, node: Placed) -> object:
+    def combine(self, left: object, operator: ast.operator, right: object, node: Node) -> object:
         if isinstance(left, str) and isinstance(right, str) and isinstance(operator, ast.Add):
-            self.spend(len(left) + len(right), node)
+            self.count_steps(len(left) + len(right), node)
             return left + right
         method = OPERATORS.get(type(operator))
         if method is None or is_plain(left) or is_plain(right):
@@ -192,17 +197,17 @@ class Evaluator(ABC):
             doubt = node if holds is None else doubt
         return Opaque(node) if doubt else value
 
-    def _compare(self, left: object, operator: ast.cmpop, right: object, node: Placed) -> object:
+    def _compare(self, left: object, operator: ast.cmpop, right: object, node: Node) -> object:
         negated = isinstance(operator, ast.NotEq | ast.IsNot | ast.NotIn)
         if isinstance(operator, ast.In | ast.NotIn):
-            self.spend(len(right.items) if isinstance(right, CollectionValue) else 0, node)
+            self.count_steps(len(right.items) if isinstance(right, CollectionValue) else 0, node)
             names = right.strings() if isinstance(right, CollectionValue) else None
             return Opaque(node) if names is None or not isinstance(left, str) else (left in names) != negated
         if isinstance(operator, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and is_plain(left) and is_plain(right):
             return (left == right) != negated
         return Opaque(node)
 
-    def _choose(self, node: ast.IfExp, scope: Scope) -> object:
+    def _conditional(self, node: ast.IfExp, scope: Scope) -> object:
         holds = self.holds(node.test, scope)
         if holds is not None:
             return self.value(node.body if holds else node.orelse, scope)
@@ -211,18 +216,18 @@ class Evaluator(ABC):
         asks_for_body = isinstance(body, str) and self.source.quote(node.test) == f"torch.{body}.is_available()"
         if asks_for_body and orelse in ("cpu", Accelerator()):
             return Accelerator()
-        return either(body, orelse, node.test)
+        return merge_branches(body, orelse, node.test)
 
-    def _pick(self, owner: object, index: object, node: Placed) -> object:
+    def _subscript(self, owner: object, index: object, node: Node) -> object:
         items = owner.items if isinstance(owner, CollectionValue) else []
-        self.spend(len(items), node)
+        self.count_steps(len(items), node)
         if isinstance(index, int) and index < len(items) and not any(item.doubt for item in items):
             return items[index].value
-        for item in items:  # whichever was picked may be changed
-            self.editor.lose_track(item.value, node)
+        for item in items:  # any of them may be the one that was taken out, and be changed later
+            self.editor.mark_unknown(item.value, node)
         return Opaque(node)
 
-    def _format(self, node: ast.JoinedStr, scope: Scope) -> object:
+    def _f_string(self, node: ast.JoinedStr, scope: Scope) -> object:
         text = ""
         for part in node.values:
             if isinstance(part, ast.FormattedValue) and part.conversion == -1 and not part.format_spec:
@@ -231,7 +236,7 @@ class Evaluator(ABC):
             if not isinstance(value, str) and value not in range(100):
                 return Opaque(node)
             text += str(value)
-            self.spend(len(str(value)), node)
+            self.count_steps(len(str(value)), node)
         return text
 
 

@@ -1,5 +1,7 @@
-"""Where a PyTorch checkout keeps the files that opmatrix reads."""
+"""A PyTorch checkout: where it keeps the files that opmatrix reads, and which APIs its docs list."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from opmatrix.system.errors import OpmatrixError
@@ -16,6 +18,10 @@ DOCS_PAGES = ("torch", "tensors", "nn.functional", "linalg", "fft", "special")
 DOCS_SUFFIXES = (".md", ".rst")
 
 _OLDER_FOLDERS = ("functorch/test", "test")  # PyTorch 1.13, and functorch's own repository
+# reStructuredText, also inside an `{eval-rst}` fence, and MyST's own fenced form.
+_DIRECTIVE = re.compile(r"\s*(?:\.\.\s+(?:py:)?(?P<rst>\w+)::|(?:`{3,}|:{3,})\{(?:py:)?(?P<myst>\w+)\})\s*(?P<name>.*)")
+_NAME = re.compile(r"~?([A-Za-z_][\w.]*)(?:\(.*)?")
+_DIRECTIVES_FOR_ONE_API = ("autofunction", "automethod", "autoattribute", "function", "method")
 
 
 def test_files(root: Path) -> list[Path]:
@@ -49,7 +55,7 @@ def docs_pages(root: Path) -> dict[str, Path]:
 
 
 def checkout_version(test_file: Path) -> str | None:
-    """The version of the checkout that holds a test file, if it stands in one."""
+    """The version of the checkout that holds a test file, if it is in one."""
     folder = real_path(test_file).parent
     for layout in (TEST_FOLDER, *_OLDER_FOLDERS):
         if folder.as_posix().endswith(f"/{layout}"):
@@ -60,6 +66,49 @@ def checkout_version(test_file: Path) -> str | None:
 
 
 def editable_root(package: Path) -> Path | None:
-    """The checkout that the `torch` package stands in, after an editable install."""
+    """The checkout that holds the `torch` package, after an editable install."""
     root = real_path(package).parent
     return root if (root / VERSION_FILE).is_file() and (root / TEST_FOLDER / TEST_FILES[0]).is_file() else None
+
+
+def documented_apis(root: Path) -> frozenset[str]:
+    """The APIs that a checkout's docs list, which is what "public" means. Each is a full name: `torch.Tensor.abs`."""
+    pages = docs_pages(root)
+    if missing := [page for page in DOCS_PAGES if page not in pages]:
+        raise OpmatrixError(
+            f"{root / DOCS_FOLDER}: has no .md or .rst page for {', '.join(missing)}. Give a whole PyTorch checkout."
+        )
+    found: set[str] = set()
+    for page, path in pages.items():
+        module = "torch" if page in ("torch", "tensors") else f"torch.{page}"
+        names = set(_listed(read_text(path, "docs page", SIZE_LIMIT), module))
+        if not names:
+            raise OpmatrixError(
+                f"{path}: lists no API in an autosummary or autofunction. Give a whole PyTorch checkout."
+            )
+        found |= names
+    return frozenset(found)
+
+
+def _listed(text: str, module: str) -> Iterator[str]:
+    summary_indent: int | None = None
+    for line in filter(str.strip, text.expandtabs().split("\n")):
+        indent = len(line) - len(line.lstrip())
+        if directive := _DIRECTIVE.fullmatch(line):
+            kind, name = directive["rst"] or directive["myst"], directive["name"].strip()
+            # A fenced list is not indented, and runs to its closing fence.
+            summary_indent = None if kind != "autosummary" else indent if directive["rst"] else -1
+            if kind in ("currentmodule", "module", "automodule") and name != "None":
+                module = name
+            elif kind in _DIRECTIVES_FOR_ONE_API:
+                yield from _full_name(name, module)
+        elif summary_indent is not None:
+            if indent <= summary_indent or line.lstrip().startswith(("```", ":::")):
+                summary_indent = None
+            else:
+                yield from _full_name(line.strip(), module)
+
+
+def _full_name(entry: str, module: str) -> Iterator[str]:
+    if match := _NAME.fullmatch(entry):
+        yield match[1] if match[1].startswith("torch.") else f"{module}.{match[1]}"

@@ -16,7 +16,7 @@ from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import read_text
 
 NESTING_LIMIT = 100
-Placed = ast.expr | ast.stmt
+Node = ast.expr | ast.stmt
 
 _QUOTE_WIDTH = 80
 _TRAILING = re.compile(r"[\s,)\]}]*(#.*)")
@@ -36,17 +36,17 @@ class ParsedFile:
         self.tree = _parse(text, self.name)
         self._lines = text.encode().split(b"\n")  # the tree counts columns in bytes
 
-    def quote(self, node: Placed) -> str:
+    def quote(self, node: Node) -> str:
         """The node's code on one line, shortened."""
         text = " ".join(re.sub(r"\s#\s.*", "", self._segment(node, 4 * _QUOTE_WIDTH)).split())
         text = re.sub(r"(?<=[(\[{]) |,? (?=[)\]}])", "", text)
         return text if len(text) <= _QUOTE_WIDTH else text[: _QUOTE_WIDTH - 3] + "..."
 
-    def reason(self, node: Placed) -> str:
+    def reason(self, node: Node) -> str:
         """The comments inside or after an entry, or else the block right above it."""
         return _prose(self._inner_comments(node) + self._trailing_comment(node)) or _prose(self._block_above(node))
 
-    def _segment(self, node: Placed, limit: int = 4000) -> str:
+    def _segment(self, node: Node, limit: int = 4000) -> str:
         last = node.end_lineno or node.lineno
         if last == node.lineno:
             data = self._lines[last - 1][node.col_offset : min(node.end_col_offset or 0, node.col_offset + limit)]
@@ -56,7 +56,7 @@ class ParsedFile:
             data = b"\n".join([head, *middle, self._lines[last - 1][: node.end_col_offset]])
         return data[:limit].decode(errors="ignore")
 
-    def _inner_comments(self, node: Placed) -> list[str]:
+    def _inner_comments(self, node: Node) -> list[str]:
         found = []
         if "#" in (segment := self._segment(node)):
             with contextlib.suppress(tokenize.TokenError, SyntaxError):  # a very long entry is cut short
@@ -65,13 +65,13 @@ class ParsedFile:
                         found.append(token.string)
         return found
 
-    def _trailing_comment(self, node: Placed) -> list[str]:
+    def _trailing_comment(self, node: Node) -> list[str]:
         end = node.end_col_offset or 0
         rest = self._lines[(node.end_lineno or node.lineno) - 1][end : end + 4000]
         match = _TRAILING.match(rest.decode(errors="ignore"))
         return [match[1]] if match else []
 
-    def _block_above(self, node: Placed) -> list[str]:
+    def _block_above(self, node: Node) -> list[str]:
         block: list[str] = []
         if node.col_offset > 400 or self._lines[node.lineno - 1][: node.col_offset].strip(b" \t@"):
             return block

@@ -3,26 +3,35 @@
 import ast
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from opmatrix.skiplists.calls import TESTS, CallEvaluator
-from opmatrix.skiplists.containers import OPERATORS
-from opmatrix.skiplists.source import ParsedFile, Placed
-from opmatrix.skiplists.values import CollectionValue, DefinedClass, DefinedFunction, Opaque, Scope, Symbol, items_of
+from opmatrix.skiplists.source import Node, ParsedFile
+from opmatrix.skiplists.values import (
+    OPERATORS,
+    CollectionValue,
+    DefinedClass,
+    DefinedFunction,
+    Opaque,
+    Scope,
+    Symbol,
+    items_of,
+)
 
-# A file that stands alone carries its own copies of these.
-_TAKEN_ON_TRUST = frozenset({"skipOps", "opsToleranceOverride", "expectedFailureIf"})
+# A port of the tests may define these itself. Its copies are taken to do what PyTorch's do.
+_KNOWN_HELPERS = frozenset({"skipOps", "opsToleranceOverride", "expectedFailureIf"})
 Decorators = list[tuple[object, ast.expr]]
 
 
-class DecoratedMethod(NamedTuple):
+class DecoratedMethod(Struct, frozen=True):
     """A method with the name of one of the nine tests."""
 
     node: ast.FunctionDef
     class_name: str
     decorators: Decorators
     """Its own, and then its class's."""
-    doubt: Placed | None
+    doubt: Node | None
 
 
 class StatementWalker(CallEvaluator):
@@ -37,7 +46,7 @@ class StatementWalker(CallEvaluator):
     def walk(self) -> None:
         self.run(self.source.tree.body, self.globals)
 
-    def run(self, statements: Sequence[ast.stmt], scope: Scope, doubt: Placed | None = None) -> None:
+    def run(self, statements: Sequence[ast.stmt], scope: Scope, doubt: Node | None = None) -> None:
         for statement in statements:
             with self.inside(statement, doubt):
                 self._statement(statement, scope)
@@ -110,7 +119,7 @@ class StatementWalker(CallEvaluator):
 
     def _loop(self, node: ast.For, scope: Scope) -> None:
         inner = list(ast.walk(node))
-        self.spend(len(inner), node)
+        self.count_steps(len(inner), node)
         jump = next((part for part in inner if isinstance(part, ast.Break | ast.Continue)), None)
         for item in items_of(self.value(node.iter, scope), node.iter):
             outer, self.doubt = self.doubt, None  # inside the loop, its variable is certain
@@ -120,7 +129,7 @@ class StatementWalker(CallEvaluator):
         self.run(node.orelse, scope, jump)
 
     def _undecided(self, node: ast.Try | ast.While | ast.Match, scope: Scope) -> None:
-        """Any part of these may run, or not."""
+        """Follow every block with a doubt, since any of them may or may not run."""
         if isinstance(node, ast.Match):
             blocks = [case.body for case in node.cases]
         elif isinstance(node, ast.Try):
@@ -139,7 +148,7 @@ class StatementWalker(CallEvaluator):
             class_name, of_class = self._classes[-1]
             self.methods[class_name, node.name] = DecoratedMethod(node, class_name, decorators + of_class, self.doubt)
         value: object = Opaque(node) if node.decorator_list else DefinedFunction(node, self.globals)
-        self.bind(node.name, Symbol(node.name) if node.name in _TAKEN_ON_TRUST else value, scope.maps[0])
+        self.bind(node.name, Symbol(node.name) if node.name in _KNOWN_HELPERS else value, scope.maps[0])
 
     def _is_skip_ops(self, decorator: ast.expr, scope: Scope) -> bool:
         if not isinstance(decorator, ast.Call) or len(decorator.args) + len(decorator.keywords) < 3:
@@ -156,5 +165,5 @@ class StatementWalker(CallEvaluator):
         self._classes.pop()
         for base in bases:
             members = {**base.members, **members} if isinstance(base, DefinedClass) else members
-        self.spend(len(members), node)
+        self.count_steps(len(members), node)
         self.bind(node.name, DefinedClass(members), scope.maps[0])

@@ -4,7 +4,7 @@ import pytest
 
 from opmatrix.model.names import build_funnel
 from opmatrix.model.records import Api, Build, Catalog
-from opmatrix.skiplists.docs import documented_apis
+from opmatrix.skiplists.locate import documented_apis
 from opmatrix.system.errors import OpmatrixError
 from tests.skiplists.support import write_checkout
 
