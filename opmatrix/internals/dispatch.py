@@ -1,12 +1,14 @@
 """The dispatcher and functorch's stack of transforms, as the polyfills use them."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
+from types import CodeType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import pyfunctorch
 
@@ -17,35 +19,70 @@ from opmatrix.internals.lookup import require
 _KEY = "FuncTorchDynamicLayerFrontMode"
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _TYPE = _functorch.TransformType
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+"""Batch and instance norm write to these arguments, although their schemas do not say so."""
+_GRAPH_CACHE_KEY = "torch._functorch._aot_autograd.autograd_cache.AOTAutogradCacheDetails"
 
 CHECKPOINT_GENERATORS = (
     "torch.utils.checkpoint._checkpoint_without_reentrant_generator",
     "torch.utils.checkpoint._checkpoint_without_reentrant_generator_impl",
 )
-FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+FLAT_VMAP = "torch._functorch.vmap._flat_vmap"
+VJP = "torch._functorch.eager_transforms._vjp_with_argnums"
 CAUSAL_MASK_DETECTION = "torch.nn.modules.transformer._detect_is_causal_mask"
-CHUNKED_CROSS_ENTROPY = "torch.nn.modules.linear_cross_entropy._linear_cross_entropy_batch_chunked"
+ATTENTION_PROJECTIONS = "torch.nn.functional._in_projection", "torch.nn.functional._in_projection_packed"
 BATCH_NORM_FORWARD = "torch.nn.modules.batchnorm._BatchNorm.forward"
+GUARD_ON_TRANSFORMS = "torch._functorch.pyfunctorch.compare_functorch_state"
+OPEN_TRANSFORMS = "torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters"
+
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 class Overload:
-    """One ATen operator, with the kernel that runs it under a transform when nothing overrides it."""
+    """One overload of an operator, whose kernel under transforms can be covered with another."""
 
     def __init__(self, operator: Any) -> None:
         self.operator = operator
         arguments = operator._schema.arguments
-        self.names = [argument.name for argument in arguments if not argument.kwarg_only]
-        self._defaults = tuple(argument.default_value for argument in arguments if not argument.kwarg_only)
+        positional = [argument for argument in arguments if not argument.kwarg_only]
+        self.names = [argument.name for argument in positional]
+        self.written = [argument.is_write or argument.name in _UNDECLARED_WRITES for argument in positional]
+        self.returns = len(operator._schema.returns)
+        self._defaults = tuple(argument.default_value for argument in positional)
         self._keywords = {argument.name: argument.default_value for argument in arguments if argument.kwarg_only}
-        self._tensors = [index for index, argument in enumerate(arguments) if str(argument.type) == "Tensor"]
-        self.original = current_kernel(operator).call_boxed
+        self._tensors = [index for index, argument in enumerate(positional) if str(argument.type) == "Tensor"]
+        self._replaced: list[Any] = []
+
+    def cover(self, kernel: Callable[..., Any]) -> None:
+        """From now on, run `kernel(keyset, *args, **kwargs)` for the operator under transforms."""
+        self._kernel = kernel
+        self._covered = torch.library.get_kernel(self.operator, _KEY).call_boxed
+        # torch.library.Library would also forbid others to register a kernel here.
+        self._library = torch._C._dispatch_library("IMPL", self.operator.namespace, "")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns when it has a kernel of its own there
+            self._library.impl(self.operator.name(), _KEY, kernel, True)
+
+    def call_covered(self, keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the kernel that would have run without ours: torch's, or that of another library."""
+        try:
+            return self._covered(keyset, *args, **kwargs)
+        except RuntimeError as error:
+            if "SafeKernelFunction has been invalidated" not in str(error):
+                raise
+        # The other library has taken its kernel away. To find what lies beneath, ours must step aside for a moment.
+        # It is running, so it has to be kept alive.
+        self._replaced.append(torch.library.get_kernel(self.operator, _KEY))
+        self._library.reset()
+        self.cover(self._kernel)
+        return self._covered(keyset, *args, **kwargs)
 
     def with_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """A number that torch wrapped in a tensor arrives as a number. Wrap it again, so that it promotes alike."""
         for index in self._tensors:
-            if index < len(args) and isinstance(number := args[index], int | float | complex):
+            if index < len(args) and type(number := args[index]) in _WIDEST:
                 tensor = torch.tensor(number, dtype=_WIDEST[type(number)], device="cpu")
-                other = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+                other = next((arg for arg in args if isinstance(arg, Tensor)), None)
                 if other is not None and torch.result_type(other, tensor) != torch.result_type(other, number):
                     tensor = tensor.to(torch.result_type(other, number))
                 args = (*args[:index], tensor, *args[index + 1 :])
@@ -55,56 +92,48 @@ class Overload:
         """The dispatcher leaves out arguments that equal their defaults."""
         return args + self._defaults[len(args) :], self._keywords | kwargs
 
+    def run_composite(self, *args: Any, **kwargs: Any) -> Any:
+        """Run torch's own definition of a composite operator, so that each call inside it meets the transforms anew."""
+        return self.operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
 
 @cache
 def overload_named(name: str) -> Overload | None:
+    """Takes `[namespace::]name[.overload]`. None where this torch lacks the operator."""
+    namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    operator = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+    operator = getattr(getattr(getattr(torch.ops, namespace or "aten"), packet, None), overload or "default", None)
     return None if operator is None else Overload(operator)
-
-
-def current_kernel(operator: Any) -> Any:
-    """A handle that also keeps the kernel alive."""
-    return require("torch.library.get_kernel", feature="polyfill()")(operator, _KEY)
-
-
-def override(operator: Any, kernel: Callable[..., Any]) -> Callable[[], None]:
-    """Run `kernel(keyset, *args, **kwargs)` for the operator under transforms. Returns what undoes that."""
-    library = torch.library.Library("aten", "IMPL")
-    # torch has kernels of its own there for a few operators, and warns when one is covered. It comes back afterwards.
-    covers = operator.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, _KEY))
-    with warnings.catch_warnings() if covers else nullcontext():
-        if covers:
-            warnings.simplefilter("ignore")
-        library.impl(operator, kernel, _KEY, with_keyset=True)
-    return library._destroy
-
-
-def run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run torch's own definition of a composite operator, so that each call inside it meets the transforms anew."""
-    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def in_transform() -> bool:
-    return bool(torch._C._are_functorch_transforms_active())
 
 
 def _levels(kind: Any) -> list[Any]:
     return [level for level in _functorch.get_interpreter_stack() or () if level.key() == kind]
 
 
+def depth() -> int:
+    """The number of open transforms, which is also the level of the innermost one."""
+    return int(_functorch.get_dynamic_layer_stack_depth())
+
+
 def is_innermost_derivative_forward() -> bool:
     kinds = (level.key() for level in reversed(_functorch.get_interpreter_stack() or ()))
-    return next((kind for kind in kinds if kind in (_TYPE.Jvp, _TYPE.Grad)), None) == _TYPE.Jvp
+    return next((kind for kind in kinds if kind in (_TYPE.Jvp, _TYPE.Grad)), None) != _TYPE.Grad
 
 
 def forward_levels() -> int:
-    """Levels of `jvp`. One of `torch.autograd.forward_ad` counts too."""
-    return len(_levels(_TYPE.Jvp)) or int(torch.autograd.forward_ad._current_level >= 0)
+    """Levels of `jvp` that are recording. One of `torch.autograd.forward_ad` counts too."""
+    if torch.autograd.forward_ad._current_level < 0 or not torch._C._is_fwd_grad_enabled():
+        return 0
+    return len(_levels(_TYPE.Jvp)) or 1
 
 
 def reverse_levels() -> int:
-    return len(_levels(_TYPE.Grad))
+    """Levels of `grad` and `vjp` that are recording."""
+    return len(_levels(_TYPE.Grad)) if torch.is_grad_enabled() else 0
+
+
+def is_functionalizing() -> bool:
+    return bool(_levels(_TYPE.Functionalize))
 
 
 def vmap_sizes() -> dict[int, int]:
@@ -112,35 +141,51 @@ def vmap_sizes() -> dict[int, int]:
     return {level.level(): _functorch.CVmapInterpreterPtr(level).batchSize() for level in _levels(_TYPE.Vmap)}
 
 
-def draws_differ() -> bool:
-    """Whether some level of `vmap` has `randomness="different"`."""
+def levels_that_draw_apart() -> list[int]:
+    """The levels of `vmap` that have `randomness="different"`."""
     different = _functorch.RandomnessType.Different
-    return any(_functorch.CVmapInterpreterPtr(level).randomness() == different for level in _levels(_TYPE.Vmap))
+    levels = _levels(_TYPE.Vmap)
+    return [level.level() for level in levels if _functorch.CVmapInterpreterPtr(level).randomness() == different]
 
 
-def unwrap(tensor: torch.Tensor) -> tuple[torch.Tensor, dict[int, int]]:
+def layers_of(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor, and what each of its wrappers holds, down to the plain tensor."""
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_functionaltensor(tensor):
+            torch._sync(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
+
+
+def unwrap(tensor: Tensor) -> tuple[Tensor, dict[int, int]]:
     """The tensor under every wrapper, and its batch dimension by level, outermost first.
 
     Each dimension is counted with those before it taken out.
     """
-    dims = {}
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            dims[_functorch.maybe_get_level(tensor)] = _functorch.maybe_get_bdim(tensor)
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor, dict(reversed(dims.items()))
+    layers = list(layers_of(tensor))
+    batches = filter(_functorch.is_batchedtensor, reversed(layers))
+    return layers[-1], {_functorch.maybe_get_level(batch): _functorch.maybe_get_bdim(batch) for batch in batches}
 
 
-def requires_grad(tensor: torch.Tensor) -> bool:
+def requires_grad(tensor: Tensor) -> bool:
     """At any level: a wrapper answers only for its own."""
-    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor.requires_grad
+    return any(layer.requires_grad for layer in layers_of(tensor))
 
 
-def is_finished(tensor: torch.Tensor) -> bool:
+def may_have_tangent(tensor: Tensor) -> bool:
+    """torch does not show whether it has one, but a tensor that no level of `jvp` has wrapped has none."""
+    levels = {level.level() for level in _levels(_TYPE.Jvp)}
+    return not levels or any(_functorch.maybe_get_level(layer) in levels for layer in layers_of(tensor))
+
+
+def is_finished(tensor: Tensor) -> bool:
     """Whether the transform that wrapped it has returned."""
     return _functorch.unwrap_if_dead(tensor) is not tensor
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(unwrap(a)[0], unwrap(b)[0]))
 
 
 def innermost_vmap_level() -> int | None:
@@ -154,21 +199,51 @@ def innermost_vmap() -> Any:
     return pyfunctorch.retrieve_current_functorch_interpreter()
 
 
-def remove_batch(tensor: torch.Tensor, level: int) -> tuple[torch.Tensor, int | None]:
+def remove_batch(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
     # What a finished `vjp` saved for its backward is still wrapped.
     while is_finished(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return _functorch._unwrap_batched(tensor, level)
 
 
-def add_batch(tensor: torch.Tensor, level: int) -> torch.Tensor:
+def add_batch(tensor: Tensor, level: int) -> Tensor:
     return _functorch._add_batch_dim(tensor, 0, level)
+
+
+def batched_true(levels: Iterable[int], device: torch.device) -> Tensor:
+    """A 0-d tensor that holds True, and that these levels of `vmap` map over."""
+    sizes, levels = vmap_sizes(), sorted(levels)
+    with outside_transforms():
+        tensor = torch.ones([sizes[level] for level in levels], dtype=torch.bool, device=device)
+    for level in levels:
+        tensor = add_batch(tensor, level)
+    return tensor
+
+
+@contextmanager
+def without_derivatives() -> Iterator[None]:
+    """No level records a gradient or a tangent in the block."""
+    with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+        yield
+
+
+@contextmanager
+def below_inner_derivatives() -> Iterator[Callable[[Tensor], Tensor]]:
+    """Take the innermost levels of `grad` and `jvp` off the stack. Gives a function that removes their wrappers."""
+    with ExitStack() as stack:
+        while (level := _functorch.peek_interpreter_stack()) is not None and level.key() in (_TYPE.Grad, _TYPE.Jvp):
+            stack.enter_context(pyfunctorch.temporarily_pop_interpreter_stack())
+
+        def is_open(tensor: Tensor) -> bool:
+            return not is_finished(tensor) and _functorch.maybe_get_level(tensor) <= depth()
+
+        yield lambda tensor: next(filter(is_open, layers_of(tensor)))
 
 
 @contextmanager
 def outside_transforms(hidden: bool = False) -> Iterator[None]:
-    """Calls in the block run plainly and record no gradient. With `hidden`, no dispatch mode sees them either."""
-    with pyfunctorch.temporarily_clear_interpreter_stack(), torch.no_grad():
+    """Calls in the block run plainly and record no derivative. With `hidden`, no dispatch mode sees them either."""
+    with pyfunctorch.temporarily_clear_interpreter_stack(), without_derivatives():
         if hidden:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 yield
@@ -176,15 +251,7 @@ def outside_transforms(hidden: bool = False) -> Iterator[None]:
             yield
 
 
-def fused_attention(*args: Any, **kwargs: Any) -> Any:
-    return torch._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)
-
-
-def cdist_backward(*args: Any) -> Any:
-    return torch.ops.aten._cdist_backward(*args)
-
-
-def check_batch_norm_input(module: Any, x: torch.Tensor) -> None:
+def check_batch_norm_input(module: Any, x: Tensor) -> None:
     module._check_input_dim(x)
 
 
@@ -196,16 +263,49 @@ def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 
 
-@contextmanager
-def caught_fallbacks() -> Iterator[list[warnings.WarningMessage]]:
-    """Record warnings, with those of vmap's fallback on. torch cannot say whether they were, so one is provoked."""
+def without_torch_function() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def falls_back(run: Callable[[], object]) -> bool:
+    """Whether vmap's fallback takes part in a run. Nothing is printed, and its warnings stay on or off as they were."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # torch cannot say whether the warnings are on, so one is provoked.
         torch.vmap(torch._test_functorch_fallback)(torch.ones(1, 1), torch.ones(1, 1))
         were_on = bool(caught)
         caught.clear()
         enable_fallback_warnings()
         try:
-            yield caught
+            run()
         finally:
             enable_fallback_warnings(were_on)
+    return any("performance drop" in str(warning.message) for warning in caught)
+
+
+def never_compile(code: CodeType, callees_too: bool) -> None:
+    """Keep Dynamo from compiling calls of this code that it meets in eager execution. It does not import Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if callees_too else default))
+
+
+def open_transforms_match(states: list[Any]) -> bool:
+    """What Dynamo's guard on transforms checks: that those which are open were open when it compiled."""
+    levels = _functorch.get_interpreter_stack() or ()
+    return [pyfunctorch.coerce_cinterpreter(level).get_state() for level in levels] == states
+
+
+@cache
+def add_to_graph_cache_keys(tag: Callable[[], str]) -> None:
+    """From now on, AOTAutograd stores each graph on disk under a key that includes the tag, unless that is empty."""
+    details = require(_GRAPH_CACHE_KEY, feature="torch.compile in a polyfill() block")
+    original = details.__init__
+
+    @wraps(original)
+    def with_tag(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if text := tag():
+            self.opmatrix_tag = text  # the key is a hash of all attributes
+
+    details.__init__ = with_tag

@@ -1,11 +1,11 @@
 """Finding torch's private names, which any release may move or drop, and patching an attribute for a while."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from opmatrix.system.errors import OpmatrixError
+
+_INHERITED = object()
 
 
 def find(dotted: str) -> Any:
@@ -34,20 +34,24 @@ def require(dotted: str, feature: str) -> Any:
     return found
 
 
-@contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+class patched:
     """Set an attribute of a module, class or instance, and afterwards put back what it had or inherited.
 
     If someone else has patched over the replacement in the meantime, theirs stays. It may still call ours, so a
     replacement should fall back to the original once it is no longer wanted.
     """
-    was_own, original = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if vars(owner).get(name) is replacement:
-            if was_own:
-                setattr(owner, name, original)
-            else:
-                delattr(owner, name)
+
+    def __init__(self, owner: Any, name: str, replacement: Any) -> None:
+        self._owner, self._name, self._replacement = owner, name, replacement
+
+    def __enter__(self) -> None:
+        self._original = vars(self._owner).get(self._name, _INHERITED)
+        setattr(self._owner, self._name, self._replacement)
+
+    def __exit__(self, *error: object) -> None:
+        if vars(self._owner).get(self._name) is not self._replacement:
+            return
+        if self._original is _INHERITED:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)

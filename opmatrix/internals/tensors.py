@@ -16,7 +16,8 @@ import torch
 from opmatrix.system.errors import OpmatrixError
 
 MAX_DEPTH = 64
-_ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_NUMBERS = int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool
+_ATOMS = frozenset({*_NUMBERS, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 
 Path = tuple[Any, ...]
 

@@ -2,95 +2,108 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opmatrix.internals import dispatch
+from opmatrix.internals.tensors import tensors_in
+
+HALF = (torch.float16, torch.bfloat16)
 
 
-def tensors_in(args: Any) -> Iterator[Tensor]:
-    for arg in args:
-        if isinstance(arg, Tensor):
-            yield arg
-        elif isinstance(arg, list | tuple):
-            yield from tensors_in(arg)
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """ATen's arguments and results nest only in lists and tuples."""
-    if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value) if isinstance(value, Tensor) else value
+def batch_levels(*args: Any) -> set[int]:
+    """The levels of vmap that map over one of the arguments."""
+    return {level for tensor in tensors_in(args) for level in dispatch.unwrap(tensor)[1]}
 
 
 def batched(*args: Any, **kwargs: Any) -> bool:
     """Whether some level of vmap maps over one of the arguments."""
-    return any(dispatch.unwrap(tensor)[1] for tensor in tensors_in((*args, *kwargs.values())))
+    return bool(batch_levels(*args, *kwargs.values()))
 
 
 def batched_innermost(*args: Any, **kwargs: Any) -> bool:
     """Whether the innermost transform is a vmap over one of the arguments. A call gets to each level in turn."""
     level = dispatch.innermost_vmap_level()
-    tensors = tensors_in((*args, *kwargs.values()))
-    return level is not None and any(level in dispatch.unwrap(tensor)[1] for tensor in tensors)
+    return level is not None and level in batch_levels(*args, *kwargs.values())
+
+
+def batched_unevenly(*args: Any) -> bool:
+    """Whether some level of vmap maps over one of the arguments, but not over all."""
+    return len({frozenset(dispatch.unwrap(tensor)[1]) for tensor in tensors_in(args)}) > 1
+
+
+def needs_gradient(*args: Any) -> bool:
+    """Whether a backward pass can reach one of the arguments, in a transform or in ordinary autograd."""
+    return torch.is_grad_enabled() and any(map(dispatch.requires_grad, tensors_in(args)))
 
 
 def forward_mode(*args: Any, **kwargs: Any) -> bool:
-    return dispatch.forward_levels() > 0
-
-
-def reverse_order(*args: Any) -> int:
-    """How many backward passes can go through the call. Ordinary autograd around the transforms counts once."""
-    return dispatch.reverse_levels() + any(dispatch.unwrap(tensor)[0].requires_grad for tensor in tensors_in(args))
-
-
-def order(*args: Any) -> int:
-    return dispatch.forward_levels() + reverse_order(*args)
+    """Whether a tangent can go through the call, or through its backward."""
+    if not dispatch.forward_levels():
+        return False
+    return any(map(dispatch.may_have_tangent, tensors_in((args, kwargs)))) or needs_gradient(args, kwargs)
 
 
 def differentiated(*args: Any, **kwargs: Any) -> bool:
-    return order(*args) > 0
+    return needs_gradient(args, kwargs) or forward_mode(args, kwargs)
 
 
 def second_order(*args: Any, **kwargs: Any) -> bool:
-    return order(*args) > 1
+    """Whether the call can be differentiated twice.
+
+    Beside the open transforms, ordinary autograd around them counts once. So does a `vjp` that has returned, and whose
+    backward is now running.
+    """
+    order = dispatch.forward_levels() + dispatch.reverse_levels()
+    tensors = tensors_in((args, kwargs))
+    if order < 2 and torch.is_grad_enabled():
+        order += any(dispatch.unwrap(tensor)[0].requires_grad for tensor in tensors)
+        order += any(tensor.requires_grad and dispatch.is_finished(tensor) for tensor in tensors)
+    return order > 1 and differentiated(tensors)
 
 
 def forward_or_second_order(*args: Any, **kwargs: Any) -> bool:
-    return forward_mode() or second_order(*args)
+    return forward_mode(args, kwargs) or second_order(args, kwargs)
+
+
+def forward_and_second_order(*args: Any, **kwargs: Any) -> bool:
+    return forward_mode(args, kwargs) and second_order(args, kwargs)
 
 
 def mixed_precision(*args: Any) -> bool:
-    return len({tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}) > 1
+    """Whether half precision meets float32, as for an activation under autocast and a layer's weights."""
+    dtypes = {tensor.dtype for tensor in tensors_in(args)}
+    return torch.float32 in dtypes and not dtypes.isdisjoint(HALF)
 
 
 def called_from(function: Callable[..., Any]) -> bool:
     """For a fault in one of torch's Python functions, which programs may have imported by name."""
-    frames = islice(traceback.walk_stack(inspect.currentframe()), 16)
-    return any(frame.f_code is function.__code__ for frame, _ in frames)
-
-
-def _readable(tensor: Tensor) -> Tensor | None:
-    whole, _ = dispatch.unwrap(tensor)
-    return whole if type(whole) is Tensor and not whole.is_meta else None
+    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def values_in_batch(tensor: Tensor) -> list[Any]:
-    """The elements of all samples, in no fixed order if it is batched. Empty for a tensor without values."""
-    if (whole := _readable(tensor)) is None:
+    """The elements of all samples, in no fixed order if it is batched. Empty for a tensor without values.
+
+    Reading waits for the device, and is an error while a CUDA graph is captured. Use it only for a tensor on the CPU,
+    or for one that the operator itself reads.
+    """
+    whole, _ = dispatch.unwrap(tensor)
+    if type(whole) is not Tensor or whole.is_meta:
         return []
     with dispatch.outside_transforms(hidden=True):
         return whole.flatten().tolist()
 
 
-def in_any_sample(condition: Tensor) -> bool:
-    """Whether a condition holds anywhere in the whole batch. False for tensors without values, as under compile."""
-    if (whole := _readable(condition)) is None:
+def known_to_hold(condition: Callable[[], Tensor], like: Tensor) -> bool:
+    """Whether a condition holds in every element of every sample.
+
+    It is computed only where `like` can be read for free. On an accelerator, and while compiling, the answer is False.
+    """
+    if not like.is_cpu or type(dispatch.unwrap(like)[0]) not in (Tensor, torch.nn.Parameter):
         return False
-    with dispatch.outside_transforms(hidden=True):
-        return bool(torch.any(whole))
+    with dispatch.without_derivatives():
+        values = values_in_batch(condition().all())
+    return bool(values) and all(values)

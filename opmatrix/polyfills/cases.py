@@ -10,27 +10,28 @@ from torch import Tensor
 from torch.func import grad, jacfwd, jacrev, jvp
 
 from opmatrix.internals import dispatch
-from opmatrix.model.causes import Cause
-from opmatrix.model.messages import classify
 
 Values = Callable[..., Tensor]
-"""Takes sizes, and gives distinct numbers between 0 and 1 on the device in question. It draws no random numbers."""
+"""Takes sizes, and gives distinct numbers between 0 and 1. It draws no random numbers."""
 Case = Callable[[Values], object]
 
 
-def case_fails(case: Case, device: str, prepare_thread: Callable[[], None] = lambda: None) -> bool:
-    """The case runs in a thread of its own, where none of the caller's transforms, modes or autocast is active."""
+def _values(*shape: int) -> Tensor:
+    return (torch.arange(1, prod(shape) + 1, dtype=torch.float32).square() * 0.618 % 1).view(shape)
 
-    def values(*shape: int) -> Tensor:
-        return (torch.arange(1, prod(shape) + 1, dtype=torch.float32, device=device).square() * 0.618 % 1).view(shape)
+
+def case_fails(case: Case, prepare_thread: Callable[[], None] = lambda: None) -> bool:
+    """Run a case in a thread of its own, where none of the caller's transforms, modes or autocast is active.
+
+    It runs on the CPU, whatever the caller's device: batching rules and derivative formulas are the same on all. On
+    another device it would open a context there, and wait for the autograd thread that the caller may be running on.
+    """
 
     def run() -> bool:
-        with dispatch.caught_fallbacks() as caught:
-            try:
-                case(values)
-            except Exception:
-                return True
-        return any(classify(str(warning.message)).cause is Cause.FALLBACK for warning in caught)
+        try:
+            return dispatch.falls_back(lambda: case(_values))
+        except Exception:
+            return True
 
     with ThreadPoolExecutor(1, initializer=prepare_thread) as pool:
         return pool.submit(run).result()

@@ -9,12 +9,16 @@ from torch import Tensor
 from torch.func import jacrev
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import forward_or_second_order, in_any_sample, map_tensors
+from opmatrix.internals.tensors import with_tensors
+from opmatrix.polyfills.batching import with_batch_of, with_rank
+from opmatrix.polyfills.calls import batched_unevenly, forward_mode
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp
-from opmatrix.polyfills.rule import Rule, with_rank
+from opmatrix.polyfills.rule import Rule
 
 _MATMUL_FROM = 26
 """The number of points from which torch computes Euclidean distances with a matrix product."""
+_MOST_COORDINATES = 1024
+"""`cdist` takes a batch, but is slower than `pdist`. Above this many points x points x features, a loop is faster."""
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
@@ -37,7 +41,11 @@ def _length(difference: Tensor, p: float) -> Tensor:
     return _power(_power(size, p).sum(-1), 1 / p)
 
 
-cdist = Rule("cdist", lambda values: try_jvp(lambda x: torch.cdist(x, values(2, 3)), values(4, 3)))
+cdist = Rule(
+    "cdist",
+    "cdist has no forward mode and no second derivative.",
+    lambda values: try_jvp(lambda x: torch.cdist(x, values(2, 3)), values(4, 3)),
+)
 
 
 def _uses_matmul(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> bool:
@@ -45,15 +53,25 @@ def _uses_matmul(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> bo
     return p == 2 and (compute_mode == 1 or (many and not compute_mode))
 
 
-def _kernel_fails(*args: Any) -> bool:
-    return forward_or_second_order(*args) or (len(dispatch.vmap_sizes()) > 1 and _uses_matmul(*args))
+def _maps_over_pairs(a: Tensor, b: Tensor, *options: Any) -> bool:
+    return len(dispatch.vmap_sizes()) > 1 and batched_unevenly(a, b)
 
 
-@cdist.replaces("cdist", when=_kernel_fails)
+@cdist.redirects("cdist", when=_maps_over_pairs)
+def with_one_batch(a: Tensor, b: Tensor, *options: Any) -> Any:
+    return torch.ops.aten.cdist(with_batch_of(a, b), with_batch_of(b, a), *options)
+
+
+@cdist.differentiates_backward("_cdist_backward", "x1 x2 p")
+def _between_each_pair(a: Tensor, b: Tensor, p: float) -> Tensor:
+    return _length(a[..., None, :] - b[..., None, :, :], p)
+
+
+@cdist.differentiates("cdist", when=forward_mode)
 def between(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Any:
     if _uses_matmul(a, b, p, compute_mode):
         return _power((a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * a @ b.mT, 0.5)
-    return _length(a[..., None, :] - b[..., None, :, :], p)
+    return _between_each_pair(a, b, p)
 
 
 def _backward_case(values: Values) -> None:
@@ -63,23 +81,26 @@ def _backward_case(values: Values) -> None:
     expect_equal(jacrev(distances)(values(4, 3)), torch.autograd.functional.jacobian(distances, values(4, 3)))
 
 
-cdist_backward = Rule("cdist_backward", _backward_case)
+cdist_backward = Rule(
+    "cdist_backward", "The backward of cdist is wrong when only the cotangent is batched, as in jacrev.", _backward_case
+)
 
 
-@cdist_backward.batches("_cdist_backward")
+@cdist_backward.batches("_cdist_backward", checked=False)
 def between_backward(operator: Any, upstream: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Any:
     a, b = (with_rank(x, upstream.dim()).expand(*upstream.shape[:-2], -1, -1) for x in (a, b))
-    return operator(*map_tensors(Tensor.contiguous, (upstream, a, b, p, distances)))
+    return operator(*with_tensors((upstream, a, b, p, distances), Tensor.contiguous))
 
 
-pdist = Rule("pdist", lambda values: try_jvp(F.pdist, values(4, 3)))
+pdist = Rule("pdist", "pdist has no batching rule and no forward mode.", lambda values: try_jvp(F.pdist, values(4, 3)))
 
 
 def _pairs(x: Tensor) -> Tensor:
     return torch.triu_indices(x.size(-2), x.size(-2), 1, device=x.device)
 
 
-@pdist.replaces("pdist", when=forward_or_second_order)
+@pdist.differentiates_backward("_pdist_backward", "self p")
+@pdist.differentiates("pdist", when=forward_mode)
 def within(x: Tensor, p: float) -> Tensor:
     first, second = _pairs(x)
     return _length(x.index_select(0, first) - x.index_select(0, second), p)
@@ -88,24 +109,17 @@ def within(x: Tensor, p: float) -> Tensor:
 pdist.decomposes("pdist")
 
 
-def _by_matmul(x: Tensor, p: float) -> bool:
-    """In double precision a matrix product is accurate enough for float32 points, and much faster than `cdist`."""
-    return p == 2 and x.dtype == torch.float32 and x.is_cpu and x.numel() > 0
+def _is_small(x: Tensor) -> bool:
+    return not x.is_cpu or (x.dim() == 2 and len(x) * x.numel() <= _MOST_COORDINATES)
 
 
-@pdist.batches("_pdist_forward")
+@pdist.batches("_pdist_forward", when=lambda x, p: _is_small(x))
 def within_batch(operator: Any, x: Tensor, p: float) -> Any:
     first, second = _pairs(x)
-    if _by_matmul(x, p):
-        wide = x.double()
-        squares = (wide * wide).sum(2, keepdim=True)
-        squared = torch.baddbmm(squares + squares.mT, wide, wide.mT, alpha=-2)[:, first, second]
-        if not in_any_sample(~(squared > 1e-8 * squares.amax(1))):  # close points would lose their digits
-            return squared.sqrt()
     return torch.cdist(x, x, p, "donot_use_mm_for_euclid_dist")[:, first, second]
 
 
-@pdist.batches("_pdist_backward")
+@pdist.batches("_pdist_backward", when=lambda upstream, x, *rest: _is_small(x), checked=False)
 def within_backward(operator: Any, upstream: Tensor, x: Tensor, p: float, distances: Tensor) -> Any:
     first, second = _pairs(x)
 
@@ -114,7 +128,4 @@ def within_backward(operator: Any, upstream: Tensor, x: Tensor, p: float, distan
         matrix[:, first, second] = values
         return matrix + matrix.mT
 
-    if _by_matmul(x, p):
-        wide, weights = x.double(), square(torch.where(distances == 0, 0.0, upstream / distances).double())
-        return torch.baddbmm(wide * weights.sum(2, keepdim=True), weights, wide, alpha=-1)
-    return dispatch.cdist_backward(square(upstream), x.contiguous(), x.contiguous(), p, square(distances))
+    return torch.ops.aten._cdist_backward(square(upstream), x.contiguous(), x.contiguous(), p, square(distances))

@@ -18,7 +18,7 @@ def _checkpoint_case(values: Values) -> None:
 
 
 # Programs import `checkpoint` by name, so the rule replaces the two things that it calls.
-checkpoint = Rule("checkpoint", _checkpoint_case)
+checkpoint = Rule("checkpoint", "Activation checkpointing raises under torch.func's transforms.", _checkpoint_case)
 
 
 @cache
@@ -43,7 +43,12 @@ def _branch_case(values: Values) -> None:
     try_vmap(lambda x: x if torch.compiler.is_compiling() or (x > 0).all() else -x, values(2, 3))
 
 
-static_branches = Rule("static_branches", _branch_case)
+static_branches = Rule(
+    "static_branches",
+    "Libraries branch on tensors' values unless torch.compiler.is_compiling() is true.",
+    _branch_case,
+    opt_in=True,
+)
 
 
 @static_branches.patches("torch.compiler.is_compiling")

@@ -10,19 +10,14 @@ from torch import Tensor, linalg
 from torch.func import hessian, jacfwd
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import (
-    batched,
-    differentiated,
-    forward_mode,
-    forward_or_second_order,
-    in_any_sample,
-    map_tensors,
-    second_order,
-)
+from opmatrix.internals.tensors import with_tensors
+from opmatrix.polyfills.batching import with_batch_of, with_rank
+from opmatrix.polyfills.calls import batched, forward_and_second_order, forward_mode, known_to_hold, second_order
 from opmatrix.polyfills.cases import Values, expect_equal, try_forward, try_forward_twice, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule, with_rank
+from opmatrix.polyfills.rule import Rule
 
 _SMALL = 3
+"""The size up to which a determinant is expanded by cofactors, which divide by nothing."""
 
 
 def _identity(size: int, like: Tensor) -> Tensor:
@@ -56,70 +51,124 @@ def _det_case(values: Values) -> None:
     expect_equal(jacfwd(linalg.det)(singular), jacfwd(_small_det)(singular))
 
 
-det = Rule("det", _det_case)
+det = Rule("det", "det has wrong second derivatives, or a wrong tangent at a singular matrix.", _det_case)
 
 
-@det.replaces("linalg_det", "det", when=forward_or_second_order)
-def determinant(a: Tensor) -> Any:
-    """Right at singular matrices too: in the basis of the singular vectors, the three smallest are never divided by."""
-    if a.numel() == 0:
-        return NotImplemented
-    if a.size(-1) <= _SMALL:
-        return _small_det(a)
+def _eliminated(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Factors with `a = left @ diag(pivots) @ right`, by Gaussian elimination with complete pivoting.
+
+    The pivots are real and not negative, and the smallest come last. The outer factors are well conditioned, and their
+    determinants have size 1. Unlike an SVD, this keeps its accuracy when rows or columns are badly scaled.
+    """
+    size = a.size(-1)
+    positions = torch.arange(size, device=a.device)
+    used = torch.zeros_like(a, dtype=torch.bool)
+    columns, pivots, rows = [], [], []
+    for _ in range(size):
+        pivot, largest = torch.where(used, -1.0, a.abs()).flatten(-2).max(-1, keepdim=True)
+        in_row, in_column = positions == largest.div(size, rounding_mode="floor"), positions == largest % size
+        entry = a.flatten(-2).gather(-1, largest)
+        column = torch.where(pivot > 0, (a * in_column[..., None, :]).sum(-1) / pivot, in_row)
+        row = torch.where(pivot > 0, (a * in_row[..., None]).sum(-2) / entry, in_column)
+        used = used | in_row[..., None] | in_column[..., None, :]
+        a = torch.where(used, 0.0, a - (pivot * column)[..., None] * row[..., None, :])
+        columns.append(column)
+        pivots.append(pivot)
+        rows.append(row)
+    return torch.stack(columns, -1), torch.cat(pivots, -1), torch.stack(rows, -2)
+
+
+def _det_fails(a: Tensor) -> bool:
+    """At first order, torch's tangent is right wherever the determinant is not zero."""
+    if second_order(a):
+        return True
+    return forward_mode(a) and not known_to_hold(lambda: linalg.det(a) != 0, a)
+
+
+@det.differentiates("linalg_det", "det", when=_det_fails)
+def determinant(a: Tensor) -> Tensor:
+    """In a basis in which the matrix is diagonal, the three smallest pivots are never divided by.
+
+    So the derivatives up to third order are right at singular matrices too.
+    """
     point = a.detach()
-    u, s, vh = linalg.svd(point.nan_to_num())
+    left, pivots, right = _eliminated(point.nan_to_num())
+    change = linalg.inv_ex(left)[0] @ (a - point) @ linalg.inv_ex(right)[0]
+    sign = linalg.det(left) * linalg.det(right)
     k = a.size(-1) - _SMALL
-    vanishes = (s == 0) & (torch.arange(a.size(-1), device=a.device) < k)
-    m = torch.diag_embed(s + vanishes) + u.mH @ (a - point) @ vh.mH
-    complement = m[..., k:, k:] - m[..., k:, :k] @ linalg.inv_ex(m[..., :k, :k])[0] @ m[..., :k, k:]
-    size = _lu_diagonal(m[..., :k, :k])[0].log().sum(-1).exp() * _small_det(complement) * ~vanishes.any(-1)
-    (rotation, rotation_sign), (diagonal, sign) = _lu_diagonal(u @ vh), _lu_diagonal(point)
-    return sign * diagonal.prod(-1) + rotation_sign * rotation.prod(-1) * (size - size.detach())
+    if k <= 0:
+        return sign * _small_det(torch.diag_embed(pivots) + change)
+    # Take the determinant of the leading block times that of its Schur complement.
+    vanishes = pivots[..., :k] == 0
+    leading = pivots[..., :k] + vanishes
+    scaled = change[..., :k, :] / leading[..., None]
+    block = _identity(k, a) + scaled[..., :k]
+    complement = torch.diag_embed(pivots[..., k:]) + change[..., k:, k:]
+    complement = complement - change[..., k:, :k] @ linalg.inv_ex(block)[0] @ scaled[..., k:]
+    block_det = _lu_diagonal(block)[0].log().sum(-1).exp()
+    return sign * pivots[..., :k].prod(-1) * block_det * _small_det(complement)
 
 
-slogdet = Rule("slogdet", lambda values: try_forward_twice(lambda a: linalg.slogdet(a)[1], _matrix(values)))
-slogdet.decomposes("logdet", when=second_order)
+slogdet = Rule(
+    "slogdet",
+    "Second derivatives of slogdet and logdet are wrong in forward mode.",
+    lambda values: try_forward_twice(lambda a: linalg.slogdet(a)[1], _matrix(values)),
+)
+slogdet.decomposes("logdet", when=forward_and_second_order)
 
 
-@slogdet.replaces("linalg_slogdet", "slogdet", when=second_order)
-def sign_and_logarithm(a: Tensor) -> Any:
-    if a.numel() == 0:
-        return NotImplemented
+@slogdet.differentiates("linalg_slogdet", "slogdet", when=forward_and_second_order)
+def sign_and_logarithm(a: Tensor) -> tuple[Tensor | None, Tensor]:
     diagonal, sign = _lu_diagonal(a)
     if a.is_complex():
         logarithm = diagonal.log().sum(-1)
         return sign * (1j * logarithm.imag).exp() * (diagonal != 0).all(-1), logarithm.real
-    return sign * diagonal.detach().sign().prod(-1), diagonal.abs().log().sum(-1)
+    return (diagonal.sign() * 0).sum(-1), diagonal.abs().log().sum(-1)
 
 
-solve = Rule("solve", lambda values: try_forward_twice(lambda a: linalg.solve(a, values(3)), _matrix(values)))
-solve.decomposes("linalg_tensorsolve", when=second_order)
+solve = Rule(
+    "solve",
+    "Second derivatives of solve and tensorsolve are wrong in forward mode.",
+    lambda values: try_forward_twice(lambda a: linalg.solve(a, values(3)), _matrix(values)),
+)
+solve.decomposes("linalg_tensorsolve", when=forward_and_second_order)
+
+
+def _holds_vectors(b: Tensor, a: Tensor) -> bool:
+    return b.dim() == 1 or b.shape == a.shape[:-1]
+
+
+@solve.differentiates("linalg_solve", "linalg_solve_ex", when=forward_and_second_order)
+def solution(a: Tensor, b: Tensor, left: bool, check_errors: bool = True) -> Tensor:
+    a, b = with_batch_of(a, b), with_batch_of(b, a)  # lu_solve is wrong where two levels batch different arguments
+    lu, pivots, _ = linalg.lu_factor_ex(a)
+    return linalg.lu_solve(lu, pivots, b[..., None] if _holds_vectors(b, a) else b, left=left)  # type: ignore[no-any-return]
 
 
 def _shapes_case(values: Values) -> None:
     try_vmap(lambda a: linalg.solve(a, a[0, 0].flip(0)), values(2, 2, 2, 2, 2) + _identity(2, values(1)))
 
 
-solve_shapes = Rule("solve_shapes", _shapes_case)
+solve_shapes = Rule(
+    "solve_shapes", "Under vmap, solve mistakes matrices for vectors when sizes coincide.", _shapes_case
+)
 
 
-@solve_shapes.replaces("linalg_solve_ex", when=batched)
-@solve.replaces("linalg_solve_ex", when=second_order)
-def solve_ex(a: Tensor, b: Tensor, left: bool, check_errors: bool) -> Any:
-    if len(dispatch.vmap_sizes()) > 1:  # lu_solve is wrong where two levels batch different arguments
-        a, b = a + b.new_zeros(()), b + a.new_zeros(())
-    lu, pivots, info = linalg.lu_factor_ex(a)
-    if b.numel() == 0 or (check_errors and in_any_sample(info != 0)):
-        return NotImplemented
-    vectors = b.dim() == 1 or b.shape == a.shape[:-1]
-    return linalg.lu_solve(lu, pivots, b[..., None] if vectors else b, left=left), info
+def _is_ambiguous(a: Tensor, b: Tensor, **options: Any) -> bool:
+    sizes = dispatch.vmap_sizes().values()
+    is_plain = a.dim() == 2 and b.dim() <= 2 and len(sizes) == 1 and a.size(-1) not in sizes
+    return not is_plain and batched(a, b)
 
 
-@solve_shapes.replaces("linalg_solve", when=batched)
-@solve.replaces("linalg_solve", when=second_order)
-def solve_or_raise(a: Tensor, b: Tensor, left: bool) -> Any:
-    result = solve_ex(a, b, left, check_errors=True)
-    return result if result is NotImplemented else result[0]
+solve_shapes.decomposes("linalg_solve", "linalg_solve_ex", when=_is_ambiguous)
+
+
+@solve_shapes.batches("_linalg_solve_ex", when=_is_ambiguous)
+def solve_matrices(operator: Any, a: Tensor, b: Tensor, **options: Any) -> Any:
+    """With as many dimensions as `a`, the right-hand side can only be read as matrices."""
+    b = b[..., None] if _holds_vectors(b[0], a[0]) else b
+    rank = max(a.dim(), b.dim())
+    return operator(with_rank(a, rank), with_rank(b, rank), **options)
 
 
 def _triangular_case(values: Values) -> None:
@@ -128,36 +177,46 @@ def _triangular_case(values: Values) -> None:
     )
 
 
-triangular_solve = Rule("triangular_solve", _triangular_case)
+triangular_solve = Rule(
+    "triangular_solve", "The tangent of triangular_solve is wrong with transpose or unitriangular.", _triangular_case
+)
 
 
-@triangular_solve.replaces("triangular_solve", when=forward_mode)
+@triangular_solve.differentiates("triangular_solve", when=forward_mode)
 def solve_triangular(b: Tensor, a: Tensor, upper: bool, transpose: bool, unitriangular: bool) -> Any:
     x = linalg.solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular)
-    return x, a.expand(*x.shape[:-2], -1, -1).clone()
+    return x, a.expand(*x.shape[:-2], -1, -1)
 
 
 def _cholesky_case(values: Values) -> None:
     try_forward(lambda factor: torch.cholesky_inverse(factor.tril()), _matrix(values))
 
 
-cholesky_solve = Rule("cholesky_solve", _cholesky_case)
+cholesky_solve = Rule(
+    "cholesky_solve",
+    "The tangent of cholesky_inverse is wrong, and for some shapes that of cholesky_solve.",
+    _cholesky_case,
+)
 
 
-@cholesky_solve.replaces("cholesky_solve", when=forward_mode)
-def solve_from_factor(b: Tensor, factor: Tensor, upper: bool) -> Any:
+def _broadcasts(b: Tensor, factor: Tensor, upper: bool) -> bool:
+    return 2 <= b.dim() < factor.dim() and forward_mode(b, factor)
+
+
+@cholesky_solve.redirects("cholesky_solve", when=_broadcasts)
+def solve_from_factor(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     """The forward formula takes `b` for a batch of vectors if it has one dimension less than the factor."""
-    batch = torch.broadcast_shapes(b.shape[:-2], factor.shape[:-2])
-    return torch.cholesky_solve(b.expand(*batch, -1, -1), factor.expand(*batch, -1, -1), upper)
+    return torch.cholesky_solve(b[(None,) * (factor.dim() - b.dim())], factor, upper)
 
 
-@cholesky_solve.replaces("cholesky_inverse", when=differentiated)
-def inverse_from_factor(factor: Tensor, upper: bool) -> Any:
-    if in_any_sample(factor.diagonal(0, -2, -1) == 0):
-        return NotImplemented
+@cholesky_solve.differentiates("cholesky_inverse", when=forward_mode)
+def inverse_from_factor(factor: Tensor, upper: bool) -> Tensor:
     lower = factor.mH if upper else factor
-    inverse = linalg.solve_triangular(lower, _identity(factor.size(-1), factor), upper=False)
-    return linalg.solve_triangular(lower.mH, inverse, upper=True)
+    if dispatch.is_innermost_derivative_forward():
+        inverse = linalg.solve_triangular(lower, _identity(factor.size(-1), factor), upper=False)
+    else:  # torch's gradient treats the other triangle as part of the factor, although the kernel ignores it
+        inverse = linalg.inv_ex(lower.tril() + (lower - lower.detach()).triu(1))[0]
+    return inverse.mH @ inverse  # type: ignore[no-any-return]
 
 
 def _old_cholesky_case(values: Values) -> None:
@@ -165,19 +224,23 @@ def _old_cholesky_case(values: Values) -> None:
         try_jvp(lambda a: old(a @ a.mT), _matrix(values))
 
 
-cholesky = Rule("cholesky", _old_cholesky_case)
+cholesky = Rule("cholesky", "torch.cholesky has no forward mode.", _old_cholesky_case)
 
 
-@cholesky.replaces("cholesky", when=forward_mode)
+@cholesky.differentiates("cholesky", when=forward_mode)
 def factor(a: Tensor, upper: bool) -> Any:
-    return linalg.cholesky(a, upper=upper)
+    return linalg.cholesky_ex(a, upper=upper)[0]
 
 
 def _reflections_case(values: Values) -> None:
     try_jvp(lambda a: torch.ormqr(a, values(3), values(3, 2)), _matrix(values))
 
 
-householder = Rule("householder", _reflections_case)
+householder = Rule(
+    "householder",
+    "ormqr has no forward mode, and householder_product can have wrong second derivatives.",
+    _reflections_case,
+)
 
 
 def _reflect(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool) -> Tensor:
@@ -190,25 +253,29 @@ def _reflect(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool) -> Tenso
     return x
 
 
-@householder.replaces("ormqr", when=forward_mode)
+@householder.differentiates("ormqr", when=forward_mode)
 def ormqr(reflectors: Tensor, tau: Tensor, x: Tensor, left: bool, transpose: bool) -> Any:
     if left:
-        return _reflect(reflectors, tau, x, transpose).clone()
-    return _reflect(reflectors, tau, x.mH, not transpose).mH.clone()
+        return _reflect(reflectors, tau, x, transpose)
+    return _reflect(reflectors, tau, x.mH, not transpose).mH
 
 
-@householder.replaces("linalg_householder_product", "orgqr", when=second_order)
+@householder.differentiates("linalg_householder_product", "orgqr", when=forward_and_second_order)
 def householder_product(reflectors: Tensor, tau: Tensor) -> Any:
     start = torch.eye(*reflectors.shape[-2:], dtype=reflectors.dtype, device=reflectors.device)
     return _reflect(reflectors, tau, start.expand_as(reflectors), adjoint=False)
 
 
-batched_linalg = Rule("batched_linalg", lambda values: try_vmap(lambda a: linalg.lu(a)[1], values(2, 3, 3)))
+batched_linalg = Rule(
+    "batched_linalg",
+    "linalg.lu, ormqr and ldl_solve have no batching rule.",
+    lambda values: try_vmap(lambda a: linalg.lu(a)[1], values(2, 3, 3)),
+)
 
 
 @batched_linalg.batches("linalg_lu", "ormqr")
 def with_leading_batch(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    return operator(*map_tensors(Tensor.contiguous, args), **kwargs)
+    return operator(*with_tensors(args, Tensor.contiguous), **kwargs)
 
 
 @batched_linalg.batches("linalg_ldl_solve")
@@ -222,15 +289,9 @@ def _rank_case(values: Values) -> None:
     try_vmap(lambda atol: linalg.matrix_rank(_matrix(values), atol=atol), values(2))
 
 
-matrix_rank = Rule("matrix_rank", _rank_case)
+matrix_rank = Rule("matrix_rank", "matrix_rank raises when only its tolerance is batched.", _rank_case)
 
 
-@matrix_rank.replaces("linalg_matrix_rank.atol_rtol_tensor", when=lambda a, **options: batched(**options))
-def count_singular_values(a: Tensor, atol: Tensor | None, rtol: Tensor | None, hermitian: bool) -> Any:
-    if a.numel() == 0:
-        return a.new_zeros(a.shape[:-2])
-    sizes = linalg.eigvalsh(a.detach()).abs() if hermitian else linalg.svdvals(a.detach())
-    atol = sizes.new_zeros(()) if atol is None else atol
-    if rtol is None:
-        rtol = torch.where(atol > 0, 0.0, torch.finfo(sizes.dtype).eps * max(a.shape[-2:]))
-    return (sizes > torch.maximum(atol, rtol * sizes.amax(-1))[..., None]).sum(-1)
+@matrix_rank.intercepts("linalg_matrix_rank.atol_rtol_tensor", when=lambda a, **options: batched(**options))
+def rank_of_batch(overload: dispatch.Overload, a: Tensor, **options: Any) -> Any:
+    return overload.run_composite(with_batch_of(a, options), **options)

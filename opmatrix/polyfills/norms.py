@@ -1,15 +1,19 @@
-"""Layer, batch, instance, group and weight norm."""
+"""Layer, batch, instance, group and weight norm.
 
-from collections.abc import Callable, Sequence
-from math import prod
+torch's formulas for them treat the saved mean and deviation as constants, which is wrong from second order on. With a
+half-precision input and float32 weights, its batching rules and forward formulas also give the wider dtype.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import grad, vjp
+from torch.func import vjp
 
 from opmatrix.internals import dispatch
+from opmatrix.internals.tensors import tensors_in
 from opmatrix.polyfills.calls import (
     batched,
     differentiated,
@@ -23,11 +27,11 @@ from opmatrix.polyfills.rule import Rule
 
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean and the biased variance, which keep their dimensions."""
+    """With the mean and the reciprocal of the deviation, which keep their dimensions."""
     mean = x.mean(tuple(dims), keepdim=True)
     centered = x - mean
-    variance = (centered * centered).mean(tuple(dims), keepdim=True)
-    return centered * (variance + eps).rsqrt(), mean, variance
+    scale = ((centered * centered).mean(tuple(dims), keepdim=True) + eps).rsqrt()
+    return centered * scale, mean, scale
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
@@ -35,30 +39,32 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequen
     return x if bias is None else x + bias.reshape(shape)
 
 
-def _formulas_fail(*args: Any) -> bool:
-    """With mixed precision, the batching rules and the forward formulas give the wider dtype."""
-    return second_order(*args) or (mixed_precision(*args) and (forward_mode() or batched(*args)))
+def _derivative_fails(*args: Any) -> bool:
+    return second_order(*args) or (forward_mode(*args) and mixed_precision(*args))
 
 
-def _per_channel(x: Tensor) -> list[int]:
-    return [x.size(1)] + [1] * (x.dim() - 2)
+def _batching_fails(x: Tensor, *args: Any) -> bool:
+    return x.dtype != torch.float32 and mixed_precision(x, *args) and batched(x, *args)
 
 
-layer_norm = Rule("layer_norm", lambda values: try_forward_twice(lambda x: F.layer_norm(x, (3,)), values(3)))
+def _in_float32(rule: Rule, *operators: str) -> None:
+    """`rewrites` hands over float32 and returns the operator's dtype, so the operator itself is the rewrite."""
+    for name in operators:
+        if overload := dispatch.overload_named(name):
+            rule.rewrites(name, when=_batching_fails)(overload.operator)
 
 
-@layer_norm.replaces("native_layer_norm", when=_formulas_fail)
-def native_layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
-    if x.numel() == 0:
-        return NotImplemented
-    y, mean, variance = _standardized(x, tuple(range(-len(shape), 0)), eps)
-    return _affine(y, weight, bias, shape), mean.detach(), (variance.detach() + eps).rsqrt()
+layer_norm = Rule(
+    "layer_norm",
+    "The forward formula of layer_norm has wrong derivatives, and so has its third order.",
+    lambda values: try_forward_twice(lambda x: F.layer_norm(x, (3,)), values(3)),
+)
+_in_float32(layer_norm, "layer_norm", "native_layer_norm")
 
 
-@layer_norm.replaces("layer_norm", when=_formulas_fail)
-def layer_norm_output(*args: Any) -> Any:
-    result = native_layer_norm(*args[:-1])
-    return result if result is NotImplemented else result[0]
+@layer_norm.differentiates("layer_norm", "native_layer_norm", when=_derivative_fails)
+def normalized_features(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float, *_: bool) -> Tensor:
+    return _affine(_standardized(x, range(-len(shape), 0), eps)[0], weight, bias, shape)
 
 
 def _group_case(values: Values) -> None:
@@ -67,13 +73,29 @@ def _group_case(values: Values) -> None:
     try_vmap(lambda x: F.group_norm(x.bfloat16(), 2, values(4), values(4)), values(2, 1, 4, 3))
 
 
-group_norm = Rule("group_norm", _group_case)
+group_norm = Rule(
+    "group_norm",
+    "group_norm raises for a channels-last input, or gives the wrong dtype under mixed precision.",
+    _group_case,
+)
 
 
-@group_norm.replaces("group_norm", when=lambda x, *args: _formulas_fail(x, *args) or not x.is_contiguous())
-def group_norm_output(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool) -> Any:
-    result = native_group_norm(x, weight, bias, len(x), x.size(1), None, groups, eps)
-    return result if result is NotImplemented else result[0]
+def _group_batching_fails(x: Tensor, *args: Any) -> bool:
+    return _batching_fails(x, *args) or (not x.is_contiguous() and batched(x, *args))
+
+
+@group_norm.rewrites("group_norm", when=_group_batching_fails)
+def group_norm_of_contiguous(x: Tensor, *args: Any) -> Tensor:
+    return torch.group_norm(x.contiguous(), *args)
+
+
+def _group_derivative_fails(x: Tensor, *args: Any) -> bool:
+    return _derivative_fails(x, *args) or (not x.is_contiguous() and differentiated(x, *args))
+
+
+@group_norm.differentiates("group_norm", when=_group_derivative_fails)
+def normalized_groups(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool) -> Any:
+    return groups_and_moments(x, weight, bias, len(x), x.size(1), None, groups, eps)[0]
 
 
 def _moments_case(values: Values) -> None:
@@ -83,16 +105,18 @@ def _moments_case(values: Values) -> None:
     torch.vmap(lambda cotangent: backward((y, cotangent, rstd)))(values(2, 1, 2))
 
 
-group_moments = Rule("native_group_norm", _moments_case)
+group_moments = Rule(
+    "native_group_norm",
+    "The backward of native_group_norm raises when only a moment's cotangent is batched.",
+    _moments_case,
+)
 
 
-@group_moments.replaces("native_group_norm", when=differentiated)
-def native_group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any) -> Any:
+@group_moments.differentiates("native_group_norm", when=differentiated)
+def groups_and_moments(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any) -> tuple[Tensor, ...]:
     size, channels, _, groups, eps = sizes
-    if x.numel() == 0:
-        return NotImplemented
-    y, mean, variance = _standardized(x.reshape(size, groups, -1), (2,), eps)
-    return _affine(y.reshape(size, channels, -1), weight, bias, (channels, 1)), mean, (variance + eps).rsqrt()
+    y, mean, scale = _standardized(x.reshape(size, groups, -1), (2,), eps)
+    return _affine(y.reshape(size, channels, -1), weight, bias, (channels, 1)), mean, scale
 
 
 def _weight_case(values: Values) -> None:
@@ -102,120 +126,56 @@ def _weight_case(values: Values) -> None:
     try_vmap(lambda v: normalize(values(2, 1), v), values(2, 2, 3))
 
 
-weight_norm = Rule("weight_norm", _weight_case)
+weight_norm = Rule("weight_norm", "The fused weight norm has no batching rule and no forward mode.", _weight_case)
 
 
-@weight_norm.replaces("_weight_norm", when=lambda *args: batched(*args) or forward_or_second_order(*args))
+@weight_norm.differentiates("_weight_norm", when=forward_or_second_order)
+@weight_norm.rewrites("_weight_norm")
 def normalized_weight(v: Tensor, g: Tensor, dim: int) -> Any:
     if v.is_complex() or v.dim() == 0:
         return NotImplemented
     if dim == -1:  # torch's word for the norm of the whole tensor
-        return v * (g / (v * v).sum().sqrt())
+        return v * (g / torch.linalg.vector_norm(v))
     others = [other for other in range(v.dim()) if other != dim % v.dim()]
-    return v * (g / ((v * v).sum(others, keepdim=True).sqrt() if others else v.abs()))
-
-
-def _by_level(tensor: Tensor) -> Tensor:
-    """A view from outside the transforms, with a dimension in front for each level of vmap, batched or not."""
-    whole, dims = dispatch.unwrap(tensor)
-    levels = list(dispatch.vmap_sizes())
-    with dispatch.outside_transforms():
-        whole = whole.data  # as in torch, an update of the statistics is no in-place change to autograd
-        for position, level in enumerate(levels):
-            whole = whole.movedim(position + dims[level], position) if level in dims else whole.unsqueeze(position)
-    return whole
-
-
-def _update(running: Tensor | None, statistic: Tensor, momentum: float) -> None:
-    """Where samples share a buffer, they update it in turn, as in a loop."""
-    if running is None:
-        return
-    target, source = _by_level(running), _by_level(statistic.detach().flatten())
-    with dispatch.outside_transforms():
-        shared = [dim for dim in range(source.dim() - 1) if target.size(dim) == 1]
-        sizes = [size if dim in shared else 1 for dim, size in enumerate(source.shape)]
-        ages = torch.arange(prod(sizes) - 1, -1, -1, dtype=source.dtype, device=source.device).view(sizes)
-        news = source * momentum * (1 - momentum) ** ages
-        target.mul_((1 - momentum) ** prod(sizes)).add_(news.sum(shared, keepdim=True) if shared else news)
+    norms = torch.linalg.vector_norm(v, 2, others, keepdim=True) if others else v.abs()
+    # For another shape of `g`, the fused kernel and torch's formula disagree about which number scales which slice.
+    return v * (g / norms) if g.shape == norms.shape else NotImplemented
 
 
 def _batch_case(values: Values) -> None:
     try_forward_twice(lambda x: F.batch_norm(x, None, None, training=True), values(3, 1))
 
 
-def _statistics_case(values: Values) -> None:
-    layer = nn.BatchNorm1d(2, device=values(1).device)
-    torch.vmap(grad(lambda x: layer(x).sum()))(values(2, 3, 2))
+batch_norm = Rule("batch_norm", "The forward formula of batch and instance norm has wrong derivatives.", _batch_case)
+_BATCH_NORMS = "batch_norm", "native_batch_norm", "_native_batch_norm_legit"
+_in_float32(batch_norm, *_BATCH_NORMS, "instance_norm")
 
 
-batch_norm = Rule("batch_norm", _batch_case)
-running_statistics = Rule("running_statistics", _statistics_case)
+def _normalized_channels(x: Tensor, dims: list[int], weight: Any, bias: Any, *options: Any) -> Tensor:
+    """The kernel has updated the running statistics already."""
+    mean, variance, from_input, _, eps = options[:5]
+    shape = [x.size(1)] + [1] * (x.dim() - 2)
+    if from_input:
+        return _affine(_standardized(x, dims, eps)[0], weight, bias, shape)
+    y = (x - mean.detach().reshape(shape)) * (variance.detach().reshape(shape) + eps).rsqrt()
+    return _affine(y, weight, bias, shape)
 
 
-def _updates_buffers(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *_: Any) -> bool:
-    return training and mean is not None and batched(x, weight, bias, mean, variance)
+def _batch_derivative_fails(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> bool:
+    """torch refuses a gradient by the running statistics, and that error is left to it."""
+    return _derivative_fails(x, weight, bias) and not any(part.requires_grad for part in tensors_in((mean, variance)))
 
 
-def _instances_update_buffers(*args: Any) -> bool:
-    return _updates_buffers(*args) or (args[5] and args[3] is not None and forward_mode())
+@batch_norm.differentiates(*_BATCH_NORMS, when=_batch_derivative_fails)
+def normalized_batch(x: Tensor, *args: Any) -> Tensor:
+    return _normalized_channels(x, [0, *range(2, x.dim())], *args)
 
 
-def _normalized_channels(
-    x: Tensor, dims: list[int], mean: Any, variance: Any, training: bool, momentum: float, eps: float
-) -> Tensor:
-    if not training:
-        return torch.mul(x - mean.reshape(_per_channel(x)), torch.rsqrt(variance.reshape(_per_channel(x)) + eps))
-    y, new_mean, new_variance = _standardized(x, dims, eps)
-    count = prod(x.size(dim) for dim in dims)
-    _update(mean, new_mean.mean(0), momentum)
-    _update(variance, new_variance.mean(0) * count / (count - 1), momentum)
-    return y
+def _instance_derivative_fails(x: Tensor, weight: Any, bias: Any, mean: Any, *options: Any) -> bool:
+    """In forward mode, torch's update would also write a tangent into the running statistics."""
+    return _batch_derivative_fails(x, weight, bias, mean, *options) or (mean is not None and forward_mode(x))
 
 
-@batch_norm.replaces("batch_norm", when=_formulas_fail)
-@running_statistics.replaces("batch_norm", when=_updates_buffers)
-def batch_norm_output(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
-    if x.numel() == 0:
-        return NotImplemented
-    return _affine(_normalized_channels(x, [0, *range(2, x.dim())], *options[:-1]), weight, bias, _per_channel(x))
-
-
-@batch_norm.replaces("native_batch_norm", "_native_batch_norm_legit", when=_formulas_fail)
-@running_statistics.replaces("native_batch_norm", "_native_batch_norm_legit", when=_updates_buffers)
-def native_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
-    training, _, eps = options
-    if not training or x.numel() <= x.size(1):
-        return NotImplemented
-    _, new_mean, new_variance = _standardized(x.detach(), [0, *range(2, x.dim())], eps)
-    return batch_norm_output(x, weight, bias, mean, variance, *options, False), new_mean, (new_variance + eps).rsqrt()
-
-
-@batch_norm.replaces("instance_norm", when=_formulas_fail)
-@running_statistics.replaces("instance_norm", when=_instances_update_buffers)
-def instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
-    if x.numel() == 0 or x.dim() < 3:
-        return NotImplemented
-    return _affine(_normalized_channels(x, list(range(2, x.dim())), *options[:-1]), weight, bias, _per_channel(x))
-
-
-@running_statistics.patches(dispatch.BATCH_NORM_FORWARD)
-def batch_norm_module(original: Callable[..., Tensor], module: Any, input: Tensor) -> Any:
-    """The module counts its batches in place, which a transform that differentiates refuses."""
-    if not (module.training and module.track_running_stats) or module.num_batches_tracked is None:
-        return NotImplemented
-    dispatch.check_batch_norm_input(module, input)
-    counter = _by_level(module.num_batches_tracked)
-    shared_levels = dispatch.unwrap(input)[1].keys() - dispatch.unwrap(module.num_batches_tracked)[1].keys()
-    batches = prod(dispatch.vmap_sizes()[level] for level in shared_levels)
-    with dispatch.outside_transforms():
-        counter.add_(batches)
-    buffers = module.running_mean, module.running_var
-    if module.momentum is not None:
-        return F.batch_norm(input, *buffers, module.weight, module.bias, True, module.momentum, module.eps)
-    output = F.batch_norm(input, None, None, module.weight, module.bias, True, 0.0, module.eps)
-    if input.numel():  # without a momentum, the buffers hold the average of all batches so far
-        variance, mean = torch.var_mean(input.detach(), [0, *range(2, input.dim())])
-        for target, source in zip(map(_by_level, buffers), map(_by_level, (mean, variance)), strict=True):
-            with dispatch.outside_transforms():
-                target.add_((source - target).sum_to_size(target.shape) / counter[..., None])
-    return output
+@batch_norm.differentiates("instance_norm", when=_instance_derivative_fails)
+def normalized_instances(x: Tensor, *args: Any) -> Tensor:
+    return _normalized_channels(x, list(range(2, x.dim())), *args)

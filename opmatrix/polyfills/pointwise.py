@@ -8,11 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor, special
 from torch.func import grad, jacfwd, jacrev, jvp
 
-from opmatrix.polyfills.calls import differentiated, forward_mode, in_any_sample, map_tensors, second_order, tensors_in
+from opmatrix.internals.tensors import tensors_in, with_tensors
+from opmatrix.polyfills.batching import with_rank
+from opmatrix.polyfills.calls import differentiated, forward_mode, second_order
 from opmatrix.polyfills.cases import Values, expect_equal, try_forward_twice, try_hvp, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule, with_rank
+from opmatrix.polyfills.rule import Rule
 
-special_functions = Rule("special_functions", lambda values: try_vmap(special.log_ndtr, values(2, 3)))
+special_functions = Rule(
+    "special_functions",
+    "The orthogonal polynomials, airy_ai and log_ndtr have no batching rule.",
+    lambda values: try_vmap(special.log_ndtr, values(2, 3)),
+)
 _POLYNOMIALS = [
     *(f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"),
     *("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p"),
@@ -25,24 +31,34 @@ _POLYNOMIALS = [
 )
 def elementwise(operator: Any, *args: Any) -> Any:
     rank = max(tensor.dim() for tensor in tensors_in(args))
-    return operator(*map_tensors(lambda x: with_rank(x, rank), args))
+    tensors = tensors_in(args)
+    if len(tensors) == 2:  # in a sample, a 0-d tensor gives way in type promotion
+        dtype = torch.result_type(tensors[0][0], tensors[1][0])
+        args = with_tensors(args, lambda x: x.to(dtype))
+    return operator(*with_tensors(args, lambda x: with_rank(x, rank)))
 
 
-glu = Rule("glu", lambda values: try_forward_twice(F.glu, values(4)))
+glu = Rule(
+    "glu",
+    "The forward formula of glu has no batching rule and no forward mode.",
+    lambda values: try_forward_twice(F.glu, values(4)),
+)
 
 
-@glu.replaces("glu", when=forward_mode)
+@glu.differentiates("glu", when=forward_mode)
 def gated(x: Tensor, dim: int) -> Tensor:
     value, gate = x.tensor_split(2, dim)
     return value * gate.sigmoid()
 
 
-hardsigmoid = Rule("hardsigmoid", lambda values: try_hvp(F.hardsigmoid, values(3)))
+hardsigmoid = Rule(
+    "hardsigmoid", "hardsigmoid has no second derivative.", lambda values: try_hvp(F.hardsigmoid, values(3))
+)
 
 
-@hardsigmoid.replaces("hardsigmoid", when=second_order)
+@hardsigmoid.differentiates("hardsigmoid", when=second_order)
 def clipped_line(x: Tensor) -> Tensor:
-    return F.relu6(x + 3) / 6
+    return torch.where(x.abs() < 3, x / 6, 0.0)
 
 
 def _sinc_case(values: Values) -> None:
@@ -50,10 +66,10 @@ def _sinc_case(values: Values) -> None:
     expect_equal(jvp(grad(lambda x: x.sinc().sum()), (zero,), (zero + 1,))[1], zero - math.pi**2 / 3)
 
 
-sinc = Rule("sinc", _sinc_case)
+sinc = Rule("sinc", "The second derivative of sinc is NaN at zero.", _sinc_case)
 
 
-@sinc.replaces("sinc", "special_sinc", when=second_order)
+@sinc.differentiates("sinc", "special_sinc", when=second_order)
 def sine_over_argument(x: Tensor) -> Tensor:
     """Near zero the quotient's derivatives cancel, so its series is summed there."""
     angle = x * math.pi
@@ -71,19 +87,19 @@ def _large_case(values: Values) -> None:
         expect_equal(jacfwd(jacrev(function))(large), large.new_zeros(2, 2, 2))
 
 
-large_arguments = Rule("large_arguments", _large_case)
+large_arguments = Rule(
+    "large_arguments", "Second derivatives of mish and logaddexp are NaN for large arguments.", _large_case
+)
 
 
-@large_arguments.replaces("mish", when=second_order)
+@large_arguments.differentiates("mish", when=second_order)
 def mish(x: Tensor) -> Tensor:
     return x * F.softplus(x.clamp_max(20), threshold=21).tanh()
 
 
-@large_arguments.replaces("logaddexp", when=second_order)
+@large_arguments.differentiates("logaddexp", when=second_order)
 def logaddexp(a: Tensor, b: Tensor) -> Any:
     if not (a.is_floating_point() and b.is_floating_point()):
-        return NotImplemented
-    if in_any_sample(~torch.maximum(a, b).isfinite()):
         return NotImplemented
     return torch.where(a > b, a, b) + (torch.where(a > b, b - a, a - b)).exp().log1p()
 
@@ -94,27 +110,37 @@ def _power_case(values: Values) -> None:
     expect_equal(tangent, exponent * values(2).pow(exponent))
 
 
-complex_power = Rule("complex_power", _power_case)
+complex_power = Rule("complex_power", "The tangent of a real number to a complex power is wrong.", _power_case)
 
 
 def _real_base(x: Any, exponent: Any) -> bool:
     complex_exponent = exponent.is_complex() if isinstance(exponent, Tensor) else isinstance(exponent, complex)
-    return complex_exponent and isinstance(x, Tensor) and x.is_floating_point() and forward_mode()
+    return complex_exponent and isinstance(x, Tensor) and x.is_floating_point() and forward_mode(x, exponent)
 
 
-@complex_power.redirects("pow.Tensor_Tensor", "pow.Tensor_Scalar", when=_real_base)
+@complex_power.redirects("pow.Tensor_Tensor", when=_real_base)
 def power(x: Tensor, exponent: Any) -> Tensor:
     return x.to(torch.result_type(x, exponent)).pow(exponent)
+
+
+# Nearly every program takes a tensor to the power of a number, so for a number the rule is on the methods.
+@complex_power.patches("torch.Tensor.pow", "torch.Tensor.__pow__")
+def power_method(original: Any, x: Tensor, exponent: Any) -> Any:
+    return power(x, exponent) if isinstance(exponent, complex) and _real_base(x, exponent) else NotImplemented
 
 
 def _dtype_case(values: Values) -> None:
     expect_equal(jvp(lambda x: x * 0.25, (values(),), (values(),))[1], values() * 0.25)
 
 
-tangent_dtype = Rule("tangent_dtype", _dtype_case)
+tangent_dtype = Rule(
+    "tangent_dtype",
+    "A tangent can have another dtype than its primal, as for a 0-d tensor times a number.",
+    _dtype_case,
+)
 
 
-@tangent_dtype.patches("torch.autograd.forward_ad.unpack_dual")
+@tangent_dtype.patches("torch.autograd.forward_ad.unpack_dual", compiled=True)
 def unpack_dual(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Many formulas share this fault, so it is corrected where `jvp` takes its results."""
     dual = original(*args, **kwargs)
@@ -122,10 +148,14 @@ def unpack_dual(original: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if dual.tangent.is_complex() and not dual.primal.is_complex():
         return NotImplemented
-    return dual._replace(tangent=dual.tangent.to(dual.primal.dtype))
+    return type(dual)(dual.primal, dual.tangent.to(dual.primal.dtype))
 
 
-steps = Rule("step_functions", lambda values: try_jvp(lambda x: x // 0.25, values(3)))
+steps = Rule(
+    "step_functions",
+    "floor_divide and heaviside raise, although their derivative is zero between the steps.",
+    lambda values: try_jvp(lambda x: x // 0.25, values(3)),
+)
 
 
 def _real_and_differentiated(x: Any, other: Any) -> bool:
@@ -137,6 +167,6 @@ def floor_divide(x: Any, other: Any) -> Tensor:
     return torch.div(x, other, rounding_mode="floor")
 
 
-@steps.replaces("heaviside", when=_real_and_differentiated)
+@steps.differentiates("heaviside", when=_real_and_differentiated)
 def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
     return torch.where(x == 0, at_zero, x.sign().relu())

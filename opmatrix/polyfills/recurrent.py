@@ -1,4 +1,7 @@
-"""LSTM, GRU and RNN: their cells, and their layers over padded and packed sequences."""
+"""LSTM, GRU and RNN: their cells, and their layers over padded and packed sequences.
+
+No kernel takes a batch of weights, and per-sample gradients need one, so under vmap the layers run step by step.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opmatrix.polyfills.calls import batched, values_in_batch
+from opmatrix.polyfills.calls import batched, forward_mode, values_in_batch
 from opmatrix.polyfills.cases import Values, try_vmap
-from opmatrix.polyfills.randomness import dropout
+from opmatrix.polyfills.randomness import with_own_noise
 from opmatrix.polyfills.rule import Rule
 
 State = tuple[Tensor, ...]
@@ -24,7 +27,9 @@ def _case(values: Values) -> None:
     try_vmap(lambda x: torch.lstm(x, state, weights, False, 1, 0.0, False, False, False)[0], values(2, 3, 1, 2))
 
 
-recurrent = Rule("recurrent", _case)
+recurrent = Rule(
+    "recurrent", "LSTM, GRU, RNN and their cells have no batching rule, and the fused LSTM has no forward mode.", _case
+)
 
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -96,8 +101,8 @@ def _layers(
     count = len(weights) // (layers * directions)
     final_states = []
     for layer in range(layers):
-        if layer and train:
-            data = dropout(data, dropout_p)
+        if layer and train and dropout_p:
+            data = F.dropout(with_own_noise(data), dropout_p)
         outputs = []
         for direction in range(directions):
             index = layer * directions + direction
@@ -127,12 +132,34 @@ def packed(cell: Cell, data: Tensor, sizes: Tensor, *options: Any) -> Any:
     return _layers(cell, data, counts, *options)
 
 
+def _fused_cell_fails(x: Tensor, *args: Any) -> bool:
+    """On the CPU, cells are made of ordinary operators."""
+    return not x.is_cpu and forward_mode(x, *args)
+
+
+def _fused_layer_fails(name: str, x: Tensor, *args: Any) -> bool:
+    """cuDNN reads its weights' addresses, which any transform hides. The CPU has a fused LSTM below float64."""
+    return not x.is_cpu or (name == "lstm" and x.dtype != torch.float64 and forward_mode(x, *args))
+
+
+def _needs_steps(name: str, dropout_at: int, *args: Any) -> bool:
+    """With dropout the value cannot be the fused kernel's either, since a formula would draw other numbers."""
+    layers, dropout_p, train = args[dropout_at - 1 : dropout_at + 2]
+    return batched(*args) or (layers > 1 and dropout_p > 0 and train and _fused_layer_fails(name, *args))
+
+
 for _name, _cell in _CELLS.items():
-    recurrent.replaces(f"{_name}_cell")(partial(one_step, _cell))
-    recurrent.replaces(f"{_name}.input", quiet={"dropout": 0.0})(partial(padded, _cell))
-    recurrent.replaces(f"{_name}.data", quiet={"dropout": 0.0})(partial(packed, _cell))
+    recurrent.rewrites(f"{_name}_cell")(partial(one_step, _cell))
+    recurrent.differentiates(f"{_name}_cell", when=_fused_cell_fails)(partial(one_step, _cell))
+    for _overload, _layer, _dropout_at in (("input", partial(padded, _cell), 5), ("data", partial(packed, _cell), 6)):
+        _operator = f"{_name}.{_overload}"
+        recurrent.rewrites(_operator, when=partial(_needs_steps, _name, _dropout_at), checked_with={"dropout": 0.0})(
+            _layer
+        )
+        recurrent.differentiates(_operator, when=partial(_fused_layer_fails, _name))(_layer)
 
 
 @recurrent.patches("torch.nn.RNNBase.flatten_parameters")
-def flatten_parameters(original: Callable[..., None], module: torch.nn.RNNBase) -> None:
-    """For cuDNN it reads the weights' addresses, which a transform hides. The rule has no use for one flat buffer."""
+def flatten_parameters(original: Callable[..., None], module: torch.nn.RNNBase) -> Any:
+    """For cuDNN it reads the weights' addresses, which a transform hides. It only saves a copy, so it is left out."""
+    return NotImplemented if all(weight.is_cpu for weight in module.parameters()) else None

@@ -1,118 +1,198 @@
-"""How a rule is written: a case that shows the failure, and functions that stand in for operators.
+"""How a rule is written: a sentence and a small case that show the failure, and functions that mend it.
 
-An operator's function gets every argument of the ATen schema, defaults included. It returns `NotImplemented` for
-arguments that it cannot serve, which then go to the operator.
+Every rule keeps to four principles, so that it cannot make a result worse:
+
+1. The value is torch's. A rule for a derivative supplies only the derivative (`differentiates`).
+2. A batching rule folds the batch into torch's own kernel (`batches`). Where no kernel takes a batch, it puts the call
+   in terms of kernels that do (`rewrites`). Either way the operator's own checks run on every call.
+3. A rule runs only for the calls that fail. Its `when` decides by the open transforms, the device and the arguments.
+4. Rules are installed once, and a block flips a switch. See `install.py`.
+
+A function for an operator gets every argument of the operator's schema, defaults included. It may return
+`NotImplemented`, which leaves the call to torch.
 """
 
+import sys
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+import torch
 
-from opmatrix.internals import dispatch
-from opmatrix.model.polyfills import RULES
-from opmatrix.polyfills.calls import batched, batched_innermost, map_tensors, tensors_in
-from opmatrix.polyfills.cases import Case
-from opmatrix.polyfills.plain import Layout, plain_layouts, run_like_operator
+from opmatrix.internals.dispatch import Overload
+from opmatrix.polyfills import batching, derivatives
+from opmatrix.polyfills.calls import batched, batched_innermost, forward_or_second_order
+from opmatrix.polyfills.cases import Case, case_fails
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator = Callable[[Function], Function]
 Condition = Callable[..., object]
 """Takes the operator's arguments, and says whether the call needs the rule."""
-Runner = Callable[[dispatch.Overload, tuple[Any, ...], dict[str, Any]], Any]
+
+REFERENCE_RELEASE = "2.13.0"
+"""Every rule's case fails on this release of torch, so there it need not be run."""
+
+RULES: dict[str, "Rule"] = {}
+"""All rules by name, in the order of their definition."""
+
+
+class _Switch:
+    """What the open blocks have turned on. It holds for every thread."""
+
+    rules: frozenset[str] = frozenset()
+    blocks: tuple[Any, ...] = ()
+
+
+class _Thread(threading.local):
+    runs_a_case = False
+
+
+switch = _Switch()
+_thread = _Thread()
+
+
+class Replacement(NamedTuple):
+    """What a rule does about one operator."""
+
+    rule: "Rule"
+    operator: str
+    when: Condition
+    run: Callable[[Overload, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Patch(NamedTuple):
+    """What a rule does about one of torch's Python functions, or one method of Tensor."""
+
+    rule: "Rule"
+    name: str
+    function: Callable[..., Any]
+    always: bool
+    """Whether it also runs when no transform is open."""
+    compiled: bool
+    """Whether torch.compile traces it. Otherwise compiled code keeps torch's function."""
 
 
 def _always(*args: Any, **kwargs: Any) -> bool:
     return True
 
 
-class Replacement(NamedTuple):
-    rule: "Rule"
-    operator: str
-    when: Condition
-    run: Runner
-
-
 class Rule:
-    def __init__(self, name: str, case: Case) -> None:
-        self.name = name
-        self.description = RULES[name]
-        self.case = case
-        self.replacements: list[Replacement] = []
-        self.python_patches: dict[str, Callable[..., Any]] = {}
+    """One failure of torch, and what mends it.
 
-    def _decorator(
-        self, operators: tuple[str, ...], when: Condition, run: Callable[..., Any]
-    ) -> Callable[[Function], Function]:
+    Args:
+        name: What users select it by, and what `used` shows.
+        failure: A sentence that says what goes wrong without the rule.
+        case: A small call that raises, falls back or is wrong on a torch that needs the rule.
+        opt_in: Whether it is on only when it is asked for by name.
+        family: By default, the name of the module or subpackage that defines it.
+        needed_once: For a rule on operators that most programs call. Its kernels slow those calls down, so they are
+            installed only once this says that the rule can be needed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        failure: str,
+        case: Case,
+        *,
+        opt_in: bool = False,
+        family: str | None = None,
+        needed_once: Callable[[], bool] | None = None,
+    ) -> None:
+        self.name, self.failure, self.case, self.opt_in, self.needed_once = name, failure, case, opt_in, needed_once
+        self.module: str = sys._getframe(1).f_globals["__name__"]
+        self.family = family or self.module.split(".")[2]
+        self.replacements: list[Replacement] = []
+        self.python_patches: list[Patch] = []
+        self._needed = True if torch.__version__.partition("+")[0] == REFERENCE_RELEASE else None
+        RULES[name] = self
+
+    @property
+    def is_on(self) -> bool:
+        """Whether an open block has selected the rule, and this torch has its failure."""
+        if self.name not in switch.rules or _thread.runs_a_case:
+            return False
+        if self._needed is None:
+            self._needed = case_fails(self.case, lambda: setattr(_thread, "runs_a_case", True))
+        return self._needed
+
+    def note_use(self) -> None:
+        for block in switch.blocks:
+            block.ran.add(self.name)
+
+    def _replace(self, operators: tuple[str, ...], when: Condition, run: Callable[..., Any]) -> Decorator[Function]:
         def register(function: Function) -> Function:
             self.replacements += [Replacement(self, operator, when, partial(run, function)) for operator in operators]
             return function
 
         return register
 
-    def replaces(
-        self, *operators: str, when: Condition = _always, quiet: Mapping[str, Any] = {}
-    ) -> Callable[[Function], Function]:
-        """The function computes the operator from others. `plain.py` supplies its errors, dtypes and strides."""
-        return self._decorator(operators, when, partial(run_like_operator, quiet=quiet))
+    def differentiates(self, *operators: str, when: Condition) -> Decorator[Function]:
+        """The function is a formula for the operator. Only its derivatives are used, and the value is the kernel's.
 
-    def redirects(self, *operators: str, when: Condition = _always) -> Callable[[Function], Function]:
-        """The function gets the arguments untouched, and answers for errors itself: for views and near relatives."""
-        return self._decorator(operators, when, lambda function, overload, args, kwargs: function(*args, **kwargs))
+        It returns None for a result that has no derivative. Half precision reaches it as float32.
+        """
+        return self._replace(operators, when, derivatives.run_with_formula)
 
-    def batches(self, *operators: str) -> Callable[[Function], Function]:
-        """A batching rule: the function gets the operator, then its arguments with the batch first in every tensor."""
-        return self._decorator(operators, batched_innermost, _run_batched)
+    def differentiates_backward(
+        self, operator: str, arguments: str, when: Condition = forward_or_second_order
+    ) -> Decorator[Function]:
+        """Make a backward kernel differentiable, so that the first derivative can stay torch's own.
+
+        The function is a formula for the forward pass. It gets those arguments of the backward kernel that are named in
+        `arguments`, and None for any that it lacks. The kernel's results are the gradients of the first of them.
+        """
+        return self._replace((operator,), when, partial(derivatives.run_backward_with_formula, arguments.split()))
+
+    def batches(self, *operators: str, when: Condition = _always, checked: bool = True) -> Decorator[Function]:
+        """A batching rule: the function gets the operator, then its arguments with the batch first in every tensor.
+
+        With `checked`, the operator also runs on the first sample. That raises its errors about shapes, dtypes and
+        options, and gives the results' shapes, dtypes and strides. A kernel that only torch calls does not need it.
+        """
+
+        def applies(*args: Any, **kwargs: Any) -> object:
+            return batched_innermost(*args, **kwargs) and when(*args, **kwargs)
+
+        return self._replace(operators, applies, batching.run_checked_fold if checked else batching.run_fold)
+
+    def rewrites(
+        self, *operators: str, when: Condition = batched, checked_with: Mapping[str, Any] = {}
+    ) -> Decorator[Function]:
+        """The function computes the operator from others that vmap can batch. Half precision reaches it as float32.
+
+        The operator is checked as under `batches`. `checked_with` holds arguments that keep that run from drawing
+        random numbers.
+        """
+        return self._replace(operators, when, partial(batching.run_rewritten, checked_with=checked_with))
+
+    def redirects(self, *operators: str, when: Condition = _always) -> Decorator[Function]:
+        """The function calls the operator with equivalent arguments, or a near relative that has the same checks."""
+        return self._replace(operators, when, lambda function, overload, args, kwargs: function(*args, **kwargs))
+
+    def intercepts(self, *operators: str, when: Condition = _always) -> Decorator[Function]:
+        """As `redirects`, for a function that serves several operators. It gets the `Overload` first."""
+        return self._replace(operators, when, lambda run, overload, args, kwargs: run(overload, *args, **kwargs))
 
     def decomposes(self, *operators: str, when: Condition = batched) -> None:
-        """For composite operators that work once vmap sees the calls inside them."""
-        self._decorator(operators, when, lambda run, overload, args, kwargs: run(overload.operator, *args, **kwargs))(
-            dispatch.run_composite
-        )
+        """For composite operators that work once the transforms see the calls inside them."""
+        self.intercepts(*operators, when=when)(batching.run_decomposed)
 
-    def patches(self, *names: str) -> Callable[[Function], Function]:
-        """Under a transform, the function stands in for one of torch's Python functions, which it gets first."""
-
+    def _patch(self, names: tuple[str, ...], always: bool, compiled: bool) -> Decorator[Function]:
         def register(function: Function) -> Function:
-            self.python_patches |= dict.fromkeys(names, function)
+            self.python_patches += [Patch(self, name, function, always, compiled) for name in names]
             return function
 
         return register
 
+    def patches(self, *names: str, compiled: bool = False) -> Decorator[Function]:
+        """Under a transform, the function stands in for one of torch's, which it gets as its first argument.
 
-def _run_batched(
-    function: Callable[..., Any], overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    vmap = dispatch.innermost_vmap()
-    level, size = vmap.level(), vmap.batch_size()
-    if size == 0:
-        return NotImplemented
-    layouts = iter(plain_layouts(overload.operator, args, kwargs))
+        A patch that mends a silently wrong result must be `compiled`, and so be simple enough for Dynamo to trace.
+        """
+        return self._patch(names, always=False, compiled=compiled)
 
-    def batch_first(tensor: Tensor) -> Tensor:
-        inner, dim = dispatch.remove_batch(tensor, level)
-        if dim is None:
-            return inner.expand(size, *inner.shape)
-        return inner.movedim(dim, 0) if dim else inner
-
-    def as_sample(tensor: Tensor, layout: Layout) -> Tensor:
-        # Another number of elements means that the shape depends on the data.
-        if tensor.shape[1:] != layout.shape and tensor.numel() == size * layout.shape.numel():
-            tensor = tensor.reshape(size, *layout.shape)
-        return dispatch.add_batch(tensor if tensor.dtype == layout.dtype else tensor.to(layout.dtype), level)
-
-    with vmap.lower():
-        keywords = {name: map_tensors(batch_first, arg) for name, arg in kwargs.items()}
-        result = function(overload.operator, *map_tensors(batch_first, args), **keywords)
-    return map_tensors(lambda tensor: as_sample(tensor, next(layouts)), result)
-
-
-def fold(operator: Any, *args: Any) -> Any:
-    """The batching rule of an operator whose tensors all have a batch of their own in front."""
-    sizes = next(tensors_in(args)).shape[:2]
-    return map_tensors(lambda y: y.unflatten(0, sizes), operator(*map_tensors(lambda x: x.flatten(0, 1), args)))
-
-
-def with_rank(x: Tensor, rank: int) -> Tensor:
-    """For a batching rule: dimensions of size 1 after the batch, so that samples broadcast as they would alone."""
-    return x if x.dim() == rank else x.reshape(len(x), *[1] * (rank - x.dim()), *x.shape[1:])
+    def wraps(self, *names: str) -> Decorator[Function]:
+        """As `patches`, but also when no transform is open. The function calls `note_use` if it changes anything."""
+        return self._patch(names, always=True, compiled=False)

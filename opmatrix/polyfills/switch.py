@@ -1,57 +1,67 @@
 """Turning rules on and off."""
 
+import inspect
+import os
+import pkgutil
 import threading
-import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import ContextDecorator
-from functools import cache, update_wrapper
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from contextlib import ExitStack
+from functools import cache, lru_cache, wraps
 from importlib import import_module
-from types import FunctionType, MethodDescriptorType
-from typing import Any, NamedTuple
+from typing import Any, TypeVar, cast
 
 import torch
 
+from opmatrix import polyfills
 from opmatrix.internals import dispatch
-from opmatrix.internals.lookup import find, require
-from opmatrix.model.polyfills import RULES, select_rules
-from opmatrix.polyfills.calls import tensors_in
-from opmatrix.polyfills.cases import case_fails
-from opmatrix.polyfills.plain import replacing
-from opmatrix.polyfills.rule import Replacement, Rule
+from opmatrix.internals.lookup import find
+from opmatrix.polyfills.install import StandIn, function_like, install_rules
+from opmatrix.polyfills.rule import RULES, Rule, switch
+from opmatrix.system.errors import OpmatrixError, suggest_choices
 
-_GRACE_SECONDS = 30
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _lock = threading.RLock()
-_thread = threading.local()
-_open: tuple["polyfill", ...] = ()
-_names: frozenset[str] = frozenset()
-_undo: dict[str, Callable[[], None]] = {}
-"""By the name of the operator or Python function that is replaced."""
-_retired: deque[tuple[float, Any]] = deque()
+if hasattr(os, "register_at_fork"):
+    # A fork waits until no other thread is switching. Otherwise the child would inherit a lock that nobody releases.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class polyfill(ContextDecorator):
-    """Make operators work under function transforms. Outside a transform nothing changes.
+class polyfill:
+    """Make operators and code patterns work under function transforms. Outside a transform nothing changes.
 
-    Use it in a `with` statement, as a decorator, or for the whole process with `polyfill().enable()`. `rules` are
-    names of rules or families; none means the default ones, which "default" also names. Rules are on in every thread
-    while any block is open.
+    Use it in a `with` statement, as a decorator, or for the whole process with `polyfill().enable()`. Rules are on in
+    every thread while any block is open.
+
+    Args:
+        rules: Names of rules or families. None means the default ones, which "default" also names.
+
+    Example:
+        >>> lstm, x = torch.nn.LSTM(4, 4), torch.randn(5, 2, 4)
+        >>> with opmatrix.polyfill() as block:
+        ...     output, tangent = torch.func.jvp(lambda x: lstm(x)[0], (x,), (x,))
+        >>> block.used
+        ('recurrent',)
     """
 
     def __init__(self, *rules: str) -> None:
-        self.rules = select_rules(rules)
-        self._used: set[str] = set()
+        for name in rules:
+            if not isinstance(name, str):
+                raise OpmatrixError(
+                    f"polyfill() takes names of rules, not a {type(name).__name__}. "
+                    'Write polyfill("attention", "recurrent"), or @polyfill() with its parentheses.'
+                )
+        self.rules, self._names = _select(rules)
+        self.ran: set[str] = set()
 
     @property
     def used(self) -> tuple[str, ...]:
         """The rules that have run while this was on."""
-        return tuple(name for name in self.rules if name in self._used)
+        return tuple(name for name in self.rules if name in self.ran)
 
     def enable(self) -> "polyfill":
-        require("torch.library.get_kernel", feature="polyfill()")
         with _lock:
-            before = _open
+            before = switch.blocks
             try:
                 _switch((*before, self))
             except BaseException:
@@ -62,9 +72,9 @@ class polyfill(ContextDecorator):
     def disable(self) -> None:
         """Undo one `enable()`."""
         with _lock:
-            if self in _open:
-                position = _open.index(self)
-                _switch(_open[:position] + _open[position + 1 :])
+            if self in switch.blocks:
+                position = switch.blocks.index(self)
+                _switch(switch.blocks[:position] + switch.blocks[position + 1 :])
 
     def __enter__(self) -> "polyfill":
         return self.enable()
@@ -72,133 +82,121 @@ class polyfill(ContextDecorator):
     def __exit__(self, *error: object) -> None:
         self.disable()
 
+    def __call__(self, function: Function) -> Function:
+        """Turn the rules on whenever the function's body runs, also if it is a generator or a coroutine."""
+        return cast(Function, wraps(function)(_decorated(self, function)))
+
     def __repr__(self) -> str:
-        return f"<polyfill: {len(self.rules)} rules, {'on' if self in _open else 'off'}>"
+        return f"<polyfill: {len(self.rules)} rules, {'on' if self in switch.blocks else 'off'}>"
 
 
 @cache
-def rule_named(name: str) -> Rule:
-    family = import_module(f"opmatrix.polyfills.{RULES[name].family}")
-    return next(rule for rule in vars(family).values() if isinstance(rule, Rule) and rule.name == name)
+def all_rules() -> dict[str, Rule]:
+    """Every rule by its name. Subpackages are imported last, so that their patches lie outside the others."""
+    with _lock:
+        for module in sorted(pkgutil.iter_modules(polyfills.__path__), key=lambda module: module.ispkg):
+            package = import_module(f"{polyfills.__name__}.{module.name}")
+            for inner in pkgutil.iter_modules(getattr(package, "__path__", [])):
+                import_module(f"{package.__name__}.{inner.name}")
+    return RULES
 
 
-def _is_off(rule: Rule) -> bool:
-    return rule.name not in _names or getattr(_thread, "runs_a_case", False)
-
-
-@cache
-def torch_needs(rule: Rule, device: str) -> bool:
-    known = rule.description.needed_on(torch.__version__, device)
-    return case_fails(rule.case, device, lambda: setattr(_thread, "runs_a_case", True)) if known is None else known
-
-
-def _note_use(rule: Rule) -> None:
-    for block in _open:
-        block._used.add(rule.name)
-
-
-class _Targets(NamedTuple):
-    operators: dict[str, list[Replacement]]
-    functions: dict[str, Rule]
-
-
-@cache
-def _targets(names: frozenset[str]) -> _Targets:
-    targets = _Targets({}, {})
-    for rule in (rule_named(name) for name in RULES if name in names):
-        targets.functions.update(dict.fromkeys(rule.python_patches, rule))
-        for replacement in rule.replacements:
-            targets.operators.setdefault(replacement.operator, []).append(replacement)
-    return targets
+@lru_cache(maxsize=256)
+def _select(names: tuple[str, ...]) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Takes names of rules and families, and "default". An opt-in rule is selected only by its own name."""
+    if find("torch.library.get_kernel") is None:
+        raise OpmatrixError(f"polyfill() needs torch 2.9 or later, and this is torch {torch.__version__}.")
+    rules = all_rules().values()
+    chosen: set[str] = set()
+    for name in names or ("default",):
+        found = {
+            rule.name for rule in rules if name == rule.name or (name in ("default", rule.family) and not rule.opt_in)
+        }
+        if not found:
+            choices = dict.fromkeys(("default", *sorted(rule.family for rule in rules), *sorted(RULES)))
+            raise OpmatrixError(f"unknown polyfill rule {name!r}.{suggest_choices(name, choices)}")
+        chosen |= found
+    return tuple(sorted(chosen)), frozenset(chosen)
 
 
 def _switch(blocks: tuple[polyfill, ...]) -> None:
-    global _open, _names
-    _open, _names = blocks, frozenset(name for block in blocks for name in block.rules)
-    operators, functions = _targets(_names)
-    for name in _undo.keys() - operators.keys() - functions.keys():
-        _undo.pop(name)()
-    for name in operators.keys() - _undo.keys():
-        _undo[name] = _override(name)
-    for name in functions.keys() - _undo.keys():
-        _undo[name] = _patch(name, functions[name])
-    while _retired and _retired[0][0] < time.monotonic() - _GRACE_SECONDS:
-        _retired.popleft()
+    names = blocks[0]._names if blocks else frozenset()
+    for block in blocks[1:]:
+        names = names if block._names <= names else names | block._names
+    install_rules(names, always=[_vjp_stand_in()])
+    switch.blocks, switch.rules = blocks, names
 
 
-def _override(name: str) -> Callable[[], None]:
-    overload = dispatch.overload_named(name)
-    if overload is None:  # another release's operator
-        return lambda: None
+@cache
+def _vjp_stand_in() -> StandIn:
+    """The function that `vjp` returns runs a backward pass, perhaps long after the block has been left."""
 
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        args = overload.with_tensors(args)
-        all_args, all_kwargs = overload.with_defaults(args, kwargs)
-        for rule, _, when, run in _targets(_names).operators.get(name, ()):
-            if not when(*all_args, **all_kwargs) or _is_off(rule) or overload in replacing.operators:
-                continue
-            tensors = list(tensors_in(args))
-            dense = all(tensor.layout is torch.strided and not tensor.is_nested for tensor in tensors)
-            if tensors and dense and torch_needs(rule, tensors[0].device.type):
-                result = run(overload, all_args, all_kwargs)
-                if result is not NotImplemented:
-                    _note_use(rule)
-                    return result
-        return overload.original(keyset, *args, **kwargs)
+    def wrap(original: Callable[..., Any]) -> Any:
+        def vjp(*args: Any, **kwargs: Any) -> Any:
+            blocks = switch.blocks
+            output, pullback, *aux = original(*args, **kwargs)
+            return output, _within(blocks, pullback), *aux
 
-    remove = dispatch.override(overload.operator, kernel)
+        dispatch.never_compile(vjp.__code__, callees_too=False)
+        return function_like(original, vjp, original)
 
-    def undo() -> None:
-        if threading.active_count() > 1:
-            # Another thread may have entered the kernel and be waiting for the GIL. Freeing it now would crash.
-            _retired.append((time.monotonic(), dispatch.current_kernel(overload.operator)))
-        remove()
-
-    return undo
+    return StandIn(dispatch.VJP, wrap)
 
 
-class _Method(NamedTuple):
-    """A method of Tensor. Outside transforms it stays the same object, by which `__torch_function__` knows it."""
+def _within(blocks: Sequence[polyfill], function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for block in blocks:
+                stack.enter_context(block)
+            return function(*args, **kwargs)
 
-    original: Any
-    patched: Any
-
-    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
-        method = self.patched if tensor is not None and dispatch.in_transform() else self.original
-        return method.__get__(tensor, owner)
+    return run
 
 
-def _patch(name: str, rule: Rule) -> Callable[[], None]:
-    path, _, attribute = name.rpartition(".")
-    owner, original = find(path), find(name)
-    if original is None:
-        return lambda: None
-    inherited = attribute not in vars(owner)
+def _decorated(block: polyfill, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of the same kind, whose body runs in the block.
 
-    def serve(*args: Any, **kwargs: Any) -> Any:
-        # Dynamo cannot trace a rule, so compiled code keeps torch's function.
-        eager = not torch.compiler.is_dynamo_compiling()
-        if eager and dispatch.in_transform() and not _is_off(rule) and torch_needs(rule, "cpu"):
-            result = rule.python_patches[name](original, *args, **kwargs)
-            if result is not NotImplemented:
-                _note_use(rule)
-                return result
-        return original(*args, **kwargs)
+    A generator has the rules on only while it runs, since it may never be finished. A coroutine has them on from start
+    to end, since it may be waiting for a thread that does its work.
+    """
 
-    # TorchScript compiles the original's source, and looks up its names among the function's globals.
-    entry: Any = lambda *args, **kwargs: serve(*args, **kwargs)  # noqa: E731
-    patched: Any = FunctionType(entry.__code__, getattr(original, "__globals__", globals()), closure=entry.__closure__)
-    update_wrapper(patched, original, updated=())
-    if isinstance(original, MethodDescriptorType):
-        patched = _Method(original, patched)
+    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        inner = function(*args, **kwargs)
+        resume, message = inner.send, None
+        while True:
+            try:
+                with block:
+                    item = resume(message)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, message = inner.send, (yield item)
+            except BaseException as error:  # GeneratorExit too, which is how a generator is closed
+                resume, message = inner.throw, error
 
-    def undo() -> None:
-        if vars(owner).get(attribute) is not patched:
-            return  # someone has patched over it; with its rule off, it only calls the original
-        if inherited:
-            delattr(owner, attribute)
-        else:
-            setattr(owner, attribute, original)
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        inner = function(*args, **kwargs)
+        resume, message = inner.asend, None
+        while True:
+            try:
+                with block:
+                    item = await resume(message)
+            except StopAsyncIteration:
+                return
+            try:
+                resume, message = inner.asend, (yield item)
+            except BaseException as error:
+                resume, message = inner.athrow, error
 
-    setattr(owner, attribute, patched)
-    return undo
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        with block:
+            return await function(*args, **kwargs)
+
+    # A callable object is of the kind of its `__call__`.
+    candidates = function, type(function).__call__
+    if any(map(inspect.isgeneratorfunction, candidates)):
+        return generator
+    if any(map(inspect.isasyncgenfunction, candidates)):
+        return async_generator
+    return coroutine if any(map(inspect.iscoroutinefunction, candidates)) else _within([block], function)

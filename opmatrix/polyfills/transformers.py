@@ -1,4 +1,9 @@
-"""Attention, and the layers that are built on it."""
+"""Scaled dot-product attention.
+
+torch picks a fused kernel for it where it can, and otherwise computes it from ordinary operators, which every transform
+handles. The fused kernels have no forward mode and no second derivative, and the one for the CPU has no batching rule.
+They store no scores, so they are kept for every call that they can serve.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,23 +13,97 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import vjp
 
 from opmatrix.internals import dispatch
-from opmatrix.polyfills.calls import batched, forward_or_second_order, map_tensors
-from opmatrix.polyfills.cases import Values, try_hvp, try_jvp, try_vmap
-from opmatrix.polyfills.randomness import dropout
-from opmatrix.polyfills.rule import Rule, fold, with_rank
+from opmatrix.internals.tensors import with_tensors
+from opmatrix.polyfills.batching import fold, with_rank
+from opmatrix.polyfills.calls import batched, batched_innermost, forward_mode, forward_or_second_order, needs_gradient
+from opmatrix.polyfills.cases import Values, try_hvp, try_vmap
+from opmatrix.polyfills.randomness import shares_input_but_not_noise, with_own_noise
+from opmatrix.polyfills.rule import Rule
+
+_ATTENTION = "scaled_dot_product_attention"
+_CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 def _attention_case(values: Values) -> None:
     try_hvp(lambda q: F.scaled_dot_product_attention(q, q, q), values(1, 2, 3, 8))
 
 
-attention = Rule("attention", _attention_case)
+attention = Rule(
+    "attention",
+    "The fused attention kernels have no forward mode and no second derivative, and can fall back.",
+    _attention_case,
+)
 
 
-@attention.replaces("scaled_dot_product_attention", quiet={"dropout_p": 0.0})
+def _as_bias(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return torch.where(mask, 0.0, -math.inf).to(dtype) if mask is not None and mask.dtype == torch.bool else mask
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
+    if query.dim() > 2 and key.dim() > 2 and value.dim() > 2:  # with grouped queries, keys have fewer heads
+        heads = query.size(-3)
+        key, value = (
+            x.repeat_interleave(heads // x.size(-3), -3) if 1 < x.size(-3) < heads else x for x in (key, value)
+        )
+    query = query * (query.size(-1) ** -0.5 if scale is None else scale)
+    bias = _as_bias(mask, query.dtype)
+    if causal:
+        future = torch.full((query.size(-2), key.size(-2)), -math.inf, dtype=query.dtype, device=query.device).triu(1)
+        bias = future if bias is None else bias + future
+    if bias is None:
+        return (query @ key.mT).softmax(-1) @ value
+    # A key that no query may see can hold anything, as in a cache made by `torch.empty`. A query that may see no key
+    # gives zeros. Both are replaced first, so that no derivative meets a NaN.
+    hidden = torch.atleast_2d(bias) == -math.inf
+    unseen, blind = hidden.all(-2)[..., None], hidden.all(-1, keepdim=True)
+    scores = query @ torch.where(unseen, 0.0, key).mT + bias
+    weights = torch.where(hidden, torch.where(blind, 0.0, -math.inf), scores).softmax(-1)
+    return torch.where(blind, 0.0, weights @ torch.where(unseen, 0.0, value))
+
+
+def _dropout_fails(query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: float, *_: Any, **__: Any) -> bool:
+    """No formula can repeat the random draws of a fused kernel. On the CPU, no fused kernel takes dropout."""
+    if not dropout_p or query.is_cpu:
+        return False
+    return forward_mode(query, key, value, mask) or (
+        dispatch.reverse_levels() > 1 and needs_gradient(query, key, value)
+    )
+
+
+def _mask_is_learned(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: Any, **__: Any) -> bool:
+    """torch avoids the CPU's kernel for a mask that needs a gradient, but does not see that through a wrapper."""
+    return query.is_cpu and mask is not None and not mask.requires_grad and needs_gradient(mask)
+
+
+def _unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, **keywords: Any) -> Tensor:
+    unfused = torch.ops.aten._scaled_dot_product_attention_math
+    return unfused(query, key, value, _as_bias(mask, query.dtype), *options, **keywords)[0]  # type: ignore[no-any-return]
+
+
+attention.rewrites(_ATTENTION, when=_dropout_fails, checked_with={"dropout_p": 0.0})(_unfused)
+attention.rewrites(_ATTENTION, when=_mask_is_learned, checked_with={"dropout_p": 0.0})(_unfused)
+
+
+def _draws_for_shared_scores(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, *_: Any, **__: Any
+) -> bool:
+    return p > 0 and shares_input_but_not_noise(query)
+
+
+@attention.intercepts(_ATTENTION, when=_draws_for_shared_scores)
+def with_a_batch_of_scores(overload: dispatch.Overload, query: Tensor, *args: Any, **options: Any) -> Any:
+    return overload.operator(with_own_noise(query), *args, **options)
+
+
+def _tangent_meets_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, *_: Any, **__: Any) -> bool:
+    return not p and (query.dim() == 4 or not query.is_cpu) and forward_mode(query, key, value, mask)
+
+
+@attention.differentiates(_ATTENTION, when=_tangent_meets_kernel)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -34,84 +113,49 @@ def scaled_dot_product_attention(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-) -> Any:
-    if query.is_complex() or not 0 <= dropout_p <= 1 or 0 in (*query.shape, *key.shape, *value.shape):
-        return NotImplemented
-    if enable_gqa:
-        key, value = (tensor.repeat_interleave(query.size(-3) // tensor.size(-3), -3) for tensor in (key, value))
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
-    if not dropout_p and _kernel_serves(query, key, value, mask, is_causal):
-        query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-        mask = None if mask is None else mask.to(query.dtype).expand(*query.shape[:-1], key.size(-2))
-        return dispatch.fused_attention(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
-    return _attend(query, key, value, mask, dropout_p, is_causal, scale)
+) -> Tensor:
+    return _attend(query, key, value, mask, is_causal, scale)
 
 
-def _kernel_serves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
-    """Up to one backward pass, the fused kernel only lacks a batching rule. It is faster, and stores no scores."""
-    if not query.is_cpu or not torch.backends.cuda.flash_sdp_enabled() or forward_or_second_order(query, key, value):
-        return False
-    if mask is not None and (is_causal or mask.dim() > 4 or dispatch.requires_grad(mask)):
-        return False
-    return query.dim() == 4 and key.shape == value.shape == (*query.shape[:2], key.size(-2), query.size(-1))
+def _batched_on_cpu(query: Tensor, *args: Any, **options: Any) -> bool:
+    """An innermost vmap takes the operator apart itself, but then the kernel's call does not reach the rule below."""
+    return query.is_cpu and query.dim() == 4 and batched_innermost(query, *args) and not dispatch.any_autocast()
 
 
-@attention.batches(dispatch.FUSED_ATTENTION, f"{dispatch.FUSED_ATTENTION}_backward")
+attention.decomposes(_ATTENTION, when=_batched_on_cpu)
+
+
+@attention.batches(_CPU_KERNEL, f"{_CPU_KERNEL}_backward", checked=False)
 def fused(operator: Any, *args: Any, attn_mask: Tensor | None, scale: float | None) -> Any:
-    query, key = args[:2] if len(args) == 5 else args[1:3]
+    query = args[0] if len(args) == 5 else args[1]  # the backward kernel takes the gradient first
     if attn_mask is not None:
-        attn_mask = with_rank(attn_mask, 5).expand(*query.shape[:-1], key.size(-2)).flatten(0, 1)
-    args = map_tensors(lambda x: x if x.stride(-1) == 1 else x.contiguous(), args)
+        attn_mask = with_rank(attn_mask, 5)
+        attn_mask = attn_mask.expand(*query.shape[:2], *attn_mask.shape[2:]).flatten(0, 1)
+    args = with_tensors(args, lambda x: x if x.stride(-1) == 1 else x.contiguous())
     return fold(partial(operator, attn_mask=attn_mask, scale=scale), *args)
 
 
-def _differentiated_later(upstream: Tensor, query: Tensor, *args: Any, **options: Any) -> bool:
-    return dispatch.is_finished(query) and dispatch.forward_levels() + dispatch.reverse_levels() > 0
+def _without_dropout(overload_name: str) -> Callable[..., bool]:
+    def when(*args: Any, **kwargs: Any) -> bool:
+        overload = dispatch.overload_named(overload_name)
+        return bool(
+            overload and not args[overload.names.index("dropout_p")] and forward_or_second_order(*args, **kwargs)
+        )
+
+    return when
 
 
-@attention.replaces(f"{dispatch.FUSED_ATTENTION}_backward", when=_differentiated_later)
-def fused_backward(upstream: Tensor, *args: Any, attn_mask: Tensor | None, scale: float | None) -> Any:
-    """For a transform of the function that `vjp` returned, which the forward pass could not foresee."""
-    function = partial(_attend, mask=attn_mask, dropout_p=0.0, is_causal=args[-1], scale=scale)
-    return vjp(function, *args[:3])[1](upstream)
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
-    scores = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.mT
-    if is_causal:
-        causal = torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device).triu(1)
-        if mask is None:
-            return dropout((scores + causal).softmax(-1), dropout_p) @ value
-        mask = mask + causal
-    if mask is None:
-        return dropout(scores.softmax(-1), dropout_p) @ value
-    # A row that may attend to nothing gives zeros. It is unmasked first, so that no derivative meets a NaN.
-    blind = (mask == -math.inf).all(-1, keepdim=True)
-    weights = (scores + torch.where(blind, 0.0, mask)).softmax(-1)
-    return torch.where(blind, 0.0, dropout(weights, dropout_p) @ value)
-
-
-def _fast_path_case(values: Values) -> None:
-    layer = nn.utils.skip_init(nn.MultiheadAttention, 4, 2, batch_first=True, device=values(1).device)
-    layer.eval().requires_grad_(False)
-    try_jvp(lambda x: layer(x, x, x)[0], values(1, 3, 4))
-
-
-fast_path = Rule("attention_fast_path", _fast_path_case)
-
-
-@fast_path.patches("torch.backends.mha.get_fastpath_enabled")
-def fast_path_enabled(original: Callable[[], bool]) -> bool:
-    return False
+for _kernel, _mask in {
+    _CPU_KERNEL: "attn_mask",
+    "_scaled_dot_product_flash_attention": "no_mask",
+    "_scaled_dot_product_efficient_attention": "attn_bias",
+    "_scaled_dot_product_cudnn_attention": "attn_bias",
+    "_scaled_dot_product_fused_attention_overrideable": "attn_bias",
+}.items():
+    _backward = f"{_kernel}_backward"
+    attention.differentiates_backward(
+        _backward, f"query key value {_mask} is_causal scale", _without_dropout(_backward)
+    )(_attend)
 
 
 def _causal_hint_case(values: Values) -> None:
@@ -122,7 +166,9 @@ def _causal_hint_case(values: Values) -> None:
     try_vmap(lambda x: stack(x, mask=x), values(2, 3, 3))
 
 
-causal_hint = Rule("causal_hint", _causal_hint_case)
+causal_hint = Rule(
+    "causal_hint", "The transformer stacks read their mask's values to see whether it is causal.", _causal_hint_case
+)
 
 
 @causal_hint.patches(dispatch.CAUSAL_MASK_DETECTION)

@@ -84,7 +84,7 @@ def probe(
 def _source_stamps_for(settings: ProbeSettings) -> list[tuple[str, int, int]]:
     """Stamps of the files of opmatrix that can change a measurement."""
     stamps = source_stamps("probe", "engine", "catalog", "internals", "model", "data", "polyfills")
-    only_for_rules = () if settings.polyfill else ("polyfills/", "model/polyfills.py", "internals/dispatch.py")
+    only_for_rules = () if settings.polyfill else ("polyfills/", "internals/dispatch.py")
     return [stamp for stamp in stamps if not stamp[0].startswith(("data/snapshots/", "data/schemas/", *only_for_rules))]
 
 

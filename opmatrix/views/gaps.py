@@ -1,12 +1,14 @@
 """The gaps as a page."""
 
+import json
 from collections.abc import Sequence
+from functools import cache
 
 from opmatrix.analysis.gaps import Gap, Gaps, IssueGap
 from opmatrix.analysis.history import Later
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Matrix
-from opmatrix.model.polyfills import RULES
+from opmatrix.system.package import DATA
 from opmatrix.system.text import first_few, plural
 from opmatrix.views.page import Column, Page, Section, Table, lines
 from opmatrix.views.summary import heading
@@ -97,9 +99,16 @@ def _names(names: Sequence[str]) -> str:
     return first_few(names, _NAMES_IN_A_CELL)
 
 
+@cache
+def _polyfill_sources() -> dict[str, str]:
+    """The file that defines each rule. The rules themselves need torch, so they are read from a generated list."""
+    return {rule["name"]: rule["source"] for rule in json.loads((DATA / "polyfills.json").read_bytes())}
+
+
 def _what_helps(later: Sequence[Later], operators: Sequence[str], polyfills: Sequence[str]) -> str:
     """The release that has fixed it already, and the polyfill rules that a fix could start from."""
-    rules = [f"{name} ({RULES[name].source})" if name in RULES else name for name in polyfills]
+    sources = _polyfill_sources()
+    rules = [f"{name} ({sources[name]})" if name in sources else name for name in polyfills]
     start = f"Start from the polyfill rule {', '.join(rules)}." if rules else ""
     return " ".join(filter(None, [_describe_later(later, operators), start]))
 

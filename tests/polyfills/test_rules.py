@@ -18,10 +18,10 @@ from opmatrix.engine.observe import observe
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.steps import compose
 from opmatrix.internals.tensors import tensors_in
-from opmatrix.model.polyfills import RULES
 from opmatrix.model.transforms import transform_named
 from opmatrix.polyfills.cases import case_fails
-from opmatrix.polyfills.switch import rule_named
+from opmatrix.polyfills.rule import REFERENCE_RELEASE
+from opmatrix.polyfills.switch import all_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 _generator = torch.Generator().manual_seed(0)
@@ -40,13 +40,13 @@ def ints(*values):
     return torch.tensor(values)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", all_rules())
 def test_a_rule_is_on_where_its_case_fails_and_makes_it_pass(name):
-    case = rule_named(name).case
-    fails = case_fails(case, "cpu")
-    assert RULES[name].needed_on(torch.__version__, "cpu") in (fails, None)
+    case = all_rules()[name].case
+    fails = case_fails(case)
+    assert fails or not torch.__version__.startswith(REFERENCE_RELEASE)
     with polyfill(name) as block:
-        assert not case_fails(case, "cpu")
+        assert not case_fails(case)
     assert block.used == (name,) * fails
 
 

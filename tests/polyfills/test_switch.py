@@ -15,8 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 from opmatrix import OpmatrixError, polyfill
 from opmatrix.engine.observe import observe
-from opmatrix.model.polyfills import RULES
-from opmatrix.polyfills import libraries, switch
+from opmatrix.internals import dispatch
+from opmatrix.internals.lookup import find
+from opmatrix.polyfills import libraries
+from opmatrix.polyfills.switch import all_rules
 
 X = torch.linspace(-1, 1, 48).view(1, 2, 3, 8)
 
@@ -34,10 +36,9 @@ def is_on():
 
 
 def state():
-    """All that a block replaces."""
-    operators, functions = switch._targets(frozenset(RULES))
-    tables = [torch._C._dispatch_dump(f"aten::{name}") for name in operators]
-    return tables, [switch.find(name) for name in functions], sorted(vars(torch.Tensor))
+    """torch's Python functions that a block replaces."""
+    names = [patch.name for rule in all_rules().values() for patch in rule.python_patches]
+    return [find(name) for name in (*names, dispatch.VJP, dispatch.GUARD_ON_TRANSFORMS, dispatch.OPEN_TRANSFORMS)]
 
 
 def test_leaving_restores_everything_also_when_nested_and_after_an_error():
@@ -114,17 +115,14 @@ def test_outside_transforms_nothing_changes():
 
 
 def test_an_unmeasured_release_runs_the_case(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "9.0.0")
-    needed, fixed = switch.rule_named("attention"), switch.rule_named("pdist")
+    needed, fixed = all_rules()["attention"], all_rules()["take_and_put"]
     monkeypatch.setattr(fixed, "case", lambda values: None)
-    switch.torch_needs.cache_clear()
+    for rule in (needed, fixed):
+        monkeypatch.setattr(rule, "_needed", None)
     seed = torch.get_rng_state()
-    try:
-        with polyfill() as block, torch.autocast("cpu"):
-            hvp()
-            grad(lambda x: F.pdist(x).sum())(X[0, 0])
-    finally:
-        switch.torch_needs.cache_clear()
+    with polyfill() as block, torch.autocast("cpu"):
+        hvp()
+        assert observe(lambda: vmap(lambda x: x.take(torch.tensor([0])))(X)).fallbacks == ("aten::take",)
     assert needed.name in block.used and fixed.name not in block.used
     assert torch.equal(torch.get_rng_state(), seed)
 
