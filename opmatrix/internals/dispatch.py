@@ -13,7 +13,7 @@ from torch._C import _functorch
 from torch._functorch import pyfunctorch
 
 from opmatrix.internals.functorch import enable_fallback_warnings
-from opmatrix.internals.lookup import require
+from opmatrix.internals.lookup import find, require
 
 # Only calls under a function transform pass this key, and they pass it once at each level.
 _KEY = "FuncTorchDynamicLayerFrontMode"
@@ -22,6 +22,11 @@ _TYPE = _functorch.TransformType
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 """Batch and instance norm write to these arguments, although their schemas do not say so."""
 _GRAPH_CACHE_KEY = "torch._functorch._aot_autograd.autograd_cache.AOTAutogradCacheDetails"
+_COMPILER_TABLES = (
+    "torch._dynamo.trace_rules.get_torch_obj_rule_map",
+    "torch._dynamo.variables.torch.tracing_state_functions",
+    "torch._dynamo.variables.torch.TorchInGraphFunctionVariable._get_handlers",
+)
 
 CHECKPOINT_GENERATORS = (
     "torch.utils.checkpoint._checkpoint_without_reentrant_generator",
@@ -288,6 +293,13 @@ def never_compile(code: CodeType, callees_too: bool) -> None:
     frames = torch._C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if callees_too else default))
+
+
+def build_compiler_tables() -> None:
+    """Dynamo knows the functions of `torch.compiler` by identity, from tables that it builds on first use."""
+    for table in _COMPILER_TABLES:
+        if build := find(table):
+            build()
 
 
 def open_transforms_match(states: list[Any]) -> bool:

@@ -121,6 +121,8 @@ def _prepare_patches(name: str) -> "StandIn | None":
         return None
     patches = [patch for rule in RULES.values() for patch in rule.python_patches if patch.name == name]
     path, _, attribute = name.rpartition(".")
+    if path == "torch.compiler":
+        dispatch.build_compiler_tables()  # or they would hold the stand-in for good, and not torch's function
     if find(path) is not Tensor:
         return StandIn(name, partial(_stand_in_function, patches))
     original = inspect.getattr_static(Tensor, attribute)

@@ -27,7 +27,7 @@ def _warn_once() -> None:
 
 
 @checkpoint.patches("torch.utils.checkpoint.CheckpointFunction.apply")
-def reentrant(original: Callable[..., Any], function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+def reentrant(original: Any, cls: type, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
     _warn_once()
     return function(*args)
 
