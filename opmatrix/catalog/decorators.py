@@ -60,6 +60,8 @@ def _effect(decorator: Any, scope: tuple[str, ...] | None) -> tuple[_Kind, tuple
 
 
 def _effect_on(decorator: Any, device: str) -> tuple[_Kind, str] | None:
+    """Run an empty test under the decorator as if on this device, and see whether it is skipped or must fail."""
+
     def test(*args: Any, **kwargs: Any) -> None:
         pass
 
@@ -69,7 +71,7 @@ def _effect_on(decorator: Any, device: str) -> tuple[_Kind, str] | None:
     def skip(message: str) -> None:
         raise unittest.SkipTest(message)
 
-    # MAGMA and cuDNN come with the CUDA build. A build without CUDA says nothing of the one that runs those tests.
+    # A CPU-only build lacks MAGMA and cuDNN, but a build that runs CUDA tests has them, so assume that they are there.
     is_cuda_build = torch.backends.cuda.is_built()
     case = SimpleNamespace(
         device_type=device,
@@ -91,5 +93,5 @@ def _effect_on(decorator: Any, device: str) -> tuple[_Kind, str] | None:
     except _FailedByDecorator:
         return "xfail", ""
     except Exception:
-        return None  # it prepares a device that is not here, as those for TF32 and cuDNN do
+        return None  # it sets up a device that this machine lacks, as the decorators for TF32 and cuDNN do
     return None

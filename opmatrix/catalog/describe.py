@@ -1,21 +1,35 @@
-"""Turns the imported torch into a catalog."""
+"""Turns the imported torch into a catalog: its APIs, each mapped to a row, and its OpInfos."""
 
 import contextlib
 import platform
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from opmatrix.catalog.apis import describe_apis
 from opmatrix.catalog.decorators import describe_decorators, dtype_names
-from opmatrix.catalog.sources import inplace_functions, live_opinfos
+from opmatrix.catalog.sources import functions_by_row, inplace_functions, live_opinfos
+from opmatrix.engine.naming import members, torch_attribute
 from opmatrix.internals import opinfos
 from opmatrix.internals.tensors import tensors_in
-from opmatrix.model.records import MODULE_DB, Build, Catalog, OpInfo
+from opmatrix.model.names import short_name
+from opmatrix.model.records import MODULE_DB, OP_DB, OWN_SAMPLES, Api, Build, Catalog, OpInfo
 
 _DEVICES_WITH_OWN_DTYPES = ("cuda", "xpu", "mps", "hpu")
+# The dunder methods whose torch function has another name: `__truediv__` is `div`.
+_DUNDER_NAMES = {
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "invert": "bitwise_not",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+    "pos": "positive",
+}
 
 
 def describe_torch(imports: Sequence[str], libraries: Sequence[str]) -> Catalog:
@@ -24,7 +38,7 @@ def describe_torch(imports: Sequence[str], libraries: Sequence[str]) -> Catalog:
     github_torch, github_functional = opinfos.github_counts()
     return Catalog(
         Build(str(torch.__version__), torch.version.git_version, f"{platform.system()} {platform.machine()}"),
-        tuple(describe_apis(live)),
+        tuple(_describe_apis(live)),
         (*(_describe_opinfo(origin, opinfo) for origin, opinfo in live), *_describe_modules()),
         opinfos.suite_flags(),
         tuple(github_torch),
@@ -77,3 +91,56 @@ def _takes_tensors(opinfo: Any) -> bool:
         samples = opinfo.sample_inputs_func(opinfo, "cpu", dtypes[0], False)
         return any(tensors_in([sample.input, sample.args]) for sample in samples)
     return True
+
+
+def _describe_apis(live: Sequence[tuple[str, Any]]) -> Iterator[Api]:
+    """Map each of torch's functions and methods to its row and its OpInfos. `live` has each OpInfo's origin."""
+    overridable = torch.overrides.get_testing_overrides()
+    testing = _opinfos_by_function([opinfo for origin, opinfo in live if origin == OP_DB])
+    # Only torch's and the user's OpInfos decide that two APIs share a row. Our own samples must not change the rows.
+    tested = {row for origin, opinfo in live if origin != OWN_SAMPLES for row in functions_by_row(opinfo)}
+    rows = {row for _, opinfo in live for row in functions_by_row(opinfo)}
+    row_of = {id(function): row for _, opinfo in reversed(live) for row, function in _row_functions(opinfo)}
+    for name, member in members():
+        short = short_name(name)
+        row = short if short in rows else _row_of_operator(short, tested) or row_of.get(id(member), short)
+        if name == f"torch.{short}" and torch_attribute(functional := f"nn.functional.{short}") is member:
+            row = functional if functional in tested else row  # `torch.conv2d` is the very function `F.conv2d`
+        is_overridable = isinstance(member, Hashable) and member in overridable
+        if is_overridable or row in rows or _is_public_operator(name, member):
+            opinfos = testing.get(member, ()) if isinstance(member, Hashable) else ()
+            yield Api(name, row, is_overridable, bool(member.__doc__), tuple(dict.fromkeys(opinfos)))
+
+
+def _is_public_operator(name: str, member: Any) -> bool:
+    """Whether it is a public builtin or Tensor member. This finds the factories, which cannot be overridden."""
+    is_builtin = type(member) is type(torch.zeros)
+    return not name.rpartition(".")[2].startswith("_") and (is_builtin or name.startswith("torch.Tensor."))
+
+
+def _row_functions(opinfo: Any) -> Iterator[tuple[str, Any]]:
+    for named in (*opinfo.aliases, opinfo):
+        yield named.name, torch_attribute(named.name)
+        yield named.name, named.method_variant
+    yield from functions_by_row(opinfo).items()
+
+
+def _opinfos_by_function(opinfos: Sequence[Any]) -> dict[Any, list[str]]:
+    found: dict[Any, list[str]] = {}
+    for opinfo in opinfos:
+        own = (torch_attribute(opinfo.name), opinfo.method_variant, opinfo.inplace_variant)
+        for function in (*own, *(alias.op for alias in opinfo.aliases)):
+            if function is not None and isinstance(function, Hashable):
+                found.setdefault(function, []).append(opinfo.name)
+    return found
+
+
+def _row_of_operator(method: str, rows: set[str]) -> str | None:
+    """`add` for `__add__`, `add_` for `__iadd__`, and `floor_divide` for `__rfloordiv__`, which has no OpInfo."""
+    if not (method.startswith("__") and method.endswith("__")):
+        return None
+    word = method[2:-2]
+    readings = [(word, ""), (word.removeprefix("i"), "_"), (word.removeprefix("r"), "")]
+    if word in ("int", "float", "bool", "complex", "long", "index", "nonzero"):
+        return None  # these give Python numbers, unlike the methods of the same names
+    return next((row for stem, mark in readings if (row := _DUNDER_NAMES.get(stem, stem) + mark) in rows), None)

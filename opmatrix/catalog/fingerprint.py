@@ -63,10 +63,10 @@ def module_fingerprint(module: str) -> str:
     package = module.partition(".")[0]
     spec = (find_spec(package) if package.isidentifier() else None) or PathFinder.find_spec(package, [os.getcwd()])
     if spec is None:
-        return ""  # the import reports it
+        return ""  # importing it will report that it is missing
     folders = list(spec.submodule_search_locations or ())
     if not folders and spec.has_location and spec.origin:
-        # A lone module's helpers and extensions lie beside it.
+        # A single-file module may import its neighbours, so cover its folder.
         return digest(os.fsencode(spec.origin), sorted(_stamps(os.path.dirname(spec.origin), None)))
     return digest([(os.fsencode(folder), sorted(_stamps(folder, frozenset({"__pycache__"})))) for folder in folders])
 

@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 
-from opmatrix.catalog.own_samples.inputs import Make, SampleArguments
-from opmatrix.catalog.own_samples.opinfos import opinfo_for
+from opmatrix.catalog.own_samples import Make, SampleArguments, opinfo_for
 from opmatrix.internals import opinfos
 from opmatrix.model.messages import brief
 from opmatrix.system.errors import OpmatrixError, did_you_mean

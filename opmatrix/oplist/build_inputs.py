@@ -3,9 +3,10 @@
 import difflib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
+from msgspec import Struct
 
 from opmatrix.model.names import parse_kernel, without_overload
 from opmatrix.system.errors import OpmatrixError, did_you_mean
@@ -28,7 +29,7 @@ _MODEL_KEYS = (
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-class Model(NamedTuple):
+class Model(Struct, frozen=True):
     name: str
     version: str
     asset: str
@@ -42,11 +43,11 @@ class Model(NamedTuple):
     build_features: list[str]
 
 
-class DependencyGraph(NamedTuple):
+class DependencyGraph(Struct, frozen=True):
     depends: dict[str, set[str]]
 
     def closure(self, roots: Iterable[str], *, training: bool) -> set[str]:
-        """The roots without their overloads, and all that they and the runtime itself call. No roots need nothing."""
+        """The roots without their overloads, and all that they and the runtime call. Empty if there are no roots."""
         found = {without_overload(root) for root in roots}
         waiting = [*found, _BASE, *([_TRAINING_ROOT] if training else [])] if found else []
         while waiting:
@@ -57,7 +58,7 @@ class DependencyGraph(NamedTuple):
 
 
 def operator_name(spelling: str) -> str:
-    """As a build spells it. It would silently select nothing for `aten.relu` or `aten::relu.default`."""
+    """The name as a build needs it, `aten::relu`. For `aten.relu` or `aten::relu.default` it would select nothing."""
     name = spelling.strip()
     if name in (_BASE, _TRAINING_ROOT):
         return name
@@ -91,7 +92,7 @@ class _File:
         for event in yaml.parse(text, _LOADER):
             if isinstance(event, yaml.CollectionStartEvent):
                 opened.append((event.anchor, total))
-                sizes[event.anchor] = VALUES_LIMIT  # an alias inside its own anchor has no end
+                sizes[event.anchor] = VALUES_LIMIT  # an alias inside its own anchor would expand for ever
             elif isinstance(event, yaml.CollectionEndEvent):
                 anchor, start = opened.pop()
                 sizes[anchor] = total - start
@@ -153,7 +154,7 @@ def read_model(path: Path) -> Model:
     file = _File(path, "model file")
     top = file.mapping(file.root, "a model file", required=("model", "root_operators"))
     for key in top.keys() - _MODEL_KEYS:
-        # Other keys are ignored, but not a slip that would turn a traced model into a static one.
+        # Other keys are ignored, but not a typo that would turn a traced model into a static one.
         if close := difflib.get_close_matches(key, set(_MODEL_KEYS) - top.keys(), cutoff=0.85):
             raise file.error(top[key], f"unknown key `{key}`. Did you mean {close[0]}?")
     identity = ("name", "version", "asset", "md5_hash")

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
+from msgspec import Struct
 from torchgen.selective_build.operator import SelectiveBuildOperator, combine_operators
 from torchgen.selective_build.selector import merge_kernel_metadata
 
@@ -15,7 +16,7 @@ from opmatrix.tracer import unseen
 from opmatrix.tracer.database import Calls, Usage
 
 
-class BuildRule(NamedTuple):
+class BuildRule(Struct, frozen=True):
     """What a build asks for."""
 
     name: str | None = None
@@ -29,7 +30,7 @@ class BuildRule(NamedTuple):
 
 
 class _Operators:
-    """Operators merged as torchgen merges them, with the models that needed each."""
+    """Operators merged as torchgen merges them, with the models that needed call."""
 
     def __init__(self) -> None:
         self._merged: dict[str, Any] = {}
@@ -50,15 +51,15 @@ class _Operators:
 
 
 def select_models(models: Sequence[Model], rule: BuildRule) -> list[Model]:
-    """The models of the rule's name, versions and assets. Each version and asset must occur, though not in pairs."""
+    """The models of the rule's name, versions and assets. Each version and each asset must match some model."""
     named = [model for model in models if model.name == rule.model_name]
     if rule.versions is None:
         if models:
             warn("no model file is used, since --model-versions is not given.")
         return []
     chosen = [m for m in named if m.version in rule.versions and (rule.assets is None or m.asset in rule.assets)]
-    missing = [f"version {each}" for each in rule.versions if all(model.version != each for model in chosen)]
-    missing += [f"asset {each}" for each in rule.assets or () if all(model.asset != each for model in chosen)]
+    missing = [f"version {wanted}" for wanted in rule.versions if all(model.version != wanted for model in chosen)]
+    missing += [f"asset {wanted}" for wanted in rule.assets or () if all(model.asset != wanted for model in chosen)]
     if not missing:
         return chosen
     if named:
@@ -82,7 +83,7 @@ def everything(rule: BuildRule) -> dict[str, Any]:
 def operator_list(
     rule: BuildRule, models: Sequence[Model], graph: DependencyGraph | None, usage: Usage | None
 ) -> dict[str, Any]:
-    """`models` are those that the rule selects."""
+    """The selective-build document for a rule, the models that it selects, and a trace."""
     operators = _Operators()
     _add_static(operators, rule, models, graph)
     for model in models:
@@ -102,7 +103,7 @@ def operator_list(
         "custom_classes": sorted({name for model in models for name in model.custom_classes}),
         "build_features": sorted({name for model in models for name in model.build_features}),
         # A trace knows no kernel tags, and without them a build would leave out every dtype.
-        "include_all_non_op_selectives": bool(usage) or any(each["include_all_overloads"] for each in listed.values()),
+        "include_all_non_op_selectives": bool(usage) or any(op["include_all_overloads"] for op in listed.values()),
     }
     if tables := [model.kernel_metadata for model in models if model.kernel_metadata is not None]:
         merged: dict[str, list[str]] = {}
@@ -134,18 +135,18 @@ def _add_static(operators: _Operators, rule: BuildRule, models: Sequence[Model],
 
 def _add_traces(operators: _Operators, rule: BuildRule, usage: Usage, graph: DependencyGraph | None) -> None:
     by_label: dict[str, list[Calls]] = {}
-    for each in usage.calls:
-        if each.level == "aten" and not each.func.startswith("higher_order::"):
-            by_label.setdefault(each.label, []).append(each)
+    for call in usage.calls:
+        if call.level == "aten" and not call.func.startswith("higher_order::"):
+            by_label.setdefault(call.label, []).append(call)
     if not by_label:
         raise OpmatrixError("the trace holds no ATen operators. Trace again with `--level kernels`.")
     if without := sorted({run.label for run in usage.runs if run.level == "api"} - by_label.keys()):
         warn(f"left out, since only their API calls were traced: {first_few(without, 10)}.")
     complete = {run.label for run in usage.runs if run.level == "kernels"}
     for label, calls in by_label.items():
-        training = any(each.phase == "backward" for each in calls)
-        names = {each.func for each in calls}
-        roots = {each.func for each in calls if each.phase == "forward" and not each.within}
+        training = any(call.phase == "backward" for call in calls)
+        names = {call.func for call in calls}
+        roots = {call.func for call in calls if call.phase == "forward" and not call.within}
         operators.add(roots, label, root=True, training=training, overloads=False)
         operators.add(names, label, root=False, training=training, overloads=False)
         if graph and label not in complete:

@@ -10,9 +10,7 @@ import torch
 
 from opmatrix.catalog.decorators import describe_decorators
 from opmatrix.catalog.libraries import importing_lines, naming_users_line
-from opmatrix.catalog.own_samples import model_calls
-from opmatrix.catalog.own_samples.inputs import Make
-from opmatrix.catalog.own_samples.opinfos import FLOATING_DTYPES, opinfo_for
+from opmatrix.catalog.own_samples import FLOATING_DTYPES, Make, model_calls, opinfo_for
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, live_opinfos
 from opmatrix.engine.naming import dtype_name, torch_attribute
 from opmatrix.engine.scripts import CONSTRUCTOR

@@ -68,7 +68,7 @@ def _servers() -> list[Server]:
     if selected is None or selected.host == public.host:
         return [selected or public]
     # There, GITHUB_TOKEN is the Enterprise Server's, and must not go to github.com.
-    return [selected] if is_loopback(selected.api) else [selected, public._replace(token_variables=())]
+    return [selected] if is_loopback(selected.api) else [selected, Server(public.api, public.host, token_variables=())]
 
 
 def _fetch_from_any(commit: str) -> dict[str, bytes]:

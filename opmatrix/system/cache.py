@@ -1,4 +1,4 @@
-"""A cache that may be missing, damaged or read-only at the cost of time alone."""
+"""A cache on disk. If it is missing, damaged or read-only, commands are slower but give the same results."""
 
 import contextlib
 import hashlib
@@ -22,7 +22,7 @@ def digest(*parts: object) -> str:
 
 
 def source_stamps(*folders: str) -> list[tuple[str, int, int]]:
-    """Stamps for a key, so that an edited or upgraded opmatrix does not trust what its earlier code wrote."""
+    """The name, size and time of each of opmatrix's files in these folders. In a key, an edit outdates the entry."""
     stamps = []
     for folder in folders:
         with os.scandir(PACKAGE / folder) as entries:
@@ -41,14 +41,15 @@ def _checksum(data: bytes, salt: str) -> bytes:
 
 
 def encode_with_checksum(value: object, salt: str = "") -> bytes:
-    """Encode a value behind a checksum, since damage that still parses would be a wrong cell."""
+    """Encode a value as JSON after a checksum. Damaged JSON may still parse, and would then give a wrong cell."""
     data = msgspec.json.encode(value)
     return _checksum(data, salt) + data
 
 
-def decode_if_intact(sealed: bytes, kind: type[T], salt: str = "") -> T | None:
-    data = sealed[_CHECKSUM_SIZE:]
-    if sealed[:_CHECKSUM_SIZE] != _checksum(data, salt):
+def decode_if_intact(stored: bytes, kind: type[T], salt: str = "") -> T | None:
+    """The value that `encode_with_checksum` stored with this salt, or None if anything differs."""
+    data = stored[_CHECKSUM_SIZE:]
+    if stored[:_CHECKSUM_SIZE] != _checksum(data, salt):
         return None
     try:
         return msgspec.json.decode(data, type=kind)
@@ -80,7 +81,11 @@ class Cache:
         inputs: object = None,
         is_fresh: Callable[[T], bool] = lambda kept: True,
     ) -> T:
-        """An entry holds for the `inputs` that it was computed from. With others it is replaced, not added to."""
+        """Return the cached value, or compute and store it.
+
+        Each `key` has one file. The entry is valid only for the `inputs` that it was computed from, and other inputs
+        overwrite it, so files that users edit often do not make the cache grow.
+        """
         path = self.path(topic, key)
         if path is None:
             return compute()

@@ -12,14 +12,15 @@ from typing import IO, Any, BinaryIO
 from opmatrix.system.package import PACKAGE
 
 PYTHON = sys.executable
-# It imports nothing before the path is set, since `-c` puts the working folder first. And it finds this very opmatrix.
+# `-c` puts the working folder first on the path, so the child imports nothing until it has set its own path. The first
+# entry is this package's parent folder, which is removed once the child has imported the same opmatrix as ours.
 _START = (
     "import sys; sys.path[:] = sys.argv[1:]; import opmatrix; del sys.path[0], sys.argv[1:]; import {0}; {0}.main()"
 )
 
 
 def working_folder_last(path: list[str]) -> list[str]:
-    """An import path on which a user's `json.py` shadows nothing, and `--import` still finds their modules."""
+    """Move the working folder to the end of the path: `--import` needs it, but its `json.py` must shadow nothing."""
     try:
         here = os.getcwd()
     except OSError:  # it was deleted
@@ -29,9 +30,9 @@ def working_folder_last(path: list[str]) -> list[str]:
 
 def start_child(module: str, stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
     """Run `module.main()` with this process's import path, and then the working folder for `--import`."""
-    apart: dict[str, Any] = {"start_new_session": True}  # Ctrl-C is the parent's to handle
+    own_group: dict[str, Any] = {"start_new_session": True}  # Ctrl-C is the parent's to handle
     if sys.platform == "win32":
-        apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        own_group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     return subprocess.Popen(
         [
             PYTHON,
@@ -44,7 +45,7 @@ def start_child(module: str, stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
         stdout=subprocess.PIPE,
         stderr=stderr,
         env={**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-        **apart,
+        **own_group,
     )
 
 

@@ -12,7 +12,7 @@ class OpmatrixError(Exception):
 
 
 class OpmatrixWarning(UserWarning):
-    """Something is doubtful, and the work goes on. The command line prints it as one line."""
+    """Something may be wrong, but the work goes on. The command line prints it as one line."""
 
 
 def warn(message: str) -> None:

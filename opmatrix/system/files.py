@@ -8,7 +8,9 @@ import zlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from opmatrix.system.errors import OpmatrixError
 
@@ -28,8 +30,8 @@ _MARKS = (
 )
 
 
-class Decoded(NamedTuple):
-    """Text with its line ends as they were, and what it takes to write it back the same way."""
+class Decoded(Struct, frozen=True):
+    """A file's text with its own line ends, and the encoding and byte order mark with which to write it back."""
 
     text: str
     encoding: str
@@ -40,13 +42,13 @@ class Decoded(NamedTuple):
 
 
 def readable(name: str | Path) -> str:
-    """A name from the command line or the disk as real text. Outside a UTF-8 locale it arrives with surrogates."""
+    """A file name or argument as printable text. Outside a UTF-8 locale, Python gives it with surrogate escapes."""
     return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 @contextlib.contextmanager
 def reserve_output(output: Path) -> Iterator[None]:
-    """While a command runs that will replace `output`, reading that file is an error, however it was named."""
+    """Inside this block, reading the file `output` under any name is an error, so no command overwrites its input."""
     token = _output.set(output)
     try:
         yield
@@ -62,12 +64,12 @@ def refuse_if_output(path: Path) -> None:
 
 
 def real_path(path: Path) -> Path:
-    """Unlike `Path.resolve`, it leaves a loop of links for whoever opens the file to report."""
+    """Resolve symbolic links. Unlike `Path.resolve`, this does not raise on a loop of links; opening the file will."""
     return Path(os.path.realpath(path))
 
 
 def open_descriptor(path: Path) -> int | None:
-    """The descriptor behind a name such as /dev/stdout. Replacing its file would lose a redirected log."""
+    """The open descriptor that a name such as /dev/stdout stands for. Such a file is written to, never replaced."""
     name = Path(os.path.normpath(path)).as_posix()
     if numbered := re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,6})", name):
         return int(numbered[1])
@@ -169,7 +171,7 @@ def _toml_remedy(text: str, message: str) -> str:
 
 
 def write_json(path: Path, data: bytes) -> None:
-    """Compressed when the name ends in `.gz`."""
+    """Write encoded JSON atomically, compressed if the name ends in `.gz`."""
     if path.suffix.lower() == ".gz":
         packer = zlib.compressobj(9, wbits=_GZIP)
         data = packer.compress(data) + packer.flush()

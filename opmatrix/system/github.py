@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 from urllib.parse import urljoin
 
 import msgspec
@@ -25,7 +25,7 @@ _BETWEEN_WRITES = 1.0
 _NO_REPLY = 0
 
 
-class Response(NamedTuple):
+class Response(msgspec.Struct, frozen=True):
     status: int
     headers: Mapping[str, str]
     data: bytes
@@ -89,7 +89,7 @@ class Client:
     def __init__(
         self, server: Server, token: str, max_wait: float, *, raw: bool = False, size_limit: int = 32 * MEGABYTE
     ) -> None:
-        """`raw` asks for the bytes of files. They may lie on another host, which is then asked without the token."""
+        """`raw` asks for the bytes of files. If those are on another host, they are fetched without the token."""
         self.server = server
         self.token = token
         self._max_wait = max_wait

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 from urllib.parse import urlsplit
+
+from msgspec import Struct
 
 from opmatrix.system.errors import OpmatrixError
 
@@ -27,15 +28,15 @@ def is_secure(url: str) -> bool:
 
 
 def origin(url: str) -> tuple[str, str]:
-    """A token follows a redirect only within one origin."""
+    """The scheme and host of an address. A token follows a redirect only if these stay the same."""
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
 
 
-class Server(NamedTuple):
+class Server(Struct, frozen=True):
     api: str
     host: str
-    """As `gh` knows it."""
+    """The name that `gh auth token --hostname` takes, such as github.com."""
     token_variables: tuple[str, ...]
 
 

@@ -36,7 +36,7 @@ class Terminal(NamedTuple):
 
     @classmethod
     def for_output(cls, output: Path | None) -> "Terminal":
-        """A file gets no colour, and the same bytes whatever the window's size."""
+        """The terminal for stdout, or for a file a plain one, so that its bytes do not depend on the window."""
         return cls.of_stdout() if output is None or str(output) == "-" else cls()
 
     def paint(self, text: str, style: str) -> str:

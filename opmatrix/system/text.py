@@ -10,7 +10,7 @@ import msgspec
 from opmatrix.system.files import unix_lines
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# An underscore inside a word is plain already.
+# An underscore inside a word needs no escape.
 _MARKDOWN_SPECIAL = re.compile(r"([\\`*\[\]<>|~&$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9]))")
 # What GitHub would turn into a mention, a reference, a link or an emoji.
 _LINKABLE = re.compile(
@@ -32,13 +32,13 @@ def percent(share: float) -> str:
 
 
 def first_few(names: Sequence[str], most: int, show: Callable[[str], str] = str) -> str:
-    """Such as `add, cat and 3 more`."""
+    """List at most `most` names, as in `add, cat and 3 more`."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(show, names[:most])) + more
 
 
 def comma_separated(values: Iterable[str]) -> list[str]:
-    """The words of values such as `add, cat`."""
+    """Split option values such as `add, cat` into their words."""
     return [word.strip() for value in values for word in value.split(",") if word.strip()]
 
 
@@ -60,7 +60,7 @@ def code_span(text: str, *, in_table: bool = False) -> str:
 
 
 def markdown_text(text: str, *, in_table: bool = False) -> str:
-    """Prose that renders as written, and mentions or links nobody."""
+    """Escape text so that it renders as written, and GitHub makes no mention or link of it."""
     parts = _LINKABLE.split(one_line(text))
     return "".join(
         code_span(part, in_table=in_table) if index % 2 else _MARKDOWN_SPECIAL.sub(r"\\\1", part)
@@ -75,7 +75,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    """CSV in which a spreadsheet finds no formula."""
+    """Write CSV, escaping any text that a spreadsheet would run as a formula."""
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows)
     return buffer.getvalue()

@@ -4,8 +4,7 @@ import warnings
 import pytest
 import torch
 
-from opmatrix.catalog.own_samples import factories, layers, model_calls, tensors
-from opmatrix.catalog.own_samples.inputs import Make
+from opmatrix.catalog.own_samples import Make, layers, model_calls, tensors
 from opmatrix.engine.naming import torch_attribute
 from opmatrix.model.forms import shipped_forms
 from opmatrix.operators import OperatorSet
@@ -15,7 +14,7 @@ MAKE = Make("cpu", torch.float32, requires_grad=False)
 
 @pytest.mark.torch_release("2.13.0", "2.16.0")
 def test_every_own_sample_is_a_valid_call():
-    tables = (factories.SAMPLES, tensors.SAMPLES, layers.SAMPLES, model_calls.FUNCTIONS)
+    tables = (tensors.SAMPLES, layers.SAMPLES, model_calls.FUNCTIONS)
     calls = [
         (path, function if callable(function := torch_attribute(path)) else function.__get__, *call)
         for table in tables

@@ -2,7 +2,7 @@
 
 import torch
 
-from opmatrix.catalog.own_samples.inputs import Make, MakeCalls, SampleArguments, call, unary
+from opmatrix.catalog.own_samples import Make, MakeCalls, SampleArguments, call, unary
 
 # ATen's numbers for a loss's reduction.
 _NONE, _MEAN = 0, 1

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opmatrix.catalog.own_samples.inputs import Make, MakeCalls, SampleArguments, call
+from opmatrix.catalog.own_samples import Make, MakeCalls, SampleArguments, call
 
 MakeModuleCalls = Callable[[Make], list[tuple[SampleArguments, SampleArguments]]]
 """Each sample is the constructor's arguments, and then those of `forward`."""
