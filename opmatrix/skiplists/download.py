@@ -19,8 +19,7 @@ from opmatrix.skiplists.locate import (
 from opmatrix.system.cache import decode_if_intact, encode_with_checksum
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import write_atomically
-from opmatrix.system.github import Client
-from opmatrix.system.github_hosts import Server, is_loopback, selected_server, server_at, token_from_environment
+from opmatrix.system.github import Client, Server, is_loopback, selected_server, server_at, token_from_environment
 
 REPOSITORY = "pytorch/pytorch"
 _MANIFEST = "manifest"

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
 
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import MEGABYTE
-from opmatrix.system.github_hosts import is_loopback, origin
 
 _CERTIFICATE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 _CONNECT_AND_READ_SECONDS = (15, 60)
@@ -30,15 +30,16 @@ class _Adapter(HTTPAdapter):
 
 
 def exchange(
-    method: str, url: str, headers: Mapping[str, str], body: bytes | None, size_limit: int
+    method: str, url: str, headers: Mapping[str, str], body: bytes | None, size_limit: int, *, direct: bool
 ) -> tuple[int, Mapping[str, str], bytes]:
     """Return the status, headers and body of the reply. A ConnectionError means that another try may work.
 
-    Each call makes a new connection. The server may close an idle one, and a POST that met that could not be repeated.
+    `direct` ignores the proxy variables. Each call makes a new connection: the server may close an idle one, and a POST
+    that met that could not be repeated.
     """
-    host = origin(url)[1]
+    host = urlsplit(url).hostname
     verify = next(filter(None, map(os.environ.get, _CERTIFICATE_VARIABLES)), True)
-    proxies = {} if is_loopback(url) else requests.utils.get_environ_proxies(url)
+    proxies = {} if direct else requests.utils.get_environ_proxies(url)
     outer_error = sys.exc_info()[1]
     try:
         request = requests.Request(method, url, headers, data=body).prepare()

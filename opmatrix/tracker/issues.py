@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from opmatrix.system.errors import OpmatrixError, warn
-from opmatrix.system.github import Client, Response
-from opmatrix.system.github_hosts import (
+from opmatrix.system.github import (
+    Client,
+    Response,
     Server,
     is_loopback,
     selected_server,

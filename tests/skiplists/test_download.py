@@ -10,7 +10,7 @@ import pytest
 from opmatrix.skiplists.download import _servers, download_checkout
 from opmatrix.skiplists.locate import SIZE_LIMIT
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.github_hosts import Server
+from opmatrix.system.github import Server
 from tests.builders import catalog
 from tests.skiplists.support import write_checkout
 
