@@ -12,7 +12,7 @@ from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import Status
 from opmatrix.engine.observe import OutOfMemory
 from opmatrix.engine.problem import Problem
-from opmatrix.engine.steps import compose, jacobian_entries, sample_of
+from opmatrix.engine.steps import Vmap, compose, jacobian_entries, sample_of
 from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.causes import Reason, Reference
 from opmatrix.model.transforms import transform_named
@@ -80,23 +80,104 @@ def test_faults_of_torch(name, function, x):
     assert Judge()(problem_of(name, function, x)).status is Status.WRONG
 
 
-@pytest.mark.parametrize(
-    ("function", "x"),
-    [
-        (torch.median, double(1, 1, 1)),
-        (torch.abs, double(0, 0)),
-        (lambda x: torch.div(5, x, rounding_mode="trunc"), double(1.2345e-4, 1)),
-        (lambda x: x - 1e38, double(1, 2)),
-        (torch.linalg.norm, double(0, 0)),
-        (torch.sqrt, double(0, 1)),
-        (torch.linalg.cholesky, double([2, 0.5], [0.5, 1])),
-        (torch.linalg.eigvalsh, double([1, 0], [0, 1])),
-        (lambda x: torch.where(x > 0, x.sqrt(), 0.0), double(-1, 1)),
-    ],
-)
-def test_kinks_and_domains_accuse_nobody(function, x):
-    statuses = {Judge()(problem_of(name, function, x)).status for name in ("vjp", "jvp", "jvpvjp", "jacfwd(jacfwd)")}
-    assert statuses <= {Status.PASSED, Status.INCONCLUSIVE}
+PASSED, INCONCLUSIVE = Status.PASSED, Status.INCONCLUSIVE
+INNOCENT = {
+    "a tie": ("vjp", torch.median, double(1, 1, 1), PASSED, Reason.UNSTEADY),
+    "a kink, at second order": ("jvpvjp", torch.abs, double(0, 0), INCONCLUSIVE, Reason.UNSTEADY),
+    "a norm at zero": ("jacfwd(jacfwd)", torch.linalg.norm, double(0, 0), INCONCLUSIVE, Reason.UNSTEADY),
+    "a staircase": (
+        "jvp",
+        lambda x: torch.div(5, x, rounding_mode="trunc"),
+        double(1.2345e-4, 1),
+        PASSED,
+        Reason.UNSTEADY,
+    ),
+    "huge values": ("jvp", lambda x: x - 1e38, double(1, 2), PASSED, Reason.UNSTEADY),
+    "lost digits": ("jvp", lambda x: (x.sin() + 1e7) - 1e7, double(0.3, 1.2), PASSED, None),
+    "an infinite slope": ("jvp", torch.sqrt, double(0, 1), INCONCLUSIVE, Reason.NOT_FINITE),
+    "a NaN by the chain rule": (
+        "vjp",
+        lambda x: torch.where(x > 0, x.sqrt(), 0.0),
+        double(-1, 1),
+        INCONCLUSIVE,
+        Reason.NOT_FINITE,
+    ),
+    "a symmetric matrix": ("vjp", torch.linalg.cholesky, double([2, 0.5], [0.5, 1]), PASSED, None),
+    "equal eigenvalues": ("jvp", torch.linalg.eigvalsh, double([1, 0], [0, 1]), PASSED, Reason.UNSTEADY),
+    "memory layout": ("vmap", lambda x: x + x.storage_offset(), double([1, 2], [3, 4]), INCONCLUSIVE, Reason.LAYOUT),
+    "memory layout in a derivative": (
+        "jvp",
+        custom(lambda x: x * x.stride(0), jvp=lambda t, x: 3 * t),
+        double(1, 2),
+        INCONCLUSIVE,
+        Reason.LAYOUT,
+    ),
+    "a jump": (
+        "vmap",
+        custom(lambda x: (x > 1).to(x.dtype), vmap=lambda x: (x >= 1).to(x.dtype)),
+        double([1, 2], [1, 0]),
+        INCONCLUSIVE,
+        Reason.SENSITIVE,
+    ),
+    "a loop that fails too": (
+        "vmap",
+        lambda x: x * (1 // int(x[0])),
+        double([1], [0]),
+        INCONCLUSIVE,
+        Reason.LOOP_FAILS,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", INNOCENT)
+def test_an_innocent_mismatch_gets_its_reason(case):
+    name, function, x, *expected = INNOCENT[case]
+    judgement = Judge()(problem_of(name, function, x))
+    assert [judgement.status, judgement.reason] == expected
+
+
+def test_a_repeated_index_excuses_the_gradient_of_an_overwritten_value():
+    call = Call(torch.index_put, (double(0, 0), (torch.tensor([0, 0, 1]),), double(1, 2, 3)))
+    judgement = Judge()(compose(transform_named("vjp"), Problem.of(call, call.tensors, wrt=(2,))))
+    assert (judgement.status, judgement.reason) == (INCONCLUSIVE, Reason.REPEATED_INDICES)
+
+
+def test_equal_members_prove_nothing():
+    plain = Problem.of(Call(torch.sin, (double(1, 2),)), [double(1, 2)])
+    problem = Vmap({0: (double([1, 2], [1, 2]), 0)}, members=[plain, plain]).apply(plain)
+    assert Judge()(problem).reason is Reason.ALIKE
+
+
+def test_a_mismatch_that_its_script_does_not_show_is_not_called_wrong():
+    problem = problem_of("jvp", custom(torch.square, jvp=slope(5)), points(3), "def f(x0):\n    return (x0 * x0,)")
+    judgement = Judge()(problem)
+    assert (judgement.status, judgement.reason) == (INCONCLUSIVE, Reason.NOT_REPRODUCED)
+
+
+def test_a_search_follows_up_a_slight_difference_at_another_point():
+    function = custom(torch.square, RIGHT, lambda t, x: t * (2 * x + 2e-4 + (x - 1) ** 2))
+    problem = problem_of("jvp", function, double(1, 1, 1))
+    assert Judge()(problem).reason is Reason.SLIGHT
+    assert Judge(search=True)(problem).status is Status.WRONG
+
+
+def test_a_gradient_that_is_wrong_for_a_later_member_only_is_found():
+    function = custom(torch.square, lambda g, x: 2 * g * x.abs())
+    assert Judge()(problem_of("vmap(vjp)", function, double([1, 2], [-1, -2]))).status is Status.WRONG
+
+
+def test_a_gradient_must_equal_that_of_ordinary_autograd_even_if_it_is_custom():
+    def backward(gradient, x):
+        return gradient * (-2 if torch._C._are_functorch_transforms_active() else -1)
+
+    judgement = Judge()(problem_of("grad", custom(torch.clone, backward), points(3)))
+    assert judgement.mismatch.reference is Reference.AUTOGRAD
+
+
+def test_a_large_input_is_judged_and_left_as_it_was():
+    problem = problem_of("jvp", torch.sin, points(1_100_000))
+    assert Judge()(problem).references == (Reference.AUTOGRAD, Reference.DIFFERENCES)
+    assert torch.equal(problem.in_double().inputs[0], points(1_100_000).double())
 
 
 def test_modes_that_differ_on_purpose_are_said_to():
@@ -175,7 +256,7 @@ def test_a_failed_compile_does_not_fail_the_next():
     assert (after.status, after.references) == (Status.PASSED, (Reference.PLAIN_RUN,))
 
 
-def test_a_derivative_beyond_the_range_of_its_dtype_accuses_nobody():
+def test_a_derivative_beyond_the_range_of_its_dtype_is_not_called_wrong():
     # The powers fit float32. Their slopes, 46 / x times as large, do not.
     source = "def f(x0):\n    return (x0**46,)"
     problem = problem_of("jvp", lambda x: x**46, torch.tensor([6.8, 6.75, 6.85, 6.7]), source)

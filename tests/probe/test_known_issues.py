@@ -1,4 +1,4 @@
-"""Faults that an OpInfo's own samples do not reach, and edge inputs that must accuse nobody."""
+"""Faults that an OpInfo's own samples do not reach, and edge inputs that must not be reported."""
 
 import pytest
 
@@ -84,7 +84,7 @@ def test_one_fault_in_type_promotion_has_one_root(measured):
 
 
 @pytest.mark.parametrize("row", SOUND)
-def test_kinks_domains_and_accidents_accuse_nobody(measured, row):
+def test_kinks_domains_and_accidents_are_not_reported(measured, row):
     for cell in measured[row].values():
         assert cell.edges and cell.passed and not (cell.failure and cell.failure.cause == "wrong_result")
         # Results of another dtype, under autocast or mixed precision, are real.

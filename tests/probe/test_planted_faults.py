@@ -1,6 +1,7 @@
 """The whole probe, workers included, on operators whose faults are known."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from opmatrix.model.records import ProbeSettings
 from opmatrix.model.rule import measured_verdict
 from opmatrix.probe.run import probe
+from opmatrix.system import children
 from opmatrix.system.cache import Cache
 from tests.engine.faults import CASES
 
@@ -66,7 +68,7 @@ def test_modes_that_differ_on_purpose_are_said_to(measured):
     assert "differ on purpose (no_grad)" in measured_verdict(measured["table.no_grad"]["vjp"]).detail
 
 
-def test_a_gross_miss_needs_no_second_mode(measured):
+def test_a_clear_mismatch_needs_no_second_mode(measured):
     cells = measured["lone_wrong_backward"]
     assert cells["vjp"].passed == 1
     assert [measured_verdict(cells[each]).cause for each in ("vjp", "vmapvjp")] == ["wrong_result", "wrong_result"]
@@ -102,5 +104,5 @@ def test_random_operators_carry_their_condition(measured):
 def test_the_script_of_a_crash_crashes(measured, tmp_path):
     (tmp_path / "crash.py").write_text(measured["crashes"]["vmap"].failure.repro, encoding="utf-8")
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    done = subprocess.run([sys.executable, "crash.py"], cwd=tmp_path, env=environment, capture_output=True)
-    assert done.returncode not in (0, 1), done.stderr
+    done = subprocess.run([children.PYTHON, "crash.py"], cwd=tmp_path, env=environment, capture_output=True)
+    assert done.returncode == (3 if sys.platform == "win32" else -signal.SIGABRT), done.stderr

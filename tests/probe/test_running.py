@@ -16,6 +16,7 @@ from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.probe import pool
 from opmatrix.probe.run import Journal, probe
 from opmatrix.project.measuring import shipped_for
+from opmatrix.system import children
 from opmatrix.system.cache import Cache
 from tests.conftest import TORCH_RELEASE
 
@@ -78,6 +79,17 @@ def test_only_what_the_cache_lacks_is_probed(tmp_path, monkeypatch):
     assert asked == [("a", ["jvp"]), ("b", ["vmap"]), ("hangs", ["vmap"]), ("b", ["vmap"])]
 
 
+@pytest.mark.parametrize(("device", "jobs", "expected"), [("cpu", None, 4), ("cuda:1", None, 1), ("cuda", 3, 3)])
+def test_an_accelerator_gets_one_worker_unless_more_are_asked_for(monkeypatch, device, jobs, expected):
+    def run(self, tasks):
+        yield from ((task.row, {"vmap": Measurement(passed=self._jobs)}) for task in tasks)
+
+    monkeypatch.setattr(pool.Pool, "run", run)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4), raising=False)
+    cells = {f"row{number}": ["vmap"] for number in range(100)}
+    assert probe(cells, ProbeSettings(device, "float32"), Cache(None), "", jobs)["row0"]["vmap"].passed == expected
+
+
 def test_a_torn_or_damaged_line_costs_that_line_alone(tmp_path):
     journal = Journal(tmp_path / "journal")
     for row in "abc":
@@ -90,7 +102,9 @@ def test_a_torn_or_damaged_line_costs_that_line_alone(tmp_path):
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the workers through /proc")
 def test_ctrl_c_keeps_what_is_finished_and_leaves_no_worker_or_file(tmp_path):
-    command = [sys.executable, "-m", "opmatrix", "probe", "--ops", "*", "--jobs", "1"]
+    program = f"from opmatrix.system import children; children.PYTHON = {children.PYTHON!r}\n"
+    program += "from opmatrix.cli.main import main; main()"
+    command = [sys.executable, "-c", program, "probe", "--ops", "*", "--jobs", "1"]
     command += ["--cache-dir", tmp_path / "cache", "-o", tmp_path / "out.json"]
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(

@@ -47,7 +47,7 @@ def verdict(measured):
 
 
 @pytest.mark.parametrize("row", TRAPS)
-def test_no_false_accusation(verdict, row):
+def test_no_false_wrong_result(verdict, row):
     causes = {name: verdict(row, name).cause for name in DEFAULT_TRANSFORMS}
     assert set(causes.values()) <= {"passed", "not_differentiable", "raises", "fallback"}, causes
     assert causes["vjp"] in ("passed", "not_differentiable")
