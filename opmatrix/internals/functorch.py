@@ -1,4 +1,4 @@
-"""The switches of vmap's fallback, and the state that transforms keep."""
+"""The switches of vmap's fallback, and other global state that a run sets or must clean up."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ def _switch() -> Any:
 
 
 def enable_fallback_warnings(enabled: bool = True) -> None:
-    """They are on by default, and torch has no way to ask whether they were turned off."""
+    """Turn the warnings of vmap's fallback on or off. torch has no way to ask which they are."""
     _switch()(enabled)
 
 
@@ -31,7 +31,7 @@ def enable_fallback() -> None:
 
 @contextlib.contextmanager
 def clean_compiler_state(enabled: bool = True) -> Iterator[None]:
-    """Compile afresh, and afterwards close the transforms that a failed compile left open."""
+    """Reset the compiler's caches first. Afterwards, close any transforms that a failed compile left open."""
     if not enabled:
         yield
         return
@@ -64,8 +64,8 @@ def clean_compiler_state(enabled: bool = True) -> Iterator[None]:
 def _release_guards(error: BaseException) -> None:
     """Free the dispatch key guards that a failed compile still holds.
 
-    Each restores the keys of its own time when it is freed. Left to the garbage collector, that happens in the middle
-    of some later transform, which then fails or crashes.
+    When a guard is freed, it restores the dispatch keys from when it was made. The garbage collector would do that in
+    the middle of some later transform, which would then fail or crash.
     """
     pending: list[BaseException | None] = [error]
     seen = set()
@@ -77,7 +77,7 @@ def _release_guards(error: BaseException) -> None:
         pending += [link.__cause__, link.__context__, getattr(link, "inner_exception", None)]
         for frame, _ in traceback.walk_tb(link.__traceback__):
             module = str(frame.f_globals.get("__name__"))
-            # The locals of the user's frames and of torch.nn's say which module is to blame.
+            # The frames of the user and of torch.nn are kept, since their locals tell which module failed.
             if module.startswith(("torch.", "contextlib")) and not module.startswith("torch.nn."):
                 with contextlib.suppress(RuntimeError):  # A frame that is still running.
                     frame.clear()

@@ -33,7 +33,7 @@ def dtype_set(*dtypes: Any) -> Any:
 
 
 def operator_schema(value: Any) -> Any:
-    """Of a `custom_op`, or of an operator in `torch.ops` that has one overload. None for anything else."""
+    """The schema of a `custom_op`, or of an operator in `torch.ops` with one overload. None for anything else."""
     if is_custom_op(value):
         value = value._opoverload
     if isinstance(value, require("torch._ops.OpOverloadPacket", _FEATURE)) and len(value.overloads()) == 1:
@@ -59,7 +59,8 @@ def has_magma() -> bool:
 
 
 def suite_flags() -> dict[str, bool]:
-    flags = {"TEST_XPU": False}  # older than the switch
+    """The switches of PyTorch's test suite on this build, such as TEST_WITH_ROCM."""
+    flags = {"TEST_XPU": False}  # older releases lack it
     for name in ("common_cuda", "common_utils"):
         module = find(f"{_TESTING}.{name}")
         members = vars(module) if module else {}

@@ -42,23 +42,24 @@ def _children(value: Any) -> Mapping[Any, Any]:
 
 
 def named_tensors(value: Any) -> list[tuple[Path, torch.Tensor]]:
+    """Every occurrence of a tensor, with the keys, indices and attribute names that lead to it."""
     found: list[tuple[Path, torch.Tensor]] = []
     _collect(value, (), set(), found)
     return found
 
 
-def _collect(value: Any, path: Path, above: set[int], found: list[tuple[Path, torch.Tensor]]) -> None:
+def _collect(value: Any, path: Path, ancestors: set[int], found: list[tuple[Path, torch.Tensor]]) -> None:
     if isinstance(value, torch.Tensor):
         found.append((path, value))
-    elif type(value) not in _ATOMS and id(value) not in above:
+    elif type(value) not in _ATOMS and id(value) not in ancestors:
         if len(path) > MAX_DEPTH:
             raise OpmatrixError(f"arguments or outputs are nested more than {MAX_DEPTH} deep. Flatten them.")
-        above.add(id(value))
+        ancestors.add(id(value))
         is_mapping = not isinstance(value, (tuple, list)) and isinstance(value, Mapping)
         for key, child in (value if is_mapping else _children(value)).items():
             if type(child) not in _ATOMS:
-                _collect(child, (*path, key), above, found)
-        above.remove(id(value))
+                _collect(child, (*path, key), ancestors, found)
+        ancestors.remove(id(value))
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -73,17 +74,18 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def distinct_tensors(value: Any) -> list[torch.Tensor]:
+    """Each tensor once, in order of first occurrence."""
     return list({id(tensor): tensor for tensor in tensors_in(value)}.values())
 
 
-def with_tensors(value: Any, replace: Callable[[torch.Tensor], Any], above: tuple[int, ...] = ()) -> Any:
+def with_tensors(value: Any, replace: Callable[[torch.Tensor], Any], ancestors: tuple[int, ...] = ()) -> Any:
     """A copy with each tensor replaced. Parts that hold no tensor are shared with the original."""
     if isinstance(value, torch.Tensor):
         return replace(value)
-    if type(value) in _ATOMS or id(value) in above:
+    if type(value) in _ATOMS or id(value) in ancestors:
         return value
     old = _children(value)
-    new = {key: with_tensors(child, replace, (*above, id(value))) for key, child in old.items()}
+    new = {key: with_tensors(child, replace, (*ancestors, id(value))) for key, child in old.items()}
     changed = {key: child for key, child in new.items() if child is not old[key]}
     if not changed:
         return value
@@ -91,13 +93,13 @@ def with_tensors(value: Any, replace: Callable[[torch.Tensor], Any], above: tupl
         return slice(*new.values())
     if isinstance(value, tuple):
         return type(value)(*new.values()) if hasattr(value, "_fields") else type(value)(tuple(new.values()))
-    twin = copy.copy(value)
+    result = copy.copy(value)
     for key, child in changed.items():
         if isinstance(value, list | dict):
-            twin[key] = child
+            result[key] = child
         else:
-            object.__setattr__(twin, key, child)  # a frozen dataclass too
-    return twin
+            object.__setattr__(result, key, child)  # this works for a frozen dataclass too
+    return result
 
 
 def substituted(value: Any, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> Any:

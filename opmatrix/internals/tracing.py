@@ -1,4 +1,4 @@
-"""The mode stacks, and the other private parts of torch that the tracer needs."""
+"""The mode stacks, the profiler and the other private parts of torch with which we watch the operators that run."""
 
 import inspect
 import os
@@ -24,7 +24,7 @@ _enable_record_function = require("torch._C._autograd._enable_record_function", 
 
 
 class ModeStack(NamedTuple):
-    """This thread's modes. Entering a mode would also set global flags, which threads would overwrite in turn."""
+    """This thread's modes. We push directly: `with mode` also sets global flags, which other threads would reset."""
 
     push: Callable[[Any], None]
     pop: Callable[[], Any]
@@ -36,7 +36,7 @@ class ModeStack(NamedTuple):
         return self.at(size - 1) if size else None
 
     def remove(self, mode: Any) -> None:
-        """Take a mode out, from under any that the program entered and never left."""
+        """Take a mode out, even from under modes that the program entered and never left."""
         above = []
         while any(self.at(index) is mode for index in range(self.size())):
             above.append(self.pop())
@@ -81,20 +81,20 @@ def dispatch_modes() -> ModeStack:
 
 @cache
 def dispatch_mode_class(handler: type) -> Any:
-    """A dispatch mode with the methods of `handler`. It is made on first use, since tracing APIs can do without."""
+    """A dispatch mode with the methods of `handler`. It is made on first use, since tracing APIs does not need it."""
 
     class Mode(handler, require("torch.utils._python_dispatch.TorchDispatchMode", _ATEN)):  # type: ignore[misc]
         supports_higher_order_operators = True
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
-            return False  # the compiler is off while tracing, and the wrapper that keeps it out costs more than we do
+            return False  # or each call goes through a slow wrapper, and the first imports torch._dynamo
 
     return Mode
 
 
 def direct_call(operator: Any) -> Callable[..., Any]:
-    """What calling an operator comes down to, less one Python frame."""
+    """The C++ function behind an operator, which saves one Python frame on each call."""
     is_plain = type(operator) is find("torch._ops.OpOverload")
     return getattr(operator, "_op", operator) if is_plain else operator  # type: ignore[no-any-return]
 
@@ -141,7 +141,7 @@ def data_loader_signal_setup() -> list[tuple[Any, str]]:
 
 
 def prepare_to_replace_has_torch_function(function: Callable[..., Any]) -> None:
-    """TorchScript and the compiler know the original by identity. Teach one the new, and let the other see the old."""
+    """TorchScript and Dynamo know the original by identity. Register the new one, and let Dynamo cache the old."""
     if handlers := find("torch._dynamo.variables.torch.TorchInGraphFunctionVariable._get_handlers"):
         handlers()
     if register := find("torch.jit._builtins._register_builtin"):
@@ -154,7 +154,7 @@ def is_tensor_method(function: Any) -> bool:
 
 @cache
 def _guards() -> list[Callable[[], AbstractContextManager[Any]]]:
-    """Those that are context managers in this torch."""
+    """The guards that hide calls from dispatch modes and transforms, of those that this torch has."""
     found = find("torch.utils._mode_utils.no_dispatch"), find("torch._C._DisableFuncTorch")
     return [guard for guard in found if inspect.isfunction(guard) or hasattr(guard, "__enter__")]
 
@@ -208,7 +208,7 @@ def kernel_calls(found: Callable[[ProfiledCall], None]) -> Iterator[None]:
 
 @contextmanager
 def _quiet_kineto() -> Iterator[None]:
-    """It reads this variable once, and would otherwise add two lines to the program's stderr for each label."""
+    """Silence the profiler's library, which would add two lines to stderr for each label. It reads the level once."""
     chosen = "KINETO_LOG_LEVEL" in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
@@ -240,7 +240,7 @@ class KernelCall(NamedTuple):
 
     @property
     def tags(self) -> set[str]:
-        """Its tags, and `mutates` if it does."""
+        """The kernel's tags, and `mutates` if it writes to an argument."""
         return {tag.name for tag in self.kernel.tags} | ({"mutates"} if self.kernel._schema.is_mutable else set())
 
     @property
@@ -253,21 +253,21 @@ class KernelCall(NamedTuple):
         return self.name.startswith(_BOOKKEEPING) or bool(getattr(self.kernel, "is_view", False))
 
 
+class _KernelRecorder:
+    def __init__(self, calls: list[KernelCall]) -> None:
+        super().__init__()
+        self.calls = calls
+
+    def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        mutates = kernel._schema.is_mutable
+        kept = tuple(arg.clone() if mutates and isinstance(arg, torch.Tensor) else arg for arg in args)
+        self.calls.append(KernelCall(kernel, kept, kwargs or {}))
+        return kernel(*args, **(kwargs or {}))
+
+
 def record_kernels(call: Callable[[], Any]) -> list[KernelCall]:
-    base = require("torch.utils._python_dispatch.TorchDispatchMode", feature="naming kernels")
-    seen: list[KernelCall] = []
-
-    class Listener(base):  # type: ignore[misc, valid-type]
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            return False  # or the first kernel imports torch._dynamo, which takes seconds
-
-        def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            mutates = kernel._schema.is_mutable
-            kept = tuple(arg.clone() if mutates and isinstance(arg, torch.Tensor) else arg for arg in args)
-            seen.append(KernelCall(kernel, kept, kwargs or {}))
-            return kernel(*args, **(kwargs or {}))
-
-    with Listener():
+    """The ATen kernels that a call runs, in order."""
+    calls: list[KernelCall] = []
+    with dispatch_mode_class(_KernelRecorder)(calls):
         call()
-    return seen
+    return calls

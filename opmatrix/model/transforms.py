@@ -74,7 +74,7 @@ class Transform(NamedTuple):
 
     @property
     def runner(self) -> str:
-        """A `fast_` column comes from the same run as its plain one, and also objects to the fallback."""
+        """The name without `fast_`. Both columns come from one run, in which `fast_` also fails for a fallback."""
         return self.name.replace("fast_", "")
 
     @property
@@ -144,29 +144,29 @@ def _levels(name: str) -> tuple[Level, ...]:
     return tuple(map(Level, steps))
 
 
-def _listed(name: str, *fields: Any, **more: Any) -> Transform:
+def _from_name(name: str, *fields: Any, **more: Any) -> Transform:
     return Transform(name, _levels(name), *fields, **more)
 
 
 TRANSFORMS = {
     transform.name: transform
     for transform in (
-        _listed("vjp", "reverse mode", "test_vjp"),
-        _listed("vmap", "batching, by any means", "test_vmap_exhaustive", _VMAP_CLASSES),
-        _listed("fast_vmap", "batching without the per-sample fallback", "test_op_has_batch_rule", _VMAP_CLASSES),
-        _listed("vmapvjp", "per-sample gradients, jacrev", "test_vmapvjp"),
-        _listed("fast_vmapvjp", "vmapvjp without the fallback", "test_vmapvjp_has_batch_rule"),
-        _listed("jvp", "forward mode", "test_jvp", needs_forward_ad=True),
-        _listed("vmapjvp", "jacfwd", "test_vmapjvpall", needs_forward_ad=True),
-        _listed(
+        _from_name("vjp", "reverse mode", "test_vjp"),
+        _from_name("vmap", "batching, by any means", "test_vmap_exhaustive", _VMAP_CLASSES),
+        _from_name("fast_vmap", "batching without the per-sample fallback", "test_op_has_batch_rule", _VMAP_CLASSES),
+        _from_name("vmapvjp", "per-sample gradients, jacrev", "test_vmapvjp"),
+        _from_name("fast_vmapvjp", "vmapvjp without the fallback", "test_vmapvjp_has_batch_rule"),
+        _from_name("jvp", "forward mode", "test_jvp", needs_forward_ad=True),
+        _from_name("vmapjvp", "jacfwd", "test_vmapjvpall", needs_forward_ad=True),
+        _from_name(
             "fast_vmapjvp", "vmapjvp without the fallback", "test_vmapjvpall_has_batch_rule", needs_forward_ad=True
         ),
-        _listed("jvpvjp", "Hessian-vector products", "test_jvpvjp"),
-        _listed("vjpvjp", "reverse mode, twice"),
-        _listed("vjpvmap", "reverse mode through a batched call"),
-        _listed("jvpjvp", "forward mode, twice"),
-        _listed("vmapvmap", "batching, twice"),
-        _listed("vjpjvp", "reverse mode over forward mode"),
+        _from_name("jvpvjp", "Hessian-vector products", "test_jvpvjp"),
+        _from_name("vjpvjp", "reverse mode, twice"),
+        _from_name("vjpvmap", "reverse mode through a batched call"),
+        _from_name("jvpjvp", "forward mode, twice"),
+        _from_name("vmapvmap", "batching, twice"),
+        _from_name("vjpjvp", "reverse mode over forward mode"),
     )
 }
 """The columns that `all` stands for."""
@@ -193,11 +193,13 @@ def _column(name: str) -> str:
 def transform_named(name: str) -> Transform:
     """Takes a column's name, a `torch.func` name, or an expression such as `compile(vmap(grad))`."""
     words = _parse(name)
-    spelling = composition(words)
-    meaning = _OTHER_NAMES[spelling][1] if spelling in _OTHER_NAMES else " of ".join(words)
-    if column := TRANSFORMS.get(_column(spelling)):  # it shares that column's test
-        return TRANSFORMS.get(spelling) or column._replace(name=spelling, levels=_levels(spelling), meaning=meaning)
-    return _listed(spelling, meaning)
+    expression = composition(words)
+    meaning = _OTHER_NAMES[expression][1] if expression in _OTHER_NAMES else " of ".join(words)
+    if column := TRANSFORMS.get(_column(expression)):  # it shares that column's test
+        return TRANSFORMS.get(expression) or column._replace(
+            name=expression, levels=_levels(expression), meaning=meaning
+        )
+    return _from_name(expression, meaning)
 
 
 def _parse(text: str) -> list[str]:

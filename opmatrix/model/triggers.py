@@ -46,5 +46,5 @@ TRIGGERS = {
 
 
 def describe_trigger(code: str) -> str:
-    """A later release may have written a code that this one lacks."""
+    """The words for a trigger. One that a later release added is shown by its code."""
     return TRIGGERS[code].words if code in TRIGGERS else code.replace("_", " ")

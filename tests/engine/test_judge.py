@@ -115,7 +115,7 @@ INNOCENT = {
     "a jump": (
         "vmap",
         custom(lambda x: (x > 1).to(x.dtype), vmap=lambda x: (x >= 1).to(x.dtype)),
-        double([1, 2], [1, 0]),
+        double([1, 2], [1, 0]).float(),
         INCONCLUSIVE,
         Reason.SENSITIVE,
     ),

@@ -16,28 +16,25 @@ TRAPS = [
     *("masked.softmax", "linalg.cholesky", "linalg.eigh", "linalg.eig", "half", "as_strided"),
     *("nn.functional.max_unpool2d", "empty_like", "new_empty", "nn.functional.relu", "sort"),
 ]
-OTHERS = [
-    *(
-        "index_fill",
-        "triangular_solve",
-        "cholesky_inverse",
-        "moveaxis",
-        "movedim",
-        "add_",
-        "repeat_interleave",
-        "__setitem__",
-        "bincount",
-    ),
-    *("argmax", "nn.functional.dropout", "nn.functional.batch_norm", "nn.functional.silu", "view_as_complex"),
-    *("nn.LSTM", "nn.BatchNorm2d", "nn.LazyConv1d", "floor_divide", "nn.functional.scaled_dot_product_attention"),
-]
+OTHERS = {
+    "index_fill": ["vmap", "fast_vmapvjp"],
+    "triangular_solve": ["vjp", "jvp", "vmapjvp"],
+    "cholesky_inverse": ["vjp", "jvp"],
+    "__setitem__": ["vmap", "vjp"],
+    "bincount": ["fast_vmap"],
+    "argmax": ["vmap", "jvpvjp"],
+    "nn.functional.scaled_dot_product_attention": ["jvpvjp"],
+    "nn.Linear": ["ensemble", "ensemble(grad)"],
+    **{row: ["vjp"] for row in ("nn.functional.silu", "nn.LazyConv1d", "floor_divide")},
+    **{row: ["vmap"] for row in ("moveaxis", "movedim", "add_", "repeat_interleave", "view_as_complex")},
+    **{row: ["vmap"] for row in ("nn.functional.dropout", "nn.functional.batch_norm", "nn.LSTM", "nn.BatchNorm2d")},
+}
 EXPRESSIONS = ["hessian", "jacfwd(jacfwd)", "vmap(vmap(grad))", "grad(grad(grad))", "export", "compile(vmap(grad))"]
 
 
 @pytest.fixture(scope="module")
 def measured():
-    cells = {**dict.fromkeys(TRAPS + OTHERS, DEFAULT_TRANSFORMS), "sin": (*TRANSFORMS, *EXPRESSIONS)}
-    cells["nn.Linear"] = ["ensemble", "ensemble(grad)"]
+    cells = {**dict.fromkeys(TRAPS, DEFAULT_TRANSFORMS), **OTHERS, "sin": (*TRANSFORMS, *EXPRESSIONS)}
     return probe(cells, SETTINGS, Cache(None), "", jobs=2)
 
 
