@@ -23,7 +23,7 @@ from torch import Tensor
 from opmatrix.internals import dispatch
 from opmatrix.internals.dispatch import Overload
 from opmatrix.internals.tensors import tensors_in, with_tensors
-from opmatrix.polyfills.calls import HALF, batch_levels
+from opmatrix.polyfills.calls import HALF, batch_levels, batched
 
 Value = TypeVar("Value")
 
@@ -116,11 +116,10 @@ def run_rewritten(
 
 
 def run_decomposed(overload: Overload, *args: Any, **kwargs: Any) -> Any:
-    """The composite's own checks run. What it cannot do on a batch, such as a write in place, is left to torch."""
-    try:
+    """What the composite cannot do on a batch, such as a write in place, is left to torch."""
+    if not batched(args, kwargs):
         return overload.run_composite(*args, **kwargs)
-    except RuntimeError:
-        return NotImplemented
+    return run_like_loop(partial(overload.run_composite, *args, **kwargs), overload, args, kwargs)
 
 
 def run_fold(function: Callable[..., Any], overload: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opmatrix.internals import dispatch
 from opmatrix.internals.tensors import tensors_in, with_tensors
-from opmatrix.polyfills.batching import run_like_loop
+from opmatrix.polyfills.batching import run_decomposed, run_like_loop
 from opmatrix.polyfills.calls import (
     batch_levels,
     batched,
@@ -28,7 +28,7 @@ composites = Rule(
 )
 composites.decomposes(
     *("kl_div", "margin_ranking_loss", "triplet_margin_loss", "isclose", "cummaxmin_backward", "chalf"),
-    *("diagflat", "column_stack", "chain_matmul", "moveaxis.int", "moveaxis.intlist", "lu_solve", "linalg_tensorsolve"),
+    *("diagflat", "column_stack", "chain_matmul", "moveaxis.int", "moveaxis.intlist", "linalg_tensorsolve"),
     *("stft", "stft.center", "fft_ihfft2", "fft_ihfftn", "conj_physical", "orgqr", "norm_except_dim"),
 )
 
@@ -65,12 +65,10 @@ def some_variance_is_negative(negative: Tensor) -> bool:
     return any(values_in_batch(negative))
 
 
-@argument_checks.intercepts("cov", "istft", when=batched)
-def _with_checks(overload: dispatch.Overload, *args: Any, **kwargs: Any) -> Any:
-    return run_like_loop(lambda: overload.run_composite(*args, **kwargs), overload, args, kwargs)
+argument_checks.decomposes("cov", "istft")
 
 
-@argument_checks.redirects("equal", when=lambda a, b: batched(a, b) and called_from(_with_checks))
+@argument_checks.redirects("equal", when=lambda a, b: batched(a, b) and called_from(run_decomposed))
 def equal_in_every_sample(a: Tensor, b: Tensor) -> Any:
     """These operators check their arguments' values with `equal`. It has an answer when the samples agree."""
     answers = set(values_in_batch((a == b).all()))
@@ -173,7 +171,7 @@ def through_a_copy(overload: dispatch.Overload, x: Tensor, *args: Any, **kwargs:
             return out_of_place(first, *with_tensors(args, lambda other: old if other is x else other), **kwargs)
 
     result = run_like_loop(compute, overload, (x, *args), kwargs)
-    return result if result is NotImplemented else x.copy_(result)
+    return x.copy_(result) if result is not NotImplemented and result.shape == x.shape else NotImplemented
 
 
 def _promotes_differently_in_a_batch(x: Tensor, other: Tensor) -> bool:

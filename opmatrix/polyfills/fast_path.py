@@ -112,7 +112,7 @@ def encoder(
 ) -> Any:
     """The encoder would drop the padding by making a nested tensor, which no transform takes."""
     padding = src_key_padding_mask
-    if padding is None or not _may_drop_padding(module, src):
+    if padding is None or padding.shape != src.shape[:2] or not _may_drop_padding(module, src):
         return NotImplemented
     only_vmap = len(dispatch.vmap_sizes()) == dispatch.depth()
     if only_vmap and not batched(src, padding, list(module.parameters())):

@@ -12,7 +12,14 @@ from torch.func import hessian, jacfwd
 from opmatrix.internals import dispatch
 from opmatrix.internals.tensors import with_tensors
 from opmatrix.polyfills.batching import with_batch_of, with_rank
-from opmatrix.polyfills.calls import batched, forward_and_second_order, forward_mode, known_to_hold, second_order
+from opmatrix.polyfills.calls import (
+    batched,
+    batched_unevenly,
+    forward_and_second_order,
+    forward_mode,
+    known_to_hold,
+    second_order,
+)
 from opmatrix.polyfills.cases import Values, expect_equal, try_forward, try_forward_twice, try_jvp, try_vmap
 from opmatrix.polyfills.rule import Rule
 
@@ -268,7 +275,7 @@ def householder_product(reflectors: Tensor, tau: Tensor) -> Any:
 
 batched_linalg = Rule(
     "batched_linalg",
-    "linalg.lu, ormqr and ldl_solve have no batching rule.",
+    "linalg.lu, lu_solve, ormqr and ldl_solve have no batching rule.",
     lambda values: try_vmap(lambda a: linalg.lu(a)[1], values(2, 3, 3)),
 )
 
@@ -278,11 +285,20 @@ def with_leading_batch(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator(*with_tensors(args, Tensor.contiguous), **kwargs)
 
 
+def _may_mix_up_dimensions(factors: Tensor, pivots: Tensor, b: Tensor, **options: bool) -> bool:
+    """torch's batching rule for `lu_solve` is wrong unless all its arguments have the same batch dimensions."""
+    return factors.dim() != b.dim() or (len(dispatch.vmap_sizes()) > 1 and batched_unevenly(factors, b))
+
+
+@batched_linalg.batches("linalg_lu_solve", when=_may_mix_up_dimensions)
 @batched_linalg.batches("linalg_ldl_solve")
-def ldl_solve(operator: Any, factors: Tensor, pivots: Tensor, b: Tensor, hermitian: bool) -> Any:
+def solve_from_factors(operator: Any, factors: Tensor, pivots: Tensor, b: Tensor, **options: bool) -> Any:
     rank = max(factors.dim(), b.dim())
     factors, pivots, b = with_rank(factors, rank), with_rank(pivots, rank - 1), with_rank(b, rank)
-    return operator(factors.contiguous(), pivots.contiguous(), b, hermitian=hermitian)
+    return operator(factors.contiguous(), pivots.contiguous(), b, **options)
+
+
+batched_linalg.decomposes("lu_solve")
 
 
 def _rank_case(values: Values) -> None:

@@ -138,8 +138,13 @@ def _fused_cell_fails(x: Tensor, *args: Any) -> bool:
 
 
 def _fused_layer_fails(name: str, x: Tensor, *args: Any) -> bool:
-    """cuDNN reads its weights' addresses, which any transform hides. The CPU has a fused LSTM below float64."""
-    return not x.is_cpu or (name == "lstm" and x.dtype != torch.float64 and forward_mode(x, *args))
+    """cuDNN reads the addresses of its weights, and any layer that of its packed sizes. A transform hides those.
+
+    The CPU has a fused LSTM below float64.
+    """
+    if not x.is_cpu or (isinstance(args[0], Tensor) and not args[0].is_floating_point()):
+        return True
+    return name == "lstm" and x.dtype != torch.float64 and forward_mode(x, *args)
 
 
 def _needs_steps(name: str, dropout_at: int, *args: Any) -> bool:

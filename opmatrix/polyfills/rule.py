@@ -143,7 +143,14 @@ class Rule:
         The function is a formula for the forward pass. It gets those arguments of the backward kernel that are named in
         `arguments`, and None for any that it lacks. The kernel's results are the gradients of the first of them.
         """
-        return self._replace((operator,), when, partial(derivatives.run_backward_with_formula, arguments.split()))
+
+        def register(formula: Function) -> Function:
+            run = partial(derivatives.run_backward_with_formula, arguments.split(), formula)
+            # It goes before any batching rule, since the kernel that one calls may be outside all transforms.
+            self.replacements.insert(0, Replacement(self, operator, when, run))
+            return formula
+
+        return register
 
     def batches(self, *operators: str, when: Condition = _always, checked: bool = True) -> Decorator[Function]:
         """A batching rule: the function gets the operator, then its arguments with the batch first in every tensor.

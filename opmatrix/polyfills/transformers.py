@@ -122,7 +122,7 @@ def _batched_on_cpu(query: Tensor, *args: Any, **options: Any) -> bool:
     return query.is_cpu and query.dim() == 4 and batched_innermost(query, *args) and not dispatch.any_autocast()
 
 
-attention.decomposes(_ATTENTION, when=_batched_on_cpu)
+attention.intercepts(_ATTENTION, when=_batched_on_cpu)(dispatch.Overload.run_composite)
 
 
 @attention.batches(_CPU_KERNEL, f"{_CPU_KERNEL}_backward", checked=False)
