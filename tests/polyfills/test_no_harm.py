@@ -209,8 +209,15 @@ def test_second_derivatives_in_every_order(name):
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_the_function_that_vjp_returns_can_be_mapped(name):
     call = Differentiable(name, draw(name, "ordinary"))
-    rows = vmap(vjp(call, *call.primals)[1])(tuple(torch.stack([x * 0, x]) for x in call.cotangents))
-    assert_close([x[1] for x in rows], list(call.torchs_gradient(*call.primals)))
+    cotangents = tuple(torch.stack([x * 0, x, x * 2]) for x in call.cotangents)
+    expected = list(call.torchs_gradient(*call.primals))
+
+    def rows(*primals):
+        return vmap(vjp(call, *primals)[1])(cotangents)
+
+    assert_close([x[1] for x in rows(*call.primals)], expected)
+    # As in vmap(jacrev), with as many samples and rows as the matrices have, so that sizes coincide.
+    assert_close([x[2, 1] for x in vmap(rows)(*(torch.stack([x] * 3) for x in call.primals))], expected)
 
 
 def spoiled(name):

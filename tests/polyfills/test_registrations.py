@@ -79,6 +79,12 @@ def with_tangents_for_the_function_that_vjp_returns():
         assert_close(jvp(pullback, (call.cotangents,), (call.cotangents,))[1], call.torchs_gradient(*call.primals))
 
 
+def with_the_fused_lstm():
+    layer, x = nn.LSTM(2, 2), draw(3, 1, 2).float()
+    expected = torch.autograd.functional.jvp(lambda x: layer(x)[0], x, x)
+    assert_close(jvp(lambda x: layer(x)[0], (x,), (x,)), expected)
+
+
 def with_zero_derivatives():
     x = draw(3).round()
     for function in (lambda x: x // (x.abs() + 0.3), lambda x: aten.floor_divide.Scalar(x, 2), lambda x: x.clone().heaviside_(x.detach())):  # fmt: skip
@@ -130,6 +136,7 @@ def off_the_cpu():
 SPECIAL_CALLS = [
     under_autocast, with_half_inputs_and_float32_weights, with_shared_running_statistics, with_zero_derivatives,
     with_tangents_for_the_function_that_vjp_returns, with_complex_powers, with_random_draws, with_strided_biases, off_the_cpu,
+    with_the_fused_lstm,
 ]  # fmt: skip
 
 
@@ -162,6 +169,7 @@ def test_every_registration_returns_a_result(monkeypatch):
                 no_harm.test_two_levels_of_vmap_over_different_inputs(name)
             if call.constant is not ...:
                 no_harm.test_second_derivatives_in_every_order(name)
+                no_harm.test_the_function_that_vjp_returns_can_be_mapped(name)
     assert not waiting, "\n".join(map(str, waiting.values()))
 
 
