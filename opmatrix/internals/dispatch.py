@@ -28,10 +28,6 @@ _COMPILER_TABLES = (
     "torch._dynamo.variables.torch.TorchInGraphFunctionVariable._get_handlers",
 )
 
-CHECKPOINT_GENERATORS = (
-    "torch.utils.checkpoint._checkpoint_without_reentrant_generator",
-    "torch.utils.checkpoint._checkpoint_without_reentrant_generator_impl",
-)
 FLAT_VMAP = "torch._functorch.vmap._flat_vmap"
 VJP = "torch._functorch.eager_transforms._vjp_with_argnums"
 CAUSAL_MASK_DETECTION = "torch.nn.modules.transformer._detect_is_causal_mask"

@@ -119,7 +119,9 @@ def _prepare_patches(name: str) -> "StandIn | None":
     """A method in C gets its descriptor now. For a Python function, the stand-in is returned."""
     if find(name) is None:  # another release's function
         return None
-    patches = [patch for rule in RULES.values() for patch in rule.python_patches if patch.name == name]
+    # The rules for code patterns may run a call again, so their patches lie outside the others.
+    rules = sorted(RULES.values(), key=lambda rule: rule.family == "patterns")
+    patches = [patch for rule in rules for patch in rule.python_patches if patch.name == name]
     path, _, attribute = name.rpartition(".")
     if path == "torch.compiler":
         dispatch.build_compiler_tables()  # or they would hold the stand-in for good, and not torch's function

@@ -25,6 +25,7 @@ from opmatrix.internals import dispatch
 from opmatrix.polyfills.batching import run_on_sample, widened
 from opmatrix.polyfills.calls import batch_levels
 from opmatrix.polyfills.cases import Values
+from opmatrix.polyfills.patterns.runs import note_write
 from opmatrix.polyfills.rule import Rule
 
 _USED_AGAIN = (
@@ -63,11 +64,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-
-
-def pending_updates() -> int:
-    """How many updates of shared buffers wait in this thread."""
-    return len(_thread.updates)
 
 
 class _AwaitingUpdate(Tensor):
@@ -128,6 +124,7 @@ def _update(buffer: Tensor, x: Tensor, new_value: Callable[[Tensor], Tensor]) ->
     target, levels = _by_level(buffer), _sharing_levels(x, buffer)
 
     def write() -> None:
+        note_write(buffer)
         with dispatch.outside_transforms():
             target.copy_(new_value(target))
 

@@ -34,7 +34,8 @@ class polyfill:
     every thread while any block is open.
 
     Args:
-        rules: Names of rules or families. None means the default ones, which "default" also names.
+        rules: Names of rules or families. None means the default ones, which "default" also names. A minus sign
+            leaves one out, as in `polyfill("default", "-last_resort")`.
 
     Example:
         >>> lstm, x = torch.nn.LSTM(4, 4), torch.randn(5, 2, 4)
@@ -92,9 +93,9 @@ class polyfill:
 
 @cache
 def all_rules() -> dict[str, Rule]:
-    """Every rule by its name. Subpackages are imported last, so that their patches lie outside the others."""
+    """Every rule by its name."""
     with _lock:
-        for module in sorted(pkgutil.iter_modules(polyfills.__path__), key=lambda module: module.ispkg):
+        for module in pkgutil.iter_modules(polyfills.__path__):
             package = import_module(f"{polyfills.__name__}.{module.name}")
             for inner in pkgutil.iter_modules(getattr(package, "__path__", [])):
                 import_module(f"{package.__name__}.{inner.name}")
@@ -108,14 +109,15 @@ def _select(names: tuple[str, ...]) -> tuple[tuple[str, ...], frozenset[str]]:
         raise OpmatrixError(f"polyfill() needs torch 2.9 or later, and this is torch {torch.__version__}.")
     rules = all_rules().values()
     chosen: set[str] = set()
-    for name in names or ("default",):
+    for word in names if any(word[:1] != "-" for word in names) else ("default", *names):
+        name = word.removeprefix("-")
         found = {
             rule.name for rule in rules if name == rule.name or (name in ("default", rule.family) and not rule.opt_in)
         }
         if not found:
             choices = dict.fromkeys(("default", *sorted(rule.family for rule in rules), *sorted(RULES)))
             raise OpmatrixError(f"unknown polyfill rule {name!r}.{suggest_choices(name, choices)}")
-        chosen |= found
+        chosen = chosen | found if name == word else chosen - found
     return tuple(sorted(chosen)), frozenset(chosen)
 
 

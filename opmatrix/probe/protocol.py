@@ -12,6 +12,8 @@ from opmatrix.model.records import Measurement, ProbeSettings
 
 RULES_REACHED = "rules reached"
 """Ask for this in place of a column to learn only which polyfill rules a row reaches. It is far quicker."""
+POLYFILL_RULES = ("default", "-last_resort")
+"""The last resort runs any call in a loop, so with it a cell would say nothing about its operator."""
 
 
 class Start(Struct):

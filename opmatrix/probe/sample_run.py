@@ -23,7 +23,7 @@ from opmatrix.model.messages import brief
 from opmatrix.model.records import ProbeSettings, device_type
 from opmatrix.model.transforms import BATCHING_STEPS, TRANSFORMS, Step, composition
 from opmatrix.probe.prepare import PreparedSample, prepare
-from opmatrix.probe.protocol import HANG, Watch, WorkerDied
+from opmatrix.probe.protocol import HANG, POLYFILL_RULES, Watch, WorkerDied
 from opmatrix.probe.samples import Sample, Subject, reseed
 from opmatrix.probe.ways import Steps, Way, Ways, differentiates
 
@@ -160,7 +160,7 @@ class SampleRun:
         prepared = self.differentiable or self.prepared if with_derivatives else self.prepared
         if not isinstance(prepared, PreparedSample):
             return ()
-        with polyfill() as block, contextlib.suppress(WorkerDied):
+        with polyfill(*POLYFILL_RULES) as block, contextlib.suppress(WorkerDied):
             for steps in _UNDER_DERIVATIVES if with_derivatives else [(Step.VMAP, Step.VMAP)]:
                 self.begin(f"{column_of(steps)}, rules")
                 attempt(lambda steps: Ways(prepared, deep=False).everything(steps).run(), steps)
@@ -170,7 +170,7 @@ class SampleRun:
         from opmatrix.polyfills.switch import polyfill
 
         inner = [rule for simpler in simpler_than(steps) for rule in self.outcome(simpler).rules]
-        with polyfill() as block:
+        with polyfill(*POLYFILL_RULES) as block:
             outcome = self._run(steps)
         return replace(outcome, rules=frozenset((*inner, *block.used, *outcome.rules)))
 

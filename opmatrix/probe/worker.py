@@ -13,7 +13,7 @@ import msgspec
 
 from opmatrix.model.messages import brief
 from opmatrix.model.records import ProbeSettings, device_type
-from opmatrix.probe.protocol import Reply, Start, Task, Watch
+from opmatrix.probe.protocol import POLYFILL_RULES, Reply, Start, Task, Watch
 from opmatrix.system.children import claim_stdout
 from opmatrix.system.errors import OpmatrixError
 
@@ -74,7 +74,7 @@ def _prepare(settings: ProbeSettings) -> None:
     if settings.polyfill:
         from opmatrix.polyfills.switch import polyfill
 
-        polyfill().enable()
+        polyfill(*POLYFILL_RULES).enable()
     torch.set_num_threads(1)
     gc.set_threshold(20_000)
     gc.freeze()  # the collector would walk all of torch's objects again and again

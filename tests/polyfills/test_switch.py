@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import threading
-import warnings
 
 import pytest
 import torch
@@ -11,13 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 from opmatrix import OpmatrixError, polyfill
 from opmatrix.engine.observe import observe
 from opmatrix.internals import dispatch
 from opmatrix.internals.lookup import find
-from opmatrix.polyfills import libraries
 from opmatrix.polyfills.switch import all_rules
 
 X = torch.linspace(-1, 1, 48).view(1, 2, 3, 8)
@@ -125,16 +122,6 @@ def test_an_unmeasured_release_runs_the_case(monkeypatch):
         assert observe(lambda: vmap(lambda x: x.take(torch.tensor([0])))(X)).fallbacks == ("aten::take",)
     assert needed.name in block.used and fixed.name not in block.used
     assert torch.equal(torch.get_rng_state(), seed)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoint_runs_plainly_and_says_so_once(reentrant):
-    libraries._warn_once.cache_clear()
-    with polyfill(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            assert_close(vmap(grad(lambda x: checkpoint(torch.sin, x, use_reentrant=reentrant).sum()))(X), X.cos())
-    assert [str(warning.message).endswith("saves no memory.") for warning in caught] == [True]
 
 
 @pytest.mark.filterwarnings("ignore")
