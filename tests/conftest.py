@@ -63,11 +63,14 @@ def warm_python(pytestconfig, plain_environment):
 
 @pytest.fixture(scope="session", autouse=True)
 def warm_children(pytestconfig, plain_environment):
-    """The children that read the catalog and run the probe start with torch's OpInfos imported already."""
+    """The children that read the catalog and run the probe start with torch's OpInfos imported already.
+
+    Its value is like `warm_python`, for a command that is run as a program and starts such children.
+    """
     opinfos = ["torch.testing._internal.common_methods_invocations", "torch.testing._internal.common_modules"]
     with _python_with(pytestconfig, *opinfos) as python, pytest.MonkeyPatch.context() as patch:
         patch.setattr(children, "PYTHON", python)
-        yield
+        yield python
 
 
 @pytest.fixture

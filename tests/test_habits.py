@@ -13,13 +13,13 @@ import pytest
 from tests.builders import failed, write_snapshot
 
 ROOT = Path(__file__).parent.parent
-OPMATRIX = [sys.executable, "-m", "opmatrix"]
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
-def start(*arguments, env=(), **options):
+def start(*arguments, env=(), python=sys.executable, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-    return subprocess.Popen([*OPMATRIX, *map(str, arguments)], cwd=ROOT, env={**os.environ, **dict(env)}, **options)
+    command = [python, "-m", "opmatrix", *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, env={**os.environ, **dict(env)}, **options)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +78,10 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["report.md"]
 
 
-def test_two_runs_share_an_empty_cache(tmp_path):
+def test_two_runs_share_an_empty_cache(tmp_path, warm_children):
     arguments = ["report", "--ops", "sin,bincount", "--dtype", "float64", "--format", "json", "--cache-dir", tmp_path]
-    outputs = [process.communicate()[0] for process in [start(*arguments), start(*arguments)]]
+    processes = [start(*arguments, python=warm_children) for _ in range(2)]
+    outputs = [process.communicate()[0] for process in processes]
     assert outputs[0] == outputs[1] == start(*arguments).communicate()[0]
     assert json.loads(outputs[0])["summary"]["vmap"]["yes"] == 2
 

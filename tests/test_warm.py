@@ -39,7 +39,9 @@ def test_it_forks_only_where_that_makes_no_difference(python, tmp_path):
         command = [python, *options, "-c", IS_FORKED]
         return subprocess.check_output(command, cwd=tmp_path, env={**os.environ, **environment}) == b"True\n"
 
+    (tmp_path / "colorsys").touch()  # a program of that name, as in a venv's `bin`, shadows nothing
     assert is_forked()
+    assert is_forked("-u")
     assert not is_forked("-W", "error")
     assert not is_forked(PYTORCH_TEST_WITH_ROCM="1")
     (tmp_path / "colorsys.py").touch()

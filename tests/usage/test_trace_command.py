@@ -121,6 +121,37 @@ def test_pytest_records_each_test_under_xdist(tmp_path, warm_python):
     assert read_usage([tmp_path / "u.db"], labels=["test_a.py::test_eye[1]"], profiles=True).profiles
 
 
+def recorded(path):
+    """The levels in a database, and whether it has shapes and forms."""
+    usage = read_usage([path], profiles=True, forms=True)
+    # `ones` calls `fill_`, which only the profiler sees.
+    has_inner_kernels = any(calls.func.startswith("aten::fill_") for calls in usage.calls)
+    levels = sorted({calls.level for calls in usage.calls}) + (["kernels"] if has_inner_kernels else [])
+    return levels, bool(usage.profiles), bool(usage.forms)
+
+
+@pytest.mark.parametrize("way", ["trace", "pytest"])
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        ("", (["api", "aten"], False, True)),
+        ("level=api", (["api"], False, True)),
+        ("level=aten", (["aten"], False, False)),
+        ("level=kernels", (["api", "aten", "kernels"], False, True)),
+        ("shapes", (["api", "aten"], True, True)),
+        ("no-forms", (["api", "aten"], False, False)),
+    ],
+)
+def test_each_option_changes_what_is_recorded(cli, tmp_path, warm_python, way, option, expected):
+    script = write(tmp_path / "test_a.py", "def test_neg():", "    torch.ones(2).neg()", "test_neg()")
+    if way == "trace":
+        assert cli("trace", *([f"--{option}"] if option else []), script).exit_code == 0
+    else:
+        options = ["--opmatrix-trace=usage.db", *([f"--opmatrix-{option}"] if option else [])]
+        assert run_pytest(warm_python, tmp_path, *options)[0] == 0
+    assert recorded(tmp_path / "usage.db") == expected
+
+
 def test_pytest_runs_under_a_trace_where_warnings_are_errors(tmp_path, warm_python):
     """pytest warns of a plugin's package that is imported already, unless the package opts out of rewriting."""
     write(tmp_path / "test_a.py", "def test_zeros():", "    torch.zeros(1)")

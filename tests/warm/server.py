@@ -29,9 +29,13 @@ def can_run(arguments, environment, settings):
     if has_options or start_settings(environment) != settings:
         return False
     # A test may put its own `torch` or `json.py` on the path, in place of a module that is imported here already.
-    folders = {".", os.path.dirname(arguments[0]), *arguments, *environment.get("PYTHONPATH", "").split(os.pathsep)}
+    # opmatrix gives its children their path as arguments.
+    path = [*environment.get("PYTHONPATH", "").split(os.pathsep), *filter(os.path.isabs, arguments)]
+    folders = {".", os.path.dirname(arguments[0]), *path}
     own_folders = [folder for folder in folders - set(sys.path) if os.path.isdir(folder)]
-    return not any(name.removesuffix(".py") in sys.modules for folder in own_folders for name in os.listdir(folder))
+    entries = [entry for folder in own_folders for entry in os.scandir(folder)]
+    names = [entry.name.removesuffix(".py") for entry in entries if entry.is_dir() or entry.name.endswith(".py")]
+    return sys.modules.keys().isdisjoint(names)
 
 
 def fork_for_each_launcher(listener, modules):
@@ -111,6 +115,8 @@ def main():
         arguments, environment = marshal.load(request)
     os.chdir(folder)
     os.close(folder)
+    if arguments[:1] == ["-u"]:  # as xdist starts its workers
+        arguments, environment = arguments[1:], {**environment, "PYTHONUNBUFFERED": "1"}
     if not can_run(arguments, environment, settings):
         connection.sendall(marshal.dumps(None))
         os._exit(0)
