@@ -13,16 +13,15 @@ from typing import TYPE_CHECKING, Any
 from opmatrix.system.package import __version__
 
 if TYPE_CHECKING:
+    from opmatrix.checker.check import check
     from opmatrix.checker.diagnose import diagnose
-    from opmatrix.checker.diagnose_report import DiagnoseReport
-    from opmatrix.checker.findings import Blocker, Fix, ModelError, Submodule, TransformResult
-    from opmatrix.checker.report import CheckReport
-    from opmatrix.checker.run import check
+    from opmatrix.model.checks import Blocker, Fix, ModelError, Submodule, TransformResult
     from opmatrix.model.verdict import Support, Verdict
     from opmatrix.operators import Operator, OperatorSet, explain
     from opmatrix.polyfills.switch import polyfill
     from opmatrix.system.errors import OpmatrixError
     from opmatrix.tracer.tracing import trace
+    from opmatrix.views.checks import CheckReport, DiagnoseReport
 
 __all__ = [
     "Blocker",
@@ -47,15 +46,15 @@ __all__ = [
 
 # Loaded on first use, since some import torch.
 _HOMES = {
-    **dict.fromkeys(("Blocker", "Fix", "ModelError", "Submodule", "TransformResult"), "opmatrix.checker.findings"),
-    "CheckReport": "opmatrix.checker.report",
-    "DiagnoseReport": "opmatrix.checker.diagnose_report",
+    **dict.fromkeys(("Blocker", "Fix", "ModelError", "Submodule", "TransformResult"), "opmatrix.model.checks"),
+    "CheckReport": "opmatrix.views.checks",
+    "DiagnoseReport": "opmatrix.views.checks",
     "Operator": "opmatrix.operators",
     "OperatorSet": "opmatrix.operators",
     "OpmatrixError": "opmatrix.system.errors",
     "Support": "opmatrix.model.verdict",
     "Verdict": "opmatrix.model.verdict",
-    "check": "opmatrix.checker.run",
+    "check": "opmatrix.checker.check",
     "diagnose": "opmatrix.checker.diagnose",
     "explain": "opmatrix.operators",
     "polyfill": "opmatrix.polyfills.switch",

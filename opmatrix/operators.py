@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from opmatrix.model.advice import right_columns
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Basis, Matrix, Row, Tally
 from opmatrix.model.names import Names
@@ -496,6 +497,7 @@ def _decide_row(
             if column not in selected
             and (run.issues or (run.failure and run.failure.cause in (Cause.WRONG_RESULT, Cause.CRASH)))
         },
+        right_columns=right_columns(rule.measurements.get(name, {})),
         variants=rule.names.variants(name),
         alias_of=next((opinfo.name for opinfo in rule.names.opinfos(name) if name in opinfo.aliases), ""),
     )

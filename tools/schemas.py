@@ -19,8 +19,8 @@ RECORDS = {
     "gaps": "opmatrix.analysis.gaps:Gaps",
     "audit": "opmatrix.analysis.audit:Audit",
     "diff": "opmatrix.analysis.diff:Diff",
-    "check": "opmatrix.checker.report:CheckReport",
-    "diagnose": "opmatrix.checker.diagnose_report:DiagnoseReport",
+    "check": "opmatrix.views.checks:CheckReport",
+    "diagnose": "opmatrix.views.checks:DiagnoseReport",
     "usage": "opmatrix.analysis.usage:Overview",
 }
 

@@ -139,7 +139,7 @@ def build_explanation(
         cells = {
             transform: _cell_evidence(
                 cell,
-                advise_on_cell(cell, row.name, transform),
+                advise_on_cell(cell, row, transform),
                 _declarations(declarations, row.name, transform, notes) if cell.declared else (),
                 remedy_for(cell.verdict.cause, basis) if cell.verdict is cell.unexempted else "",
                 {
@@ -214,7 +214,7 @@ def _failures(row: Row) -> tuple[FailureEvidence, ...]:
                     failure.expected,
                     failure.actual,
                     failure.repro,
-                    advise_on(failure, row.name, example.transform, example.polyfills).sentences,
+                    advise_on(failure, row, example.transform, example.polyfills).sentences,
                     tuple(found.transform for found in shown),
                 )
             )

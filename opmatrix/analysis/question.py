@@ -8,12 +8,13 @@ from msgspec import Struct
 from opmatrix.analysis.history import Release
 from opmatrix.analysis.kernels import as_kernel, operators_named_after, same_kernel
 from opmatrix.analysis.tracebacks import LONGEST_MESSAGE, FailingCode, failing_code
-from opmatrix.model.advice import GENERAL, Advice, advise
+from opmatrix.model.advice import GENERAL, Advice, advise, polyfill_advice
 from opmatrix.model.causes import Cause
+from opmatrix.model.checks import OLDEST_TORCH_WITH_POLYFILL
 from opmatrix.model.messages import ANY_KERNEL, classify
 from opmatrix.model.names import Names, aten_base_name
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import Measurement, Measurements
+from opmatrix.model.records import Measurement, Measurements, minor_version
 from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 
@@ -60,6 +61,7 @@ class Reader:
     ) -> None:
         self._names = names
         self._ranking = ranking
+        self._has_polyfill = minor_version(torch) >= OLDEST_TORCH_WITH_POLYFILL
         self._at_hand = at_hand
         # The release in use comes first, and then the newest.
         self._releases = sorted(releases, key=lambda release: release.version == torch)[::-1]
@@ -92,7 +94,7 @@ class Reader:
         # In a log, the error that ended the program matters more than the warnings before it.
         code = failing_code(text)
         obstacle, kernel = classify(code.message)
-        advice = advise(code.message, source=code.source)
+        advice = advise(code.message, source=code.source, in_library=code.in_library)
         called = self._called(code.calls)
         quoting = {} if kernel else self._quoting(code.message)
         if advice.topic == GENERAL and not (kernel or quoting or (code.calls and re.search(_TRANSFORM_AT_WORK, text))):
@@ -118,7 +120,10 @@ class Reader:
             rows = called.intersection(quoting) or (alone or named if not code.calls else ())
             operators, seen_in = tuple(self._ranking.most_used_first(rows)), quoting
         if operators and not kernel:
-            advice = advise(code.message, operator=operators[0], source=code.source)
+            advice = advise(code.message, operator=operators[0], source=code.source, in_library=code.in_library)
+        # Where an operator's runs met the message, its measurements say whether the polyfill helps.
+        if self._has_polyfill and not (operators and operators[0] in seen_in):
+            advice = advice._replace(sentences=(*polyfill_advice(advice.topic), *advice.sentences))
         others = tuple(name for name in dict.fromkeys(re.findall(ANY_KERNEL, text)) if name != kernel)
         return Question(operators, kernel, obstacle, seen_in, others, advice, code.where, code.line)
 

@@ -42,6 +42,8 @@ class FailingCode(NamedTuple):
     """The code of the innermost frame outside torch, and of those below it."""
     source: str = ""
     """`calls`, with the names of the frames, for the advice table."""
+    in_library: bool = False
+    """Whether the innermost frame outside torch is in an installed package."""
 
 
 def failing_code(log: BaseException | str) -> FailingCode:
@@ -65,7 +67,8 @@ def failing_code(log: BaseException | str) -> FailingCode:
     calls = "\n".join(frame.code for frame in frames[start:])
     names = [frame.name for frame in frames] + [frame.file for frame in frames[start + 1 :]]
     where = f"{user.file}:{user.line}" if user else None
-    return FailingCode(message, where, user.code if user else "", calls, "\n".join([calls, *names]))
+    in_library = _is_library(frames[start].file) and not _TORCH.search(frames[start].file)
+    return FailingCode(message, where, user.code if user else "", calls, "\n".join([calls, *names]), in_library)
 
 
 def _is_library(file: str) -> bool:

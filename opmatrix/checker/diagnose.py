@@ -1,183 +1,239 @@
-"""`opmatrix.diagnose`."""
+"""`opmatrix.diagnose`: from the calls that a program was seen to make to a result for each."""
 
 import contextlib
-import os
+import io
+import logging
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import traceback
+from collections.abc import Iterator
 
 import torch
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from opmatrix.checker.diagnose_call import (
-    blocker_of,
-    checked_layers,
-    form_of,
-    judge_call,
-    layers_of,
-    names_of,
-    run_one_sample,
-    site_of,
-    with_real_outcome,
-)
-from opmatrix.checker.diagnose_isolation import unnoticed
-from opmatrix.checker.diagnose_report import DiagnosedCall, DiagnoseReport
-from opmatrix.checker.events import merged
-from opmatrix.checker.findings import Blocker, TransformResult
-from opmatrix.checker.places import Places, enter, is_own_file
+from opmatrix.checker.blame import blocker_of, merged
+from opmatrix.checker.callbacks import NotReplayable
+from opmatrix.checker.check import protecting, report_on
+from opmatrix.checker.fixes import can_add_polyfill, with_polyfill_advice
 from opmatrix.checker.preflight import require_recent_torch
-from opmatrix.internals.entries import TransformCall, intercepting, is_being_recorded
+from opmatrix.checker.runs import IN_A_LOOP, Runner
+from opmatrix.checker.state import SavedState, using_switches
+from opmatrix.checker.subject import Setup, Subject, first_sample
+from opmatrix.checker.watching import SeenCall, Watcher, watched_only_by, watching
+from opmatrix.engine.call import Call
+from opmatrix.engine.judgement import FailedRun
+from opmatrix.engine.observe import observe
+from opmatrix.model.causes import Cause
+from opmatrix.model.checks import MAX_JACOBIAN, Blocker, DiagnosedCall, TransformResult
 from opmatrix.model.messages import brief
-from opmatrix.model.transforms import composition
+from opmatrix.model.transforms import RANDOMNESS, Step, Transform
 from opmatrix.polyfills import switch
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.text import first_few
+from opmatrix.views.checks import DiagnoseReport
 
-MAX_FORMS = 32
-"""For one line. A loop that passes a new label each time would otherwise pay each time."""
-_COMPILED = "Calls inside torch.compile or torch.export were not judged. Set TORCHDYNAMO_DISABLE=1 to see them."
+_PRODUCTS = {Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
+"""What stands in for a Jacobian that is too large to check."""
+_NO_CALL = "No torch.func call was seen, so nothing was judged. Child processes and functionalize are not watched."
+_RAN_AGAIN = "After the error, the function was run again several times, to find later blockers and try fixes."
+_NOT_RUN_AGAIN = (
+    "The function was not run again, since the program went on. There may be more blockers behind this one."
+)
+_NOT_TORCH_FUNC = "it goes through torch.autograd's own batching or forward mode, and only torch.func is recorded"
 
 
 @contextlib.contextmanager
 def diagnose(*, fixes: bool = True, polyfill: bool = False) -> Iterator[DiagnoseReport]:
     """Report on each distinct `torch.func` call in the block: its outcome, blockers, advice and fixes.
 
-    The block's output, results and random numbers are unchanged. An error leaves the block as usual, and the report
-    then holds every blocker behind it.
+    The block runs as it would without this: each call is recorded as it runs, and the recording is judged when the
+    report is read. An error leaves the block as usual. Only then is the function that failed run again, to find the
+    blockers behind the first and to try fixes.
+
+    Example:
+        >>> with opmatrix.diagnose() as report:
+        ...     _ = torch.func.hessian(lambda x: x.sin().sum())(torch.ones(3))
+        >>> report.calls[0].transform, report.calls[0].outcome, report.passed()
+        ('hessian', 'works', True)
 
     Args:
         fixes: Whether to search for fixes.
         polyfill: Whether to run the block under `opmatrix.polyfill()`.
+
+    Yields:
+        A report that lists the calls so far, and prints as the command's output.
     """
-    require_recent_torch("diagnose")
-    observer = _Observer(fixes, polyfill)
-    rules = switch.polyfill() if polyfill else contextlib.nullcontext()
-    with rules, intercepting(observer.on_call, lambda: observer.note(_COMPILED)):
-        yield observer.report
+    diagnosis = Diagnosis(fixes)
+    try:
+        with diagnosis.watching(polyfill):
+            yield diagnosis.report
+    except Exception as error:
+        diagnosis.ended_with(error)
+        raise
 
 
-class _Judged(NamedTuple):
-    names: list[str]
-    result: TransformResult
+class Diagnosis:
+    """The report on one program, and the judging that fills it."""
 
+    def __init__(self, fixes: bool) -> None:
+        require_recent_torch("diagnose")
+        self._fixes = fixes
+        self._watcher = Watcher()
+        self._judged: dict[SeenCall, TransformResult] = {}
+        self.report = DiagnoseReport(torch=str(torch.__version__), notes=self._watcher.notes)
+        vars(self.report)["judge"] = self._calls
 
-@dataclass
-class _Listed:
-    """A call that has its place in the report."""
-
-    index: int
-    result: TransformResult
-    raised: bool = False
-
-
-class _Judging(threading.local):
-    """Shared by all blocks, so that one inside another does not report the other's runs."""
-
-    active = False
-    collecting: "tuple[_Observer, dict[Hashable, _Judged]] | None" = None
-    """Set while a function runs without its transforms, for the calls that it makes."""
-
-
-_judging = _Judging()
-_one_at_a_time = threading.Lock()
-
-
-class _Observer:
-    def __init__(self, fixes: bool, polyfill: bool) -> None:
-        self.report = DiagnoseReport(torch=str(torch.__version__))
-        self._fixes, self._polyfill = fixes, polyfill
-        self._process = os.getpid()
-        self._listed: dict[Hashable, _Listed] = {}
-        self._forms: Counter[Hashable] = Counter()
-
-    def note(self, text: str) -> None:
-        if text not in self.report.notes and not _judging.active:
-            self.report.notes.append(text)
-
-    def on_call(self, call: TransformCall) -> Callable[[Exception], None] | None:
-        if os.getpid() != self._process:
-            return None
-        line = (call.caller.f_code, call.caller.f_lineno)
-        if _judging.active:
-            observer, nested = _judging.collecting or (None, {})
-            if observer is self and not is_being_recorded() and (key := (line, form_of(call))) not in nested:
-                nested[key] = self._judge(call, nested=True)
-            return None
-        key = (line, form_of(call))
-        if key not in self._listed and self._forms[line] < MAX_FORMS:
-            self._add(key, call, self._judge_unnoticed(call))
-        elif key not in self._listed:
-            self.note(f"Only the first {MAX_FORMS} forms of the call at {site_of(call, Places()).where} were judged.")
-        return lambda error: self._on_error(key, call, error)
-
-    def _add(self, key: tuple[Hashable, Hashable], call: TransformCall, judged: _Judged) -> None:
-        places = Places()
-        where = site_of(call, places).where
-        self._forms[key[0]] += 1
-        self._listed[key] = _Listed(len(self.report.calls), judged.result)
-        self.report.calls.append(
-            DiagnosedCall(composition(judged.names), where or "", "works", source=places.source(where))
-        )
-        self._show(self._listed[key], call, None)
-
-    def _on_error(self, key: tuple[Hashable, Hashable], call: TransformCall, error: Exception) -> None:
-        if key not in self._listed:
-            self._add(key, call, _Judged(names_of(layers_of(call)), TransformResult("works")))
-        listed = self._listed[key]
-        if not listed.raised:
-            listed.raised = True
-            self._show(listed, call, blocker_of(error, call))
-
-    def _show(self, listed: _Listed, call: TransformCall, error: Blocker | None) -> None:
-        result = with_real_outcome(listed.result, error, call.transform.name)
-        fields = {name: getattr(result, name) for name in result.__struct_fields__}
-        self.report.calls[listed.index] = replace(self.report.calls[listed.index], **fields)
-
-    def _judge_unnoticed(self, call: TransformCall) -> _Judged:
-        if is_being_recorded():
-            why = "a tracer or a dispatch mode would have recorded the extra runs"
-        elif not _one_at_a_time.acquire(blocking=False):
-            why = "another thread's call was being judged"
-        else:
-            try:
-                _judging.active = True
-                with unnoticed(layers_of(call)[-1].function, call.args, call.kwargs):
-                    return self._judge(call, nested=False)
-            except Exception as error:  # whatever it is, the program must go on
-                why = brief(error).rstrip(".")
-            finally:
-                _judging.active = False
-                _one_at_a_time.release()
-        return _Judged(names_of(layers_of(call)), TransformResult("works", notes=(f"It was not judged: {why}.",)))
-
-    def _judge(self, call: TransformCall, nested: bool) -> _Judged:
-        """A wrong inner call spoils the outer one's reference too, so each is judged by itself."""
-        before = _judging.collecting
-        inner: dict[Hashable, _Judged] = {}
+    @contextlib.contextmanager
+    def watching(self, polyfill: bool) -> Iterator[None]:
         try:
-            _judging.collecting = (self, inner)
-            run_one_sample(call)
-            _judging.collecting = None
-            result = judge_call(call, fixes=self._fixes and not nested, polyfill=self._polyfill)
-            if nested and self._fixes and result.outcome == "wrong":
-                result = judge_call(call, fixes=True, polyfill=self._polyfill)
+            with switch.polyfill() if polyfill else contextlib.nullcontext(), watching(self._watcher):
+                yield
         finally:
-            _judging.collecting = before
-        wrong = [judged.result for judged in inner.values() if judged.result.outcome == "wrong"]
-        if wrong and result.outcome != "wrong":
-            blockers = [blocker for found in wrong for blocker in found.blockers if blocker.outcome == "wrong"]
-            if result.outcome == "raises":
-                result = replace(result, blockers=merged([*result.blockers, *blockers]))
-            else:
-                result = TransformResult(
-                    "wrong", merged([*blockers, *result.blockers]), wrong[0].fixes, (), wrong[0].notes
-                )
-        names = names_of(layers_of(call))
-        caller = call.caller.f_code
-        if nested and caller is not enter.__code__ and not is_own_file(caller.co_filename):
-            return _Judged([], result)  # how a library does its work is no part of the composition
-        if len(checked_layers(call)) == len(layers_of(call)):
-            inner_names = [judged.names for judged in inner.values()]
-            longest: list[str] = max(inner_names, key=len, default=[])
-            names += longest
-        return _Judged(names, result)
+            if not self._watcher.calls and not self._watcher.notes:
+                self._watcher.note(_NO_CALL)
+
+    def ended_with(self, error: BaseException | None) -> None:
+        """If this error is that of a call, or was raised from it, that call's function may now run again."""
+        seen, *identity = self._watcher.last_failure or (None,)
+        while error is not None and [id(error), str(error)] != identity:
+            error = error.__cause__ or error.__context__
+        if isinstance(seen, SeenCall) and error is not None and (original := seen.original):
+            with _silenced():
+                result = _checked(seen, original, self._fixes)
+            self._judged[seen] = replace(result, notes=(_RAN_AGAIN, *result.notes))
+
+    def _calls(self) -> list[DiagnosedCall]:
+        calls = []
+        for seen in list(self._watcher.calls.values()):
+            if seen not in self._judged:
+                self._judged[seen] = _judge_recording(seen, self._fixes)
+            result, line = _with_real_outcome(seen, self._judged[seen]), seen.site.line
+            where, source = (str(line), line.source) if line else ("", "")
+            calls.append(DiagnosedCall(**asdict(result), transform=seen.name, where=where, source=source))
+        return calls
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Drop what the further runs print and log, unless another thread of the program still has something to say."""
+    with contextlib.ExitStack() as stack:
+        if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable()
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield
+
+
+def _not_judged(why: str) -> TransformResult:
+    return TransformResult("works", notes=(f"It was not judged: {why.rstrip('.')}.",))
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, OpmatrixError | NotReplayable):
+        return str(error).partition(". ")[0]  # the rest is about the options of `check`
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{brief(error).rstrip('.: ')}, in {frame.name} at {frame.filename}:{frame.lineno}"
+
+
+def _judge_recording(seen: SeenCall, fixes: bool) -> TransformResult:
+    recorder = seen.recorder
+    if seen.in_a_loop:
+        return TransformResult("fallback", notes=(IN_A_LOOP,), in_a_loop=True)
+    if seen.error and not (recorder and recorder.main.output):
+        return TransformResult("raises", notes=(_NOT_RUN_AGAIN,) if recorder and recorder.main.steps else ())
+    if not seen.levels or not recorder or not recorder.main.output or recorder.gave_up:
+        why = recorder.gave_up if recorder else ""
+        return _not_judged(why or ("its function did not return" if seen.levels else _NOT_TORCH_FUNC))
+    result = _checked(seen, None, fixes)
+    # The program's own call did not raise. But what `vjp` and `linearize` return runs later, and out of sight.
+    runs_later = seen.names[0] in ("vjp", "linearize") and not recorder.has_callbacks
+    if result.outcome == "raises" and not seen.error and not runs_later:
+        return _not_judged(f"a replay of its recording raised {result.blockers[0].message}")
+    if recorder.may_have_gaps and (result.outcome == "wrong" or result.notes):
+        return _not_judged("an autograd.Function in it may have side effects, and does part of its work outside torch")
+    # A wrong transform inside the function spoils the reference too, so each is judged by itself.
+    inner = [_judge_recording(call, fixes=False) for call in _inner_calls(seen)] if recorder.has_transforms else []
+    wrong = [blocker for found in inner for blocker in found.blockers if blocker.outcome == "wrong"]
+    if wrong and result.outcome in ("works", "fallback"):
+        return TransformResult("wrong", merged([*wrong, *result.blockers]))
+    return result
+
+
+@contextlib.contextmanager
+def _as_when_called(seen: SeenCall, is_recording: bool) -> Iterator[SavedState]:
+    grad_enabled = seen.grad_enabled or Transform("", seen.levels).differentiates
+    with (
+        switch.suspended(),
+        using_switches(seen.switches),
+        protecting(SavedState(python_generators=not is_recording)) as state,
+        torch.set_grad_enabled(grad_enabled),
+    ):
+        state.watch(seen.recorder.constants if is_recording and seen.recorder else None)
+        yield state
+
+
+def _inner_calls(seen: SeenCall) -> list[SeenCall]:
+    """A replay of one sample, without the outer transforms, brings those inside the function to the outside."""
+    assert seen.recorder
+    watcher, replay = Watcher(), seen.recorder.replay
+    rules = switch.polyfill(*seen.rules) if seen.rules else contextlib.nullcontext()
+    with contextlib.suppress(Exception, NotReplayable), _as_when_called(seen, True), rules, watched_only_by(watcher):
+        observe(lambda: replay(*(tensor.clone() for tensor in first_sample(seen.inputs, seen.in_dims))))
+    return list(watcher.calls.values())
+
+
+def _checked(seen: SeenCall, original: Call | None, fixes: bool) -> TransformResult:
+    """What `check` finds for the function itself, or without one, for the recording."""
+    try:
+        return _check(seen, original, Transform(seen.name, seen.levels), fixes)
+    except (Exception, NotReplayable) as error:  # whatever it is, the other calls get their results
+        why = _reason(error)
+    products = tuple(level._replace(step=_PRODUCTS.get(level.step, level.step)) for level in seen.levels)
+    with contextlib.suppress(Exception, NotReplayable):
+        if products != seen.levels:
+            result = _check(seen, original, Transform(seen.name, products), fixes=False)
+            note = f"Only products of its Jacobian with a vector were judged: {why}."
+            return replace(result, notes=(note, *result.notes))
+    return _not_judged(why)
+
+
+def _check(seen: SeenCall, original: Call | None, transform: Transform, fixes: bool) -> TransformResult:
+    assert seen.recorder
+    call = original or Call(seen.recorder.replay, tuple(seen.inputs))
+    drawing = [level.randomness for level in seen.levels if level.step in (Step.VMAP, Step.JACFWD)]
+    setup = Setup(min(drawing, key=RANDOMNESS.index, default="error"), seen.rules)
+    with watched_only_by(), _as_when_called(seen, is_recording=not original) as state:
+        subject = Subject(call.function, call.args, call.kwargs, state)
+        subject.name, subject.home = "the function" if original else "its recording", seen.site
+        subject.has_aux, subject.autocast, subject.batch_of_one = seen.has_aux, call.autocast, False
+        subject.wrt_inputs, subject.in_dims = seen.wrt, seen.in_dims or subject.in_dims
+        report = report_on(Runner(subject, setup, {transform.name: transform}, MAX_JACOBIAN), fixes, exhaustive=False)
+    return replace(report[transform.name], notes=(*report.notes, *report[transform.name].notes))
+
+
+def _with_real_outcome(seen: SeenCall, result: TransformResult) -> TransformResult:
+    """The program's own call has the last word on whether it raises, and on what it left behind."""
+    transform, raised = Transform(seen.name, seen.levels), [one for one in result.blockers if one.outcome == "raises"]
+
+    def advised(blockers: list[Blocker]) -> tuple[Blocker, ...]:
+        untried = TransformResult("raises", tuple(blockers))
+        is_open = seen.levels and can_add_polyfill(Setup(rules=seen.rules))
+        return (with_polyfill_advice(seen.name, untried, searched=False) if is_open else untried).blockers
+
+    if error := seen.error:
+        operator = seen.recorder.failing_operator if seen.recorder else None
+        real = blocker_of(error, transform, error.place.site, error.place.operator or operator)
+        if any(one.evidence == "observed" and (one.cause, one.topic) == (real.cause, real.topic) for one in raised):
+            return result
+        # The error needs something that only the program's own call had, so no fix was tried against it.
+        later = [replace(one, evidence="predicted") if one in raised else one for one in result.blockers]
+        return TransformResult("raises", merged([*advised([real]), *later]), notes=result.notes)
+    leftovers = []
+    for site, names in seen.recorder.left_in_modules if seen.recorder else ():
+        text = f"it left the tensors that it was given in the module, in place of its own {first_few(names, 3)}."
+        leftovers.append(blocker_of(FailedRun(Cause.WRONG_RESULT, text), transform, site, "func.functional_call"))
+    return (
+        replace(result, outcome="wrong", blockers=merged([*advised(leftovers), *result.blockers]))
+        if leftovers
+        else result
+    )

@@ -1,223 +1,407 @@
-"""One plain run, with each operator call noted: its line, its arguments, and what they depend on."""
+"""Recording one run of a function as a straight-line program of torch calls, and replaying that program.
+
+`diagnose` must not run a program's function again, because the function may read a file or step an optimizer. So the
+program's own call runs under a TorchFunctionMode, which writes down each torch call. Every tensor gets a numbered slot.
+A step holds the torch function, its other arguments, the slots that it reads and writes, and its line. A tensor that no
+step made, such as a weight or the next batch of a loader, is a constant, and is copied when it is first used. Python's
+control flow is not recorded, only the path that it took.
+
+The mode sits above the transforms, so the steps are those of one sample. A replay is therefore an ordinary function
+that the judge can run as often as it likes, in a loop, at nearby points and under any transform.
+
+Some steps take a function: a transform inside the recorded one, a hook, or a method of an `autograd.Function`. That
+function gets a recording of its own, in the same slots, and the step is replayed with that in its place.
+
+The program must not notice any of this. Its warnings name the same lines as before, attention layers keep their fast
+path, and no mode or tracer sees the copies being made. Whatever cannot be recorded makes the recorder give up, with a
+reason, and the program goes on.
+"""
 
 import contextlib
 import functools
-import warnings
+import sys
 import weakref
-from collections.abc import Callable, Iterator
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, count, islice
+from traceback import walk_stack
+from typing import Any, NamedTuple
 
+import numpy
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
-from opmatrix.checker.calls import CallRecording, Origin, RecordedCall, signature, stand_in
-from opmatrix.checker.checked import CheckedModel
-from opmatrix.checker.invocation import Invocation
-from opmatrix.checker.patching import before_method, patched
-from opmatrix.checker.places import is_torch_func_plumbing, live_frames, operator_name
-from opmatrix.engine.custom_gradients import call_name, seeing_custom_functions
-from opmatrix.internals import dispatch
-from opmatrix.internals.instruments import (
-    BATCH_REDUCTIONS,
-    active_derivatives,
-    functorch_disabled,
-    is_transform_wrapper,
-    plain_sample,
-    storage_key,
-    without_compiling,
-)
-from opmatrix.internals.tensors import distinct_tensors, substituted, tensors_in
+from opmatrix.checker.callbacks import NotReplayable, guarded, is_self_contained, recorded_function
+from opmatrix.checker.calls import autocast_for, is_metadata
+from opmatrix.checker.places import Places, Site, call_as_if_at, call_from, operator_name
+from opmatrix.checker.state import read_switches, using_switches
+from opmatrix.engine.call import Call
+from opmatrix.engine.custom_gradients import call_name
+from opmatrix.internals import entries
+from opmatrix.internals.instruments import depends_on_a_transform
+from opmatrix.internals.tensors import distinct_tensors, substituted, tensors_in, unwrapped, with_tensors
+from opmatrix.internals.tracing import FUNCTION_MODES, unobserved, without_torch_function
+from opmatrix.model.messages import brief
 
-_METADATA = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "storage_offset", "__len__"}
-_METADATA |= {"is_contiguous", "is_floating_point", "is_complex", "get_device", "__hash__", "_set_grad_enabled"}
-_TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
-# A whole layer behind one call, in which several things may be to blame.
-_LAYERS = (nn.functional.multi_head_attention_forward,)
-_INHERITED = Origin.BATCHED | Origin.TANGENT | Origin.VARIABLE
-_CHECKPOINT = "utils.checkpoint.checkpoint"
+_OUTER_FRAMES = 3
+"""How far up the stack a warning of torch's Python functions may look for the line to name."""
 
 
-def _checkpointed(tensor: Tensor) -> Any:
-    return checkpoint(torch.sin, tensor, use_reentrant=False)
+class _Step(NamedTuple):
+    call: Call
+    """With placeholders for its tensors, so that the recording keeps no activation alive."""
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    site: Site
+    grad_enabled: bool | None
+    """None where the function left this as it found it. The same holds for `switches`."""
+    switches: dict[str, Any] | None
+
+    def run(self, values: dict[int, Tensor]) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self.grad_enabled is not None:
+                stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            if self.switches:
+                stack.enter_context(using_switches(self.switches))
+            result = call_as_if_at(self.site, self.call, [values[slot] for slot in self.reads])
+        if self.writes:
+            values.update(zip(self.writes, tensors_in(result), strict=True))
+        return result
 
 
-def _with_saved_tensor_hooks(tensor: Tensor) -> Tensor:
-    with saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        return tensor.sin()
+class Recording:
+    """One run of one function. Calling it replays the run on other tensors."""
+
+    def __init__(self, values: dict[int, Tensor], tensors_of: Callable[[Any], list[Tensor]] = tensors_in) -> None:
+        self.tensors_of = tensors_of
+        self.inputs: tuple[int, ...] = ()
+        self.steps: list[_Step] = []
+        self.output: _Step | None = None
+        """Builds what the function returned. None until it has."""
+        self.last_reads: dict[int, _Step | None] = {}
+        """The step after which a slot can be freed."""
+        self.grad_enabled, self.is_method = True, False
+        self.transforms: list[str] = []
+        """The longest nest of transforms that the function applies itself, outermost first."""
+        self._values = values
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.output is None:
+            raise RuntimeError("the program never ran this function, so there is no recording of it")
+        self._values.update(zip(self.inputs, self.tensors_of((args, kwargs)), strict=True))
+        for step in self.steps:
+            step.run(self._values)
+            for slot in step.reads:
+                if self.last_reads.get(slot) is step:
+                    del self._values[slot]
+        return self.output.run(self._values)
 
 
-def flatten_parameters(weight: Tensor) -> int:
-    """Fails as the method of that name does, with which a recurrent layer prepares for cuDNN."""
-    return weight.data_ptr()
+class Recorder:
+    """Makes the recording of one `torch.func` call."""
 
+    def __init__(self, places: Places) -> None:
+        self.places = places
+        self._values: dict[int, Tensor] = {}
+        self.main = Recording(self._values, distinct_tensors)
+        self.constants: dict[int, Any] = {}
+        """Copies of tensors by their slots, and copies of random generators."""
+        self.gave_up = ""
+        """Why the recording cannot be replayed, as a clause."""
+        self.failing_operator: str | None = None
+        self.has_transforms = self.has_callbacks = False
+        self.may_have_gaps = False
+        """Whether a method of an `autograd.Function` may have done part of its work outside torch, as in NumPy."""
+        self.left_in_modules: list[tuple[Site, list[str]]] = []
+        """Each `functional_call` that did not put a module's own tensors back, with their names."""
+        self._slots: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._numbers = count()
+        self._switches = read_switches()
 
-class Recorder(TorchFunctionMode):
-    def __init__(self, checked: CheckedModel, every_value: bool = False, keep: bool = True) -> None:
-        """Without `keep` no call is kept, and the run only finds the modules and tensors that it uses."""
-        super().__init__()
-        self.recording = CallRecording()
-        self._checked = checked
-        self._every_value = every_value
-        self._keep = keep
-        self._calls: dict[Any, RecordedCall] = {}
-        self._origins: dict[object, Origin] = {}
-        self._parameters = {storage_key(parameter) for parameter in checked.module.parameters()}
-        self._outside_autograd: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._temporary_modules: list[nn.Module] = []
-        self._busy = False
-
-    def record(
-        self, invocation: Invocation, sample: int = 0, track: bool = True, batched: set[int] | None = None
-    ) -> CallRecording:
-        """Run one sample. Without `track`, nothing requires a gradient, as under `jvp`."""
-        invocation.reset()
-        tensors = [tensor.detach() for tensor in invocation.sample(sample)]
-        batched = batched or invocation.batched
-        for index, tensor in enumerate(tensors):
-            origin = Origin.VARIABLE | (Origin.BATCHED if index in batched else Origin.NONE)
-            if index in invocation.wrt:
-                origin |= Origin.TANGENT
-                tensor.requires_grad_(track)
-            if index in invocation.written:
-                tensors[index] = tensor.clone()  # a leaf refuses to be written to
-            self._mark(tensors[index], origin)
-        try:
-            with (
-                warnings.catch_warnings(),
-                without_compiling(),
-                patched(dispatch, "in_transform", lambda: True),  # polyfills that change Python code apply here too
-                nn.modules.module.register_module_forward_pre_hook(self._meet_module),
-                before_method(nn.Module, "__init__", self._temporary_modules.append),
-                before_method(saved_tensors_hooks, "__enter__", self._meet_saved_tensor_hooks),
-                seeing_custom_functions(self._meet_custom_function),
-                self,
-            ):
-                warnings.simplefilter("ignore")
-                invocation.function(tensors)
-        except Exception as error:
-            self.recording.error = error
-        return self.recording
+    def replay(self, *tensors: Tensor) -> Any:
+        self._values.clear()
+        self._values.update(self.constants)
+        return self.main(*tensors)
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        busy, self._busy = self._busy, True
+    def bookkeeping(self) -> Iterator[None]:
+        """The recorder's own work, which no mode sees and whose errors never reach the program."""
         try:
-            yield
-        finally:
-            self._busy = busy
+            with without_torch_function():
+                yield
+        except (Exception, NotReplayable) as error:
+            self.give_up(str(error) if isinstance(error, NotReplayable) else brief(error))
 
-    def origin(self, tensor: Tensor) -> Origin:
-        key = storage_key(tensor)
-        if key not in self._origins:
-            self._mark(tensor, Origin.CAPTURED | Origin.VARIABLE)
-        origin = self._origins[key]
-        with functorch_disabled():
-            if is_transform_wrapper(tensor):
-                origin |= Origin.INNER if active_derivatives([tensor]) else Origin.NONE
-                tensor = plain_sample(tensor)
-            if origin & Origin.CAPTURED and not tensor.grad_fn:
-                self._checked.state.watch_tensor(tensor)
-        if origin & Origin.TANGENT and tensor.requires_grad:
-            return origin | Origin.GRADIENT
-        return origin if id(tensor) in self._outside_autograd else origin & ~Origin.TANGENT
+    def give_up(self, why: str) -> None:
+        self.gave_up = self.gave_up or why
 
-    def _mark(self, tensor: Tensor, origin: Origin) -> None:
-        key = storage_key(tensor)
-        self._origins[key] = self._origins.get(key, Origin.NONE) | origin
+    def watching(self, function: Callable[..., Any], recording: Recording) -> Callable[..., Any]:
+        """`function`, recorded until one of its runs returns. `vmap` runs it again for each further chunk."""
 
-    def _meet_module(self, module: nn.Module, args: Any) -> None:
-        """A module with state that the search of closures and globals did not find."""
-        places = self._checked.places
-        if places.name_of(module) is not None or type(module).__module__.startswith(__package__):
-            return
-        is_temporary = any(module is made for made in self._temporary_modules)  # as in `nn.NLLLoss(weight)(y, target)`
-        if not is_temporary and next(chain(module.parameters(), module.buffers()), None) is not None:
-            with self.paused(), functorch_disabled():
-                places.adopt(module, type(module).__name__)
-                self._checked.state.watch(module)
+        @functools.wraps(function, updated=())
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            if recording.output or self.gave_up:
+                return call_from(sys._getframe(1), 1, function, args, kwargs)
+            with self.bookkeeping():
+                given = recording.tensors_of((args, kwargs))
+                shadowed = {id(tensor): self._slots[id(tensor)] for tensor in given if id(tensor) in self._slots}
+                recording.inputs, recording.steps = self._new_slots(given), []
+                recording.grad_enabled = torch.is_grad_enabled()
+            with _Mode(self, recording):
+                result = call_from(sys._getframe(1), 1, function, args, kwargs)
+            with self.bookkeeping():
+                recording.output = self.step(recording, lambda value: value, (result,), {}, keep=True)
+                self._slots.update(shadowed)
+            return result
 
-    def _meet_saved_tensor_hooks(self, hooks: object) -> None:
-        """Reverse mode refuses the hooks themselves, so a small call with the same hooks stands in for the block."""
-        if self._busy:
-            return
-        trail = self._checked.places.trail(live_frames())
-        function = _checkpointed if trail.operator == _CHECKPOINT else _with_saved_tensor_hooks
-        if function not in self._calls:
-            with self.paused(), functorch_disabled():
-                self._calls[function] = stand_in(function, trail.operator)
-        self.recording.steps.append((self._calls[function], trail.site))
+        return recorded
 
-    def _meet_custom_function(self, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        if self._busy:
-            return run()
-        return self._note(function.apply, f"{function.__name__}.apply", args, kwargs, run, custom=True)
+    def _new_slots(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        slots = tuple(islice(self._numbers, len(tensors)))
+        self._slots.update(
+            (id(tensor), (weakref.ref(tensor), slot)) for tensor, slot in zip(tensors, slots, strict=True)
+        )
+        return slots
+
+    def _known_slot(self, tensor: Tensor) -> int | None:
+        reference, slot = self._slots.get(id(tensor), (None, None))
+        return slot if reference and reference() is tensor else None
+
+    def _slot(self, tensor: Tensor) -> int:
+        if (slot := self._known_slot(tensor)) is not None:
+            return slot
+        if depends_on_a_transform(tensor):
+            line = self.places.site(walk_stack(sys._getframe())).line
+            raise NotReplayable(f"a tensor at {line} comes from code that cannot be recorded, such as an extension")
+        (slot,) = self._new_slots([tensor])
+        self.constants[slot] = snapshot(unwrapped(tensor))
+        return slot
+
+    def _detached_from_program(self, value: Any) -> Any:
+        """An argument as it is now, since the program may change a list, an array or a generator later."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self._detached_from_program, value))
+        if type(value) is dict:
+            return {key: self._detached_from_program(part) for key, part in value.items()}
+        if isinstance(value, torch.Generator):
+            value = self.constants[next(self._numbers)] = value.clone_state()
+        return value.copy() if isinstance(value, numpy.ndarray) else value
+
+    def step(self, recording: Recording, function: Any, args: Any, kwargs: Any, keep: bool = False) -> _Step:
+        """A call that is about to run. With `keep`, no later step frees the slots that it reads."""
+        tensors = distinct_tensors((args, kwargs))
+        self.may_have_gaps |= recording.is_method and None in map(self._known_slot, tensors)
+        reads = tuple(map(self._slot, tensors))
+        placeholders = list(map(_placeholder, range(len(tensors))))
+        args, kwargs = self._detached_from_program(substituted((tuple(args), kwargs), tensors, placeholders))
+        autocast = autocast_for(["cpu", *(tensor.device.type for tensor in tensors)])
+        grad_enabled = None if torch.is_grad_enabled() == recording.grad_enabled else torch.is_grad_enabled()
+        switches = {name: value for name, value in read_switches().items() if value != self._switches[name]}
+        if keep or recording is not self.main:
+            self.main.last_reads.update(dict.fromkeys(reads))
+        site = self.places.site(walk_stack(sys._getframe()))
+        return _Step(Call(function, args, kwargs, autocast=autocast), reads, (), site, grad_enabled, switches)
+
+    def add(self, recording: Recording, step: _Step, result: Any) -> None:
+        """A call that has run."""
+        step = step._replace(writes=self._new_slots(tensors_in(result)))
+        recording.steps.append(step)
+        last_reads = self.main.last_reads
+        last_reads.update((slot, step) for slot in step.reads if last_reads.get(slot, step) is not None)
+
+    def replayable(self, function: Any, args: Any) -> tuple[Any, Any, Any]:
+        """What a replay calls and with which arguments, and the arguments for the program's own call."""
+        name = call_name(function)
+        if entries.is_custom_function_call(function):
+            if not is_self_contained(with_tensors(tuple(args), lambda tensor: None)):
+                watched, twin = recorded_function(
+                    args[0], functools.partial(self._callback, is_method=True), self.give_up
+                )
+                return functools.partial(_apply, twin), args[1:], (watched, *args[1:])
+            return functools.partial(_apply, args[0]), args[1:], args
+        if name == "register_hook":
+            watched, hook = self._callback(args[1])
+            return _register_hook, (args[0], hook), (args[0], watched)
+        if name in ("backward", "register_post_accumulate_grad_hook"):
+            raise NotReplayable(f"it calls {name}(), which changes the program's gradients")
+        if function is torch.autograd.grad and any(self._is_constant(tensor) for tensor in tensors_in(args[1])):
+            if not all(self._is_constant(tensor) for tensor in tensors_in(args[0])):
+                raise NotReplayable("it differentiates by a tensor from outside the transform")
+            # A copy would be no part of the graph, so the pullback runs on the program's own. It writes no gradient.
+            return functools.partial(_pull_back, *args[:2]), args[2:], args
+        if getattr(function, "__module__", "") and function.__module__.startswith(("torch._ops", "torch.ops")):
+            if not is_self_contained(tuple(entries.custom_operator_functions(function))):
+                raise NotReplayable(f"the rules of {function} may have side effects")
+            return functools.partial(guarded, function), args, args
+        return function, args, args
+
+    def _callback(self, function: Any, is_method: bool = False) -> tuple[Any, Recording]:
+        self.has_callbacks, recording = True, Recording(self._values)
+        recording.is_method = is_method
+        return self.watching(function, recording), recording
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        slot = self._known_slot(tensor)
+        return slot is None or slot in self.constants
+
+    def nested(self) -> Recording:
+        self.has_transforms = True
+        return Recording(self._values)
+
+    def finish(self) -> None:
+        """Let go of the program's modules and tensors."""
+        self.places, self._slots = Places(), {}
+
+
+def _apply(cls: Any, *args: Any) -> Any:
+    return cls.apply(*args)
+
+
+def _register_hook(tensor: Tensor, hook: Recording) -> None:
+    if tensor.requires_grad:  # which it does not in a plain run
+        tensor.register_hook(hook)
+
+
+def _call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.jit.optimized_execution(False):  # or it would count these runs, and recompile the program's function
+        return script(*args, **kwargs)
+
+
+def _pull_back(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    return guarded(torch.autograd.grad, outputs, inputs, *args, **{**kwargs, "retain_graph": True})
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy of a plain tensor, made where no mode, transform or profiler sees it."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise NotReplayable(f"it uses a {type(tensor).__name__}, which runs code of its own for each operator")
+    with torch.inference_mode(False), without_torch_function(), unobserved():
+        copy = tensor.detach().clone()
+        copy.requires_grad = tensor.requires_grad  # a transform refuses the method
+        return copy
+
+
+@functools.cache
+def _placeholder(position: int) -> Tensor:
+    with unobserved():
+        return torch.empty(0)
+
+
+class _Mode(TorchFunctionMode):
+    """Writes the torch calls of this thread into one recording."""
+
+    def __init__(self, recorder: Recorder, recording: Recording) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.recording = recording
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = call_name(func)
-        is_metadata = (
-            name not in _TENSOR_PROPERTIES if getattr(func, "__name__", "") == "__get__" else name in _METADATA
-        )
-        if self._busy or is_metadata:
+        if torch.compiler.is_dynamo_compiling() or is_metadata(func):
             return func(*args, **kwargs)
-        if func in _LAYERS and hasattr(torch.overrides, "redispatch_function"):
-            with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
-        return self._note(func, name, args, kwargs, lambda: func(*args, **kwargs))
+        caller, depth, recorder, step = sys._getframe(1), 1, self.recorder, None
+        if caller.f_code is torch.overrides.handle_torch_function.__code__:
+            caller, depth = sys._getframe(3), _OUTER_FRAMES  # past the function, which is about to start again
+        if not recorder.gave_up and call_name(func) != "__deepcopy__":
+            with recorder.bookkeeping():
+                replayed, replayed_args, args = recorder.replayable(func, args)
+                step = recorder.step(self.recording, replayed, replayed_args, kwargs)
+        try:
+            result = call_from(caller, depth, func, args, kwargs)
+        except Exception:
+            is_custom = entries.is_custom_function_call(func)
+            recorder.failing_operator = f"{args[0].__name__}.apply" if is_custom else operator_name(func)
+            raise
+        with recorder.bookkeeping():
+            # A call that only hands a value to Python has done its work by choosing the path.
+            if step and (tensors_in(result) or (step.reads and (result is None or call_name(func) == "register_hook"))):
+                recorder.add(self.recording, step, result)
+            if self.recording.is_method and (not tensors_in(result) or "empty" in call_name(func)):
+                recorder.may_have_gaps |= call_name(func) not in ("__bool__", "__setitem__", "__repr__", "__format__")
+        return result
 
-    def _note(
-        self, function: Any, name: str, args: Any, kwargs: Any, run: Callable[[], Any], custom: bool = False
-    ) -> Any:
-        with self.paused():
-            tensors = distinct_tensors((args, kwargs))
-            origins = [self.origin(tensor) for tensor in tensors]
-            call = None
-            if self._keep and (custom or not is_torch_func_plumbing(function, live_frames())):
-                call = self._call(function, name, (args, kwargs), tensors, origins, custom)
-                self.recording.steps.append((call, self._checked.places.site(live_frames())))
-            result = run()
-            outputs = tensors_in(result)
-            inherited = functools.reduce(Origin.__or__, origins, Origin.NONE) & _INHERITED
-            if name in BATCH_REDUCTIONS:
-                inherited &= ~Origin.BATCHED
-            for output in tensors[:1] if name == "__setitem__" else outputs:
-                # A view of one argument, such as `expand_as` makes, owes nothing to the others.
-                written = any(output is tensor for tensor in tensors) and (name.endswith("_") or "out" in kwargs)
-                if written or storage_key(output) not in self._origins:
-                    self._mark(output, inherited)
-            if call:
-                call.returns_tensors = bool(outputs)
-                if not call.grad_enabled and name not in ("detach", "data"):  # forward mode passes through no_grad
-                    self._outside_autograd.update((id(output), output) for output in outputs)
-            return result
 
-    def _call(
-        self, function: Any, name: str, arguments: Any, tensors: list[Tensor], origins: list[Origin], custom: bool
-    ) -> RecordedCall:
-        grad_enabled = custom or torch.is_grad_enabled()
-        inner_steps = active_derivatives(tensors)
-        kinds = {tensor.device.type for tensor in tensors}
-        autocast = tuple(
-            (kind, torch.get_autocast_dtype(kind))
-            for kind in kinds
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        )
-        key = (function, grad_enabled, inner_steps, autocast, signature(arguments), *origins)
-        if self._every_value or key not in self._calls:
-            with functorch_disabled():
-                plain = [plain_sample(tensor).detach() for tensor in tensors]
-                copies = [tensor if storage_key(tensor) in self._parameters else tensor.clone() for tensor in plain]
-            operator = name if custom else operator_name(function)
-            if name.startswith("_") and not name.endswith("__"):  # a public function may have called it
-                operator = self._checked.places.trail(live_frames()).operator or operator
-            if name == "data_ptr" and any(frame.f_code.co_name == "flatten_parameters" for frame, _ in live_frames()):
-                function, operator = flatten_parameters, "nn.RNNBase.flatten_parameters"
-            arguments = substituted(arguments, tensors, copies)
-            self._calls[key] = RecordedCall(
-                function, operator, arguments, copies, origins, grad_enabled, custom, inner_steps, autocast, key
-            )
-        return self._calls[key]
+def is_recording() -> bool:
+    return _innermost_mode() is not None
+
+
+def _innermost_mode() -> _Mode | None:
+    modes = (FUNCTION_MODES.at(index) for index in reversed(range(FUNCTION_MODES.size())))
+    return next((mode for mode in modes if isinstance(mode, _Mode)), None)
+
+
+def _not_recording() -> contextlib.AbstractContextManager[None]:
+    return FUNCTION_MODES.without(lambda mode: isinstance(mode, _Mode))
+
+
+def record_transform(path: str, helper: Any, args: Any, kwargs: Any, names: list[str] | None) -> Any:
+    """Run a transform inside a recorded function as one step. `names` is its part in the composition that is shown."""
+    mode = _innermost_mode()
+    assert mode
+    recorder, inner, step = mode.recorder, mode.recorder.nested(), None
+    with _not_recording():
+        with recorder.bookkeeping():
+            step = recorder.step(mode.recording, entries.call_helper, (path, inner, *args[1:]), kwargs)
+        try:
+            result = helper(recorder.watching(args[0], inner), *args[1:], **kwargs)
+        finally:
+            if names is not None:
+                mode.recording.transforms = max(mode.recording.transforms, names + inner.transforms, key=len)
+        with recorder.bookkeeping():
+            assert step
+            recorder.add(mode.recording, step, result)
+    return result
+
+
+@contextlib.contextmanager
+def recording_patches() -> Iterator[None]:
+    """What a mode cannot see or must not change. Each patch leaves threads that do not record alone."""
+
+    def has_torch_function(original: Any) -> Any:
+        def without_the_recorder(tensors: Any) -> bool:
+            # Attention layers leave their fast path if they see a mode. An operator asks in order to call the mode.
+            with contextlib.nullcontext() if entries.is_operator_frame(sys._getframe(1)) else _not_recording():
+                return bool(original(tensors))
+
+        return without_the_recorder
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(entries.wrapping("torch.overrides.has_torch_function", has_torch_function))
+        stack.enter_context(entries.wrapping(entries.FUNCTIONAL_CALL, _noting_leftovers))
+        for kind in ("ScriptFunction", "ScriptMethod"):
+            stack.enter_context(entries.wrapping(f"torch._C.{kind}.__call__", _recording_script))
+        yield
+
+
+def _recording_script(original: Any) -> Any:
+    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (mode := _innermost_mode()) is None:
+            return original(script, *args, **kwargs)
+        with _not_recording():
+            with mode.recorder.bookkeeping():
+                if any(kind in str(script.inlined_graph) for kind in ("prim::Print", "prim::PythonOp", "= ^")):
+                    raise NotReplayable(f"the TorchScript function {script.name} prints or calls Python")
+                with unobserved():
+                    twin = entries.copy_of_script(script)
+                step = mode.recorder.step(mode.recording, _call_script, (twin, *args), kwargs)
+            result = original(script, *args, **kwargs)
+            with mode.recorder.bookkeeping():
+                mode.recorder.add(mode.recording, step, result)
+        return result
+
+    return call
+
+
+def _noting_leftovers(original: Any) -> Any:
+    def functional_call(module: torch.nn.Module, tensors: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        if (mode := _innermost_mode()) is None or not isinstance(module, torch.nn.Module):
+            return original(module, tensors, *args, **kwargs)
+        foreign = set(map(id, tensors.values())) - set(map(id, chain(module.parameters(), module.buffers())))
+        result = original(module, tensors, *args, **kwargs)
+        if left := [
+            name for name, held in chain(module.named_parameters(), module.named_buffers()) if id(held) in foreign
+        ]:
+            mode.recorder.left_in_modules.append((mode.recorder.places.site(walk_stack(sys._getframe())), left))
+        return result
+
+    return functional_call

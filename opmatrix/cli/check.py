@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from opmatrix.checker.limits import KINDS, MAX_JACOBIAN, parse_names
-from opmatrix.checker.report import report_page
 from opmatrix.cli.options import RUNNING, examples, with_settings
 from opmatrix.cli.output import emit_page, format_option, output_option
 from opmatrix.cli.supervise import supervised
+from opmatrix.model.checks import KINDS, MAX_JACOBIAN, parse_names
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
+from opmatrix.views.checks import report_page
 
 
 class _KindOrGlob(click.Choice):  # type: ignore[type-arg]
@@ -118,8 +118,8 @@ def command(
     dims = _in_dims(in_dims)
     names = parse_names(transforms) if transforms else None
     with supervised("check") as announce:
-        from opmatrix.checker.factory import Loader, users_code
-        from opmatrix.checker.run import check, on_stage
+        from opmatrix.checker.check import check, on_stage
+        from opmatrix.cli.factory import Loader, users_code
 
         on_stage.set(announce)
         with users_code():

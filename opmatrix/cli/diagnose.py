@@ -8,7 +8,7 @@ import click
 
 from opmatrix.cli.options import examples, with_settings
 from opmatrix.cli.output import emit_page, format_option, output_option
-from opmatrix.cli.supervise import supervised
+from opmatrix.cli.supervise import supervised, wait_for_threads
 from opmatrix.cli.trace import ProgramCommand
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import INTERRUPTED, OpmatrixError
@@ -49,17 +49,25 @@ def command(
     to_stdout = output is None or str(output) == "-"
     output = output if output is None or to_stdout else output.absolute()  # the program may change its folder
     with supervised("diagnose") as announce:
-        from opmatrix.checker.diagnose import diagnose
-        from opmatrix.checker.diagnose_report import diagnosis_page
-        from opmatrix.checker.factory import users_code
+        from opmatrix.checker.diagnose import Diagnosis
+        from opmatrix.cli.factory import users_code
         from opmatrix.tracer.program import Program, run_program
+        from opmatrix.views.checks import diagnosis_page
 
         announce(f"while running {program}")
         streams = sys.stdout, sys.stderr
         # A document has stdout to itself.
         diverted = users_code() if to_stdout and output_format not in (None, "text") else contextlib.nullcontext()
-        with diverted, diagnose(fixes=fixes, polyfill=settings.polyfill) as report:
-            report.status = run_program(Program(program, is_module, arguments))
+        diagnosis, errors = Diagnosis(fixes), list[BaseException]()
+        report = diagnosis.report
+        with diverted:
+            with diagnosis.watching(settings.polyfill):
+                report.status = run_program(Program(program, is_module, arguments), errors.append)
+                wait_for_threads()
+            announce(f"while judging the calls of {program}")
+            if errors and report.status != INTERRUPTED:
+                diagnosis.ended_with(errors[0])
+            report.passed()  # judges
         sys.stdout, sys.stderr = streams
         if report.status:
             report.notes.append(f"The program ended with exit status {report.status}, so it may have more calls.")

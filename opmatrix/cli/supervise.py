@@ -7,12 +7,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from opmatrix.system.errors import INTERRUPTED, OpmatrixError
 
 _STAGE_FILE = "OPMATRIX_STAGE_FILE"
+_WINDOWS_CRASHES = 0x80000000
+"""On Windows a crash gives a status from here on, such as 0xC0000005 for an access violation."""
 _START = (
     "import sys; sys.path[:] = sys.argv.pop(1).split({separator!r}); sys.argv[0] = 'opmatrix'; "
     "from opmatrix.cli.main import main; main()"
@@ -39,6 +42,13 @@ def supervised(command: str) -> Iterator[Callable[[str], object]]:
         yield lambda text: None
 
 
+def wait_for_threads() -> None:
+    """In the child, let the program's threads end as they would when Python exits, which also stops idle pools."""
+    is_child = sys.argv[0] == "opmatrix"
+    if is_child and any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+        threading._shutdown()  # type: ignore[attr-defined]
+
+
 def _run_child() -> int:
     with tempfile.TemporaryDirectory(prefix="opmatrix-") as folder:
         stage = Path(folder, "stage")
@@ -61,7 +71,10 @@ def _run_child() -> int:
 
 def _sudden_end(status: int, stage: str) -> str:
     how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-    advice = "Python's stack at that moment is above." if status < 0 else "Remove the call that exits."
+    if status >= _WINDOWS_CRASHES:
+        how = f"a crash, with status 0x{status:X}"
+    crashed = status < 0 or status >= _WINDOWS_CRASHES
+    advice = "Python's stack at that moment is above." if crashed else "Remove the call that exits."
     if -status == getattr(signal, "SIGKILL", None):
         advice = "The system does that when memory runs out: use fewer samples or a smaller configuration."
     return f"the process ended {stage} ({how}), so there is no report. {advice}"

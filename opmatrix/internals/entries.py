@@ -1,4 +1,4 @@
-"""Seeing each `torch.func` call as it starts, also through names that were imported or composed earlier.
+"""Where each `torch.func` call can be seen to start, also through names that were imported or composed earlier.
 
 The public functions cannot be replaced, since programs hold them already. But each looks up a private helper when it is
 called, and the helper's caller is then a frame that holds the function, its options and its arguments.
@@ -6,6 +6,7 @@ called, and the helper's caller is then a frame that holds the function, its opt
 
 import contextlib
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -14,29 +15,25 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opmatrix.internals.lookup import find, require
+from opmatrix.internals.lookup import find, patched, require
 
 _FEATURE = "diagnose"
-_EAGER = "torch._functorch.eager_transforms"
-_HELPERS = (
-    ("torch._functorch.apis", "vmap_impl"),
-    (_EAGER, "grad_and_value_impl"),
-    (_EAGER, "_vjp_with_argnums"),
-    (_EAGER, "_jvp_with_argnums"),
-    (_EAGER, "error_if_complex"),  # the first thing that jacrev and jacfwd call
-    (_EAGER, "lazy_dynamo_disallow"),  # called by linearize
-)
-_OPTIONS = {
-    "vmap": ("in_dims", "out_dims", "randomness", "chunk_size"),
-    "grad": ("argnums", "has_aux"),
-    "grad_and_value": ("argnums", "has_aux"),
-    "jacrev": ("argnums", "has_aux", "chunk_size"),
-    "jacfwd": ("argnums", "has_aux", "randomness"),
-    "vjp": ("has_aux",),
-    "jvp": ("has_aux", "strict"),
-    "linearize": (),
+_APIS, _EAGER = "torch._functorch.apis", "torch._functorch.eager_transforms"
+BASIC_HELPERS = {
+    f"{_APIS}.vmap_impl": "vmap",
+    f"{_EAGER}.grad_and_value_impl": "grad",
+    f"{_EAGER}._vjp_with_argnums": "vjp",
+    f"{_EAGER}._jvp_with_argnums": "jvp",
 }
+"""Every transform is made of these four. Each takes the function that it transforms as its first argument."""
+JACOBIAN_START = f"{_EAGER}.error_if_complex"
+_OTHER_HELPERS = (JACOBIAN_START, f"{_APIS}._chunked_vmap")
+OLDER_VMAP, FORWARD_AD = "torch._vmap_internals._vmap", "torch.autograd.forward_ad.exit_dual_level"
+"""What `torch.autograd` batches and pushes tangents with. They share no code with `torch.func`."""
+FUNCTIONAL_CALL = "torch.nn.utils.stateless._functional_call"
+_PUBLIC = ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd")
 _RUN_AT_ONCE = ("vjp", "jvp", "linearize")
+_OPTIONS = ("argnums", "has_aux", "randomness", "chunk_size", "in_dims")
 _TORCH_ITSELF = ("torch.nn.attention.", "torch._higher_order_ops.", "torch._export.", "torch.fx.")
 _hessians: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 
@@ -49,52 +46,45 @@ class AppliedTransform(NamedTuple):
     options: dict[str, Any]
 
     @property
-    def is_hessian(self) -> bool:
-        """Whether `hessian` made this `jacfwd`, and the `jacrev` inside it. Unknown for one made before the hooks."""
-        return self.name == "jacfwd" and isinstance(self.function, FunctionType) and self.function in _hessians
+    def shown_name(self) -> str:
+        """`hessian` for the `jacfwd` that it made, unless it did so before the hooks were set."""
+        is_hessian = self.name == "jacfwd" and isinstance(self.function, FunctionType) and self.function in _hessians
+        return "hessian" if is_hessian else self.name
 
 
 class TransformCall(NamedTuple):
     transform: AppliedTransform
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    tangents: Any
     caller: FrameType
-
-    def repeat(self, function: Callable[..., Any]) -> Any:
-        """The same call, of `function`."""
-        name, _, options = self.transform
-        public = getattr(torch.func, name)
-        if name == "jvp":
-            return public(function, self.args, self.tangents, **options)
-        if name in _RUN_AT_ONCE:
-            return public(function, *self.args, **options)
-        return public(function, **options)(*self.args, **self.kwargs)
 
 
 @functools.cache
 def _names() -> dict[CodeType, str]:
-    functions = {name: getattr(torch.func, name) for name in _OPTIONS}
-    return {
-        (function if name in _RUN_AT_ONCE else function(_names)).__code__: name for name, function in functions.items()
-    }
+    """The code that runs when a transformed function is called."""
+    names = {getattr(torch.func, name).__code__: name for name in _RUN_AT_ONCE}
+    factories = [(name, getattr(torch.func, name)) for name in _PUBLIC] + [("vmap", find(f"{_APIS}.chunk_vmap"))]
+    for name, factory in factories:
+        parts = inspect.unwrap(factory).__code__.co_consts if factory else ()
+        names |= {code: name for code in parts if isinstance(code, CodeType) and code.co_flags & inspect.CO_VARARGS}
+    return names
 
 
 def _applied(name: str, variables: Mapping[str, Any]) -> AppliedTransform:
-    return AppliedTransform(name, variables["func"], {option: variables[option] for option in _OPTIONS[name]})
+    return AppliedTransform(name, variables["func"], {key: variables[key] for key in _OPTIONS if key in variables})
 
 
 def applied_transform(function: Any) -> AppliedTransform | None:
     """What `function` is made of, if `vmap`, `grad` or the like returned it."""
-    code = getattr(function, "__code__", None)
-    if code not in _names() or _names()[code] in _RUN_AT_ONCE:
+    name = _names().get(function.__code__) if isinstance(function, FunctionType) else None
+    if name is None or name in _RUN_AT_ONCE:
         return None
     cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
-    return _applied(_names()[code], {name: cell.cell_contents for name, cell in cells})
+    return _applied(name, {variable: cell.cell_contents for variable, cell in cells})
 
 
-def _outermost_call(frame: FrameType | None) -> TransformCall | None:
-    """A Jacobian calls `vmap` in turn, so the public function is the last one before the stack leaves torch.func."""
+def public_call(frame: FrameType | None) -> TransformCall | None:
+    """The call that a helper's caller is part of. A Jacobian calls `vmap` in turn, so the outermost one counts."""
     entry = None
     while frame and frame.f_globals.get("__name__", "").startswith(("torch._functorch.", __name__)):
         entry = frame if frame.f_code in _names() else entry
@@ -103,73 +93,107 @@ def _outermost_call(frame: FrameType | None) -> TransformCall | None:
         return None
     name, variables = _names()[entry.f_code], entry.f_locals
     args = variables["primals" if name in _RUN_AT_ONCE else "args"]
-    return TransformCall(_applied(name, variables), args, variables.get("kwargs", {}), variables.get("tangents"), frame)
+    return TransformCall(_applied(name, variables), args, variables.get("kwargs", {}), frame)
+
+
+def helper_call(path: str, original: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType) -> TransformCall:
+    """A direct call of one of the basic helpers, such as a replay makes."""
+    bound = inspect.signature(original).bind(*args, **kwargs).arguments
+    given = bound.get("primals", bound.get("args", ()))
+    return TransformCall(_applied(BASIC_HELPERS[path], bound), given, bound.get("kwargs", {}), caller)
+
+
+def call_helper(path: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Through whatever has been patched over it by now."""
+    return require(path, _FEATURE)(*args, **kwargs)
+
+
+def autograd_caller(frame: FrameType) -> tuple[str, FrameType] | None:
+    """The outermost function of `torch.autograd` that a frame runs in, with its caller. None if torch called it."""
+    name = ""
+    while (home := frame.f_globals.get("__name__", "")).startswith("torch.autograd") and frame.f_back:
+        name = home if home.endswith("forward_ad") else f"{home}.{frame.f_code.co_name}"
+        frame = frame.f_back
+    return None if home.startswith("torch.") else (name.removeprefix("torch.") or "autograd.forward_ad", frame)
 
 
 @contextlib.contextmanager
-def intercepting(
-    on_call: Callable[[TransformCall], Callable[[Exception], None] | None], on_compile: Callable[[], None]
-) -> Iterator[None]:
-    """Tell `on_call` before each call that is inside no other transform. What it returns is told of an error.
+def hooking(hook: Callable[[str, Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    """Replace each helper with `hook(path, helper)`."""
 
-    One call may be announced several times. `on_compile` is told when torch.compile traces one.
-    """
-    current_transform = require("torch._C._functorch.peek_interpreter_stack", _FEATURE)
-    _names()
-
-    def compiling() -> None:
-        on_compile()
-
-    compiling._dynamo_marked_constant = True  # type: ignore[attr-defined]  # so Dynamo runs it while tracing
-
-    def hook(original: Callable[..., Any]) -> Callable[..., Any]:
-        def helper(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                compiling()
-                return original(*args, **kwargs)
-            call = _outermost_call(sys._getframe(1)) if current_transform() is None else None
-            on_error = on_call(call) if call else None
-            del call
-            try:
-                return original(*args, **kwargs)
-            except Exception as error:
-                assert error.__traceback__
-                error.__traceback__ = error.__traceback__.tb_next  # the program's traceback stays its own
-                if on_error:
-                    on_error(error)
-                raise
-
-        return helper
-
-    def note_hessians(original: Callable[..., Any]) -> Callable[..., Any]:
-        def jacfwd(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and sys._getframe(1).f_code is torch.func.hessian.__code__:
+    def jacfwd(original: Any) -> Any:
+        def noting_hessians(func: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and sys._getframe(1).f_code is torch.func.hessian.__code__:
                 _hessians.add(func)
             return original(func, *args, **kwargs)
 
-        return jacfwd
+        return noting_hessians
 
+    def older_vmap(original: Any) -> Any:
+        return lambda *args, **kwargs: hook(OLDER_VMAP, original(*args, **kwargs))
+
+    def linearize(original: Any) -> Any:
+        """It calls no basic helper, but traces a closure with `make_fx`. That trace is made to look like a helper."""
+
+        def make_fx(traced: Any) -> Any:
+            cells = dict(zip(traced.__code__.co_freevars, traced.__closure__, strict=True))
+
+            def trace(function: Any, *tangents: Any) -> Any:
+                cells["func"].cell_contents = function
+                return original(find("torch.fx.experimental.proxy_tensor.make_fx"))(traced)(*tangents)
+
+            return functools.partial(hook("linearize", trace), cells["func"].cell_contents)
+
+        return lambda function: make_fx if function.__name__ == "make_fx" else original(function)
+
+    wrappers = {path: functools.partial(hook, path) for path in (*BASIC_HELPERS, *_OTHER_HELPERS, FORWARD_AD)}
+    wrappers |= dict.fromkeys((OLDER_VMAP, "torch.autograd.functional._vmap"), older_vmap)  # type: ignore[arg-type]
     with contextlib.ExitStack() as stack:
-        for home, name, wrap in [*((*place, hook) for place in _HELPERS), (_EAGER, "jacfwd", note_hessians)]:
-            original = require(f"{home}.{name}", _FEATURE)
-            stack.callback(setattr, find(home), name, original)
-            setattr(find(home), name, wrap(original))
+        for path, wrap in {**wrappers, f"{_EAGER}.jacfwd": jacfwd, f"{_EAGER}.lazy_dynamo_disallow": linearize}.items():
+            stack.enter_context(wrapping(path, wrap))
         yield
 
 
-def is_being_recorded() -> bool:
-    """Whether a tracer or a dispatch mode, such as a FLOP counter, would see any extra work."""
-    return bool(
-        require("torch.jit.is_tracing", _FEATURE)() or require("torch._C._len_torch_dispatch_stack", _FEATURE)()
-    )
+def wrapping(path: str, wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    owner, _, name = path.rpartition(".")
+    return patched(find(owner), name, wrap(require(path, _FEATURE)))
 
 
-def leaves(value: Any) -> list[Any]:
-    return list(require("torch.utils._pytree.tree_leaves", _FEATURE)(value))
+def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
+    """Have torch.compile call this function as it traces, and leave it out of the graph."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
-def first_sample(args: tuple[Any, ...], in_dims: Any) -> tuple[Any, ...]:
-    """The arguments that `vmap` shows its function for the first member of the batch."""
-    _, dims, flat, structure = require("torch._functorch.vmap._process_batched_inputs", _FEATURE)(in_dims, args, len)
-    sample = [leaf if dim is None else leaf.select(dim, 0) for leaf, dim in zip(flat, dims, strict=True)]
-    return tuple(structure.unflatten(sample))
+def is_being_traced() -> bool:
+    """Whether TorchScript, `make_fx` or export is turning the calls of this thread into a graph."""
+    keys = torch._C._TorchDispatchModeKey
+    modes = (torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+    return torch._C._is_tracing() or any(mode is not None for mode in modes)
+
+
+def is_inside_a_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_operator_frame(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._ops"
+
+
+def is_custom_function_call(function: Any) -> bool:
+    """Whether this is how a mode sees `Function.apply` under a transform. The first argument is the class."""
+    return function is torch._functorch.autograd_function.custom_function_call
+
+
+def custom_operator_functions(operator: Any) -> list[Any]:
+    """The Python functions behind an operator that `torch.library.custom_op` made."""
+    name = getattr(operator, "_qualified_op_name", None) or getattr(operator, "_name", "")
+    if (definition := require("torch._library.custom_ops.OPDEFS", _FEATURE).get(name)) is None:
+        return []
+    return [getattr(definition, part, None) for part in ("_backward_fn", "_setup_context_fn", "_vmap_fn")]
+
+
+def copy_of_script(script: Any) -> Any:
+    """A TorchScript function, or a method on a copy of its module."""
+    owner = getattr(script, "owner", None)
+    return script if owner is None else owner.__deepcopy__({})._get_method(script.name)

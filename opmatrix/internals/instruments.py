@@ -19,9 +19,6 @@ FAST_PATH_KERNELS = (
     "aten::_nested_tensor_from_mask",
     "aten::_nested_tensor_from_mask_left_aligned",
 )
-BATCH_NORM_CLASS = "torch.nn.modules.batchnorm._BatchNorm"
-NOISE_FUNCTION = "_standard_normal"
-"""What `rsample` of the normal distributions draws with. It fills an unbatched tensor in place."""
 BATCH_REDUCTIONS = frozenset({"_is_all_true", "_is_any_true"})
 """Under vmap these reduce over the batch too, so that argument validation may branch on them."""
 _TORCH_FUNC = os.path.join(os.path.dirname(torch.__file__), "_functorch", "")
@@ -53,6 +50,16 @@ def is_transform_wrapper(tensor: torch.Tensor) -> bool:
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
+def depends_on_a_transform(tensor: torch.Tensor) -> bool:
+    """Whether a running transform batches or differentiates this tensor. If not, it is a constant to all of them."""
+    functorch, wrapper = torch._C._functorch, tensor
+    while is_transform_wrapper(wrapper):
+        if functorch.is_batchedtensor(wrapper) or (wrapper.requires_grad and functorch.maybe_get_level(wrapper) > 0):
+            return True
+        wrapper = functorch.get_unwrapped(wrapper)
+    return wrapper is not tensor and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def plain_sample(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor inside a transform's; of a batch, the first sample. Call it in `functorch_disabled`."""
     functorch = torch._C._functorch
@@ -80,8 +87,9 @@ def active_derivatives(tensors: list[torch.Tensor]) -> tuple[Step, ...]:
     return tuple(_DERIVATIVE_STEPS[kind] for kind in kinds if kind in _DERIVATIVE_STEPS)
 
 
-def is_torch_func_frame(file: str) -> bool:
-    return file.startswith(_TORCH_FUNC)
+def is_transform_plumbing(file: str) -> bool:
+    """Whether the file is part of the transforms, or of `Function.apply`."""
+    return file.startswith(_TORCH_FUNC) or file == torch.autograd.function.__file__
 
 
 def set_backend_flag(backend: Any, name: str, value: Any) -> None:
@@ -110,7 +118,7 @@ def counting_graph_breaks() -> Iterator[list[str]]:
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
-    return isinstance(module, require(BATCH_NORM_CLASS, feature="trying fixes for batch norm"))
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
 def is_backward_frame(function_name: str) -> bool:

@@ -83,6 +83,8 @@ class Row(Struct, frozen=True):
     """By transform, the traced calls that were replayed, and so have cells of their own."""
     other_cells: dict[str, Cell] = {}
     """The measured columns that were not selected and hold a wrong result, a crash or a known issue."""
+    right_columns: tuple[str, ...] = ()
+    """The measured columns, selected or not, that gave right values, at edge inputs too. Advice points to them."""
     variants: tuple[str, ...] = ()
     """The variant of each of its OpInfos."""
     alias_of: str = ""

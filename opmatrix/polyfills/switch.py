@@ -4,8 +4,8 @@ import inspect
 import os
 import pkgutil
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, wraps
 from importlib import import_module
 from typing import Any, TypeVar, cast
@@ -89,6 +89,21 @@ class polyfill:
 
     def __repr__(self) -> str:
         return f"<polyfill: {len(self.rules)} rules, {'on' if self in switch.blocks else 'off'}>"
+
+
+def active_rules() -> tuple[str, ...]:
+    """The rules of the blocks that are open now."""
+    return tuple(sorted(switch.rules))
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Close the open blocks for a while."""
+    with ExitStack() as stack:
+        for block in switch.blocks:
+            block.disable()
+            stack.callback(block.enable)
+        yield
 
 
 @cache

@@ -7,7 +7,7 @@ import runpy
 import sys
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,10 +39,10 @@ class Program(Struct, frozen=True):
         return str(path if path.is_dir() else path.parent)
 
 
-def run_program(program: Program) -> int:
-    """Run it in this process, and return its exit status."""
+def run_program(program: Program, on_error: Callable[[BaseException], object] = id) -> int:
+    """Run it in this process, and return its exit status. `on_error` gets the error that ended it, if one did."""
     with _set_up(program):
-        return _exit_status_of(program)
+        return _exit_status_of(program, on_error)
 
 
 def run_traced(program: Program, path: Path, label: str | None, level: str, shapes: bool, forms: bool) -> int:
@@ -102,7 +102,7 @@ def _run(program: Program) -> None:
         exec(compile(Path(program.target).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
 
-def _exit_status_of(program: Program) -> int:
+def _exit_status_of(program: Program, on_error: Callable[[BaseException], object] = id) -> int:
     """Run it, and report its ending as Python would, without our frames in a traceback."""
     try:
         _run(program)
@@ -116,6 +116,7 @@ def _exit_status_of(program: Program) -> int:
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
+        on_error(error)
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
 

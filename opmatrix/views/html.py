@@ -188,9 +188,9 @@ class _Evidence:
     def _cell(self, row: Row, transform: str, forms: Row) -> dict[str, object]:
         cell = row.cells[transform]
         run, exemption = cell.measurement, cell.exemption
-        advice = advise_on_cell(cell, row.name, transform)
+        advice = advise_on_cell(cell, row, transform)
         if run and run.failure and not advice:  # An exemption says Yes, but the call fails all the same.
-            advice = advise_on(run.failure, row.name, transform)
+            advice = advise_on(run.failure, row, transform)
         decided = cell.measured is not None and cell.measured.source is Source.MEASURED
         fields = {
             "detail": "" if run and run.failure else (cell.measured if decided else cell.verdict).detail,  # type: ignore[union-attr]
@@ -199,7 +199,7 @@ class _Evidence:
             "kernels": (cell.measured or cell.verdict).kernels,
             "conditions": (cell.measured or cell.verdict).conditions,
             "issues": [
-                self._failure(issue, row.name, advise_on(issue, row.name, transform))
+                self._failure(issue, row.name, advise_on(issue, row, transform))
                 for issue in (run.issues if run else ())
             ],
             "polyfill": _polyfill_for_issues(row.name, transform, cell),

@@ -1,6 +1,11 @@
 """Each topic of the advice table: torch's real failure leads to it, and doing what it says helps."""
 
+import copy
 import dataclasses
+import io
+import json
+import re
+import traceback
 import warnings
 
 import numpy
@@ -8,10 +13,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import distributions, nn
-from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, stack_module_state, vmap
+from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, stack_module_state, vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+import opmatrix
 from opmatrix.analysis.tracebacks import failing_code
 from opmatrix.engine.observe import observe
 from opmatrix.model.advice import advice_table, advise
@@ -161,6 +167,22 @@ def leak():
     return kept[0] + 1
 
 
+def saved_from_inside(returned):
+    kept = []
+    _, extra = grad(lambda row: (kept.append(row * 2) or sine(row), kept[0]), has_aux=True)(x)
+    torch.save(extra if returned else kept, io.BytesIO())
+
+
+def rows_of_jacobian(function):
+    leaf = x.clone().requires_grad_()
+    output = function(leaf)
+    return vmap(lambda row: torch.autograd.grad(output, leaf, row, retain_graph=True))(X)
+
+
+def around(use_reentrant):
+    checkpoint(grad(sine), x.clone().requires_grad_(), use_reentrant=use_reentrant).sum().backward()
+
+
 def language_model(use_cache):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 9, "n_embd": 4, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
@@ -189,7 +211,7 @@ def in_autocast(function):
 # The topic, a call that fails, and then that call as each sentence of the advice would have it.
 CASES = [
     ("checkpoint", lambda: grad(lambda r: checkpoint(sine, r, use_reentrant=False))(x), lambda: vmap(grad(sine), chunk_size=2)(X)),
-    ("checkpoint", lambda: grad(lambda r: checkpoint(sine, r, use_reentrant=True))(x), lambda: grad(sine)(x), lambda: within(polyfill(), lambda: grad(lambda r: checkpoint(sine, r, use_reentrant=True))(x))),
+    ("checkpoint", lambda: grad(lambda r: checkpoint(sine, r, use_reentrant=True))(x), lambda: grad(sine)(x)),
     ("backward_hook", lambda: hooked(remove=False), lambda: hooked(remove=True)),
     ("compiled_backward", lambda: twice_backward(by_autograd(compiled(sine))), lambda: twice_backward(compiled(grad(sine))), lambda: twice_backward(by_autograd(sine))),
     ("autograd_inside", lambda: vmap(lambda r: by_autograd(sine)(r.requires_grad_()))(X), lambda: vmap(grad(sine))(X)),
@@ -204,9 +226,9 @@ CASES = [
     ("fast_path", lambda: encode(fast=True), lambda: encode(fast=False)),
     ("attention", lambda: jvp(attend, (HEADS,), (HEADS,)), lambda: within(sdpa_kernel(SDPBackend.MATH), lambda: jvp(attend, (HEADS,), (HEADS,)))),
     ("attention", lambda: jacrev(attend)(HEADS), lambda: within(sdpa_kernel(SDPBackend.MATH), lambda: jacrev(attend)(HEADS))),
-    ("recurrent", lambda: vmap(nn.GRU(3, 2))(X[None]), lambda: within(polyfill(), lambda: vmap(nn.GRU(3, 2))(X[None]))),
+    ("recurrent", lambda: vmap(nn.GRU(3, 2))(X[None]), lambda: vmap(nn.Sequential(nn.Linear(3, 2), nn.Tanh()))(X[None])),
     ("channels_last", lambda: vmap(lambda r: r.to(memory_format=torch.channels_last))(IMAGES), lambda: vmap(lambda r: r.contiguous())(IMAGES)),
-    ("zero_tangent", lambda: jvp(grad(lambda r: F.mse_loss(r, x)), (x,), (x,)), lambda: jvp(grad(lambda r: (r - x).square().mean()), (x,), (x,)), lambda: jacrev(jacrev(lambda r: F.mse_loss(r, x)))(x)),
+    ("zero_tangent", lambda: jvp(grad(lambda r: F.mse_loss(r, x)), (x,), (x,)), lambda: jvp(grad(lambda r: (r - x).square().mean()), (x,), (x,))),
     ("rsample", lambda: vmap(lambda r: distributions.Normal(r, 1.0).rsample())(X), lambda: vmap(lambda r: r + torch.randn_like(r), randomness="different")(X)),
     ("rsample", lambda: vmap(lambda r: distributions.Normal(r, 1.0).rsample(), randomness="different")(X), lambda: vmap(torch.add)(X, torch.randn_like(X))),
     ("same_randomness", lambda: vmap(torch.bernoulli, randomness="same")(X.sigmoid()), lambda: vmap(torch.bernoulli, randomness="different")(X.sigmoid()), lambda: vmap(lambda p: torch.rand(p.shape) < p, randomness="same")(X)),
@@ -222,7 +244,7 @@ CASES = [
     ("dynamic_shape", lambda: vmap(torch.nonzero)(X), lambda: vmap(lambda r: r != 0)(X).nonzero()),
     ("comparison", lambda: vmap(torch.equal)(X, X), lambda: vmap(lambda a, b: (a == b).all())(X, X)),
     ("comparison", lambda: vmap(torch.allclose)(X, X), lambda: vmap(lambda a, b: ((a - b).abs() <= 1e-6).all())(X, X)),
-    ("branch", lambda: vmap(lambda r: r.exp() if r.sum() < 0 else r)(X), lambda: vmap(lambda r: torch.where(r.sum() < 0, r.exp(), r))(X), lambda: within(polyfill("default", "static_branches"), lambda: vmap(lambda r: r if torch.compiler.is_compiling() or r.all() else -r)(X))),
+    ("branch", lambda: vmap(lambda r: r.exp() if r.sum() < 0 else r)(X), lambda: vmap(lambda r: torch.where(r.sum() < 0, r.exp(), r))(X)),
     ("python_value", lambda: vmap(lambda r: torch.tensor([r[0], r[1]]))(X), lambda: vmap(lambda r: torch.stack([r[0], r[1]]))(X)),
     ("python_value", lambda: vmap(lambda r, n: r[:n].sum())(X, COUNTS), lambda: vmap(lambda r, n: (r * (torch.arange(len(r)) < n)).sum())(X, COUNTS)),
     ("branch", lambda: vmap(grad(branching))(X), lambda: vmap(grad(lambda r: torch.where(r.sum() < 0, sine(r), r.sum())))(X)),
@@ -243,7 +265,17 @@ CASES = [
     ("primals", lambda: jacrev(torch.abs)(x * 1j), lambda: jacrev(lambda r: torch.view_as_complex(r).abs())(torch.view_as_real(x * 1j))),
     ("missing_batch_dimension", lambda: vmap(nn.BatchNorm1d(3).eval())(X), lambda: vmap(lambda r: nn.BatchNorm1d(3).eval()(r.unsqueeze(0)).squeeze(0))(X)),
     ("fallback", lambda: vmap(lambda r: torch.bincount(r, minlength=3))(COUNTS[None]), lambda: vmap(lambda r: F.one_hot(r, 3).sum(0))(COUNTS[None])),
-    ("no_batching_rule", lambda: vmap(lambda r: r.moveaxis(0, 1))(X[None]), lambda: vmap(lambda r: r.movedim(0, 1))(X[None])),
+    ("tensor_as_position", lambda: vmap(lambda r, n: r.narrow(0, n, 1))(X, COUNTS), lambda: vmap(lambda r, n: r.index_select(0, n + torch.arange(1)))(X, COUNTS), lambda: vmap(lambda r: r.narrow(0, 1, 1))(X)),
+    ("no_batching_rule", lambda: vmap(lambda r: r.unsafe_split_with_sizes([1, 2])[0])(X), lambda: vmap(lambda r: r.split([1, 2])[0])(X)),
+    ("complex_output", lambda: jacrev(torch.fft.fft)(x), lambda: jacrev(lambda r: torch.view_as_real(torch.fft.fft(r)))(x)),
+    ("complex_output", lambda: jacfwd(torch.fft.fft)(x), lambda: jacfwd(lambda r: torch.view_as_real(torch.fft.fft(r)))(x)),
+    ("no_storage", lambda: grad(lambda r: copy.deepcopy(r.detach()).sum())(x), lambda: grad(lambda r: r.clone().sum())(x)),
+    ("no_storage", lambda: vmap(copy.deepcopy)(X), lambda: vmap(torch.clone)(X)),
+    ("no_storage", lambda: saved_from_inside(returned=False), lambda: saved_from_inside(returned=True)),
+    ("no_storage", lambda: compiled(lambda r: vjp(torch.sin, r))(x), lambda: compiled(lambda r: vjp(torch.sin, r)[1](r))(x)),
+    ("backward_of_compiled", lambda: rows_of_jacobian(compiled(torch.cos)), lambda: rows_of_jacobian(torch.cos), lambda: compiled(jacrev(torch.cos))(x)),
+    ("checkpoint_around", lambda: around(use_reentrant=False), lambda: around(use_reentrant=True), lambda: grad(sine)(x)),
+    ("moveaxis", lambda: vmap(lambda r: r.moveaxis(0, 1))(X[None]), lambda: vmap(lambda r: r.movedim(0, 1))(X[None])),
     ("no_forward_ad", lambda: jacfwd(lambda r: torch.cdist(r, X + 1))(X), lambda: jacrev(lambda r: torch.cdist(r, X + 1))(X)),
     ("no_derivative", lambda: grad(lambda a: sine(grad(lambda r: torch.cdist(r, X + 1).sum())(a)))(X), lambda: grad(lambda a: sine(grad(lambda r: (r[:, None] - X - 1).norm(dim=-1).sum())(a)))(X)),
     ("compiler", lambda: torch.compile(lambda r: r.cos(), backend=broken_backend)(x), lambda: compiled(vmap(jacrev(jacrev(sine))))(X)),
@@ -259,7 +291,7 @@ TESTED_BELOW = {
     "inside_operator",
     "out_of_memory",
     "promotion",
-    "wrong_forward",
+    "weights_left_behind",
     "wrong_result",
     "dropped_derivative",
     "missing_kernel",
@@ -281,6 +313,53 @@ def test_the_failure_leads_to_advice_that_helps(case):
     for call in advised:
         seen = observe(call)
         assert (seen.error, seen.fallbacks) == (None, ())
+
+
+NAMING_THE_POLYFILL = [case for case in CASES if advice_table()[case[0]].polyfill]
+
+
+@pytest.mark.parametrize("case", NAMING_THE_POLYFILL, ids=[case[0] for case in NAMING_THE_POLYFILL])
+def test_the_polyfill_helps_wherever_it_is_named(case):
+    with polyfill():
+        assert observe(case[1]).failures == ()
+
+
+def test_only_that_flag_names_the_polyfill():
+    assert not [topic for topic, entry in advice_table().items() if "polyfill" in " ".join(entry.advice + entry.edit)]
+
+
+def test_the_polyfill_is_not_named_on_a_torch_that_cannot_have_it(monkeypatch):
+    def advice():
+        report = opmatrix.check(
+            lambda row: checkpoint(sine, row, use_reentrant=False), x, transforms="grad", fixes=False
+        )
+        return " ".join(report["grad"].blockers[0].advice)
+
+    assert "polyfill" in advice()
+    monkeypatch.setattr(torch, "__version__", "2.8.0")
+    assert "polyfill" not in advice()
+
+
+def test_a_line_in_a_library_is_not_to_be_edited():
+    log = """Traceback (most recent call last):
+      File "train.py", line 3, in <module>
+        vmap(grad(loss))(x)
+      File "{}/layers.py", line 9, in forward
+        return Square.apply(x)
+    RuntimeError: In order to use an autograd.Function with functorch transforms, it must override the setup_context
+    """
+    own, installed = (opmatrix.explain(log.format(folder), snapshot="2.13.0") for folder in ("mine", "site-packages"))
+    assert ("Take `ctx` out" in own, "class Cube" in own) == (True, True)
+    assert ("Take `ctx` out" in installed, "class Cube" in installed, "installed library" in installed) == (
+        False,
+        False,
+        True,
+    )
+
+
+def test_a_pasted_traceback_of_a_backward_hook():
+    pasted = "".join(traceback.format_exception(observe(lambda: hooked(remove=False)).error))
+    assert "Remove the hook" in " ".join(opmatrix.explain(pasted, snapshot="2.13.0").advice)
 
 
 def test_no_topic_is_left_out():
@@ -322,16 +401,34 @@ def test_cudnn_is_told_from_numpy(monkeypatch):
         assert gradient().keys() == weights.keys()
 
 
-def test_reverse_mode_avoids_a_wrong_forward_formula():
-    assert advise(cause=Cause.WRONG_RESULT, transform="jacfwd").topic == "wrong_forward"
-    factor = (X[:3].abs() + torch.eye(3)).double()
+def normalised(weights):
+    return F.layer_norm(weights[:2], (3,), weights[2], weights[3]).sin().sum()
 
-    def invert(a):
-        return torch.cholesky_inverse(a.tril())
 
-    right = jacrev(lambda a: torch.linalg.inv(a.tril() @ a.tril().T))(factor)
-    assert not torch.allclose(jacfwd(invert)(factor), right)
-    torch.testing.assert_close(jacrev(invert)(factor), right)
+def inverted(factor):
+    return torch.cholesky_inverse(factor.tril())
+
+
+@pytest.mark.parametrize(
+    ("operator", "transform", "function", "point", "routes"),
+    [
+        ("layer_norm", "hessian", normalised, X.double(), ["jacfwd(grad(f))", "jacrev(grad(f))"]),
+        ("det", "hessian", torch.det, torch.eye(2).double(), []),
+        ("cholesky_inverse", "jacfwd", inverted, (X[:3].abs() + torch.eye(3)).double(), ["jacrev(f)"]),
+    ],
+)
+def test_a_wrong_result_gets_only_routes_that_are_right(operator, transform, function, point, routes):
+    def named_in(sentences):
+        return sorted(set(re.findall(r"`(jac\w+\(.*?)`", " ".join(sentences))))
+
+    explained = json.loads(opmatrix.explain(operator, transforms=[transform], snapshot="2.13.0").to_json())["operator"]
+    wrong = [one for one in explained["failures"] if one["cause"] == "wrong_result" and transform in one["transforms"]]
+    assert named_in(wrong[-1 if operator == "det" else 0]["advice"]) == routes
+    (blocker,) = opmatrix.check(function, point, transforms=transform, fixes=False)[transform].blockers
+    assert named_in(blocker.advice) == routes
+    right = getattr(torch.autograd.functional, "hessian" if transform == "hessian" else "jacobian")(function, point)
+    for route in routes:
+        torch.testing.assert_close(eval(route, {**vars(torch.func), "f": function})(point), right)
 
 
 def test_one_dtype_avoids_a_wrong_promotion():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from opmatrix import OpmatrixError, check
-from opmatrix.checker.findings import ModelError
+from opmatrix.model.checks import ModelError
 from tests.checker.parts import Layer, OldStyleSquare, outcomes, rows
 
 

@@ -84,29 +84,27 @@ MODEL_BLAME = {
     "gpt2_eval": (
         ("fallback", ATTENTION, GPT2_ATTENTION[0]),
         ("no_forward_ad", ATTENTION, GPT2_ATTENTION[0]),
-        {"math_attention"},
+        {"polyfill"},
     ),
     "gpt2_masked": (
         ("data_dependent", "__bool__", "transformer"),
         ("no_forward_ad", ATTENTION, GPT2_ATTENTION[0]),
-        {"polyfill", "static_branches"},
+        {"polyfill"},
     ),
     "vit": (
         ("fallback", ATTENTION, "vit.layers.0.attention"),
         ("no_forward_ad", ATTENTION, "vit.layers.0.attention"),
-        {"math_attention"},
+        {"polyfill"},
     ),
-    "resnet_train": (*[("mutation", "add_", "resnet.embedder.embedder.normalization")] * 2, {"pass_buffers"}),
+    "resnet_train": (*[("mutation", "add_", "resnet.embedder.embedder.normalization")] * 2, {"polyfill"}),
     "resnet_eval": (None, None, None),
     "lstm": (("fallback", "lstm", ""), ("no_forward_ad", "lstm", ""), {"polyfill"}),
     "encoder_layer": (
         ("fallback", ATTENTION, "self_attn"),
         ("fast_path", "nn.TransformerEncoderLayer", ""),
-        {"math_attention", "no_fast_path"},
+        {"polyfill"},
     ),
 }
-
-RULES = {"gpt2_masked": ("attention", "static_branches"), "lstm": ("recurrent",)}
 
 
 @pytest.fixture
@@ -128,7 +126,8 @@ def test_architecture(name, models):
         assert found == ([expected] if expected else [])
     assert (set(report.fixes[0].remedies) if report.fixes else None) == remedies
     for fix in report.fixes[:1]:
-        assert (set(fix.outcomes.values()), fix.changes_meaning, fix.rules) == ({"works"}, False, RULES.get(name, ()))
+        assert (set(fix.outcomes.values()), fix.changes_meaning) == ({"works"}, False)
+        assert bool(fix.rules) == ("polyfill" in fix.remedies)
 
 
 def test_a_blocker_behind_the_first_is_predicted_once_for_all_layers(models):

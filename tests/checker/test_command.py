@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
+from opmatrix import OpmatrixError, check
 from opmatrix.system.package import DATA
 
 NET = """\
@@ -167,9 +169,32 @@ def test_a_fallback_fails_only_when_strict(cli):
     ]
 
 
-def test_options_reach_the_check(cli):
-    options = ("--randomness", "same", "--in-dims", "input=1", "--no-fixes", "--wrt", "inp*", "--polyfill")
-    assert cli("check", "net.py:random", "--transforms", "vmap", "--transforms", "JVP", *options).exit_code == 0
+@pytest.mark.parametrize(
+    ("flags", "keyword", "value"),
+    [
+        (["--transforms", "vmap", "--transforms", "JVP"], "transforms", ["vmap", "jvp"]),
+        (["--randomness", "same"], "randomness", "same"),
+        (["--in-dims", "input=1"], "in_dims", {"input": 1}),
+        (["--in-dims", "1,none"], "in_dims", {"0": 1, "1": None}),
+        (["--no-fixes"], "fixes", False),
+        (["--wrt", "inp*"], "wrt", ("inp*",)),
+        (["--polyfill"], "polyfill", True),
+        (["--no-batch-of-one"], "batch_of_one", False),
+        (["--max-jacobian", "7"], "max_jacobian", 7),
+        (["--compile-backend", "eager"], "compile_backend", "eager"),
+    ],
+)
+def test_each_option_reaches_the_check(cli, monkeypatch, flags, keyword, value):
+    given, signature = [], inspect.signature(check)
+
+    def noting(*args, **kwargs):
+        given.append(signature.bind(*args, **kwargs).arguments[keyword])
+        raise OpmatrixError("that is far enough.")
+
+    monkeypatch.setattr("opmatrix.checker.check.check", noting)
+    cli("check", "net.py:random")
+    cli("check", "net.py:random", *flags)
+    assert given[0] != given[1] == value
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])

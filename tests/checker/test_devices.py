@@ -63,7 +63,7 @@ def test_cudnn(monkeypatch):
     report = check(nn.GRU(2, 2), rows(3, 1, 2), transforms="grad")
     (blocker,) = report["grad"].blockers
     assert (blocker.cause != "data_dependent", "cudnn" in " ".join(blocker.advice)) == (True, True)
-    assert (report.fixes[0].remedies, torch.backends.cudnn.enabled) == (("no_cudnn",), True)
+    assert (("no_cudnn",) in [fix.remedies for fix in report.fixes], torch.backends.cudnn.enabled) == (True, True)
 
 
 def test_a_constant_keeps_its_device_when_a_submodule_is_exported_alone():
@@ -98,7 +98,7 @@ def test_the_generator_of_another_device_is_restored(monkeypatch):
     saved.watch_device(device)
     states[device] = 2
     assert saved.drew_random_numbers()
-    saved.restore()
+    saved.reset()
     assert states == {device: 1}
 
 

@@ -1,21 +1,29 @@
+import contextlib
 import functools
 import json
-import logging
-import random
 import shutil
 import subprocess
 import sys
+import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
 from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, linearize, vjp, vmap
-from torch.utils.flop_counter import FlopCounterMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import opmatrix
-from opmatrix.checker import diagnose_call
+from opmatrix.cli import supervise
+from opmatrix.model.transforms import composition
+from opmatrix.system.package import DATA
+from tests.checker.parts import OldStyleSquare, custom
 
 X = torch.randn(4, 3, generator=torch.Generator().manual_seed(0))
 x = X[0].clone()
@@ -59,12 +67,9 @@ composed_earlier = vmap(grad(sine))
 
 
 def diagnosed(program, raises=None, **options):
-    with opmatrix.diagnose(**{"fixes": False, **options}) as report:
-        if raises:
-            with pytest.raises(raises):
-                program()
-        else:
-            program()
+    ending = pytest.raises(raises) if raises else contextlib.nullcontext()
+    with ending, opmatrix.diagnose(**{"fixes": False, **options}) as report:
+        program()
     return report
 
 
@@ -119,11 +124,7 @@ def test_the_program_s_own_options_count():
     assert not diagnosed(lambda: vmap(lambda row, n: row * n.item())(X, X[:, 0]), RuntimeError).passed()
 
 
-def test_a_loop_pays_once_for_each_form(monkeypatch):
-    judged = []
-    check_call = diagnose_call.check_call
-    monkeypatch.setattr(diagnose_call, "check_call", lambda *args, **kw: judged.append(1) or check_call(*args, **kw))
-
+def test_a_loop_is_listed_once_for_each_form():
     def program():
         for size in range(1, 4):
             for function in (sine, steep):
@@ -131,40 +132,6 @@ def test_a_loop_pays_once_for_each_form(monkeypatch):
                     grad(lambda row, step: function(row) * step)(x[:size].to(dtype), size)  # noqa: B023
 
     assert [call.outcome for call in diagnosed(program).calls] == ["works", "works", "wrong", "wrong"]
-    assert len(judged) == 4
-
-
-steps = 0
-
-
-def test_the_program_notices_nothing(capsys, caplog):
-    def program():
-        global steps
-        torch.manual_seed(0)
-        random.seed(0)
-        steps, history, local = 0, [], 0
-        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout())
-        parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-
-        def loss(parameters, buffers, batch):
-            global steps
-            nonlocal local
-            steps, local = steps + 1, local + 2
-            history.append(random.random())
-            print("step", steps)
-            logging.getLogger("program").warning("step %d", steps)
-            return sine(functional_call(model, (parameters, buffers), (batch,)))
-
-        gradients = [grad(loss)(parameters, buffers, X)["0.weight"].tolist() for _ in range(2)]
-        logged = caplog.messages
-        caplog.clear()
-        statistics = model[1].running_mean.tolist()
-        return gradients, statistics, steps, local, history, torch.rand(1).item(), capsys.readouterr(), logged
-
-    plainly = program()
-    with opmatrix.diagnose() as report:
-        assert program() == plainly
-    assert len(report.calls) == 1
 
 
 def test_an_error_leaves_the_block_and_the_report_has_the_blockers_behind_it():
@@ -180,7 +147,8 @@ def test_an_error_leaves_the_block_and_the_report_has_the_blockers_behind_it():
         ("randomness", "predicted"),
     ]
     assert all(blocker.advice for blocker in blockers)
-    assert not any("entries.py" in str(frame.path) for frame in caught.traceback) or sys.version_info < (3, 11)
+    assert "was run again" in report.calls[0].notes[0]
+    assert not any("checker/watching" in str(frame.path) for frame in caught.traceback) or sys.version_info < (3, 11)
     vmap(sine)(X)
     assert len(report.calls) == 1
 
@@ -210,37 +178,11 @@ def test_an_error_in_a_later_step():
     assert (call.outcome, "singular" in call.blockers[0].message) == ("raises", True)
 
 
-def test_a_call_that_check_cannot_take_still_shows_its_fallback(monkeypatch):
-    def refuse(*args, **kwargs):
-        raise opmatrix.OpmatrixError("it is too large.")
-
-    monkeypatch.setattr(diagnose_call, "check_call", refuse)
-    (call,) = diagnosed(lambda: vmap(lambda row: torch.bincount(row, minlength=2))((X > 0).long())).calls
-    assert (call.outcome, call.compared_with, call.notes) == (
-        "fallback",
-        (),
-        ("Its values were not compared: it is too large.",),
-    )
-    assert call.blockers[0].kernel == "aten::bincount"
-
-
 def test_a_jacobian_that_is_too_large_is_judged_by_its_products(monkeypatch):
-    monkeypatch.setattr("opmatrix.checker.captured.MAX_JACOBIAN", 2)
+    monkeypatch.setattr("opmatrix.checker.diagnose.MAX_JACOBIAN", 2)
     (call,) = diagnosed(lambda: jacrev(TooSteep.apply)(x)).calls
     assert (call.outcome, call.notes[0].startswith("Only products")) == ("wrong", True)
     assert diagnosed(lambda: jacrev(lambda a, b: TooSteep.apply(b) * a, argnums=0)(x, x.clone())).passed()
-
-
-def test_a_counter_of_work_counts_the_same():
-    def flops():
-        with FlopCounterMode(display=False) as counter:
-            vmap(torch.mv, (None, 0))(X, X)
-        return counter.get_total_flops()
-
-    plainly = flops()
-    with opmatrix.diagnose() as report:
-        assert flops() == plainly > 0
-    assert "not judged" in report.calls[0].notes[0]
 
 
 def test_compiled_calls_run_and_the_report_says_that_it_lacks_them():
@@ -281,7 +223,7 @@ def test_the_slow_script(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("code", "status", "said"),
     [
-        ("print('hello')", 0, "hello\n\n0 distinct torch.func calls"),
+        ("print('hello')", 0, "No torch.func call was seen"),
         ("import torch; torch.vmap(torch.sin)(torch.ones(2)); 1 / 0", 2, "no torch.func call is to blame"),
         ("raise SystemExit(3)", 2, "exit status 3"),
         ("raise KeyboardInterrupt", 130, "0 distinct"),
@@ -300,3 +242,205 @@ def test_a_program_that_ends_the_process_is_no_success(tmp_path):
         [sys.executable, "-m", "opmatrix", "diagnose", tmp_path / "program.py"], capture_output=True, text=True
     )
     assert (run.returncode, "the process ended" in run.stderr) == (2, True)
+
+
+def test_a_crash_on_windows_is_not_taken_for_an_exit():
+    message = supervise._sudden_end(0xC0000005, "while running train.py")
+    assert ("0xC0000005" in message, "Remove the call" in message) == (True, False)
+
+
+def test_the_command_waits_for_the_program_s_threads(tmp_path):
+    code = """
+        import threading, torch
+        from concurrent.futures import ThreadPoolExecutor
+        ThreadPoolExecutor().submit(int)  # left idle
+
+        def late():
+            threading.main_thread().join()
+            print(torch.vmap(torch.sin)(torch.zeros(1)))
+
+        threading.Thread(target=late).start()
+    """
+    (tmp_path / "program.py").write_text(textwrap.dedent(code))
+    command = [sys.executable, "-m", "opmatrix", "diagnose", tmp_path / "program.py"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (run.returncode, run.stdout.startswith("tensor([0.])\n\n1 distinct")) == (0, True), run.stderr
+
+
+def distances(points):
+    return torch.cdist(points, X + 1).sum()
+
+
+def through_every_transform():
+    """Each name that `diagnose` can show, on a function that has no forward mode and no second derivative."""
+    wrappers = {"grad": grad, "grad_and_value": grad_and_value, "jacrev": jacrev, "jacfwd": jacfwd, "hessian": hessian}
+    noisy = lambda points: distances(points) + torch.rand(())  # noqa: E731
+    for name, wrap in wrappers.items():
+        yield composition(["vmap", name]), lambda wrap=wrap: vmap(wrap(noisy))(X[None])
+    yield "hessian", lambda: hessian(torch.det)(torch.eye(2, dtype=torch.float64))
+    yield "jacfwd(jacrev)", lambda: jacfwd(jacrev(distances))(X)
+    yield "jacrev(jacrev)", lambda: jacrev(jacrev(distances))(X)
+    yield "jvp(grad)", lambda: jvp(grad(distances), (X,), (X,))
+    yield "vjp(grad)", lambda: vjp(grad(distances), X)
+    yield "linearize", lambda: linearize(distances, X)
+    yield "vmap(vmap)", lambda: vmap(vmap(nn.Dropout()))(X)
+
+
+@pytest.mark.torch_release("2.13.0")
+@pytest.mark.parametrize(("name", "program"), list(through_every_transform()))
+def test_every_name_with_a_fix_in_every_format(name, program):
+    with contextlib.suppress(RuntimeError), opmatrix.diagnose() as report:
+        program()
+    (call,) = report.calls
+    assert (call.transform, call.fixes[0].mends) == (name, (name,))
+    for page in (str(report), report.to_markdown(), report._repr_html_()):
+        assert f"{name} ({call.outcome} -" in page.replace("\\", "")
+    jsonschema.validate(json.loads(report.to_json()), json.loads((DATA / "schemas/diagnose.schema.json").read_bytes()))
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_vmap_over_a_pullback():
+    _, pullback = vjp(lambda points: torch.cdist(points, X + 1), X)
+    (call,) = diagnosed(lambda: vmap(pullback)(torch.randn(3, 4, 4))).calls
+    assert call.outcome == "wrong"
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_weights_that_functional_call_leaves_in_the_model():
+    block = nn.Linear(3, 3)
+    model = nn.Sequential(block, nn.Tanh(), block)
+    assert "registered as 0 and as 2" in opmatrix.check(model, X, transforms="grad").notes[0]
+    weights = {name: weight.detach() + 1 for name, weight in model.named_parameters()}
+    (call,) = diagnosed(lambda: grad(lambda weights: functional_call(model, weights, (X,)).sum())(weights)).calls
+    assert (call.outcome, call.blockers[0].operator) == ("wrong", "func.functional_call")
+    assert "0.weight" in call.blockers[0].message and "functional_call(model" in call.blockers[0].source
+
+
+def test_a_gradient_that_is_zero_for_every_parameter():
+    model = nn.Linear(3, 3)
+    weights = dict(model.named_parameters())
+    (unused,) = diagnosed(lambda: vmap(grad(lambda weights, row: sine(model(row))), (None, 0))(weights, X)).calls
+    (used,) = diagnosed(lambda: grad(lambda weights: sine(functional_call(model, weights, x)))(weights)).calls
+    assert ("exactly zero" in unused.notes[0], used.notes) == (True, ())
+    assert "exactly zero" in opmatrix.check(lambda row: row.round(), X, transforms="grad")["grad"].notes[-1]
+
+
+def hooked():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    model[1].register_full_backward_hook(lambda *_: None)
+    vmap(jacrev(model))(X)
+
+
+def masked(weight, row):
+    hidden = weight @ row
+    hidden[hidden < 0] = 0.1 * hidden[hidden < 0]
+    return hidden
+
+
+def only_ranks(row):
+    nearest = torch.special.zeta(row.abs() + 2, 2.0).argsort()  # no gradient goes through it
+    return OldStyleSquare.apply(row)[nearest].sum()
+
+
+def solver(row):
+    for _ in range(3):
+        if row.abs().max() > 0.1:
+            row = row / 2
+        row = row * float(row.norm() > 0)
+    return row
+
+
+@pytest.mark.parametrize(
+    ("program", "topic", "lines"),
+    [
+        (hooked, "backward_hook", 1),
+        (lambda: checkpoint(grad(sine), x.clone().requires_grad_(), use_reentrant=False), "checkpoint_around", 1),
+        (lambda: vmap(jacrev(jacrev(masked, 1), 0), (None, 0))(X, X), "dynamic_shape", 1),
+        (lambda: grad(only_ranks)(x), "autograd_function", 1),
+        (lambda: vmap(solver)(X), "branch", 2),
+    ],
+)
+def test_one_cause_is_one_blocker_with_its_lines(program, topic, lines):
+    (call,) = diagnosed(program, RuntimeError).calls
+    assert [(blocker.topic, len(blocker.lines)) for blocker in call.blockers] == [(topic, lines)]
+
+
+def test_a_call_that_is_not_judged_says_why(monkeypatch):
+    def fail(*args, **kwargs):
+        raise NotImplementedError
+
+    monkeypatch.setattr("opmatrix.checker.preflight.why_not", fail)
+    (note,) = diagnosed(lambda: grad(sine)(x)).calls[0].notes
+    assert note.startswith("It was not judged: NotImplementedError, in fail at ")
+
+
+def with_duals(function):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(X, X)))
+
+
+def with_batched_gradients():
+    leaf = x.clone().requires_grad_()
+    torch.autograd.grad(leaf.sin(), leaf, X, is_grads_batched=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "program", "raises"),
+    [
+        ("autograd.functional.jacobian", lambda: jacobian(torch.sin, x, vectorize=True), None),
+        ("autograd.functional.jacobian", lambda: jacobian(torch.sin, x, vectorize=True, strategy="forward-mode"), None),
+        ("autograd.grad", with_batched_gradients, None),
+        ("autograd.forward_ad", lambda: with_duals(sine), None),
+        ("autograd.forward_ad", lambda: with_duals(lambda rows: torch.special.zeta(rows, 2.0)), RuntimeError),
+    ],
+)
+def test_the_older_ways_of_torch_autograd_are_listed(name, program, raises):
+    (call,) = diagnosed(program, raises).calls
+    assert (call.transform, "test_diagnose.py" in call.where) == (name, True)
+    assert call.outcome == "raises" if raises else "not judged" in call.notes[0]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_chunk_vmap():
+    (call,) = diagnosed(lambda: torch._functorch.apis.chunk_vmap(grad(steep), chunks=2)(X)).calls
+    assert (call.transform, call.outcome) == ("vmap(grad)", "wrong")
+
+
+def test_a_claim_to_be_compiling_is_not_believed(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    report = diagnosed(lambda: vmap(sine)(X))
+    assert (report.notes, report.calls[0].compared_with) == ([], ("a loop",))
+
+
+def test_a_call_in_a_backward_pass_on_another_thread():
+    def in_thread(gradient, row):
+        with ThreadPoolExecutor(1) as pool:
+            return gradient * pool.submit(lambda: grad(steep)(row.detach())).result()
+
+    (call,) = diagnosed(lambda: custom(torch.square, in_thread)(x.clone().requires_grad_()).sum().backward()).calls
+    assert call.outcome == "wrong"
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_a_call_is_judged_with_the_rules_and_switches_that_it_had():
+    def attend(query):
+        return nn.functional.scaled_dot_product_attention(query, query, query)
+
+    heads = torch.randn(2, 1, 1, 3, 4)
+    with opmatrix.diagnose(fixes=False) as report:
+        jacrev(attend)(heads[0])
+        with opmatrix.polyfill():
+            jacrev(attend)(heads[0])
+        with sdpa_kernel(SDPBackend.MATH):
+            jacrev(attend)(heads[0])
+        jacrev(sdpa_kernel(SDPBackend.MATH)(attend))(heads[0])
+    with opmatrix.polyfill():
+        assert [call.outcome for call in report.calls] == ["fallback", "works", "works", "works"]
+
+
+def test_the_report_fills_as_the_block_runs():
+    with opmatrix.diagnose(fixes=False) as report:
+        grad(steep)(x)
+        assert [call.outcome for call in report.calls] == ["wrong"]
+        grad(sine)(x)
+    assert [call["outcome"] for call in json.loads(report.to_json())["calls"]] == ["wrong", "works"]

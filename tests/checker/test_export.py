@@ -87,12 +87,12 @@ def test_a_parents_own_blocker_after_its_childs():
         y = self.child(x)
         return y * 2 if y.max() > 1 else y
 
-    blockers = check(Lambda(forward, child=Layer(by_sign)), rows(), transforms="export")["export"].blockers
-    assert [(each.module, each.cause, each.evidence) for each in blockers] == [
+    (blocker,) = check(Lambda(forward, child=Layer(by_sign)), rows(), transforms="export")["export"].blockers
+    assert [(each.module, blocker.cause, each.evidence) for each in blocker.lines] == [
         ("child", "data_dependent", "observed"),
         ("", "data_dependent", "predicted"),
     ]
-    assert [source(each) for each in blockers] == [
+    assert [source(each) for each in blocker.lines] == [
         "return x if x.sum() > 0 else -x",
         "return y * 2 if y.max() > 1 else y",
     ]

@@ -30,33 +30,19 @@ def test_shared_randomness_where_different_cannot_work():
 
 
 def test_batch_norm():
-    def build():
-        return nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2))
-
-    report = check(build(), rows(3, 2, 4), transforms="grad,per_sample_grad")
-    fixes = {fix.remedies: fix for fix in report.fixes}
-    assert set(fixes) - {("polyfill",)} == {("pass_buffers",), ("replace_batch_norm",), ("freeze_batch_norm",)}
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2))
+    (fix,) = check(model, rows(3, 2, 4), transforms="grad,per_sample_grad").fixes
+    assert (fix.remedies, set(fix.outcomes.values())) == (("polyfill",), {"works"})
     per_sample = "result = torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))(torch.randn(3, 1, 2, 4))"
-    for name in ("replace_batch_norm", "freeze_batch_norm"):
-        assert paste(fixes[name,], build(), per_sample).shape == (3, 1, 2, 4)
-    passing = (
-        "result = torch.func.vmap(torch.func.grad(lambda *args: call(*args).sum()), (None, 0, 0))"
-        "(dict(model.named_parameters()), for_each_sample(3), torch.randn(3, 1, 2, 4))"
-    )
-    assert paste(fixes["pass_buffers",], build(), passing)["0.bias"].shape == (3, 2)
-
-
-def test_the_code_for_a_function_uses_its_own_variable():
-    norm = nn.BatchNorm1d(4)
-    report = check(lambda x: norm(x), rows(), transforms="grad")
-    assert "torch.func.replace_all_batch_norm_modules_(norm)" in report.fixes[-2].code
+    assert paste(fix, model, per_sample).shape == (3, 1, 2, 4)
 
 
 @pytest.mark.torch_release("2.13.0")
 def test_a_combination():
     model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
     report = check(model, rows(2, 3, 8), transforms="grad,jvp")
-    fix = report["jvp"].fixes[0]
+    first, fix = report["jvp"].fixes
+    assert first.remedies == ("polyfill",)
     assert (set(fix.remedies), report["grad"].fixes) == ({"no_fast_path", "math_attention"}, ())
     statement = "result = torch.func.jvp(model.requires_grad_(False), (torch.ones(2, 3, 8),), (torch.ones(2, 3, 8),))"
     try:

@@ -9,7 +9,7 @@ import torch
 from torch import func, nn
 
 from opmatrix import ModelError, OpmatrixError, check
-from opmatrix.checker import memory
+from opmatrix.checker import preflight
 from opmatrix.system.errors import OpmatrixWarning
 from tests.cases import own_code
 from tests.checker.parts import Layer, outcomes, pasted, rows
@@ -36,15 +36,11 @@ def test_a_partial_fix_says_what_remains():
     assert "per_sample_grad (raises: __bool__ at tests/cases/own_code.py:" in str(report)
 
 
-def test_a_fix_that_changes_the_meaning_comes_last(monkeypatch):
+def test_a_fix_that_changes_the_meaning_comes_last():
     report, result = report_on("reparameterised")
     assert [blocker.cause for blocker in result.blockers] == ["randomness"]
     assert [fix.changes_meaning for fix in report.fixes] == [False] * (len(report.fixes) - 1) + [True]
     assert report.fixes[-1].remedies == ("randomness_same",)
-    for name in ("normal", "multivariate_normal", "lowrank_multivariate_normal", "studentT"):
-        monkeypatch.setattr(
-            getattr(torch.distributions, name), "_standard_normal", torch.distributions.utils._standard_normal
-        )
     model, _ = own_code.reparameterised()
     first, second = pasted(report.fixes[0], model, lambda vmap: vmap(model)(torch.ones(2, 4)))
     assert not torch.equal(first, second)
@@ -162,10 +158,10 @@ def test_running_out_of_memory_is_no_verdict():
 
 def test_a_check_that_will_not_fit_says_so_first(monkeypatch):
     model, x = nn.Linear(1000, 250), torch.randn(100, 1000)
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 50_000_000)
+    monkeypatch.setattr(preflight, "free_bytes", lambda device: 50_000_000)
     with pytest.raises(OpmatrixError, match=r"per_sample_grad will not fit: it needs at least 10\d MB, and 50 MB"):
         check(model, x, transforms="grad,per_sample_grad")
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 5_000_000)
+    monkeypatch.setattr(preflight, "free_bytes", lambda device: 5_000_000)
     with pytest.warns(OpmatrixWarning, match="grad may not fit"):
         check(model, x, transforms="grad")
 

@@ -46,7 +46,7 @@ def test_per_sample_gradients_of_lora_with_padding_and_checkpointing():
     tokens, mask = torch.randint(11, (2, 4)), torch.tensor([[1, 1, 1, 0], [1, 1, 1, 1]])
     inputs = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
     fix = first_fix(check(model, (), inputs, "per_sample_grad"))
-    assert {"attention", "checkpoint", "static_branches"} <= set(fix.rules)
+    assert (fix.remedies, "attention" in fix.rules) == (("polyfill",), True)
 
     def loss(weights, sample):
         return func.functional_call(model, weights, (), {name: row[None] for name, row in sample.items()}).loss

@@ -2,6 +2,9 @@
 
 import contextlib
 import random
+import threading
+from collections import deque
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -9,7 +12,7 @@ import torch
 from torch import nn
 
 from opmatrix import check
-from opmatrix.checker.findings import ModelError
+from opmatrix.model.checks import ModelError
 from tests.checker.parts import OldStyleSquare, rows
 
 
@@ -56,8 +59,65 @@ def test_nothing_changes(error, seen):
     model.linear.weight.grad = torch.ones(4, 4)
     before = snapshot(model, x)
     with pytest.raises(seen) if seen else contextlib.nullcontext():
-        check(model, (x,), transforms="all")
+        check(model, (x,), transforms="grad,vmap,jvp,export")
     assert snapshot(model, x) == before
+
+
+class WithoutLength(tuple):
+    def __len__(self):
+        raise NotImplementedError
+
+
+class Bookkeeper(nn.Module):
+    """It has Python state of many kinds, each of which changes its output."""
+
+    MISSING = object()
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.lock, self.option = nn.Linear(4, 4), threading.Lock(), self.MISSING
+        self.noise, self.seen, self.recent = numpy.random.RandomState(0), set(), deque(maxlen=2)
+        self.stats = SimpleNamespace(steps=0, nested={"lists": [[]]}, totals=numpy.zeros(2), layer=self.linear)
+        self.mixed = {"lock": self.lock, "calls": []}
+        self.raw, self.odd = bytearray(), WithoutLength([1])
+
+    def forward(self, x):
+        assert self.option is self.MISSING and self.stats.layer is self.linear
+        with self.lock:
+            self.seen.add(len(self.seen))
+            self.recent.append(1)
+            self.stats.steps += 1
+            self.stats.nested["lists"][0].append(1)
+            self.stats.totals += 1
+            self.mixed["calls"].append(1)
+            self.raw.append(1)
+        return self.linear(x) * float(sum(self.sizes()) + self.noise.rand())
+
+    def sizes(self):
+        held = (self.seen, self.recent, self.stats.nested["lists"][0], self.mixed["calls"], self.raw)
+        return [*map(len, held), self.stats.steps, self.stats.totals.sum()]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: model.forward, lambda model: lambda x: model(x)])
+def test_python_state_of_any_kind_is_copied(wrap):
+    model = Bookkeeper()
+    fields = dict(vars(model))
+    report = check(wrap(model), rows(), transforms="grad,jvp")
+    assert all("finite differences" in result.compared_with for result in report.results.values())  # each run is alike
+    assert (model.sizes(), model.noise.rand()) == ([0] * 7, numpy.random.RandomState(0).rand())
+    assert all(vars(model)[name] is value for name, value in fields.items())
+
+
+def test_a_callable_object_is_copied_too():
+    class Counter:
+        calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    counter = Counter()
+    assert (check(counter, rows(), transforms="vmap")["vmap"].compared_with, vars(counter)) == (("a loop",), {})
 
 
 def test_a_graph_that_the_user_holds_still_works():
@@ -82,7 +142,7 @@ def test_state_that_only_a_run_can_find():
         return Hidden.norm(x)
 
     report = check(function, rows(), transforms="grad", fixes=False)
-    assert [each.module for each in report["grad"].blockers] == [None, "BatchNorm1d"]
+    assert [line.module for line in report["grad"].blockers[0].lines] == [None, "BatchNorm1d"]
     assert not Hidden.total.any() and not Hidden.norm.running_mean.any()
 
 

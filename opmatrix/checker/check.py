@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal
@@ -10,23 +11,28 @@ import torch
 from msgspec.structs import replace
 
 from opmatrix.checker import preflight
-from opmatrix.checker.checked import CheckedModel, Setup
-from opmatrix.checker.checking import CheckOptions, TransformChecker
-from opmatrix.checker.findings import OUTCOMES_BEST_FIRST, Fix, Outcome, Submodule, TransformResult
-from opmatrix.checker.fixes import find_fixes
-from opmatrix.checker.invocation import RANDOMNESS, Plan
-from opmatrix.checker.limits import MAX_JACOBIAN, parse_names
-from opmatrix.checker.memory import explaining_out_of_memory, release_memory
-from opmatrix.checker.patching import patched
+from opmatrix.checker.fixes import can_add_polyfill, find_fixes, with_polyfill_advice
 from opmatrix.checker.places import ModelExit
-from opmatrix.checker.report import CheckReport
-from opmatrix.checker.selection import batch_dims
+from opmatrix.checker.runs import Runner
 from opmatrix.checker.state import SavedState
+from opmatrix.checker.subject import Setup, Subject, batch_dims
 from opmatrix.internals.instruments import without_compiling
-from opmatrix.model.transforms import Step
+from opmatrix.internals.lookup import patched
+from opmatrix.model.checks import (
+    EXPORT,
+    MAX_JACOBIAN,
+    OUTCOMES_BEST_FIRST,
+    Fix,
+    Outcome,
+    Submodule,
+    TransformResult,
+    parse_names,
+)
+from opmatrix.model.transforms import RANDOMNESS, Step, transform_named
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.terminal import progress
 from opmatrix.system.text import comma_separated
+from opmatrix.views.checks import CheckReport
 
 on_stage: ContextVar[Callable[[str], object]] = ContextVar("on_stage", default=str)
 """Told what is about to run, such as `under vmap`."""
@@ -50,10 +56,21 @@ def check(
 ) -> CheckReport:
     """Run transforms on `model(*args, **kwargs)`, and report what blocks each, where, and what fixes it.
 
-    The model, its inputs, the random generators and torch's backend flags are left as they were.
+    The model runs many times, each time on a copy of its Python state. It, its inputs, the random generators and
+    torch's backend flags are left as they were.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+        >>> report = opmatrix.check(model, (torch.randn(3, 4),), transforms="grad,vmap")
+        >>> report["grad"].outcome, report["vmap"].outcome
+        ('works', 'raises')
+        >>> report.fixes[0].title
+        'Pass randomness="different"'
 
     Args:
         model: A module or a function.
+        args: Its positional arguments, with a whole batch in each batched tensor. One tensor needs no tuple.
+        kwargs: Its keyword arguments.
         transforms: Names such as "jacrev" and "ensemble", expressions such as "vmap(hessian)", or "all". The default
             is grad, vmap, per_sample_grad, jvp, hvp and export. One that does not apply is listed as skipped.
         wrt: What derivatives are by: "parameters", "inputs", "all", or globs of arguments' and parameters' names.
@@ -67,26 +84,30 @@ def check(
         polyfill: Whether to run everything under `opmatrix.polyfill()`.
         compile_backend: The backend of the step `compile`. The default is torch's own.
 
+    Returns:
+        A report that holds a result for each transform's name, and prints as the command's output.
+
     Raises:
         OpmatrixError: The arguments are unusable, the model fails without any transform, or memory runs out.
     """
     args = (args,) if isinstance(args, torch.Tensor) else args
     _validate(model, args, kwargs, randomness)
-    plans = {name: Plan.named(name) for name in parse_names("default" if transforms is None else transforms)}
-    if compile_backend and any(Step.COMPILE in plan.steps for plan in plans.values()):
+    names = parse_names("default" if transforms is None else transforms)
+    chosen = {name: transform_named(name).with_options(backend=compile_backend or "") for name in names}
+    if compile_backend and any(Step.COMPILE in transform.steps for transform in chosen.values()):
         _validate_backend(compile_backend)
-    with saved_state() as state, torch.inference_mode(False), torch.enable_grad():
-        checked = CheckedModel(model, args, kwargs or {}, state)
-        checked.loss = loss
-        checked.batch_of_one = checked.batch_of_one if batch_of_one is None else batch_of_one
-        checked.choose_wrt(comma_separated(map(str, [wrt] if isinstance(wrt, str | int) else wrt or ())))
-        checked.levels[0], shared = batch_dims(in_dims, checked.by_name, checked.inputs)
-        setup = Setup(randomness, rules=("default",) * polyfill)
-        vmaps = max(plan.batching.count(Step.VMAP) for plan in plans.values())
-        if shared and vmaps and checked.has_batch:
-            checked.notes.append(f"All samples share these arguments, which lack the batch: {', '.join(shared)}.")
-        options = CheckOptions(plans, compile_backend or "", max_jacobian)
-        return report_on(checked, setup, options, fixes, may_guess=batch_of_one is None)
+    preflight.require_recent_torch("check")
+    preflight.check_room_for_copy(model)
+    with protecting(SavedState()) as state, torch.enable_grad():
+        subject = Subject(model, args, kwargs or {}, state)
+        subject.loss = loss
+        subject.batch_of_one = subject.batch_of_one if batch_of_one is None else batch_of_one
+        subject.choose_wrt(comma_separated(map(str, [wrt] if isinstance(wrt, str | int) else wrt or ())))
+        subject.in_dims[0], shared = batch_dims(in_dims, subject.by_name, subject.inputs)
+        if shared and subject.has_batch and any(Step.VMAP in transform.steps for transform in chosen.values()):
+            subject.notes.append(f"All samples share these arguments, which lack the batch: {', '.join(shared)}.")
+        runner = Runner(subject, Setup(randomness, ("default",) if polyfill else ()), chosen, max_jacobian)
+        return report_on(runner, fixes, may_guess=batch_of_one is None)
 
 
 def _validate(model: Any, args: Any, kwargs: Any, randomness: Any) -> None:
@@ -106,10 +127,9 @@ def _validate_backend(backend: str) -> None:
 
 
 @contextlib.contextmanager
-def saved_state() -> Iterator[SavedState]:
-    """The block in which a user's code runs."""
-    preflight.require_recent_torch("check")
-    state, process, end_process = SavedState(), os.getpid(), os._exit
+def protecting(state: SavedState) -> Iterator[SavedState]:
+    """The block in which a user's code runs. It cannot end the process, and `state` is restored after it."""
+    process, end_process = os.getpid(), os._exit
 
     def refuse_exit(status: int) -> None:
         if os.getpid() != process:  # a forked worker
@@ -117,73 +137,78 @@ def saved_state() -> Iterator[SavedState]:
         raise ModelExit(f"the model called os._exit({status})")
 
     try:
-        with patched(os, "_exit", refuse_exit), explaining_out_of_memory("before any transform"):
+        with (
+            patched(os, "_exit", refuse_exit),
+            preflight.explaining_out_of_memory("before any transform"),
+            torch.inference_mode(False),
+        ):
             yield state
     finally:
-        state.restore(thorough=True)
+        state.restore()
 
 
 @contextlib.contextmanager
 def _stage(text: str) -> Iterator[None]:
     on_stage.get()(text)
-    with explaining_out_of_memory(text):
+    with preflight.explaining_out_of_memory(text):
         yield
-    release_memory()
+    preflight.release_memory()
 
 
-def report_on(checked: CheckedModel, setup: Setup, options: CheckOptions, fixes: bool, may_guess: bool) -> CheckReport:
-    checker = TransformChecker(checked, setup, options)
+def report_on(runner: Runner, fixes: bool, may_guess: bool = False, exhaustive: bool = True) -> CheckReport:
+    """With `may_guess`, a sample is passed the other way if it fails. `exhaustive` is as for `find_fixes`."""
+    subject, asked = runner.subject, runner.transforms
     with _stage("without any transform"), without_compiling():
-        output, mixing = preflight.run_plainly(checked, setup, list(options.plans.values()), may_guess)
-        skipped = {
-            name: why for name, plan in options.plans.items() if (why := preflight.why_not(plan, checked, output))
-        }
-        plans = [plan for name, plan in options.plans.items() if name not in skipped]
-        if not plans:
+        output, mixing = preflight.run_plainly(subject, runner.setup, list(asked.values()), may_guess)
+        skipped = {name: why for name in asked if (why := preflight.why_not(asked[name], subject, output))}
+        transforms = {name: transform for name, transform in asked.items() if name not in skipped}
+        if not transforms:
             reasons = [f"{name} does not apply: {why}." for name, why in skipped.items()]
-            raise OpmatrixError(" ".join([*reasons, *checked.notes]))
-        if checked.loss and any(plan.of_loss for plan in plans):
-            preflight.check_loss(checked, output)
+            raise OpmatrixError(" ".join([*reasons, *subject.notes]))
+        if subject.loss and any(transform.of_loss for transform in transforms.values()):
+            preflight.check_loss(subject, output)
         del output
-        for plan in plans:
-            preflight.check_size(checker, plan)
+        for transform in transforms.values():
+            preflight.check_size(runner, transform)
     results = {}
-    with progress(f"Checking {checked.name}", len(plans)) as advance:
-        for plan in plans:
-            with _stage(f"under {plan.name}"):
-                result = checker.result(plan.name)
-                notes = (mixing,) if mixing and Step.VMAP in plan.steps else ()
-                cost = checker.cost(plan.name) if result.outcome == "fallback" else None
-                results[plan.name] = replace(result, notes=result.notes + notes, cost=cost)
+    with progress(f"Checking {subject.name}", len(transforms)) as advance:
+        for name, transform in transforms.items():
+            with _stage(f"under {name}"):
+                result = runner.result(name)
+                notes = (mixing,) if mixing and Step.VMAP in transform.steps else ()
+                cost = runner.cost(name) if result.outcome == "fallback" and not result.in_a_loop else None
+                results[name] = replace(result, notes=result.notes + notes, cost=cost)
             advance()
     with _stage("in the search for fixes (--no-fixes skips it)"):
-        found = find_fixes(checker, results) if fixes else []
+        found = find_fixes(runner, results, exhaustive) if fixes else []
         results = {name: _with_fixes(name, result, found) for name, result in results.items()}
+    if can_add_polyfill(runner.setup):
+        results |= {name: with_polyfill_advice(name, results[name], fixes) for name in results if name != EXPORT}
     return CheckReport(
         torch=str(torch.__version__),
-        subject=checked.name,
+        subject=subject.name,
         results=results,
         skipped=skipped,
         fixes=tuple(fix for fix, _ in found),
-        tree=_tree(checked, results, checker.exports),
-        notes=tuple(checked.notes),
+        tree=_tree(subject, results, runner.exports),
+        notes=tuple(subject.notes),
     )
 
 
-def _with_fixes(name: str, result: TransformResult, found: list[tuple[Fix, TransformChecker]]) -> TransformResult:
+def _with_fixes(name: str, result: TransformResult, found: list[tuple[Fix, Runner]]) -> TransformResult:
     cost = result.cost
-    if cost and (fixed := next((checker for fix, checker in found if name in fix.mends), None)):
+    if cost and (fixed := next((runner for fix, runner in found if name in fix.mends), None)):
         cost = replace(cost, fixed_seconds=fixed.cost(name, with_loop=False).seconds)
     return replace(result, cost=cost, fixes=tuple(fix for fix, _ in found if name in (*fix.mends, *fix.removes)))
 
 
-def _tree(checked: CheckedModel, results: Mapping[str, TransformResult], exports: Mapping[str, bool]) -> Submodule:
-    types = {"": checked.name} | {name: type(module).__name__ for name, module in checked.places.modules.items()}
+def _tree(subject: Subject, results: Mapping[str, TransformResult], exports: Mapping[str, bool]) -> Submodule:
+    types = {"": subject.name} | {name: type(module).__name__ for name, module in subject.places.modules.items()}
     children: dict[str, list[str]] = {name: [] for name in types}
     for name in list(types)[1:]:
         parent = name.rpartition(".")[0]
         children[parent if parent in types else ""].append(name)
-    own: dict[str, list[tuple[str, Outcome]]] = {name: [] for name in types}
+    own: dict[str, list[tuple[str, Outcome]]] = defaultdict(list)
     for transform, result in results.items():
         for blocker in result.blockers:
             for name in blocker.modules or ("",):
