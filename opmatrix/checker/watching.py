@@ -352,6 +352,7 @@ def _record(seen: SeenCall, call: TransformCall, helper: Callable[..., Any], arg
                 _take_inputs(seen, function, given, keywords, _argnums(derivative, given) if derivative else ())
         return call_from(sys._getframe(1), 1, recorded, given, keywords)
 
+    entered.stands_for = function  # type: ignore[attr-defined]  # the polyfill remembers what a function needed
     seen.has_aux, _thread.swap = has_aux, (function, entered)
     try:
         with (

@@ -119,7 +119,7 @@ def polyfill_advice(topic: str, tried: bool = False) -> tuple[str, ...]:
     if tried:
         return ("Run the transform inside `with opmatrix.polyfill():`, which removed this blocker with no edit.",)
     return (
-        ("Run the transform inside `with opmatrix.polyfill():`, which needs no edit.",)
+        ("Run the transform inside `with opmatrix.polyfill():`, which handles code of this kind with no edit.",)
         if advice_table()[topic].polyfill
         else ()
     )

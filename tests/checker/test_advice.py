@@ -29,6 +29,7 @@ pytestmark = pytest.mark.torch_release("2.13.0")
 
 X = torch.randn(4, 3, generator=torch.Generator().manual_seed(0))
 x = X[0].clone()
+LEAF = x.clone().requires_grad_()
 COUNTS = torch.tensor([1, 2, 1, 2])
 HEADS = X.view(1, 1, 4, 3).repeat(1, 1, 1, 2)
 IMAGES = X.view(2, 1, 3, 2, 1)
@@ -51,7 +52,11 @@ class WithoutRules(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx, inputs, output):
-        pass
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient * ctx.saved_tensors[0] ** 2
 
 
 class Calling(nn.Module):
@@ -215,9 +220,9 @@ CASES = [
     ("backward_hook", lambda: hooked(remove=False), lambda: hooked(remove=True)),
     ("compiled_backward", lambda: twice_backward(by_autograd(compiled(sine))), lambda: twice_backward(compiled(grad(sine))), lambda: twice_backward(by_autograd(sine))),
     ("autograd_inside", lambda: vmap(lambda r: by_autograd(sine)(r.requires_grad_()))(X), lambda: vmap(grad(sine))(X)),
-    ("autograd_inside", lambda: vmap(lambda r: torch.autograd.grad(sine(r), r)[0])(X), lambda: vmap(grad(sine))(X)),
+    ("autograd_without_graph", lambda: vmap(lambda r: torch.autograd.grad(sine(r), r)[0])(X), lambda: vmap(grad(sine))(X)),
     ("autograd_inside", lambda: vmap(lambda r: torch.autograd.functional.jacobian(torch.tanh, r))(X), lambda: vmap(jacrev(torch.tanh))(X)),
-    ("autograd_inside", lambda: grad(lambda r: sine(r).backward())(x), lambda: grad(sine)(x)),
+    ("autograd_inside", lambda: grad(lambda r: sine(LEAF).backward() or sine(r))(x), lambda: grad(sine)(x)),
     ("tensor_data", lambda: vmap(lambda r: r.data)(X), lambda: vmap(lambda r: r.detach())(X)),
     ("while_loop", lambda: vmap(lambda r: torch.while_loop(lambda r: r.max() > 1, lambda r: (r / 2,), (r,)))(X), lambda: vmap(halve)(X)),
     ("sparse", lambda: grad(lambda r: (CSR @ r).sum())(x), lambda: grad(lambda r: (COO @ r).sum())(x), lambda: hessian(lambda r: sine(DENSE @ r))(x), lambda: vmap(grad(lambda r: sine(r.new_zeros(3).index_add(0, COUNTS, X[:, 0] * r[COUNTS]))))(X)),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from opmatrix import check
+from opmatrix import check, diagnose
 from tests.checker.parts import Layer, rows
 
 
@@ -24,9 +24,9 @@ def test_randomness():
     assert [each.shape for each in paste(fix, model, statement)] == [(3, 4), (4, 4)]
 
 
-def test_shared_randomness_where_different_cannot_work():
-    (fix,) = check(lambda x: x + torch.empty(4).normal_(), rows(), transforms="vmap").fixes
-    assert fix.remedies == ("randomness_same",)
+def test_shared_randomness_comes_last():
+    fixes = check(lambda x: x + torch.empty(4).normal_(), rows(), transforms="vmap").fixes
+    assert [fix.remedies for fix in fixes] == [("polyfill", "randomness_different"), ("randomness_same",)]
 
 
 def test_batch_norm():
@@ -52,8 +52,30 @@ def test_a_combination():
 
 
 def test_a_fix_that_does_not_help_is_not_offered():
-    report = check(Layer(lambda x: x * x.sum().item()), rows(), transforms="vmap")
+    report = check(lambda row: row[row > 0], torch.ones(3, 4).tril(), transforms="vmap")  # the lengths differ
     assert (report["vmap"].outcome, report.fixes) == ("raises", ())
+    assert "polyfill" not in str(report)
+
+
+def test_the_polyfill_comes_first_in_the_fixes_and_the_advice():
+    report = check(Layer(lambda x: x if x.sum() > 0 else -x), rows(), transforms="vmap")
+    assert (report.fixes[0].remedies, report.fixes[0].outcomes) == (("polyfill",), {"vmap": "works"})
+    assert "opmatrix.polyfill()" in report["vmap"].blockers[0].advice[0]
+
+
+@pytest.mark.filterwarnings("ignore::opmatrix.system.errors.OpmatrixWarning")
+def test_what_works_only_in_a_loop_is_told_apart():
+    def through_numpy(row):
+        return torch.from_numpy(row.numpy().cumsum())
+
+    report = check(through_numpy, rows(), transforms="vmap")
+    assert (report.fixes[0].in_a_loop, "vmap (raises -> works, in a loop)" in str(report)) == (("vmap",), True)
+    checked = check(through_numpy, rows(), transforms="vmap", polyfill=True)
+    with diagnose(polyfill=True) as diagnosed:
+        torch.vmap(through_numpy)(*rows())
+    for report, result in ((checked, checked["vmap"]), (diagnosed, diagnosed.calls[0])):
+        assert (result.in_a_loop, report.passed(), report.passed(strict=True)) == (True, True, False)
+        assert "works, in a loop" in str(report)
 
 
 @pytest.mark.torch_release("2.13.0")

@@ -29,11 +29,14 @@ def test_the_blocker_behind_the_first_is_the_checkpoint():
 
 
 def test_a_partial_fix_says_what_remains():
-    report, result = report_on("two_blockers")
-    (fix,) = result.fixes
-    assert (fix.remedies, fix.mends, fix.removes) == (("randomness_different",), (), {"per_sample_grad": 1})
-    assert [blocker.operator for blocker in fix.remaining["per_sample_grad"]] == ["__bool__"]
-    assert "per_sample_grad (raises: __bool__ at tests/cases/own_code.py:" in str(report)
+    def ragged(row):
+        return nn.functional.dropout(row[row > 0])
+
+    report = check(ragged, torch.ones(3, 4).tril(), transforms="vmap")
+    fix = report.fixes[-1]
+    assert (fix.remedies, fix.mends, fix.removes) == (("randomness_different",), (), {"vmap": 1})
+    assert [blocker.operator for blocker in fix.remaining["vmap"]] == ["__getitem__"]
+    assert "vmap (raises: __getitem__ at tests/checker/test_own_code.py:" in str(report)
 
 
 def test_a_fix_that_changes_the_meaning_comes_last():

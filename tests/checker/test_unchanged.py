@@ -242,6 +242,18 @@ def an_error_that_is_caught(effects):
         return traceback.format_exc()
 
 
+@program()
+def a_branch_under_the_polyfill(effects):
+    def padded(row):
+        effects.append("run")
+        result = torch.zeros(4)
+        result[1:] = row if row.sum() > 0 else -row
+        return result
+
+    with opmatrix.polyfill():
+        return [vmap(padded)(X) for _ in range(3)]
+
+
 def comparable(value):
     if isinstance(value, torch.Tensor):
         return value.tolist()

@@ -179,7 +179,7 @@ class Call(runs.Frame):
         return isinstance(getattr(inspect.unwrap(self.function), "__self__", None), plain.Recording)
 
     def _key(self) -> Any:
-        codes, function = [], self.function
+        codes, function = [], getattr(self.function, "stands_for", self.function)  # as diagnose's recorder does
         while function is not None and len(codes) < 16:
             codes.append(getattr(function, "__code__", None) or type(function))
             function = function.func if isinstance(function, partial) else levels.function_inside(function)
