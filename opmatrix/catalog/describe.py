@@ -2,20 +2,34 @@
 
 import contextlib
 import platform
+import unittest
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import torch
 
-from opmatrix.catalog.decorators import describe_decorators, dtype_names
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, live_opinfos
-from opmatrix.engine.naming import members, torch_attribute
+from opmatrix.engine.naming import dtype_name, members, torch_attribute
 from opmatrix.internals import opinfos
 from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.names import short_name
-from opmatrix.model.records import MODULE_DB, OP_DB, OWN_SAMPLES, Api, Build, Catalog, OpInfo
+from opmatrix.model.records import (
+    KNOWN_DEVICES,
+    MODULE_DB,
+    OP_DB,
+    OTHER_DEVICES,
+    OWN_SAMPLES,
+    Api,
+    Build,
+    Catalog,
+    Declaration,
+    OpInfo,
+)
 
+_Kind = Literal["xfail", "skip", "only", "tolerance", "other", "unresolved"]
+_DEVICES = (*KNOWN_DEVICES, OTHER_DEVICES)
 _DEVICES_WITH_OWN_DTYPES = ("cuda", "xpu", "mps", "hpu")
 # The dunder methods whose torch function has another name: `__truediv__` is `div`.
 _DUNDER_NAMES = {
@@ -69,16 +83,16 @@ def _describe_opinfo(origin: str, opinfo: Any) -> OpInfo:
 
 def _describe_modules() -> Iterator[OpInfo]:
     for info in opinfos.module_db():
-        dtypes = {"cpu": dtype_names(info.dtypes)}
+        dtypes = {"cpu": _dtype_names(info.dtypes)}
         for mode in ("train", "eval"):
             yield OpInfo(info.name, mode, MODULE_DB, dtypes=dtypes, supports_autograd=True)
 
 
 def _by_device(supported: Callable[[str], Iterable[torch.dtype]]) -> dict[str, tuple[str, ...]]:
-    found = {"cpu": dtype_names(supported("cpu"))}
+    found = {"cpu": _dtype_names(supported("cpu"))}
     for device in _DEVICES_WITH_OWN_DTYPES:
         with contextlib.suppress(RuntimeError, TypeError):  # a device that this torch does not know
-            if (dtypes := dtype_names(supported(device))) != found["cpu"]:
+            if (dtypes := _dtype_names(supported(device))) != found["cpu"]:
                 found[device] = dtypes
     return found
 
@@ -144,3 +158,86 @@ def _row_of_operator(method: str, rows: set[str]) -> str | None:
     if word in ("int", "float", "bool", "complex", "long", "index", "nonzero"):
         return None  # these give Python numbers, unlike the methods of the same names
     return next((row for stem, mark in readings if (row := _DUNDER_NAMES.get(stem, stem) + mark) in rows), None)
+
+
+class _FailedByDecorator(Exception):
+    pass
+
+
+def _dtype_names(dtypes: Iterable[torch.dtype]) -> tuple[str, ...]:
+    return tuple(sorted(map(dtype_name, dtypes)))
+
+
+def describe_decorators(opinfo: Any) -> Iterator[Declaration]:
+    """What an OpInfo's decorators do, found by applying each to a test that does nothing."""
+    for entry in opinfo.decorators:
+        scoped = hasattr(entry, "is_active")  # a DecorateInfo, rather than a bare decorator
+        named = entry.device_type if scoped else None
+        scope = (named,) if isinstance(named, str) else tuple(named) if named else None
+        condition = entry.active_if if scoped else True
+        for decorator in entry.decorators if scoped else [entry]:
+            kind, devices, reason = _effect(decorator, scope)
+            if callable(condition) and kind in ("skip", "xfail"):
+                kind, reason = "unresolved", "its active_if depends on the test's parameters"
+            yield Declaration(
+                kind,
+                opinfo.name,
+                opinfo.variant_test_name,
+                test_class=entry.cls_name if scoped else None,
+                test=entry.test_name if scoped else None,
+                devices=devices,
+                dtypes=_dtype_names(entry.dtypes) if scoped and entry.dtypes is not None else None,
+                active=bool(condition),
+                condition="" if condition else "its active_if",
+                reason=reason,
+            )
+
+
+def _effect(decorator: Any, scope: tuple[str, ...] | None) -> tuple[_Kind, tuple[str, ...] | None, str]:
+    name = getattr(decorator, "__qualname__", type(decorator).__name__).partition(".")[0]
+    if name.endswith("Override"):
+        return "tolerance", scope, name
+    effects = {device: effect for device in scope or _DEVICES if (effect := _effect_on(decorator, device))}
+    if not effects:
+        return "other", scope, name
+    kind, reason = next(iter(effects.values()))
+    devices = None if scope is None and len(effects) == len(_DEVICES) else tuple(effects)
+    return "only" if name.startswith("only") else kind, devices, reason
+
+
+def _effect_on(decorator: Any, device: str) -> tuple[_Kind, str] | None:
+    """Run an empty test under the decorator as if on this device, and see whether it is skipped or must fail."""
+
+    def test(*args: Any, **kwargs: Any) -> None:
+        pass
+
+    def fail(message: str) -> None:
+        raise _FailedByDecorator(message)
+
+    def skip(message: str) -> None:
+        raise unittest.SkipTest(message)
+
+    # A CPU-only build lacks MAGMA and cuDNN, but a build that runs CUDA tests has them, so assume that they are there.
+    is_cuda_build = torch.backends.cuda.is_built()
+    case = SimpleNamespace(
+        device_type=device,
+        device=device,
+        fail=fail,
+        skipTest=skip,
+        precision=0,
+        rel_tol=0,
+        no_cudnn=is_cuda_build and not torch.backends.cudnn.is_available(),
+        no_magma=is_cuda_build and not opinfos.has_magma(),
+    )
+    try:
+        decorated = decorator(test)
+        if getattr(decorated, "__unittest_expecting_failure__", False):
+            return "xfail", ""
+        decorated(case)
+    except unittest.SkipTest as skipped:
+        return "skip", str(skipped).removeprefix("Skipped!").strip()
+    except _FailedByDecorator:
+        return "xfail", ""
+    except Exception:
+        return None  # it sets up a device that this machine lacks, as the decorators for TF32 and cuDNN do
+    return None

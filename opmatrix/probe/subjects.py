@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opmatrix.catalog.decorators import describe_decorators
+from opmatrix.catalog.describe import describe_decorators
 from opmatrix.catalog.libraries import importing_lines, naming_users_line
 from opmatrix.catalog.own_samples import FLOATING_DTYPES, Make, model_calls, opinfo_for
 from opmatrix.catalog.sources import functions_by_row, inplace_functions, live_opinfos

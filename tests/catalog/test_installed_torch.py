@@ -42,7 +42,7 @@ def test_a_bare_only_cuda_keeps_a_variant_off_the_cpu(workspace):
 
 
 def test_decorators_are_told_apart_by_what_they_do():
-    from opmatrix.catalog.decorators import describe_decorators
+    from opmatrix.catalog.describe import describe_decorators
 
     def scoped(decorator, **fields):
         defaults = {"cls_name": None, "test_name": "test_vjp", "device_type": None, "dtypes": None, "active_if": True}
