@@ -45,8 +45,14 @@ class Counts(Struct):
 
 @lru_cache(maxsize=1024)  # each record of a JSON file repeats the titles
 def title_key(title: str) -> str:
-    """A title without its case, spaces, punctuation and plural: `ofcall` for `# of Calls`."""
-    return re.sub(r"[\W_]", "", title.lower()).removesuffix("s")
+    """A title without its case, spaces, punctuation and plural: `ofcall` for `# of Calls`.
+
+    A remark in brackets is dropped, except after a vague title, where it may be a unit: `Total (ms)` is no count.
+    """
+    whole, before_remark = (
+        re.sub(r"[\W_]", "", text.lower()).removesuffix("s") for text in (title, title.partition("(")[0])
+    )
+    return whole if before_remark in _VAGUE_TITLES else before_remark
 
 
 def find_title(titles: Sequence[str], wanted: Sequence[str]) -> int | None:

@@ -33,7 +33,7 @@ _LINES_FOR_LAYOUT = 1000
 _DELIMITERS = "\t;,|"
 _COMMENT = re.compile(r"\s*(?:sep=|#(?! of calls)(?![\t;,|]))", re.IGNORECASE)
 _PADDING = " \t\n\"'`"
-_TOTAL = re.compile(r"\W*(?:grand ?|sub-?)?totals?\W*", re.IGNORECASE)
+_TOTAL = re.compile(r"\W*(?:grand ?|sub-?)?totals?\W*(?:\(.*\))?", re.IGNORECASE)
 _AGGREGATES = frozenset({"sum", "mean", "median", "max", "min", "std"})
 _TORCHBENCH_TITLE = r"(?im)^[^\w\n=]*=+ *{} APIs *=+"
 _REMEDY = "Write `name,count` on each line, or only names."
@@ -93,7 +93,7 @@ def _read_table(text: str, is_operator: IsOperator) -> Counts:
     header, first_rows = _split_header(list(islice(rows, _LINES_FOR_LAYOUT)), delimiter, is_operator)
     sample = list(_data_rows(first_rows, header))
     data = chain(sample, _data_rows(rows, header))
-    if not any(row.has_number for row in sample) and (header is None or len(header.filled) == 1):
+    if (header is None or len(header.filled) == 1) and _holds_only_names(sample, is_operator):
         return _read_list(data)
     columns = _titled_columns(header, sample) if header else _untitled_columns(sample)
     if columns.calls is None:
@@ -192,6 +192,12 @@ def _data_rows(rows: Iterable[_Row], header: _Row | None) -> Iterator[_Row]:
     return (row for row in rows if row.cells != titles and not _TOTAL.fullmatch(row.cells[0] or row.filled[0]))
 
 
+def _holds_only_names(sample: Sequence[_Row], is_operator: IsOperator) -> bool:
+    """Whether it is a list of names. In lines such as `add, cat`, most of the later cells must be operators too."""
+    later_cells = [cell for row in sample for cell in row.filled[1:]]
+    return not any(row.has_number for row in sample) and 2 * sum(map(is_operator, later_cells)) >= len(later_cells)
+
+
 def _titled_columns(header: _Row, sample: Sequence[_Row]) -> _Columns:
     numeric = {index for row in sample for index, cell in enumerate(row.cells) if looks_numeric(cell)}
     name = find_title(header.cells, NAME_TITLES)
@@ -227,7 +233,7 @@ def _only_column(header: _Row, wanted: Sequence[str]) -> int | None:
 
 def _untitled_columns(sample: Sequence[_Row], may_be_ranks: bool = True) -> _Columns:
     """Without titles, a row must be one name and one number, in either order."""
-    row = next((row for row in sample if row.has_number), sample[0])
+    row = max(sample, key=lambda row: (row.has_number, len(row.filled) == 2))
     filled = [index for index, cell in enumerate(row.cells) if cell]
     if len(filled) != 2:
         remedy = "Add a header with the titles `name` and `count`, and put a count that has commas in quotes."
