@@ -73,7 +73,9 @@ def parse_counts(texts: Sequence[str]) -> list[float]:
     They are read together because a text such as `1.234` has one value with a decimal point and another with a decimal
     comma. The texts that can be read in only one way show which the file uses.
     """
-    readings = {text: _readings(text) for text in texts if not (text.isdecimal() and len(text) < _LONGEST_NUMBER)}
+    if all(map(str.isdecimal, texts)) and max(map(len, texts), default=0) < _LONGEST_NUMBER:
+        return list(map(int, texts))  # nearly every file, and several times as quick
+    readings = {text: _readings(text) for text in set(texts)}
     has_points = any(comma is None and point is not None for point, comma in readings.values())
     has_commas = any(point is None and comma is not None for point, comma in readings.values())
 
@@ -94,7 +96,7 @@ def parse_counts(texts: Sequence[str]) -> list[float]:
             raise CountError(index, "is too large")
         return int(number) if number.is_integer() else number
 
-    return [value(index, text) if text in readings else int(text) for index, text in enumerate(texts)]
+    return [value(index, text) for index, text in enumerate(texts)]
 
 
 def looks_numeric(text: str) -> bool:

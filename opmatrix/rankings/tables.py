@@ -11,7 +11,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 
 from msgspec import Struct
 
@@ -281,20 +281,20 @@ def _read_counts(data: Iterable[_Row], columns: _Columns, count_column: int) -> 
         if columns.models is not None:
             models.append(row.cell(columns.models))
     numbers, model_numbers = _parse_column(calls, lines), _parse_column(models, lines)
-    footer = _find_footer(names, numbers, lines)
+    if (footer := _find_footer(names, numbers, lines)) is not None:
+        numbers[footer] = 0  # a name without calls is left out of the ranking
     counts = Counts()
-    for index, name in enumerate(names):
-        if index != footer:
-            counts.add(name, numbers[index], model_numbers[index] if models else None)
+    for name, number, model_number in zip_longest(names, numbers, model_numbers):
+        counts.add(name, number, model_number)
     return counts
 
 
 def _parse_column(cells: list[str], lines: list[int]) -> list[float]:
     try:
         numbers = parse_counts(cells)
-        are_shares = [cell[-1] == "%" for cell in cells]
-        if any(are_shares) and not all(are_shares):
-            raise CountError(are_shares.index(not are_shares[0]), "mixes percentages with counts. Use one kind")
+        if 0 < "".join(cells).count("%") < len(cells):
+            odd = next(index for index, cell in enumerate(cells) if ("%" in cell) != ("%" in cells[0]))
+            raise CountError(odd, "mixes percentages with counts. Use one kind")
     except CountError as error:
         raise _LineError(lines[error.index], f"the count {cells[error.index][:60]!r} {error.problem}.") from None
     return numbers
@@ -306,6 +306,8 @@ def _find_footer(names: list[str], counts: list[float], lines: list[int]) -> int
     A row is dropped if it is capitalised among lower-case names and equals the sum of the others. If only one of those
     holds, it is in doubt.
     """
+    if _AGGREGATES.isdisjoint(map(str.lower, set(names))):
+        return None
     others_are_lower_case = any(name.islower() and name not in _AGGREGATES for name in names)
     total, footer = sum(counts), None
     for index, name in enumerate(names):
