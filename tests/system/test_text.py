@@ -69,7 +69,7 @@ def test_what_github_would_link_is_code(word):
     assert markdown_text(f"see {word} now") == f"see `{word}` now"
 
 
-def test_one_long_word_takes_no_longer_than_many_short_ones():
+def test_a_very_long_word_is_left_as_it_is():
     assert markdown_text("x" * 10**6) == "x" * 10**6  # a quadratic search would not end
 
 
