@@ -167,3 +167,18 @@ def test_a_trace_of_apis_is_not_enough_and_is_never_overwritten(cli, db):
     assert "holds no ATen operators" in cli("oplist", "--usage", db).stderr
     assert "the output would replace it" in cli("oplist", "--usage", db, "-o", db).stderr
     assert read_usage([db]).labels == ["net"]
+
+
+def test_model_assets_choose_among_the_files_of_one_version(cli, tmp_path):
+    for asset, operator in [("a", "aten::add"), ("b", "aten::mul")]:
+        model = f"model: {{name: net, version: 1, asset: {asset}, md5_hash: x}}\nroot_operators: [{operator!r}]\n"
+        (tmp_path / f"{asset}.yaml").write_text(model, encoding="utf-8")
+
+    def operators(*options):
+        files = [word for asset in "ab" for word in ("--models-yaml-path", tmp_path / f"{asset}.yaml")]
+        files += ["--dep-graph-yaml-path", "dep.yaml"]
+        result = cli("oplist", "--model-name", "net", "--model-versions", "1", *files, *options)
+        return {name for name, entry in yaml.safe_load(result.stdout)["operators"].items() if entry["is_root_operator"]}
+
+    assert operators() == {"aten::add", "aten::mul"}
+    assert operators("--model-assets", "b") == {"aten::mul"}
