@@ -165,9 +165,7 @@ def _measured_failures(row: Row, transform: str, cell: Cell, worst: Failure) -> 
     for kernel in cell.verdict.kernels:
         if kernel == worst.kernel:
             continue
-        if worst.cause is Cause.FALLBACK or (
-            transform_named(transform).forbids_fallback and kernel not in plain_kernels
-        ):
+        if transform_named(transform).forbids_fallback and kernel not in plain_kernels:
             failures.append(_failure_of_kernel(Cause.FALLBACK, kernel))
         elif worst.reason in LACKING_IN_A_KERNEL:
             failures.append(_failure_of_kernel(worst.reason, kernel))

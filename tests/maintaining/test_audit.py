@@ -4,7 +4,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 from opmatrix.model.records import Measurement
-from tests.builders import failed, opinfo, write_snapshot
+from tests.builders import failed, opinfo, passed, write_snapshot
 from tests.skiplists.support import HEADER, source
 
 TESTS = f"""{HEADER}\
@@ -242,3 +242,26 @@ def test_it_covers_listed_operators_outside_the_default_selection(as_json, optio
 def test_without_runs_it_says_so(cli, options, choice):
     stdout = cli("audit", *options, *choice).stdout
     assert "were not compared with runs" in stdout and "name no OpInfo" in stdout and "passes when run" not in stdout
+
+
+@pytest.mark.parametrize(
+    ("vjp", "jvpvjp", "passes", "caveats"),
+    [
+        (passed(suite=("no_writes ",)), passed(suite=()), ["jvpvjp"], []),
+        (passed(types_only=True), failed(), ["vjp"], ["only its shapes and dtypes could be judged"]),
+        (failed(), passed(suite=("inplace ",)), ["jvpvjp"], []),
+    ],
+)
+def test_a_caveat_holds_for_its_own_test_alone(as_json, options, vjp, jvpvjp, passes, caveats):
+    write_snapshot(Path("s.json"), {"fixed": {"vjp": vjp, "jvpvjp": jvpvjp}})
+    document = as_json("audit", *options[:4])
+    [entry] = document["doubtful_skips" if caveats else "skips_that_pass"]
+    assert (entry["passes"], entry["caveats"]) == (passes, caveats)
+
+
+@pytest.mark.parametrize(("vmap", "unneeded"), [(passed(), 1), (failed(), 0)])
+def test_a_by_design_entry_is_needed_while_any_of_its_cells_fails(as_json, vmap, unneeded):
+    write_snapshot(Path("s.json"), {"x": {"vmap": vmap}})
+    entry = '[[exempt]]\noperators = ["x"]\ntransforms = ["vmap", "vjp"]\nkind = "by_design"\nreason = "Ours."\n'
+    Path("ours.toml").write_text(entry, encoding="utf-8")
+    assert len(as_json("audit", "--snapshot", "s.json", "--exemptions", "ours.toml")["unneeded_exemptions"]) == unneeded

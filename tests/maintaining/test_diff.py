@@ -141,6 +141,15 @@ def test_what_cannot_be_compared_is_said(cli):
     assert cli("diff", few, other, "--ops", "nothing").exit_code == 2
 
 
+def test_sides_with_little_in_common(cli):
+    write_snapshot(Path("part.json"), {"new": {"hessian": failed()}}, shards=((1, 2),))
+    result = cli("diff", "part.json", "a.json", "--ops", "new")
+    assert "lacks shard 2/2" in result.stderr and "no operator in common" in result.stderr
+    assert "hessian" not in result.stderr
+    assert result.stdout.split("\n\n")[1] == "Removed\n  - new"
+    assert "hessian: not in both sides" in cli("diff", "part.json", "a.json", "--transforms", "jvp,hessian").stderr
+
+
 def test_bad_sides(cli):
     report = Path(save_report(cli, "a.json", "old")).read_text(encoding="utf-8")
     snapshot = Path("a.json").read_text(encoding="utf-8")

@@ -233,10 +233,15 @@ def test_what_a_later_release_fixed_or_removed_is_marked(as_json, tmp_path, monk
         "edge": [edge, edge, {"jvp": passed(edges=True)}],
         "unlooked": [edge, {}, {}],
         "ours": [{}, {}, {}],
+        "unsure": [bad, bad, {"jvp": passed(in_doubt=True)}],
+        "hung": [bad, bad, {"jvp": passed(timed_out=True)}],
+        "only_slow": [bad, bad, {"jvp": slow("x")}],
+        "unmeasured": [bad, bad, None],
     }
     for index, version in enumerate(["2.9.0", "2.10.0", "2.11.0"]):
         cells = {name: states[index] for name, states in history.items() if states[index] is not None}
-        write_snapshot(shipped / f"{version}.json.gz", cells, version=version)
+        opinfos = [*map(opinfo, {*cells, "unmeasured"})]
+        write_snapshot(shipped / f"{version}.json.gz", cells, version=version, opinfos=opinfos)
     write_snapshot(Path("s.json"), {name: states[0] or bad for name, states in history.items()}, version="2.9.0")
     document = as_json("gaps", "--snapshot", "s.json")
     marks = [later for gap in document["gaps"] + document["known_issues"] for later in gap["later"]]
@@ -245,6 +250,7 @@ def test_what_a_later_release_fixed_or_removed_is_marked(as_json, tmp_path, monk
         "late": "fixed 2.11.0",
         "removed": "removed 2.11.0",
         "edge": "fixed 2.11.0",
+        "only_slow": "fixed 2.11.0",
     }
     assert not any(gap["later"] for gap in as_json("gaps", "--snapshot", "2.11.0")["gaps"])
 

@@ -6,13 +6,18 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from opmatrix.analysis.regressions import CellRun, Method, cell_change
+from opmatrix.model.causes import Cause
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.snapshot import save_snapshot
+from opmatrix.model.verdict import Source, Support
 from tests.builders import at_edges, catalog, failed, issue, opinfo, passed, snapshot, write_snapshot
 
 SLOW, SOMETIMES = failed("fallback", kernels=["aten::x"]), failed(passed=2)
 DOUBT, CONSTANT = Measurement(inconclusive=3), Measurement(not_differentiable=3)
 ZERO_RAISES = issue(cause="raises")
+DECLARED_YES = CellRun(Support.YES, Cause.TESTED, Source.DECLARED)
+DECLARED_NO = CellRun(Support.NO, Cause.XFAIL, Source.DECLARED)
 
 
 def save(name, measurement, *, version="2.98.0", variants=("",), opmatrix="0.2.0", row="x", **settings):
@@ -106,6 +111,36 @@ def test_a_stricter_probe_is_no_regression_unless_other_code_fails_throughout(ou
     save("a.json", passed(edges=True))
     save("b.json", after, **stricter, **code)
     assert outcome() == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (DECLARED_YES, CellRun(Support.NO, Cause.RAISES), "found"),
+        (DECLARED_YES, DECLARED_NO, "regressed"),
+        (DECLARED_NO, CellRun(Support.NO, Cause.RAISES), "changed"),
+        (CellRun(Support.NO, Cause.RAISES), DECLARED_NO, "changed"),
+        (CellRun(Support.YES, Cause.PASSED), CellRun(Support.NO, Cause.RAISES, variant="new"), "regressed"),
+    ],
+)
+def test_a_side_without_a_run_or_without_a_count_of_samples(before, after, expected):
+    assert cell_change(before, after, (Method("old"), Method("new")), ["new"]).kind == expected
+
+
+def test_a_stricter_probe_is_pointed_out(cli):
+    save("a.json", passed())
+    save("b.json", SOMETIMES, thorough=True)
+    assert "b.json comes from a stricter probe" in cli("diff", "a.json", "b.json").stderr
+    assert cli("diff", "b.json", "b.json").stderr == ""
+
+
+def test_the_exempt_cells_of_a_report_of_the_first_release_are_left_out(cli):
+    report = Path(__file__).parents[1] / "fixtures" / "formats" / "report-1.json"
+    write_snapshot(Path("b.json"), {"nonzero": {"vmap": failed()}}, version="3.0.0")
+    for sides in ((report, "b.json"), ("b.json", report)):
+        result = cli("diff", *sides, "--ops", "nonzero", "--transforms", "vmap")
+        assert "holds no run for 2 exempt cells" in result.stderr
+        assert result.stdout.endswith("Compared 1 operator.\n\nNo differences.\n")
 
 
 def test_a_report_of_the_first_release_is_compared(cli):

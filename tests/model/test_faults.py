@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from opmatrix import OperatorSet
 from opmatrix.model.causes import Cause
 from opmatrix.model.faults import builds_on, failures_behind, group_faults, occurrences_in
-from opmatrix.model.records import Declaration, Measurement, SkipLists
+from opmatrix.model.records import Declaration, FoundTest, Measurement, SkipLists
 from opmatrix.views.wording import CAUSE_WORDS
 from tests.builders import at_edges, failed, issue, passed, write_snapshot
 
@@ -79,6 +80,13 @@ def test_a_polyfill_helps_only_where_it_was_measured_to(with_rule, expected):
     assert fault.polyfills == expected
 
 
+def test_what_is_by_design_is_no_fault_unless_it_is_silently_wrong():
+    dynamic = failed(reason=Cause.DATA_DEPENDENT)
+    cells = {"vmap": replace(dynamic, issues=(issue("wrong_result"), issue("raises", "sparse")))}
+    assert [fault.cause for fault in faults({"nonzero": cells})] == ["wrong_result"]
+    assert [fault.cause for fault in faults({"other": cells})] == ["wrong_result", "raises", "raises"]
+
+
 def test_a_no_waits_for_every_kernel_that_its_cell_lists():
     def lacking(*kernels):
         return failed(kernels=kernels, reason=Cause.NO_FORWARD_AD, kernel="aten::a")
@@ -104,6 +112,25 @@ def test_a_declared_no_takes_the_faults_of_what_it_builds_on():
         "vmapvjp": ["x under vjp", "no_batching_rule of aten::x"],
         "jvp": ["x under jvp"],
     }
+
+
+@pytest.mark.parametrize(
+    ("test", "comment", "reason"),
+    [
+        ("test_op_has_batch_rule", "", "no_batching_rule"),
+        ("test_vmap_exhaustive", "aten::x is flaky", "other"),
+        ("test_vmap_exhaustive", "vmap: We do not yet support this", "no_batching_rule"),
+    ],
+)
+def test_a_declared_no_is_the_operators_own_unless_its_comment_says_what_a_kernel_lacks(test, comment, reason):
+    skip_lists = SkipLists(
+        ("t.py",),
+        (FoundTest("test_vmap_exhaustive", "t.py", 1),),
+        (Declaration("skip", "x", test=test, reason=comment),),
+    )
+    [row] = matrix({"x": {}}, "declared", skip_lists=skip_lists).rows
+    [failure] = [found for name, cell in row.cells.items() for found in failures_behind(row, name, cell).values()]
+    assert (failure.cause, failure.reason, failure.kernel) == ("xfail", reason, "")
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,11 @@ TESTED = SkipLists(("t.py",), (FoundTest("test_jvp", "t.py", 1),), ())
 XFAILED = SkipLists(TESTED.files, TESTED.tests, (Declaration("xfail", "op", "", test="test_jvp"),))
 
 
-def cell(measurement=None, skip_lists=None, exempt=None, evidence="both", row="op"):
+def cell(measurement=None, skip_lists=None, exempt=None, evidence="both", row="op", polyfilled=None):
     exemptions = {(row, "jvp"): Exemption((row,), ("jvp",), "Why.", "f:1", False, Support(exempt))} if exempt else {}
     measurements = {row: {"jvp": measurement}} if measurement else {}
-    rule = CellRule(NAMES, evidence, DeclaredRule(NAMES, skip_lists, "cpu"), measurements, exemptions)
+    with_rules = {row: {"jvp": polyfilled}} if polyfilled else {}
+    rule = CellRule(NAMES, evidence, DeclaredRule(NAMES, skip_lists, "cpu"), measurements, exemptions, with_rules)
     return rule.cell(row, TRANSFORMS["jvp"])
 
 
@@ -136,3 +137,21 @@ def test_silence_is_no_disagreement():
 @pytest.mark.parametrize("evidence", ["declared", "measured", "both"])
 def test_no_opinfo(evidence):
     assert words(cell(None, TESTED, evidence=evidence, row="bare").verdict) == "unknown none no_opinfo"
+
+
+def test_a_polyfill_is_named_only_where_it_turns_a_no_into_a_yes():
+    works, fails = passed(rules=("r",)), Measurement(inconclusive=1, rules=("r",))
+    pairs = [(failed(), works), (failed(), fails), (passed(), works)]
+    assert [cell(plain, polyfilled=with_rule).polyfills for plain, with_rule in pairs] == [("r",), (), ()]
+
+
+def test_a_run_with_the_polyfill_does_not_contradict_pytorchs_tests():
+    assert [cell(passed(rules=rules), XFAILED).disagrees for rules in ((), ("r",))] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("evidence", "detail"),
+    [("declared", "No test files were read."), ("both", "The snapshot holds no measurement of it.")],
+)
+def test_an_unknown_names_the_evidence_that_is_missing(evidence, detail):
+    assert cell(evidence=evidence).verdict.detail == detail

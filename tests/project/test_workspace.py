@@ -97,6 +97,18 @@ def test_an_expression_is_probed_on_request_under_its_column(report, probes):
     assert probes == [({"abs": ["vjp", "vmapvjp", "vmap(hessian)"]}, False, False)]
 
 
+def test_each_option_reaches_the_probe(cli, probes, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "opmatrix.probe.run.probe", lambda *given, edges: seen.append((given[1], *given[4:], edges)) or {}
+    )
+    options = (
+        "--device xpu:1 --dtype half --thorough --import ours --opinfos ours:db --compile-backend eager --polyfill"
+    )
+    assert cli("summary", "--ops", "abs", *options.split(), "--jobs", 3, "--timeout", 7, "--edges").exit_code == 0
+    assert seen == [(ProbeSettings("xpu:1", "float16", True, ("ours",), ("ours:db",), "eager", True), 3, 7, True)]
+
+
 def test_the_polyfill_is_probed_where_nothing_ships(probes):
     assert [Operator("cat", polyfill=polyfill).supports("hessian") for polyfill in (False, True)] == ["no", "yes"]
 
