@@ -335,6 +335,7 @@ class OperatorSet:
             test_files=skip_lists.files if skip_lists else (),
             settings=settings,
             opmatrix=measured.opmatrix,
+            shipped=measured.shipped,
         )
         decided = tuple(_decide_row(row, transforms, rule, self.ranking, (forms or {}).get(row, ())) for row in rows)
         return Matrix(basis, tuple(transforms), decided, self.usage_share, by_call=forms is not None)

@@ -11,29 +11,21 @@ from opmatrix.model.faults import Fault, known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row, Tally
 from opmatrix.model.rule import Cell, Evidence
 from opmatrix.model.triggers import describe_trigger
-from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict
+from opmatrix.model.verdict import Verdict
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import refuse_newer
 
 SCHEMA = 1
 
 
-class CellDocument(Struct, frozen=True, gc=False):
-    support: Support
-    source: Source
-    cause: Cause
+class CellDocument(Verdict, frozen=True):
+    """A verdict, with what a later diff needs to know of the run behind it."""
+
+    # Every release has written these two, so the schema requires them.
     partial: bool
     kernels: tuple[str, ...]
-    detail: str
-    conditions: tuple[str, ...] = ()
     disagrees: bool = False
     """Whether the declarations say Yes and the run No, or the other way round."""
-    by_design: bool = False
-    issues: tuple[KnownIssue, ...] = ()
-    drops_derivative: bool = False
-    """Autograd takes the result for a constant, although the true derivative is not zero."""
-    root: str = ""
-    """With `cause`, the identity of the fault behind a measured No."""
     edges: bool = False
     """Whether edge inputs were tried. Without them, no known issue could be found."""
     run: CellRun | UnsetType = UNSET

@@ -7,17 +7,17 @@ from msgspec import Struct
 from opmatrix.analysis.document import SCHEMA
 from opmatrix.analysis.history import Release
 from opmatrix.analysis.question import Question
-from opmatrix.model.advice import Advice, advise_on, advise_on_cell, describe_polyfills
+from opmatrix.model.advice import advise_on, advise_on_cell, describe_polyfills
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import ANY_DEVICE, DeclaredRule
 from opmatrix.model.faults import Fault, group_faults, occurrences_of
-from opmatrix.model.matrix import Matrix, Row, describe_basis, remedy_for
+from opmatrix.model.matrix import Basis, Matrix, Row, describe_basis, remedy_for
 from opmatrix.model.names import Names
-from opmatrix.model.records import Catalog, OpInfo, device_type, with_variant
-from opmatrix.model.rule import Cell, Evidence, describe_samples, measured_verdict
+from opmatrix.model.records import Catalog, Measurements, OpInfo, device_type, with_variant
+from opmatrix.model.rule import Evidence, describe_samples, measured_verdict
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.triggers import describe_trigger
-from opmatrix.model.verdict import Support, Verdict
+from opmatrix.model.verdict import Source, Support, Verdict
 
 
 class ExemptionNote(Struct, frozen=True):
@@ -137,17 +137,8 @@ def build_explanation(
         notes = tuple(_opinfo_note(opinfo, basis.device) for opinfo in names.opinfos(row.name))
         history = {release.version: release.cells(row.name) for release in releases}
         cells = {
-            transform: _cell_evidence(
-                cell,
-                advise_on_cell(cell, row, transform),
-                _declarations(declarations, row.name, transform, notes) if cell.declared else (),
-                remedy_for(cell.verdict.cause, basis) if cell.verdict is cell.unexempted else "",
-                {
-                    version: measured_verdict(run) if (run := runs.get(transform_named(transform).column)) else None
-                    for version, runs in history.items()
-                },
-            )
-            for transform, cell in row.cells.items()
+            name: _cell_evidence(row, name, basis, history, _declarations(declarations, row.name, name, notes))
+            for name in row.cells
         }
         apis = tuple(api.name for api in catalog.apis if api.operator == row.name)
         namesakes = _namesakes(row.name, names)
@@ -240,12 +231,11 @@ def _declarations(
 
 
 def _cell_evidence(
-    cell: Cell,
-    advice: Advice | None,
-    declarations: tuple[DeclarationNote, ...],
-    remedy: str,
-    releases: dict[str, Verdict | None],
+    row: Row, transform: str, basis: Basis, history: Measurements, declarations: tuple[DeclarationNote, ...]
 ) -> CellEvidence:
+    """`history` holds the operator's measurements in each shipped release."""
+    cell, column = row.cells[transform], transform_named(transform).column
+    advice = advise_on_cell(cell, row, transform)
     entry = cell.exemption
     applied = cell.verdict != cell.unexempted
     return CellEvidence(
@@ -255,10 +245,10 @@ def _cell_evidence(
         cell.measured,
         describe_samples(cell.measurement) if cell.measurement else "",
         cell.declared,
-        declarations,
-        remedy if cell.verdict.support is Support.UNKNOWN else "",
+        declarations if cell.declared else (),
+        remedy_for(cell.verdict.cause, basis) if cell.verdict.source is Source.NONE else "",
         cell.repro,
-        releases,
+        {version: measured_verdict(runs[column]) if column in runs else None for version, runs in history.items()},
         cell.polyfills,
         advice.sentences if advice else (),
         advice.code if advice else "",

@@ -29,13 +29,15 @@ class Basis(Struct, frozen=True):
     settings: ProbeSettings
     opmatrix: str
     """The version that measured."""
+    shipped: bool = False
+    """Whether measurements that ship with opmatrix are among them."""
 
 
 def describe_basis(basis: Basis) -> str:
     """One sentence on what a matrix rests on: torch, device and evidence."""
     device = "any device" if basis.device == ANY_DEVICE else basis.device
     files = f"from the OpInfos and {', '.join(basis.test_files)}" if basis.test_files else "from the OpInfos alone"
-    origin = basis.measured if basis.measured.startswith("shipped") else f"from {basis.measured}"
+    origin = basis.measured if basis.shipped else f"from {basis.measured}"
     measured = f"{basis.dtype} measurements {origin if basis.measured else ''}".strip()
     declared = f"declarations {files}"
     evidence = {"declared": declared, "measured": measured, "both": f"{measured}, then {declared}"}[basis.evidence]

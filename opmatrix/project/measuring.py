@@ -36,6 +36,7 @@ class Measured(Struct, frozen=True):
     opmatrix: str = __version__
     """The version that measured."""
     forms: Measurements = {}
+    shipped: bool = False
 
 
 def probe_settings(settings: Settings, snapshot: Snapshot | None, evidence: Evidence) -> ProbeSettings:

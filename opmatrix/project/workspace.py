@@ -161,7 +161,8 @@ class Workspace:
         if shipped is None:
             return None
         build = shipped.catalog.build
-        return from_snapshot(shipped, f"shipped with opmatrix (torch {build.version}, {build.platform})", polyfill)
+        origin = f"shipped with opmatrix (torch {build.version}, {build.platform})"
+        return replace(from_snapshot(shipped, origin, polyfill), shipped=True)
 
     @property
     def may_probe(self) -> bool:

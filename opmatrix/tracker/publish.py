@@ -4,7 +4,6 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,18 +21,6 @@ FILE_LIMIT = 4 * MEGABYTE
 _ROUNDS = 12
 _LOCK_WAIT = 60
 _STATE_DATA = re.compile(r"(?<=opmatrix:state )((?:folded )?[A-Za-z0-9+/]{24})[A-Za-z0-9+/=]+(?: unposted=\S+)*")
-
-
-class Body(Protocol):
-    place: str
-
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        """Keep other runs from writing, where that can be done."""
-
-    def read(self) -> str: ...
-
-    def write(self, text: str) -> bool:
-        """Replace the body. False asks for another read and another try."""
 
 
 class FileBody:
@@ -77,6 +64,10 @@ class FileBody:
     def write(self, text: str) -> bool:
         write_atomically(self._path, self._decoded.encode(text))
         return True
+
+
+Body = FileBody | IssueBody
+"""Each can be `locked` against other runs, `read`, and written. A `write` that returns False asks for another try."""
 
 
 class Update(Struct, frozen=True):

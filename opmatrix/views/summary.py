@@ -221,9 +221,9 @@ def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
     return csv_text([header, *rows])
 
 
-def summary_context(matrix: Matrix, limit: int = 0, forward_ad: ForwardAd | None = None) -> dict[str, object]:
+def summary_context(matrix: Matrix) -> dict[str, object]:
     """The variables of totals.md.j2 and summary.md.j2, which report.md.j2 has too. docs/commands.md lists them."""
-    lacking, summary, said = shortfalls(matrix), matrix.summary(), remarks(matrix)
+    lacking, summary, notes = shortfalls(matrix), matrix.summary(), remarks(matrix)
     wrong = list(dict.fromkeys(name for fault in wrong_results(matrix) for name in fault.operators))
     return {
         "basis": matrix.basis,
@@ -232,12 +232,12 @@ def summary_context(matrix: Matrix, limit: int = 0, forward_ad: ForwardAd | None
         "usage_share": matrix.usage_share,
         "transforms": [transform_named(name) for name in matrix.transforms],
         "summary": summary,
-        "shortfalls": lacking[: limit or None],
+        "shortfalls": lacking,
         "shortfall_count": len(lacking),
-        "notes": [f"Silently wrong results: {first_few(wrong, _NAMES_IN_A_NOTE)}.", *said] if wrong else said,
-        "forward_ad": forward_ad_rows(forward_ad),
+        "notes": [f"Silently wrong results: {first_few(wrong, _NAMES_IN_A_NOTE)}.", *notes] if wrong else notes,
+        "forward_ad": [],
         "weighing": describe_weighing(matrix),
-        "findings": _findings(matrix, forward_ad),
+        "findings": _findings(matrix, None),
     }
 
 

@@ -1,8 +1,10 @@
 """Text that must stay text, and a matrix as large as all of torch."""
 
 import random
+from functools import cache
 
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS
+from opmatrix.views.html import render_html
 from tests.builders import failed
 from tests.tracker.support import YES, matrix
 
@@ -10,7 +12,8 @@ REASON = '</script><!--<script> <b id="planted">bold</b> &amp; {{ 7 * 7 }} caf\x
 REPRO = 'import torch\n\nif 1 < 2:\n    print("</script>")\n'
 
 
-def large_matrix():
+@cache
+def large_page():
     """1,500 operators, with 3,000 reproductions of 600 bytes that are half random digits."""
     draw = random.Random(0)
 
@@ -22,4 +25,5 @@ def large_matrix():
         return failed("raises", f"RuntimeError: {name} has no rule ({number})", [f"aten::{name}"], repro=repro)
 
     names = [f"nn.functional.operator_{number}" for number in range(1500)]
-    return matrix({name: tuple(cell(name, number) for number in range(9)) for name in names}, DEFAULT_TRANSFORMS)
+    cells = {name: tuple(cell(name, number) for number in range(9)) for name in names}
+    return render_html(matrix(cells, DEFAULT_TRANSFORMS))

@@ -4,7 +4,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 from opmatrix.views.html import render_html
-from tests.html.sample import REASON, REPRO, large_matrix
+from tests.html.sample import REASON, REPRO, large_page
 from tests.tracker.support import NO, YES, matrix
 
 BY_USAGE = ["concat", "nn.functional.gelu", "bincount", "cat", "solve", "odd", "bare"]
@@ -255,7 +255,7 @@ def test_without_scripts_the_bars_remain(visit):
 
 
 def test_every_row_of_a_large_matrix_can_be_reached(visit, tmp_path):
-    (path := tmp_path / "large.html").write_text(render_html(large_matrix()), encoding="utf-8")
+    (path := tmp_path / "large.html").write_text(large_page(), encoding="utf-8")
     page = visit(path=path)
     page.evaluate("scrollTo(0, document.body.scrollHeight)")
     page.locator("tbody tr").nth(250).wait_for()

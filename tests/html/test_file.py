@@ -3,12 +3,12 @@
 import re
 
 from opmatrix.views.html import render_html
-from tests.html.sample import REASON, large_matrix
+from tests.html.sample import REASON, large_page
 from tests.tracker.support import NO, YES, matrix
 
 
 def test_all_operators_fit_in_one_and_a_half_megabytes():
-    assert len(render_html(large_matrix()).encode()) <= 1_500_000
+    assert len(large_page().encode()) <= 1_500_000
 
 
 def test_the_same_matrix_gives_the_same_bytes():
