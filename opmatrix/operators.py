@@ -22,7 +22,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from opmatrix.model.advice import right_columns
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Basis, Matrix, Row, Tally
 from opmatrix.model.names import Names
@@ -485,6 +484,8 @@ def _decide_row(
     name: str, transforms: Sequence[str], rule: CellRule, ranking: Ranking, forms: Sequence[MeasuredForm] = ()
 ) -> Row:
     """One operator's cells. `forms` are the ways in which a trace saw it called."""
+    from opmatrix.model.advice import right_columns
+
     selected = columns_for(transforms)
     row = Row(
         name,

@@ -19,7 +19,6 @@ from msgspec.structs import replace
 
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
 from opmatrix.model.matrix import Matrix, Row
-from opmatrix.model.messages import classify
 from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.rule import Cell, measured_verdict
 from opmatrix.model.transforms import transform_named
@@ -180,6 +179,8 @@ def _failure_of_kernel(reason: Cause, kernel: str) -> Failure:
 
 def _declared_failures(row: Row, transform: str, cell: Cell) -> list[Failure]:
     """For a No that no run has shown, use what a skip list's comment quotes, or else what the other cells suggest."""
+    from opmatrix.model.messages import classify  # Its patterns are slow to compile, and a summary needs none.
+
     operator, cause = row.alias_of or row.name, cell.verdict.cause
     if cause not in (Cause.XFAIL, Cause.SKIP):
         return [Failure(cause, "", root=operator)]

@@ -8,7 +8,6 @@ import msgspec
 from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.messages import classify
 from opmatrix.model.records import (
     Catalog,
     Failure,
@@ -144,6 +143,8 @@ def _upgraded_failure(row: str, failure: Failure) -> Failure:
     if failure.root:
         return failure
     if failure.cause is Cause.RAISES and failure.reason is None:
+        from opmatrix.model.messages import classify
+
         reason, kernel = classify(failure.message)
         failure = replace(failure, reason=reason, kernel=kernel or "")
     # Tracking issues know a wrong result and a known issue by these very words.

@@ -54,8 +54,8 @@ jvp (forward mode): No (raises)
 
 Advice
   - jvp
-    - Use reverse mode: `jacrev` for `jacfwd`, and `jacrev(jacrev(f))` for `hessian(f)`. Or write the operator out with
-      simpler ones.
+    - Use reverse mode, such as `jacrev` for `jacfwd`, and confirm the result with `opmatrix check`.
+    - Or write the operator out with simpler ones.
 
 In each shipped torch release, measured on the CPU, exemptions aside:
 transform  2.9.0        2.10.0  2.11.0
@@ -299,7 +299,9 @@ def test_a_traceback_names_the_users_line_and_no_operator_that_shares_its_text(a
     answer = json.loads(ask_about({"narrow": {"vmap": failed(message=ITEM)}}, log, "--format", "json"))
     assert (answer["where"], answer["source"]) == (where, "return model(x)")
     assert (answer["operator"], answer["candidates"]) == (None, {})
-    assert "Keep the value a tensor" in answer["advice"][0]
+    assert ("in an installed library" if "nets/layers.py" in log else "Keep the value a tensor") in " ".join(
+        answer["advice"]
+    )
 
 
 def test_a_shared_message_needs_the_call_to_name_an_operator(ask_about):
@@ -332,7 +334,7 @@ def test_the_api_takes_an_exception(small):
         step()
     explanation = opmatrix.explain(caught.value, snapshot=small)
     assert "raise RuntimeError(ITEM)" in explanation
-    assert "Keep the value a tensor" in explanation.advice[0]
+    assert "Keep the value a tensor" in " ".join(explanation.advice)
 
 
 def with_issues():
