@@ -156,8 +156,6 @@ def main() -> None:
             compare(name, workload, options.rounds)
     if not options.names:
         forward_mode_memory()
-        entering = min(seconds(opmatrix.polyfill()(lambda: None)) for _ in range(options.rounds))
-        print(f"entering and leaving the block: {entering * 1000:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -5,12 +5,10 @@ The names in `__all__` are the public API. Everything in the subpackages may cha
 PYTEST_DONT_REWRITE: `opmatrix trace -m pytest` imports this package before pytest could rewrite its asserts.
 """
 
-import os
 from importlib import import_module
-from threading import RLock
 from typing import TYPE_CHECKING, Any
 
-from opmatrix.system.package import __version__
+from opmatrix.system.package import LOADING, __version__
 
 if TYPE_CHECKING:
     from opmatrix.checker.check import check
@@ -62,18 +60,10 @@ _HOMES = {
 }
 
 
-_importing = RLock()
-if hasattr(os, "register_at_fork"):
-    # A child that is forked while another thread imports a module would wait for that import for ever.
-    os.register_at_fork(
-        before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
-    )
-
-
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'opmatrix' has no attribute {name!r}")
-    with _importing:
+    with LOADING:
         return getattr(import_module(_HOMES[name]), name)
 
 

@@ -123,9 +123,9 @@ def is_innermost_derivative_forward() -> bool:
 
 def forward_levels() -> int:
     """Levels of `jvp` that are recording. One of `torch.autograd.forward_ad` counts too."""
-    if torch.autograd.forward_ad._current_level < 0 or not torch._C._is_fwd_grad_enabled():
+    if not torch._C._is_fwd_grad_enabled():
         return 0
-    return len(_levels(_TYPE.Jvp)) or 1
+    return len(_levels(_TYPE.Jvp)) or int(torch.autograd.forward_ad._current_level >= 0)
 
 
 def reverse_levels() -> int:
@@ -285,17 +285,10 @@ def falls_back(run: Callable[[], object]) -> bool:
 
 
 def never_compile(code: CodeType, callees_too: bool) -> None:
-    """Keep Dynamo from compiling calls of this code that it meets in eager execution. It does not import Dynamo."""
+    """Keep Dynamo from compiling calls of this code that it meets in eager execution."""
     frames = torch._C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if callees_too else default))
-
-
-def build_compiler_tables() -> None:
-    """Dynamo knows the functions of `torch.compiler` by identity, from tables that it builds on first use."""
-    for table in _COMPILER_TABLES:
-        if build := find(table):
-            build()
 
 
 def open_transforms_match(states: list[Any]) -> bool:
@@ -305,9 +298,12 @@ def open_transforms_match(states: list[Any]) -> bool:
 
 
 @cache
-def add_to_graph_cache_keys(tag: Callable[[], str]) -> None:
-    """From now on, AOTAutograd stores each graph on disk under a key that includes the tag, unless that is empty."""
-    details = require(_GRAPH_CACHE_KEY, feature="torch.compile in a polyfill() block")
+def load_compiler(tag: Callable[[], str]) -> None:
+    """Have Dynamo build its tables of torch's functions, and add the tag, unless empty, to the disk cache's keys."""
+    for table in _COMPILER_TABLES:
+        if build := find(table):
+            build()
+    details = require(_GRAPH_CACHE_KEY, feature="polyfill()")
     original = details.__init__
 
     @wraps(original)

@@ -122,7 +122,9 @@ def run_decomposed(overload: Overload, *args: Any, **kwargs: Any) -> Any:
     return run_like_loop(partial(overload.run_composite, *args, **kwargs), overload, args, kwargs)
 
 
-def run_fold(function: Callable[..., Any], overload: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_fold(
+    function: Callable[..., Any], overload: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], table: bool
+) -> Any:
     vmap = dispatch.innermost_vmap()
     level, size = vmap.level(), vmap.batch_size()
     if size == 0:
@@ -135,16 +137,17 @@ def run_fold(function: Callable[..., Any], overload: Overload, args: tuple[Any, 
             inner = inner.to(device)
         return inner.expand(size, *inner.shape) if dim is None else inner.movedim(dim, 0)
 
+    kept = 1 if table and level not in batch_levels(args[0]) else 0
     with vmap.lower():
-        args, kwargs = with_tensors((args, kwargs), batch_first)
-        results = function(overload.operator, *args, **kwargs)
+        others, kwargs = with_tensors((args[kept:], kwargs), batch_first)
+        results = function(overload.operator, *args[:kept], *others, **kwargs)
     return with_tensors(results, lambda tensor: dispatch.add_batch(tensor, level))
 
 
 def run_checked_fold(
-    function: Callable[..., Any], overload: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Callable[..., Any], overload: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], table: bool
 ) -> Any:
-    return run_like_loop(lambda: run_fold(function, overload, args, kwargs), overload, args, kwargs)
+    return run_like_loop(lambda: run_fold(function, overload, args, kwargs, table), overload, args, kwargs)
 
 
 def fold(operator: Any, *args: Any) -> Any:

@@ -61,12 +61,12 @@ def _can_fold(weight: Tensor, indices: Tensor, offsets: Tensor, scale_grad_by_fr
     return _is_served(weight, indices, offsets, scale_grad_by_freq, *options)
 
 
-@embedding_bag.batches("embedding_bag.padding_idx", when=_can_fold)
+@embedding_bag.batches("embedding_bag.padding_idx", when=_can_fold, table=True)
 def bags_of_all_samples(operator: Any, tables: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
     scale_grad_by_freq, mode, sparse, sample_weights, include_last_offset, padding_idx = options
-    (size, length), rows = indices.shape, tables.size(1)
-    if tables.stride(0) == 0 and not needs_gradient(tables):  # the samples share one table
-        table, all_indices = tables[0], indices.long()
+    (size, length), rows = indices.shape, tables.size(-2)
+    if tables.dim() == 2:  # the samples share one table
+        table, all_indices = tables, indices.long()
     else:
         table, all_indices = tables.flatten(0, 1), offset_indices(indices, rows, from_the_end=False)
     if padding_idx is not None:

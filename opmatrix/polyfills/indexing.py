@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.func import grad
 
 from opmatrix.polyfills.batching import offset_indices
-from opmatrix.polyfills.calls import batched, differentiated, values_in_batch
+from opmatrix.polyfills.calls import batched, batched_innermost, differentiated, values_in_batch
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp, try_vmap, try_vmap_grad
 from opmatrix.polyfills.rule import Rule
 
@@ -16,6 +16,11 @@ take_and_put = Rule(
     "take and put have no batching rule.",
     lambda values: try_vmap(lambda x: x.take(values(2).long()), values(2, 3)),
 )
+
+
+@take_and_put.batches("take", when=lambda x, index: not batched_innermost(x), table=True)
+def take_from_shared(operator: Any, x: Tensor, index: Tensor) -> Any:
+    return operator(x, index)
 
 
 @take_and_put.batches("take", "put")

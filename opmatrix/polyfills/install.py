@@ -20,6 +20,9 @@ A compiled graph holds whatever kernels ran when it was traced, and neither Dyna
 know that ours were among them. But every graph that contains a transform has a guard on the open transforms. Inside a
 block, new guards also check the selected rules, and guards that were made outside fail. Graphs without a transform
 have no such guard, and are reused. The selected rules also become part of the key of the disk cache.
+
+Dynamo knows many of torch's functions by identity, from tables that it builds once. If it built them in a block, they
+would hold the stand-ins for good. So the first block loads Dynamo before it replaces anything, as `grad` would load it.
 """
 
 import inspect
@@ -66,6 +69,7 @@ def install_rules(names: frozenset[str], always: Sequence["StandIn"]) -> None:
 @lru_cache(maxsize=64)
 def _prepare(names: frozenset[str]) -> tuple[list["StandIn"], list[Rule]]:
     """Install what stays for good. Returns the stand-ins that a block puts in place, and the rules that wait."""
+    dispatch.load_compiler(_cache_tag)
     rules = [rule for rule in RULES.values() if rule.name in names]
     for rule in rules:
         if rule.needed_once is None:
@@ -123,8 +127,6 @@ def _prepare_patches(name: str) -> "StandIn | None":
     rules = sorted(RULES.values(), key=lambda rule: rule.family == "patterns")
     patches = [patch for rule in rules for patch in rule.python_patches if patch.name == name]
     path, _, attribute = name.rpartition(".")
-    if path == "torch.compiler":
-        dispatch.build_compiler_tables()  # or they would hold the stand-in for good, and not torch's function
     if find(path) is not Tensor:
         return StandIn(name, partial(_stand_in_function, patches))
     original = inspect.getattr_static(Tensor, attribute)
@@ -256,14 +258,12 @@ def _guard_maker(names: frozenset[str]) -> StandIn:
 
 @cache
 def _guard_breaker() -> StandIn:
-    """Dynamo asks for the open transforms when it starts to compile, and so does a guard made outside a block."""
+    """A guard that was made outside a block asks for the open transforms, and gets one more than it expects."""
 
     def wrap(original: Callable[[], list[Any]]) -> Callable[[], list[Any]]:
         def open_transforms() -> list[Any]:
-            if sys._getframe(1).f_globals is original.__globals__:
-                return [*original(), None]  # one more than the guard expects
-            dispatch.add_to_graph_cache_keys(_cache_tag)
-            return original()
+            is_guard = sys._getframe(1).f_globals is original.__globals__
+            return [*original(), None] if is_guard else original()
 
         return open_transforms
 

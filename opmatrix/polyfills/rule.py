@@ -152,17 +152,21 @@ class Rule:
 
         return register
 
-    def batches(self, *operators: str, when: Condition = _always, checked: bool = True) -> Decorator[Function]:
+    def batches(
+        self, *operators: str, when: Condition = _always, checked: bool = True, table: bool = False
+    ) -> Decorator[Function]:
         """A batching rule: the function gets the operator, then its arguments with the batch first in every tensor.
 
         With `checked`, the operator also runs on the first sample. That raises its errors about shapes, dtypes and
         options, and gives the results' shapes, dtypes and strides. A kernel that only torch calls does not need it.
+        With `table`, the first argument gets no batch if the samples share it, so that a large table is not copied.
         """
 
         def applies(*args: Any, **kwargs: Any) -> object:
             return batched_innermost(*args, **kwargs) and when(*args, **kwargs)
 
-        return self._replace(operators, applies, batching.run_checked_fold if checked else batching.run_fold)
+        run = batching.run_checked_fold if checked else batching.run_fold
+        return self._replace(operators, applies, partial(run, table=table))
 
     def rewrites(
         self, *operators: str, when: Condition = batched, checked_with: Mapping[str, Any] = {}

@@ -1,30 +1,24 @@
 """Turning rules on and off."""
 
 import inspect
-import os
 import pkgutil
-import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, wraps
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 
-from opmatrix import polyfills
 from opmatrix.internals import dispatch
 from opmatrix.internals.lookup import find
 from opmatrix.polyfills.install import StandIn, function_like, install_rules
 from opmatrix.polyfills.rule import RULES, Rule, switch
 from opmatrix.system.errors import OpmatrixError, suggest_choices
+from opmatrix.system.package import LOADING
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A fork waits until no other thread is switching. Otherwise the child would inherit a lock that nobody releases.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class polyfill:
@@ -61,7 +55,7 @@ class polyfill:
         return tuple(name for name in self.rules if name in self.ran)
 
     def enable(self) -> "polyfill":
-        with _lock:
+        with LOADING:
             before = switch.blocks
             try:
                 _switch((*before, self))
@@ -72,7 +66,7 @@ class polyfill:
 
     def disable(self) -> None:
         """Undo one `enable()`."""
-        with _lock:
+        with LOADING:
             if self in switch.blocks:
                 position = switch.blocks.index(self)
                 _switch(switch.blocks[:position] + switch.blocks[position + 1 :])
@@ -109,9 +103,9 @@ def suspended() -> Iterator[None]:
 @cache
 def all_rules() -> dict[str, Rule]:
     """Every rule by its name."""
-    with _lock:
-        for module in pkgutil.iter_modules(polyfills.__path__):
-            package = import_module(f"{polyfills.__name__}.{module.name}")
+    with LOADING:
+        for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+            package = import_module(f"{__package__}.{module.name}")
             for inner in pkgutil.iter_modules(getattr(package, "__path__", [])):
                 import_module(f"{package.__name__}.{inner.name}")
     return RULES

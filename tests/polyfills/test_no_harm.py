@@ -220,6 +220,17 @@ def test_the_function_that_vjp_returns_can_be_mapped(name):
     assert_close([x[2, 1] for x in vmap(rows)(*(torch.stack([x] * 3) for x in call.primals))], expected)
 
 
+def tangent_at(name, inputs):
+    free = [index for index, x in enumerate(inputs) if x.is_floating_point() and index not in CALLS[name].constant]
+    primals = tuple(inputs[index] for index in free)
+
+    def function(*primals):
+        given = dict(zip(free, primals, strict=True))
+        return outputs_of(name)(*(given.get(index, x) for index, x in enumerate(inputs)))
+
+    return jvp(function, primals, primals)
+
+
 def spoiled(name):
     """Samples that are like a good one, but for a value, a shape or a dtype. Each comes with the inputs to map over."""
     good = draw(name, "ordinary")
@@ -251,11 +262,5 @@ def test_what_the_operator_refuses_is_refused_also_after_a_good_call(name):
                 run.error,
             )
         if call.constant is not ... and expected.error:
-            bad = samples[-1]
-            free = [index for index, x in enumerate(bad) if x.is_floating_point() and index not in call.constant]
-            derivative = partial(
-                jvp,
-                lambda *xs: function(*(dict(zip(free, xs)).get(i, x) for i, x in enumerate(bad))),
-                *[tuple(bad[i] for i in free)] * 2,
-            )  # noqa: B023, B905
+            derivative = partial(tangent_at, name, samples[-1])
             assert observe(derivative).error or not plainly(derivative).error, samples

@@ -2,13 +2,14 @@
 
 import math
 from copy import deepcopy
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import linalg, nn
-from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, stack_module_state, vjp, vmap
+from torch.func import functional_call, functionalize, grad, hessian, jacfwd, jacrev, jvp, stack_module_state, vjp, vmap
 from torch.testing import assert_close
 
 from opmatrix import polyfill
@@ -22,6 +23,7 @@ from opmatrix.model.transforms import transform_named
 from opmatrix.polyfills.cases import case_fails
 from opmatrix.polyfills.rule import REFERENCE_RELEASE
 from opmatrix.polyfills.switch import all_rules
+from tests.cases import harmed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 _generator = torch.Generator().manual_seed(0)
@@ -306,3 +308,119 @@ def test_pdist_in_single_precision(x):
     with polyfill():
         actual = vmap(function)(x)
     assert_close(actual, torch.stack([function(sample) for sample in x]), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.torch_release("2.13.0")
+@pytest.mark.parametrize("name", harmed.CASES)
+def test_calls_that_formulas_once_made_wrong(name):
+    torch.manual_seed(0)
+    run, reference = harmed.CASES[name]()
+    with polyfill():
+        found = observe(run)
+    if reference is None:
+        assert isinstance(found.error, RuntimeError | IndexError)
+    else:
+        assert found.error is None
+        assert_close(found.value, reference(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda layer, x: layer(layer(x)),
+        lambda layer, x: grad(lambda y: layer(y).sum())(x) + grad(lambda y: layer(y).sum())(x),
+        lambda layer, x: layer(x) + layer.running_mean,
+        lambda layer, x: layer(x) + layer.running_var.data,
+        lambda layer, x: layer(x) + F.batch_norm(x, layer.running_mean, layer.running_var),
+    ],
+)
+def test_shared_buffers_that_are_used_again_raise_and_stay_as_they_were(function):
+    layer = nn.BatchNorm1d(2).double()
+    before = deepcopy(layer.state_dict())
+    with polyfill("norms"), pytest.raises(RuntimeError, match="as when the layer is called twice"):
+        vmap(partial(function, layer))(rand(3, 4, 2))
+    assert_close(layer.state_dict(), before)
+    assert {type(buffer) for buffer in layer.buffers()} == {torch.Tensor}
+
+
+def test_shared_buffers_with_chunks_and_with_two_calls_of_vmap():
+    layer, looped, x = nn.BatchNorm1d(2).double(), nn.BatchNorm1d(2).double(), rand(5, 4, 2)
+    with polyfill("norms"):
+        vmap(layer, chunk_size=2)(x)
+        grad(lambda y: (vmap(layer)(y) * vmap(layer)(y)).sum())(x)
+    for sample in x.repeat(3, 1, 1):
+        looped(sample)
+    assert_close(layer.state_dict(), looped.state_dict())
+
+
+@pytest.mark.parametrize("mask", [None, rand(3, 3).float()], ids=["padding alone", "and an additive mask"])
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(
+    "padding", [ints([0, 0, 1], [0, 0, 0]), ints([0, 1, 0], [0, 0, 1]), ints([1, 1, 1], [0, 0, 0])]
+)
+def test_an_encoder_takes_the_path_that_it_takes_in_a_loop(padding, trained, mask):
+    layer = nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(4)).eval().requires_grad_(False)
+    function = partial(encoder, mask=mask, src_key_padding_mask=padding.bool())
+    x = rand(2, 2, 3, 4).float().requires_grad_(trained)
+    expected = torch.stack([function(sample) for sample in x])
+    with polyfill("transformers", "norms"):
+        actual, primal = vmap(function)(x), jvp(function, (x[0],), (x[0],))[0]
+    assert_close((actual, primal), (expected, expected[0]), equal_nan=True)
+    if trained:
+        assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (actual, expected)))
+
+
+def test_rrelu_draws_what_a_loop_draws():
+    x, function = rand(2, 3, 4), partial(F.rrelu, training=True)
+    torch.manual_seed(0)
+    expected = torch.stack([function(sample) for sample in x.flatten(0, 1)]).view_as(x), torch.rand(1)
+    torch.manual_seed(0)
+    with polyfill("rrelu"):
+        different = partial(vmap, randomness="different")
+        assert_close((different(different(function), 1)(x.transpose(0, 1)), torch.rand(1)), expected)
+        assert torch.equal(*vmap(function, randomness="same")(-torch.ones(2, 4)))
+        with pytest.raises(RuntimeError, match="randomness"):
+            vmap(function)(x)
+
+
+def test_a_sparse_gradient_of_embedding_bag_stays_sparse():
+    weight, indices = rand(4, 2).requires_grad_(), ints([[0, 1]], [[1, 3]])
+
+    def bags(weight, indices):
+        return F.embedding_bag(indices, weight, sparse=True)
+
+    expected = torch.autograd.grad(bags(weight, indices[:, 0]).sum(), weight)[0]
+    with polyfill("embeddings"):
+        mapped = torch.autograd.grad(vmap(bags, (None, 0))(weight, indices).sum(), weight)[0]
+        direct = grad(lambda w: bags(w, indices[:, 0]).sum())(weight)
+    assert mapped.is_sparse and direct.is_sparse
+    assert_close([mapped.to_dense(), direct.to_dense()], [expected.to_dense()] * 2)
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_the_gradient_of_cholesky_inverse_is_torchs_in_both_triangles(upper):
+    def total(factor):
+        return torch.cholesky_inverse(factor, upper).sin().sum()
+
+    factor = FACTOR.mT if upper else FACTOR
+    with polyfill():
+        found = grad(total)(factor), jvp(grad(total), (factor,), (factor,))[0]
+    assert_close(found, (torch.autograd.functional.jacobian(total, factor),) * 2)
+
+
+def test_derivatives_under_functionalize():
+    def total(x):
+        return F.layer_norm(x, (4,)).sin().sum()
+
+    x = rand(4)
+    with polyfill():
+        found = [hessian(functionalize(total))(x), functionalize(jacfwd(grad(total)))(x)]
+    assert_close(found, [torch.autograd.functional.hessian(total, x)] * 2)
+
+
+def test_the_derivatives_of_cumprod_after_a_zero_do_not_overflow():
+    x = torch.cat([torch.zeros(1), torch.full((200,), 3.0)])
+    with polyfill():
+        tangent = jvp(lambda x: x.cumprod(0), (x,), (x,))[1]
+    assert torch.equal(tangent, torch.zeros(201))

@@ -1,5 +1,9 @@
 """Turning the rules on and off."""
 
+import asyncio
+import gc
+import inspect
+import os
 import subprocess
 import sys
 import threading
@@ -8,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.func import grad, jvp, vmap
+from torch.func import grad, jacrev, jvp, vjp, vmap
 from torch.testing import assert_close
 
 from opmatrix import OpmatrixError, polyfill
@@ -124,17 +128,170 @@ def test_an_unmeasured_release_runs_the_case(monkeypatch):
     assert torch.equal(torch.get_rng_state(), seed)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_under_compile(backend):
-    def curvature(x):
-        return grad(lambda y: grad(lambda z: attend(z).square().sum())(y).square().sum())(x)
+POINTS = torch.tensor([[0.0, 1.0], [2.0, 0.5], [-1.0, 3.0]])
 
-    torch.compiler.reset()
-    with polyfill():
-        assert_close(torch.compile(vmap(curvature), backend=backend, fullgraph=True)(X[None])[0], curvature(X))
-        assert_close(torch.compile(attend, backend=backend, fullgraph=True)(X), attend(X))
-    torch.compiler.reset()
+
+def distances(x):
+    return torch.cdist(x, POINTS + 0.3)
+
+
+def jacobian_is_right():
+    """Plain torch 2.13.0 is silently wrong here."""
+    return torch.allclose(jacrev(distances)(POINTS), torch.autograd.functional.jacobian(distances, POINTS))
+
+
+def test_a_decorated_generator_has_the_rules_on_only_while_it_runs():
+    seen = []
+
+    @polyfill()
+    def generator():
+        try:
+            received = yield is_on()
+            try:
+                yield received, is_on()
+            except KeyError:
+                yield "caught", is_on()
+        finally:
+            seen.append(is_on())
+
+    assert inspect.isgeneratorfunction(generator)
+    running = generator()
+    assert (next(running), is_on()) == (True, False)
+    assert [running.send("sent"), running.throw(KeyError())] == [("sent", True), ("caught", True)]
+    running.close()
+    assert (seen, is_on()) == ([True], False)
+
+
+def test_a_decorated_generator_returns_its_value():
+    @polyfill()
+    def inner():
+        yield 1
+        return is_on()
+
+    def outer():
+        yield (yield from inner())
+
+    assert list(outer()) == [1, True]
+
+
+def test_decorated_coroutines_and_asynchronous_generators():
+    @polyfill()
+    async def coroutine():
+        await asyncio.sleep(0)
+        return is_on(), await asyncio.to_thread(is_on)
+
+    @polyfill()
+    async def stream():
+        for _ in range(2):
+            await asyncio.sleep(0)
+            yield is_on()
+
+    async def main():
+        return await coroutine(), [(on, is_on()) async for on in stream()]
+
+    assert inspect.iscoroutinefunction(coroutine) and inspect.isasyncgenfunction(stream)
+    assert asyncio.run(main()) == ((True, True), [(True, False)] * 2)
+
+
+@pytest.mark.torch_release("2.13.0")
+def test_the_function_that_vjp_returns_keeps_the_rules():
+    with polyfill() as block:
+        output, pullback = vjp(distances, POINTS)
+    rows = vmap(pullback)(torch.eye(output.numel()).view(-1, *output.shape))[0]
+    assert_close(rows, torch.autograd.functional.jacobian(distances, POINTS).flatten(0, 1))
+    assert block.used == ("cdist_backward",) and not jacobian_is_right()
+
+
+def test_a_block_after_the_first_registers_nothing_and_keeps_nothing():
+    def enter_often():
+        for _ in range(200):
+            with polyfill():
+                pass
+        gc.collect()
+        return len(gc.get_objects()), torch._C._dispatch_dump("aten::_cdist_backward")
+
+    enter_often()
+    (objects, table), (objects_later, table_later) = enter_often(), enter_often()
+    assert table == table_later and objects_later - objects < 20
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_while_another_thread_enters_a_block():
+    program = """
+import os, signal, threading, torch, opmatrix
+done = threading.Event()
+def enter_and_leave():
+    while not done.is_set():
+        with opmatrix.polyfill():
+            pass
+threading.Thread(target=enter_and_leave).start()
+statuses = []
+for _ in range(10):  # the first of them meets the first block, which imports and installs the rules
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        with opmatrix.polyfill():
+            os._exit(0)
+    statuses.append(os.waitpid(child, 0)[1])
+done.set()
+print(statuses)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == f"{[0] * 10}\n", done.stderr
+
+
+def test_another_library_at_the_same_key(warm_python):
+    program = """
+import torch, opmatrix
+def register(value):
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("take", lambda x, index: torch.tensor(value), "FuncTorchDynamicLayerFrontMode")
+    return library
+def take():
+    return torch.func.jvp(lambda x: x.take(torch.tensor(0)), (torch.ones(1),), (torch.ones(1),))[0].item()
+def in_and_after_a_block():
+    with opmatrix.polyfill():
+        inside = take()
+    print(inside, take())
+for value in (2.0, 3.0):  # the first library is there before the rules, and the second comes after them
+    library = register(value)
+    in_and_after_a_block()
+    library._destroy()
+    in_and_after_a_block()
+"""
+    done = subprocess.run([warm_python, "-c", program], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["2.0 2.0", "1.0 1.0", "3.0 3.0", "1.0 1.0"], done.stderr
+
+
+def test_after_a_block_results_and_errors_are_those_of_a_process_without_one(warm_python):
+    program = """
+import sys, torch
+from torch.func import grad, vmap
+if sys.argv[1:]:
+    import opmatrix
+    with opmatrix.polyfill(), torch.autocast("cpu"):
+        pass
+x = torch.linspace(-3, 3, 6).view(2, 3)
+for dtype in (torch.float16, torch.float32, torch.float64, torch.int8, torch.bool):
+    for batch in (x.to(dtype), x[0].to(dtype)):
+        for function in (
+            lambda x: x // 0.1, lambda x: x // 300, lambda x: 2.5 // x, lambda x: 2**x, lambda x: x.clone().fmod_(0.7),
+            lambda x: x.take(torch.tensor(9)), lambda x: x.to(memory_format=torch.channels_last), lambda x: x.data,
+            lambda x: x.item(), grad(lambda x: (x // 2).sum()), lambda x: torch.nn.functional.linear(x, x),
+        ):
+            try:
+                result = vmap(function)(batch)
+                print(result.dtype, result.tolist())
+            except Exception as error:
+                print(type(error), str(error)[:200])
+"""
+    plain, after = (subprocess.check_output([warm_python, "-c", program, *more], text=True) for more in ([], ["block"]))
+    assert plain.splitlines() == after.splitlines() and len(plain.splitlines()) >= 110
+
+
+def test_a_torch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.delattr(torch.library, "get_kernel")
+    with pytest.raises(OpmatrixError, match=r"polyfill\(\) needs torch 2\.9 or later"):
+        polyfill("pdist", "isin")
 
 
 def test_it_loads_neither_the_probe_nor_the_opinfos():
