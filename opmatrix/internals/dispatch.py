@@ -59,7 +59,8 @@ class Overload:
         self._kernel = kernel
         self._covered = torch.library.get_kernel(self.operator, _KEY).call_boxed
         # torch.library.Library would also forbid others to register a kernel here.
-        self._library = torch._C._dispatch_library("IMPL", self.operator.namespace, "")
+        library: Any = torch._C._dispatch_library
+        self._library = library("IMPL", self.operator.namespace, "")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns when it has a kernel of its own there
             self._library.impl(self.operator.name(), _KEY, kernel, True)
@@ -154,7 +155,7 @@ def layers_of(tensor: Tensor) -> Iterator[Tensor]:
     yield tensor
     while _functorch.is_functorch_wrapped_tensor(tensor):
         if _functorch.is_functionaltensor(tensor):
-            torch._sync(tensor)
+            torch._functionalize_sync(tensor)
         tensor = _functorch.get_unwrapped(tensor)
         yield tensor
 
@@ -186,7 +187,7 @@ def is_finished(tensor: Tensor) -> bool:
 
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:
-    return bool(torch._C._is_alias_of(unwrap(a)[0], unwrap(b)[0]))
+    return bool(torch._C._is_alias_of(unwrap(a)[0], unwrap(b)[0]))  # type: ignore[attr-defined]
 
 
 def innermost_vmap_level() -> int | None:
@@ -250,6 +251,14 @@ def outside_transforms(hidden: bool = False) -> Iterator[None]:
                 yield
         else:
             yield
+
+
+def unfused_attention(*args: Any, **kwargs: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+
+
+def cdist_backward(*args: Any) -> Any:
+    return torch.ops.aten._cdist_backward(*args)
 
 
 def check_batch_norm_input(module: Any, x: Tensor) -> None:

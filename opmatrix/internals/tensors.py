@@ -16,6 +16,7 @@ import torch
 from opmatrix.system.errors import OpmatrixError
 
 MAX_DEPTH = 64
+_SHORT_CUT_DEPTH = 4
 _NUMBERS = int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool
 _ATOMS = frozenset({*_NUMBERS, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 
@@ -62,15 +63,21 @@ def _collect(value: Any, path: Path, ancestors: set[int], found: list[tuple[Path
         ancestors.remove(id(value))
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any, depth: int = 0) -> list[torch.Tensor]:
     """Every occurrence of a tensor, in order."""
     if isinstance(value, torch.Tensor):
         return [value]
-    # torch.compile cannot trace the general search, and a graph break would run a whole transform eagerly.
-    if torch.compiler.is_dynamo_compiling() and (value is None or isinstance(value, (tuple, list, dict))):
-        parts = value.values() if isinstance(value, dict) else value or ()
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [tensor for _, tensor in named_tensors(value)]
+    # Plain containers take a short cut, which is several times as fast, and which torch.compile can trace.
+    is_plain = type(value) in (tuple, list, dict) and depth < _SHORT_CUT_DEPTH
+    if not (is_plain or (torch.compiler.is_dynamo_compiling() and isinstance(value, (tuple, list, dict)))):
+        return [] if value is None else [tensor for _, tensor in named_tensors(value)]
+    found = []
+    for part in value.values() if isinstance(value, dict) else value:
+        if isinstance(part, torch.Tensor):
+            found.append(part)
+        elif type(part) not in _ATOMS:
+            found += tensors_in(part, depth + 1)
+    return found
 
 
 def distinct_tensors(value: Any) -> list[torch.Tensor]:

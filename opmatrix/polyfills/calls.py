@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opmatrix.internals import dispatch
-from opmatrix.internals.tensors import tensors_in
+from opmatrix.internals.tensors import tensors_in, unwrapped
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -57,10 +57,9 @@ def second_order(*args: Any, **kwargs: Any) -> bool:
     Beside the open transforms, ordinary autograd around them counts once. So does a `vjp` that has returned, and whose
     backward is now running.
     """
-    order = dispatch.forward_levels() + dispatch.reverse_levels()
-    tensors = tensors_in((args, kwargs))
+    order, tensors = dispatch.forward_levels() + dispatch.reverse_levels(), tensors_in((args, kwargs))
     if order < 2 and torch.is_grad_enabled():
-        order += any(dispatch.unwrap(tensor)[0].requires_grad for tensor in tensors)
+        order += any(unwrapped(tensor).requires_grad for tensor in tensors)
         order += any(tensor.requires_grad and dispatch.is_finished(tensor) for tensor in tensors)
     return order > 1 and differentiated(tensors)
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.func import vjp
 
 from opmatrix.internals import dispatch
-from opmatrix.internals.tensors import is_inexact, tensors_in, unwrapped, with_tensors
+from opmatrix.internals.tensors import inexact, is_inexact, tensors_in, unwrapped, with_tensors
 from opmatrix.polyfills.batching import as_tuple, run_on_sample, widened, with_batch_of
 from opmatrix.polyfills.calls import batched, differentiated, forward_mode
 
@@ -39,7 +39,7 @@ def run_with_formula(
     formula: Callable[..., Any], overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """A formula may leave out trailing results that have no derivative."""
-    if overload in _thread.in_formula or args[0].numel() == 0:
+    if overload in _thread.in_formula:
         return NotImplemented
     _thread.in_formula.append(overload)
     try:
@@ -47,13 +47,26 @@ def run_with_formula(
         if not differentiated(args, kwargs):
             return values
         with dispatch.without_autocast():
-            results = formula(*widened(args), **widened(kwargs))
+            results = _formula_results(formula, as_tuple(values), widened(args), widened(kwargs))
     finally:
         _thread.in_formula.pop()
     if results is NotImplemented:
         return NotImplemented
     joined = list(map(_with_derivatives, as_tuple(values), chain(as_tuple(results), repeat(None))))
     return joined[0] if isinstance(values, Tensor) else tuple(joined)
+
+
+def _formula_results(formula: Callable[..., Any], values: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
+    """Formulas need not take empty tensors. An empty result only has to be tied to the inputs."""
+    if all(value.numel() == 0 for value in inexact(tensors_in(values))):
+        tie = sum(tensor.flatten()[:0].real.sum() for tensor in inexact(tensors_in((args, kwargs))))
+        return [torch.zeros_like(value) + tie if value is not None and is_inexact(value) else None for value in values]
+    try:
+        return formula(*args, **kwargs)
+    except (RuntimeError, IndexError):
+        if all(tensor.numel() for tensor in tensors_in(args)):
+            raise
+        return NotImplemented
 
 
 def _kernel_value(overload: dispatch.Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -110,7 +123,8 @@ def run_backward_with_formula(
     def with_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *values: function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
-    return _DifferentiatedOnDemand.apply(with_arguments(overload.operator), with_arguments(gradients), *values)
+    apply: Callable[..., Any] = _DifferentiatedOnDemand.apply
+    return apply(with_arguments(overload.operator), with_arguments(gradients), *values)
 
 
 def _gradients(

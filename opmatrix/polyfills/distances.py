@@ -11,7 +11,7 @@ from torch.func import jacrev
 from opmatrix.internals import dispatch
 from opmatrix.internals.tensors import with_tensors
 from opmatrix.polyfills.batching import with_batch_of, with_rank
-from opmatrix.polyfills.calls import batched_unevenly, forward_mode
+from opmatrix.polyfills.calls import batched_unevenly, forward_mode, forward_or_second_order
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp
 from opmatrix.polyfills.rule import Rule
 
@@ -62,7 +62,19 @@ def with_one_batch(a: Tensor, b: Tensor, *options: Any) -> Any:
     return torch.ops.aten.cdist(with_batch_of(a, b), with_batch_of(b, a), *options)
 
 
-@cdist.differentiates_backward("_cdist_backward", "x1 x2 p")
+def _broadcasts(upstream: Tensor, a: Tensor, *rest: Any) -> bool:
+    return a.shape[:-2] != upstream.shape[:-2]
+
+
+@cdist.redirects("_cdist_backward", when=lambda *args: _broadcasts(*args) and forward_or_second_order(*args))
+def backward_of_expanded(upstream: Tensor, a: Tensor, *rest: Any) -> Any:
+    """The kernel gives a gradient for each matrix of the broadcast batch, and so must its formula."""
+    return dispatch.cdist_backward(upstream, a.expand(*upstream.shape[:-2], -1, -1), *rest)
+
+
+@cdist.differentiates_backward(
+    "_cdist_backward", "x1 x2 p", when=lambda *args: not _broadcasts(*args) and forward_or_second_order(*args)
+)
 def _between_each_pair(a: Tensor, b: Tensor, p: float) -> Tensor:
     return _length(a[..., None, :] - b[..., None, :, :], p)
 
@@ -128,4 +140,4 @@ def within_backward(operator: Any, upstream: Tensor, x: Tensor, p: float, distan
         matrix[:, first, second] = values
         return matrix + matrix.mT
 
-    return torch.ops.aten._cdist_backward(square(upstream), x.contiguous(), x.contiguous(), p, square(distances))
+    return dispatch.cdist_backward(square(upstream), x.contiguous(), x.contiguous(), p, square(distances))

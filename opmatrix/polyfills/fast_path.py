@@ -82,10 +82,12 @@ def attention_layer(query: Tensor, key: Tensor, value: Tensor, width: int, heads
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     attention, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
     first_norm, second_norm, expand, contract = rest[7:9], rest[9:11], rest[11:13], rest[13:15]
-    options = {"as_in_training": needs_gradient(x, rest[:15]), "need_weights": False}
+    (mask, mask_type), trained = rest[15:], needs_gradient(x, rest[:15])
 
     def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention((x, x, x), heads, attention, *rest[15:], **options)[0]
+        return _multi_head_attention(
+            (x, x, x), heads, attention, mask, mask_type, as_in_training=trained, need_weights=False
+        )[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = F.linear(x, *expand)

@@ -31,7 +31,10 @@ channels_last = Rule("channels_last", "A cast to channels-last raises under vmap
 
 
 def _asks_for_channels_last(x: Tensor, options: dict[str, Any]) -> bool:
-    return "memory_format" in options and _RANKS.get(options["memory_format"]) == x.dim() and batched(x)
+    """A tangent may be batched where its primal is not, so any open vmap counts."""
+    return (
+        "memory_format" in options and _RANKS.get(options["memory_format"]) == x.dim() and bool(dispatch.vmap_sizes())
+    )
 
 
 @channels_last.patches(*(f"torch.Tensor.{name}" for name in ("to", "clone", "contiguous", "cpu", *_DTYPE_CASTS)))

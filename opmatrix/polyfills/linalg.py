@@ -93,11 +93,13 @@ def _det_fails(a: Tensor) -> bool:
 
 
 @det.differentiates("linalg_det", "det", when=_det_fails)
-def determinant(a: Tensor) -> Tensor:
+def determinant(a: Tensor) -> Any:
     """In a basis in which the matrix is diagonal, the three smallest pivots are never divided by.
 
     So the derivatives up to third order are right at singular matrices too.
     """
+    if a.size(-1) == 0:
+        return a.sum((-2, -1))
     point = a.detach()
     left, pivots, right = _eliminated(point.nan_to_num())
     change = linalg.inv_ex(left)[0] @ (a - point) @ linalg.inv_ex(right)[0]

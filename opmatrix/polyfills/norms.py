@@ -15,6 +15,7 @@ from torch.func import vjp
 from opmatrix.internals import dispatch
 from opmatrix.internals.tensors import tensors_in
 from opmatrix.polyfills.calls import (
+    HALF,
     batched,
     differentiated,
     forward_mode,
@@ -40,11 +41,11 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequen
 
 
 def _derivative_fails(*args: Any) -> bool:
-    return second_order(*args) or (forward_mode(*args) and mixed_precision(*args))
+    return second_order(*args) or (args[0].dtype in HALF and mixed_precision(*args) and forward_mode(*args))
 
 
 def _batching_fails(x: Tensor, *args: Any) -> bool:
-    return x.dtype != torch.float32 and mixed_precision(x, *args) and batched(x, *args)
+    return x.dtype in HALF and mixed_precision(x, *args) and batched(x, *args)
 
 
 def _in_float32(rule: Rule, *operators: str) -> None:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opmatrix.internals import dispatch
 from opmatrix.polyfills.calls import batched, forward_mode, values_in_batch
 from opmatrix.polyfills.cases import Values, try_vmap
 from opmatrix.polyfills.randomness import with_own_noise
@@ -132,36 +133,37 @@ def packed(cell: Cell, data: Tensor, sizes: Tensor, *options: Any) -> Any:
     return _layers(cell, data, counts, *options)
 
 
-def _fused_cell_fails(x: Tensor, *args: Any) -> bool:
-    """On the CPU, cells are made of ordinary operators."""
-    return not x.is_cpu and forward_mode(x, *args)
+def _tangent_fails(x: Tensor, *args: Any) -> bool:
+    """An accelerator's kernels have no forward mode. The CPU's cells write in place, which a batch of tangents breaks."""
+    return (not x.is_cpu or bool(dispatch.vmap_sizes())) and forward_mode(x, *args)
 
 
-def _fused_layer_fails(name: str, x: Tensor, *args: Any) -> bool:
+def _layer_fails(name: str, x: Tensor, *args: Any) -> bool:
     """cuDNN reads the addresses of its weights, and any layer that of its packed sizes. A transform hides those.
 
     The CPU has a fused LSTM below float64.
     """
     if not x.is_cpu or (isinstance(args[0], Tensor) and not args[0].is_floating_point()):
         return True
-    return name == "lstm" and x.dtype != torch.float64 and forward_mode(x, *args)
+    is_fused = name == "lstm" and x.dtype != torch.float64
+    return forward_mode(x, *args) if is_fused else _tangent_fails(x, *args)
 
 
 def _needs_steps(name: str, dropout_at: int, *args: Any) -> bool:
     """With dropout the value cannot be the fused kernel's either, since a formula would draw other numbers."""
     layers, dropout_p, train = args[dropout_at - 1 : dropout_at + 2]
-    return batched(*args) or (layers > 1 and dropout_p > 0 and train and _fused_layer_fails(name, *args))
+    return batched(*args) or (layers > 1 and dropout_p > 0 and train and _layer_fails(name, *args))
 
 
 for _name, _cell in _CELLS.items():
     recurrent.rewrites(f"{_name}_cell")(partial(one_step, _cell))
-    recurrent.differentiates(f"{_name}_cell", when=_fused_cell_fails)(partial(one_step, _cell))
+    recurrent.differentiates(f"{_name}_cell", when=_tangent_fails)(partial(one_step, _cell))
     for _overload, _layer, _dropout_at in (("input", partial(padded, _cell), 5), ("data", partial(packed, _cell), 6)):
         _operator = f"{_name}.{_overload}"
         recurrent.rewrites(_operator, when=partial(_needs_steps, _name, _dropout_at), checked_with={"dropout": 0.0})(
             _layer
         )
-        recurrent.differentiates(_operator, when=partial(_fused_layer_fails, _name))(_layer)
+        recurrent.differentiates(_operator, when=partial(_layer_fails, _name))(_layer)
 
 
 @recurrent.patches("torch.nn.RNNBase.flatten_parameters")

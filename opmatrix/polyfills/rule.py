@@ -26,7 +26,6 @@ from opmatrix.polyfills.calls import batched, batched_innermost, forward_or_seco
 from opmatrix.polyfills.cases import Case, case_fails
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Decorator = Callable[[Function], Function]
 Condition = Callable[..., object]
 """Takes the operator's arguments, and says whether the call needs the rule."""
 
@@ -121,14 +120,16 @@ class Rule:
         for block in switch.blocks:
             block.ran.add(self.name)
 
-    def _replace(self, operators: tuple[str, ...], when: Condition, run: Callable[..., Any]) -> Decorator[Function]:
+    def _replace(
+        self, operators: tuple[str, ...], when: Condition, run: Callable[..., Any]
+    ) -> Callable[[Function], Function]:
         def register(function: Function) -> Function:
             self.replacements += [Replacement(self, operator, when, partial(run, function)) for operator in operators]
             return function
 
         return register
 
-    def differentiates(self, *operators: str, when: Condition) -> Decorator[Function]:
+    def differentiates(self, *operators: str, when: Condition) -> Callable[[Function], Function]:
         """The function is a formula for the operator. Only its derivatives are used, and the value is the kernel's.
 
         It returns None for a result that has no derivative. Half precision reaches it as float32.
@@ -137,7 +138,7 @@ class Rule:
 
     def differentiates_backward(
         self, operator: str, arguments: str, when: Condition = forward_or_second_order
-    ) -> Decorator[Function]:
+    ) -> Callable[[Function], Function]:
         """Make a backward kernel differentiable, so that the first derivative can stay torch's own.
 
         The function is a formula for the forward pass. It gets those arguments of the backward kernel that are named in
@@ -154,7 +155,7 @@ class Rule:
 
     def batches(
         self, *operators: str, when: Condition = _always, checked: bool = True, table: bool = False
-    ) -> Decorator[Function]:
+    ) -> Callable[[Function], Function]:
         """A batching rule: the function gets the operator, then its arguments with the batch first in every tensor.
 
         With `checked`, the operator also runs on the first sample. That raises its errors about shapes, dtypes and
@@ -170,7 +171,7 @@ class Rule:
 
     def rewrites(
         self, *operators: str, when: Condition = batched, checked_with: Mapping[str, Any] = {}
-    ) -> Decorator[Function]:
+    ) -> Callable[[Function], Function]:
         """The function computes the operator from others that vmap can batch. Half precision reaches it as float32.
 
         The operator is checked as under `batches`. `checked_with` holds arguments that keep that run from drawing
@@ -178,11 +179,11 @@ class Rule:
         """
         return self._replace(operators, when, partial(batching.run_rewritten, checked_with=checked_with))
 
-    def redirects(self, *operators: str, when: Condition = _always) -> Decorator[Function]:
+    def redirects(self, *operators: str, when: Condition = _always) -> Callable[[Function], Function]:
         """The function calls the operator with equivalent arguments, or a near relative that has the same checks."""
         return self._replace(operators, when, lambda function, overload, args, kwargs: function(*args, **kwargs))
 
-    def intercepts(self, *operators: str, when: Condition = _always) -> Decorator[Function]:
+    def intercepts(self, *operators: str, when: Condition = _always) -> Callable[[Function], Function]:
         """As `redirects`, for a function that serves several operators. It gets the `Overload` first."""
         return self._replace(operators, when, lambda run, overload, args, kwargs: run(overload, *args, **kwargs))
 
@@ -190,20 +191,20 @@ class Rule:
         """For composite operators that work once the transforms see the calls inside them."""
         self.intercepts(*operators, when=when)(batching.run_decomposed)
 
-    def _patch(self, names: tuple[str, ...], always: bool, compiled: bool) -> Decorator[Function]:
+    def _patch(self, names: tuple[str, ...], always: bool, compiled: bool) -> Callable[[Function], Function]:
         def register(function: Function) -> Function:
             self.python_patches += [Patch(self, name, function, always, compiled) for name in names]
             return function
 
         return register
 
-    def patches(self, *names: str, compiled: bool = False) -> Decorator[Function]:
+    def patches(self, *names: str, compiled: bool = False) -> Callable[[Function], Function]:
         """Under a transform, the function stands in for one of torch's, which it gets as its first argument.
 
         A patch that mends a silently wrong result must be `compiled`, and so be simple enough for Dynamo to trace.
         """
         return self._patch(names, always=False, compiled=compiled)
 
-    def wraps(self, *names: str) -> Decorator[Function]:
+    def wraps(self, *names: str) -> Callable[[Function], Function]:
         """As `patches`, but also when no transform is open. The function calls `note_use` if it changes anything."""
         return self._patch(names, always=True, compiled=False)

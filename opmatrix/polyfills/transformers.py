@@ -79,13 +79,10 @@ def _mask_is_learned(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     return query.is_cpu and mask is not None and not mask.requires_grad and needs_gradient(mask)
 
 
-def _unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, **keywords: Any) -> Tensor:
-    unfused = torch.ops.aten._scaled_dot_product_attention_math
-    return unfused(query, key, value, _as_bias(mask, query.dtype), *options, **keywords)[0]  # type: ignore[no-any-return]
-
-
-attention.rewrites(_ATTENTION, when=_dropout_fails, checked_with={"dropout_p": 0.0})(_unfused)
-attention.rewrites(_ATTENTION, when=_mask_is_learned, checked_with={"dropout_p": 0.0})(_unfused)
+@attention.rewrites(_ATTENTION, when=_mask_is_learned, checked_with={"dropout_p": 0.0})
+@attention.rewrites(_ATTENTION, when=_dropout_fails, checked_with={"dropout_p": 0.0})
+def unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, **keywords: Any) -> Any:
+    return dispatch.unfused_attention(query, key, value, _as_bias(mask, query.dtype), *options, **keywords)
 
 
 def _draws_for_shared_scores(

@@ -220,6 +220,20 @@ def test_the_function_that_vjp_returns_can_be_mapped(name):
     assert_close([x[2, 1] for x in vmap(rows)(*(torch.stack([x] * 3) for x in call.primals))], expected)
 
 
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_the_tangent_of_each_input_can_be_mapped(name):
+    """As in jacfwd: no primal is batched."""
+    call = Differentiable(name, draw(name, "ordinary"))
+    gradients = call.torchs_gradient(*call.primals)
+    for index, (primal, tangent) in enumerate(zip(call.primals, call.tangents, strict=True)):
+
+        def pushed(tangent, index=index, primal=primal):
+            return jvp(lambda x: call(*call.primals[:index], x, *call.primals[index + 1 :]), (primal,), (tangent,))[1]
+
+        columns = vmap(pushed)(torch.stack([tangent * 0, tangent]))
+        assert_close(dot([x[1] for x in columns], call.cotangents), (gradients[index] * tangent).sum())
+
+
 def tangent_at(name, inputs):
     free = [index for index, x in enumerate(inputs) if x.is_floating_point() and index not in CALLS[name].constant]
     primals = tuple(inputs[index] for index in free)
