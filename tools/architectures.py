@@ -19,6 +19,7 @@ import torch
 
 from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.forms import ShippedForm
+from opmatrix.model.names import is_metadata
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
 from opmatrix.rankings.sources import MODELS_PATH, MODELS_SCHEMA, Architecture, ModelsRanking
@@ -27,7 +28,6 @@ from opmatrix.system.files import write_atomically
 from opmatrix.system.terminal import progress
 from opmatrix.system.text import json_text
 from opmatrix.tracer.database import read_usage
-from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.tracing import trace
 
 LIBRARIES = ("torch", "transformers", "diffusers")

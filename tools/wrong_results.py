@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opmatrix.analysis.history import History
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, describe_trigger
 from opmatrix.model.faults import Fault, Occurrence, group_faults
 from opmatrix.model.snapshot import load_shipped, shipped_releases
-from opmatrix.model.triggers import describe_trigger
 from opmatrix.system.text import plural
 from opmatrix.views.layout import page_markdown
 from opmatrix.views.page import Bullets, Code, Listing, Page, Paragraph, Section, Text

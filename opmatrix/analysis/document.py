@@ -6,11 +6,10 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from opmatrix.analysis.regressions import CellRun, Method, method_of, run_of, run_verdict
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, describe_trigger
 from opmatrix.model.faults import Fault, known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row, Tally
 from opmatrix.model.rule import Cell, Evidence
-from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Verdict
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import refuse_newer

@@ -8,7 +8,7 @@ from opmatrix.analysis.document import SCHEMA
 from opmatrix.analysis.history import Release
 from opmatrix.analysis.question import Question
 from opmatrix.model.advice import advise_on, advise_on_cell, describe_polyfills
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, describe_trigger
 from opmatrix.model.declared import ANY_DEVICE, DeclaredRule
 from opmatrix.model.faults import Fault, group_faults, occurrences_of
 from opmatrix.model.matrix import Basis, Matrix, Row, describe_basis, remedy_for
@@ -16,7 +16,6 @@ from opmatrix.model.names import Names
 from opmatrix.model.records import Catalog, Measurements, OpInfo, device_type, with_variant
 from opmatrix.model.rule import Evidence, describe_samples, measured_verdict
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Source, Support, Verdict
 
 

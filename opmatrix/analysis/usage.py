@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from opmatrix.model.forms import parse_form
-from opmatrix.model.names import Names
+from opmatrix.model.names import Names, is_metadata
 from opmatrix.tracer.database import Callee, Calls, FormCalls, Profile, Usage
-from opmatrix.tracer.metadata import is_metadata
 
 SCHEMA = 1
 

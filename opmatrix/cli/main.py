@@ -21,11 +21,11 @@ _RUN_USERS_CODE = ("trace", "check", "diagnose")
 
 # Where each command is defined, and what it does. `--help` and completion read this, and import none of them.
 COMMANDS = {
-    "summary": ("summary:command", "Count Yes, No and Unknown for each transform."),
-    "report": ("report:command", "Write the whole matrix as Markdown, HTML, CSV or JSON."),
+    "summary": ("matrix:summary", "Count Yes, No and Unknown for each transform."),
+    "report": ("matrix:report", "Write the whole matrix as Markdown, HTML, CSV or JSON."),
     "explain": ("explain:command", "Show all the evidence for an operator, kernel or error."),
-    "apis": ("apis:command", "Show the funnel from public APIs to tested operators."),
-    "probe": ("probe:command", "Run the transforms, and write a snapshot."),
+    "apis": ("maintaining:apis", "Show the funnel from public APIs to tested operators."),
+    "probe": ("maintaining:probe", "Run the transforms, and write a snapshot."),
     "gaps": ("maintaining:gaps", "Rank the missing kernels and formulas by usage."),
     "audit": ("maintaining:audit", "List where declarations, exemptions and runs disagree."),
     "diff": ("maintaining:diff", "Compare two snapshots, reports or torch releases."),

@@ -1,16 +1,121 @@
-"""`opmatrix gaps`, `audit` and `diff`. Each imports its own view, since start-up is most of a warm run."""
+"""The commands for those who maintain operators: `apis`, `probe`, `gaps`, `audit` and `diff`.
 
+Each imports its own view, since start-up is most of a warm run.
+"""
+
+import re
 from pathlib import Path
 
 import click
 from msgspec.structs import replace
 
+from opmatrix.analysis.apis import LISTS
 from opmatrix.cli.baseline import Baseline, baseline_options
-from opmatrix.cli.options import CACHE, EVIDENCE, EXEMPTIONS, SELECTION, examples, with_settings
-from opmatrix.cli.output import emit_page, fail_gate, page_options
+from opmatrix.cli.options import (
+    CACHE,
+    EVIDENCE,
+    EXEMPTIONS,
+    PATH,
+    PROBING,
+    SELECTION,
+    TEST_FILES,
+    examples,
+    with_settings,
+)
+from opmatrix.cli.output import emit, emit_page, fail_gate, format_option, guarding_output, output_option, page_options
 from opmatrix.maintaining import MaintainerSet, diff_of
+from opmatrix.model.snapshot import encode_snapshot, save_snapshot
+from opmatrix.model.transforms import transform_names
 from opmatrix.project.settings import Settings
-from opmatrix.system.text import plural
+from opmatrix.system.errors import OpmatrixError
+from opmatrix.system.files import open_descriptor
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import json_text, plural
+from opmatrix.views.layout import page_markdown, page_text
+
+
+@click.command(
+    epilog=examples(
+        "opmatrix apis",
+        "opmatrix apis --list method-only",
+        "opmatrix apis --list need-opinfo --top 125",
+        "opmatrix apis --per-test --pytorch-root ~/pytorch",
+    )
+)
+@with_settings(SELECTION, EVIDENCE)
+@click.option(
+    "--list",
+    "listed",
+    type=click.Choice(LISTS, case_sensitive=False),
+    help="Print a stage of the funnel; the cared-about APIs that are untested; the methods with no function; "
+    "the operators that need an OpInfo, most used first; or the selection by usage count.",
+)
+@click.option("--per-test", is_flag=True, help="Count Yes, No and Unknown over the OpInfo-tested operators.")
+@format_option("text", "markdown", "csv", "json")
+@output_option
+def apis(settings: Settings, listed: str | None, per_test: bool, output_format: str, output: Path | None) -> None:
+    """Show the funnel from public overridable APIs down to the operators that an OpInfo tests.
+
+    --top and --ops narrow it to those operators.
+    """
+    from opmatrix.views.apis import apis_csv, apis_page, apis_text
+
+    if listed and per_test:
+        raise OpmatrixError("--list and --per-test print different tables. Give one of them.")
+    document = MaintainerSet.from_settings(settings).apis(listed, per_test)
+    match output_format:
+        case "json":
+            text = json_text(document)
+        case "csv":
+            text = apis_csv(document)
+        case "markdown":
+            text = page_markdown(apis_page(document))
+        case _:
+            text = apis_text(document, Terminal.for_output(output))
+    emit(text, output)
+
+
+@click.command(
+    epilog=examples(
+        "opmatrix probe --top 125 -o top.json",
+        "opmatrix probe --ops '*' --device cuda --shard 1/4 -o part1.json.gz",
+        "opmatrix probe --opinfos mylib.testing:op_db --ops 'mylib.*'",
+    )
+)
+@guarding_output("output")
+@with_settings(SELECTION, PROBING, TEST_FILES, ("exemptions",), CACHE)
+@click.option("--shard", metavar="K/N", help="Probe only the Kth of N parts of the selection.")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    metavar="FILE",
+    help="Write a snapshot, compressed if the name ends in .gz; `-` is stdout.",
+)
+def probe(settings: Settings, shard: str | None, output: Path | None) -> None:
+    """Run the transforms on the installed torch.
+
+    Shipped measurements are never used here. What is finished is cached, so an interrupted run goes on from there.
+    """
+    from opmatrix.views.summary import probe_page
+
+    part = _parse_shard(shard) if shard else None
+    if settings.any_device:
+        raise OpmatrixError("--device any goes with declared evidence only. Name a device to probe.")
+    snapshot = MaintainerSet.from_settings(settings).probe(part)
+    if str(output) == "-" or (output and open_descriptor(output) == 1):
+        emit(encode_snapshot(snapshot).decode())
+        return
+    if output:
+        save_snapshot(snapshot, output)
+    emit(page_text(probe_page(snapshot, transform_names(settings.transforms)), Terminal.of_stdout()))
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", text.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise OpmatrixError(f"--shard {text}: write K/N with K from 1 to N, such as 2/4.")
+    return int(match[1]), int(match[2])
 
 
 @click.command(

@@ -20,13 +20,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, describe_trigger
 from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.exemptions import Exemption, exemption_of
 from opmatrix.model.names import Names
 from opmatrix.model.records import Failure, Measurement, Measurements
 from opmatrix.model.transforms import Transform
-from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict, unknown
 from opmatrix.system.text import plural
 

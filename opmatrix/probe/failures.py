@@ -21,11 +21,10 @@ from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.observe import attempt
 from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.internals.tracing import KernelCall
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.causes import FAILURES_WORST_FIRST, TRIGGERS, Cause, Family
 from opmatrix.model.messages import brief
 from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.transforms import BATCHING_STEPS
-from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe.calls import SampleCall
 from opmatrix.probe.edges import is_well_formed, keeps_structure
 from opmatrix.probe.protocol import POLYFILL_RULES, WorkerDied

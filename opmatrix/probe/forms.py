@@ -16,9 +16,8 @@ from msgspec.structs import replace
 
 from opmatrix.engine.naming import torch_attribute
 from opmatrix.internals.tensors import is_inexact, tensors_in
-from opmatrix.model.forms import Constant, Container, Form, TensorForm, Value, parse_form, shipped_forms
+from opmatrix.model.forms import Constant, Container, Form, TensorForm, Value, parse_form, shipped_forms, small_versions
 from opmatrix.model.names import short_name
-from opmatrix.model.shrinking import small_versions
 from opmatrix.probe.calls import SampleCall
 from opmatrix.probe.samples import Draw, Subject
 

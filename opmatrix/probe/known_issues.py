@@ -18,9 +18,8 @@ from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.observe import OutOfMemory, attempt
 from opmatrix.engine.reference_checks import has_repeated_indices
 from opmatrix.engine.references import FiniteDifferences
-from opmatrix.model.causes import Cause, Reason, Reference
+from opmatrix.model.causes import TRIGGERS, Cause, Family, Reason, Reference
 from opmatrix.model.transforms import Step, transform_named
-from opmatrix.model.triggers import TRIGGERS, Family
 from opmatrix.probe import edges
 from opmatrix.probe.failures import Found, size_of
 from opmatrix.probe.prepare import PreparedSample

@@ -10,12 +10,11 @@ from msgspec.structs import replace
 
 from opmatrix.engine.naming import dtype_name
 from opmatrix.engine.observe import OutOfMemory, raise_if_out_of_memory
-from opmatrix.model.causes import Cause, Reason, describe_reason
+from opmatrix.model.causes import Cause, Family, Reason, describe_reason
 from opmatrix.model.forms import is_form
 from opmatrix.model.messages import brief
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS, Transform, transform_named
-from opmatrix.model.triggers import Family
 from opmatrix.probe.failures import Failures, Found, size_of
 from opmatrix.probe.known_issues import EdgeSearch
 from opmatrix.probe.protocol import HANG, RULES_REACHED, Task, Watch, WorkerDied, unmeasured

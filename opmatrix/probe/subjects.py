@@ -9,9 +9,14 @@ from typing import Any
 import torch
 
 from opmatrix.catalog.describe import describe_decorators
-from opmatrix.catalog.libraries import importing_lines, naming_users_line
 from opmatrix.catalog.own_samples import FLOATING_DTYPES, Make, model_calls, opinfo_for
-from opmatrix.catalog.sources import functions_by_row, inplace_functions, live_opinfos
+from opmatrix.catalog.sources import (
+    functions_by_row,
+    importing_lines,
+    inplace_functions,
+    live_opinfos,
+    naming_users_line,
+)
 from opmatrix.engine.naming import dtype_name, torch_attribute
 from opmatrix.engine.scripts import CONSTRUCTOR
 from opmatrix.internals import opinfos

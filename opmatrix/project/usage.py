@@ -61,7 +61,7 @@ def used_forms(settings: Settings, names: Names) -> UsedForms | None:
     if not settings.usage:
         return None
     from opmatrix.rankings.sources import GITHUB, MODELS
-    from opmatrix.tracer.connection import is_database
+    from opmatrix.tracer.database import is_database
 
     files = (Path(source) for source in settings.usage if source not in (GITHUB, MODELS))
     databases = [path for path in files if is_database(path)]

@@ -8,14 +8,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from opmatrix.model.names import Names
+from opmatrix.model.names import Names, is_metadata
 from opmatrix.model.ranking import Ranking
 from opmatrix.rankings.counts import Counts
 from opmatrix.system.errors import OpmatrixError, did_you_mean, warn
 from opmatrix.system.files import MEGABYTE, read_text, readable, real_path
 from opmatrix.system.package import DATA
 from opmatrix.system.text import first_few, one_line, percent, plural
-from opmatrix.tracer.metadata import is_metadata
 
 GITHUB = "github"
 MODELS = "models"

@@ -24,10 +24,10 @@ from torch.overrides import TorchFunctionMode
 from opmatrix.engine.naming import NAMESPACES, api_name
 from opmatrix.internals import tracing as internals
 from opmatrix.internals.tracing import FUNCTION_MODES, ProfiledCall, Schema, graph_task, kernel_calls
+from opmatrix.model.names import is_metadata
 from opmatrix.tracer import unseen
 from opmatrix.tracer.arguments import FormFinder, api_arguments, aten_arguments
 from opmatrix.tracer.database import Callee, Example, Level, Profile, merge_into
-from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.saving import SECONDS_BETWEEN_SAVES, CallCounter
 
 _MOST_CALLABLES_TO_REMEMBER = 20_000  # a library may pass a new closure with every call

@@ -29,8 +29,7 @@ from msgspec.structs import replace
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.tracer import database, unseen
 from opmatrix.tracer.arguments import FormFinder
-from opmatrix.tracer.connection import DatabaseLocked
-from opmatrix.tracer.database import Batch, Callee, Destination, Example, Profile, merge_into
+from opmatrix.tracer.database import Batch, Callee, DatabaseLocked, Destination, Example, Profile, merge_into
 
 SECONDS_BETWEEN_SAVES = 1.0
 SECONDS_TO_WAIT_AT_THE_END = 2.0

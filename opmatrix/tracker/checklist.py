@@ -10,8 +10,7 @@ from opmatrix.model.transforms import NAMES, transform_named
 from opmatrix.system.text import code_span, markdown_text, plural
 from opmatrix.tracker.items import DASH, Items
 from opmatrix.tracker.markers import begin_marker, end_marker, escape_markers
-from opmatrix.tracker.marks import marked_line
-from opmatrix.tracker.notes import AFTER_SUMMARY, BOTTOM, TOP, Note, Notes, end_of, heading_of, is_item
+from opmatrix.tracker.notes import AFTER_SUMMARY, BOTTOM, TOP, Note, Notes, end_of, heading_of, is_item, marked_line
 from opmatrix.tracker.state import FAILING, FIXED, KNOWN_ISSUES, REGRESSED, Key, StateComment, checksum
 from opmatrix.views.templating import render
 from opmatrix.views.wording import describe_selection, describe_weighing

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, describe_trigger
 from opmatrix.model.faults import (
     Fault,
     Root,
@@ -17,7 +17,6 @@ from opmatrix.model.faults import (
 )
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.rule import Cell
-from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Support
 from opmatrix.system.text import code_span, first_few, markdown_text, one_line, plural
 from opmatrix.tracker.notes import Note

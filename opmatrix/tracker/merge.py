@@ -5,7 +5,7 @@ The block is never patched in place. It is taken apart and written again:
 
 1. `markers.py` finds the block. A marker in a code fence or a quote is someone's copy, and does not count.
 2. `notes.py` tells generated words from people's. Each generated item ends in a hidden mark with the number and the
-   checksum of its words (`marks.py`), and the state comment has the checksums of the other generated lines. Whatever
+   checksum of its words, and the state comment has the checksums of the other generated lines. Whatever
    else is there is a note, and belongs to the item or the heading above it.
 3. `changes.py` compares the matrix with the state that the last run stored (`state.py`). That tells what is fixed and
    what has regressed, and which ticks were made by hand.

@@ -10,14 +10,13 @@ import msgspec
 
 from opmatrix.analysis.kernels import AFFIXES, FAMILIES
 from opmatrix.model.advice import Advice, advise_on, advise_on_cell, describe_polyfills
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, describe_trigger
 from opmatrix.model.faults import group_faults, occurrences_in, occurrences_of, root_of
 from opmatrix.model.matrix import Matrix, Row, describe_basis, remedy_for
 from opmatrix.model.names import Names
 from opmatrix.model.records import Failure
 from opmatrix.model.rule import Cell, describe_samples
 from opmatrix.model.transforms import NAMES, transform_named
-from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Source
 from opmatrix.system.files import MEGABYTE, read_text
 from opmatrix.system.package import __version__, bundled

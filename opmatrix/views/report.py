@@ -7,11 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.analysis.document import CellDocument, cell_document
+from opmatrix.model.causes import describe_trigger
 from opmatrix.model.faults import Fault, known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Source, Support, Verdict, describe_verdict, verdict_notes
 from opmatrix.system.text import csv_text, first_few, plural
 from opmatrix.views.page import Bullets, Code, Column, Section, Styled, Table, Text

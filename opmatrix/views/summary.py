@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, describe_trigger
 from opmatrix.model.faults import Fault, known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row, Tally, describe_basis
 from opmatrix.model.rule import Cell, measured_verdict
 from opmatrix.model.snapshot import Snapshot
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.triggers import describe_trigger
 from opmatrix.model.verdict import Support, describe_verdict
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import csv_text, first_few, percent, plural

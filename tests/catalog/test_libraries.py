@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from opmatrix.catalog.libraries import import_library
+from opmatrix.catalog.sources import import_library
 from opmatrix.system.errors import OpmatrixError
 
 LIBRARY = """\

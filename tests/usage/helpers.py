@@ -8,8 +8,8 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+from opmatrix.model.names import is_metadata
 from opmatrix.tracer.database import Batch, Callee, Destination, append, read_usage
-from opmatrix.tracer.metadata import is_metadata
 
 ROOT = Path(__file__).parents[2]
 

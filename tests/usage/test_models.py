@@ -12,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 import opmatrix
 from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.forms import parse_form, shipped_forms
+from opmatrix.model.names import is_metadata
 from opmatrix.model.snapshot import shipped_releases
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
 from opmatrix.rankings.sources import load_models_ranking
 from opmatrix.tracer.database import read_usage
-from opmatrix.tracer.metadata import is_metadata
 from opmatrix.tracer.modes import name_of
 from tests.cases import models
 from tests.usage.helpers import counts, notes

@@ -12,7 +12,7 @@ import torch
 
 import opmatrix
 from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
-from opmatrix.tracer import connection, database, modes, saving
+from opmatrix.tracer import database, modes, saving
 from tests.usage.helpers import counts, start_python, write_database
 
 pytestmark = pytest.mark.filterwarnings("ignore:Threads that began")
@@ -130,7 +130,7 @@ def test_a_network_share_reaches_sqlite_as_a_path_that_it_takes(monkeypatch):
             return self
 
     monkeypatch.setattr(sqlite3, "connect", lambda *args, **kwargs: (args, kwargs.get("uri", False)))
-    (address,), is_uri = connection._connect(Share(r"\\server\share\usage.db"), 0).thing
+    (address,), is_uri = database._connect(Share(r"\\server\share\usage.db"), 0).thing
     assert (str(address), is_uri) == (r"\\server\share\usage.db", False)
 
 

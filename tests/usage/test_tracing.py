@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import opmatrix
+from opmatrix.model.names import is_metadata
 from opmatrix.system.errors import OpmatrixError, OpmatrixWarning
 from opmatrix.tracer import modes, saving, unseen
 from opmatrix.tracer.database import Callee, read_usage
-from opmatrix.tracer.metadata import is_metadata
 from tests.usage.helpers import counts, notes, query
 
 pytestmark = pytest.mark.filterwarnings("ignore:Threads that began", "ignore:`torch.jit")

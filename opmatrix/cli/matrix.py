@@ -1,4 +1,4 @@
-"""`opmatrix summary`."""
+"""The commands that print the matrix: `summary` counts it, and `report` writes all of it."""
 
 import math
 from pathlib import Path
@@ -10,6 +10,7 @@ from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit, fail_gate, format_option, output_option
 from opmatrix.maintaining import MaintainerSet
 from opmatrix.model.matrix import Matrix
+from opmatrix.operators import REPORT_FORMATS, OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
@@ -53,7 +54,7 @@ def _percentage(text: str) -> float:
 @baseline_options("summary")
 @format_option("text", "markdown", "html", "csv", "json")
 @output_option
-def command(
+def summary(
     settings: Settings,
     forward_ad: bool,
     limit: int,
@@ -101,3 +102,26 @@ def _yes_percentages(matrix: Matrix, baseline: Baseline) -> dict[str, float]:
         yes[name] += share if support else 0
         counted[name] += 0 if key in accepted else share
     return {name: 100 * yes[name] / total for name, total in counted.items() if total}
+
+
+@click.command(
+    epilog=examples(
+        "opmatrix report --top 125 -o support.md",
+        "opmatrix report --format html -o support.html",
+        "opmatrix report --ops 'fft.*' --format csv",
+    )
+)
+@with_settings(SELECTION, EVIDENCE)
+@click.option(
+    "--template",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Your own Jinja2 template, for Markdown or HTML.",
+)
+@format_option(*REPORT_FORMATS)
+@output_option
+def report(settings: Settings, template: Path | None, output_format: str, output: Path | None) -> None:
+    """Write the whole matrix, with a reason for every No and Unknown."""
+    if template and output_format != "html" and not click.get_current_context().params["output_format"]:
+        output_format = "markdown"  # A template may write any kind of file, so the ending of -o does not count.
+    emit(OperatorSet.from_settings(settings).report(output_format, template=template), output)
