@@ -150,9 +150,11 @@ class Summary(dict[str, Tally]):
     """The counts and usage shares of each transform. It prints as a table."""
 
     def __str__(self) -> str:
-        from opmatrix.views.summary import counts_table
+        from opmatrix.views.layout import page_text
+        from opmatrix.views.page import Page
+        from opmatrix.views.summary import totals_table
 
-        return counts_table(self, Terminal())
+        return page_text(Page("", [totals_table(self)]), Terminal()).rstrip("\n")
 
 
 class OperatorSet:
@@ -387,7 +389,7 @@ class OperatorSet:
             page = self._workspace.cached_from(
                 matrix, PageData, lambda: page_data(matrix, self._whole_matrix(matrix), self.lookup)
             )
-            return render_html(matrix, path, page)
+            return render_html(matrix, page, path)
         from opmatrix.views.report import report_csv, report_markdown
 
         return report_csv(matrix) if format == "csv" else report_markdown(matrix, path)
@@ -406,25 +408,23 @@ class OperatorSet:
 
     # Set operations
 
-    def _combine(
-        self, other: OperatorSet, how: Callable[[frozenset[str], frozenset[str]], Iterable[str]]
-    ) -> OperatorSet:
+    def _combine(self, other: object, how: Callable[[frozenset[str], frozenset[str]], Iterable[str]]) -> OperatorSet:
+        if not isinstance(other, OperatorSet):
+            return NotImplemented  # type: ignore[no-any-return]
         workspace = _common([side._workspace for side in (self, other) if side] or [self._workspace])
         return self._of(workspace, how(self._rows, other._rows))
 
     def __or__(self, other: OperatorSet) -> OperatorSet:
-        return self._combine(other, frozenset.union) if isinstance(other, OperatorSet) else NotImplemented
+        return self._combine(other, frozenset.union)
 
     def __and__(self, other: OperatorSet) -> OperatorSet:
-        return self._combine(other, frozenset.intersection) if isinstance(other, OperatorSet) else NotImplemented
+        return self._combine(other, frozenset.intersection)
 
     def __sub__(self, other: OperatorSet) -> OperatorSet:
-        return self._combine(other, frozenset.difference) if isinstance(other, OperatorSet) else NotImplemented
+        return self._combine(other, frozenset.difference)
 
     def __xor__(self, other: OperatorSet) -> OperatorSet:
-        return (
-            self._combine(other, frozenset.symmetric_difference) if isinstance(other, OperatorSet) else NotImplemented
-        )
+        return self._combine(other, frozenset.symmetric_difference)
 
     def __le__(self, other: OperatorSet) -> bool:
         return not self - other if isinstance(other, OperatorSet) else NotImplemented

@@ -22,7 +22,7 @@ from opmatrix.model.forms import ShippedForm
 from opmatrix.model.names import is_metadata
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
-from opmatrix.rankings.sources import MODELS_PATH, MODELS_SCHEMA, Architecture, ModelsRanking
+from opmatrix.rankings.sources import MODELS_PATH, Architecture, ModelsRanking
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import write_atomically
 from opmatrix.system.terminal import progress
@@ -30,6 +30,7 @@ from opmatrix.system.text import json_text
 from opmatrix.tracer.database import read_usage
 from opmatrix.tracer.tracing import trace
 
+SCHEMA = 1
 LIBRARIES = ("torch", "transformers", "diffusers")
 
 
@@ -198,7 +199,7 @@ def main(output: Path) -> None:
         forms = forms_of(Path(folder, "usage.db"), {recipe.model: name for name, recipe in listed.items()})
     lines = b",\n".join(map(msgspec.json.encode, forms))
     write_atomically(output.with_stem(f"{output.stem}-forms"), b"[\n" + lines + b"\n]\n")
-    write_atomically(output, json_text(ModelsRanking(MODELS_SCHEMA, versions, architectures)).encode())
+    write_atomically(output, json_text(ModelsRanking(SCHEMA, versions, architectures)).encode())
 
 
 if __name__ == "__main__":

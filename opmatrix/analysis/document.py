@@ -167,13 +167,10 @@ def is_report(data: bytes) -> bool:
 
 
 def decode_report(data: bytes, place: str) -> tuple[Document, tuple[OperatorDocument, ...]]:
-    """Read a saved report, such as `read_json` returns. Gives the document and its operators."""
+    """Decode JSON for which `is_report` is true, and return the document and its operators."""
     remedy = "Write one with `opmatrix report --format json -o FILE`."
     try:
-        header = msgspec.json.decode(data, type=_Header)
-        if header.summary is None or not isinstance(header.schema, int):
-            raise OpmatrixError(f"{place}: this JSON is not an opmatrix report. {remedy}")
-        refuse_newer(header.schema, SCHEMA, place, "report")
+        refuse_newer(msgspec.json.decode(data, type=_Header).schema, SCHEMA, place, "report")
         document = msgspec.json.decode(data, type=Document)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
         raise OpmatrixError(f"{place}: not a report, or a damaged one ({error}). {remedy}") from None

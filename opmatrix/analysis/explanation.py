@@ -9,7 +9,7 @@ from opmatrix.analysis.history import Release
 from opmatrix.analysis.question import Question
 from opmatrix.model.advice import advise_on, advise_on_cell, describe_polyfills
 from opmatrix.model.causes import Cause, describe_trigger
-from opmatrix.model.declared import ANY_DEVICE, DeclaredRule
+from opmatrix.model.declared import ANY_DEVICE, DeclarationMatch, DeclaredRule
 from opmatrix.model.faults import Fault, group_faults, occurrences_of
 from opmatrix.model.matrix import Basis, Matrix, Row, describe_basis, remedy_for
 from opmatrix.model.names import Names
@@ -53,6 +53,8 @@ class CellEvidence(Struct, frozen=True):
     """The rules of `opmatrix.polyfill()` with which a No was measured to work."""
     advice: tuple[str, ...]
     advice_code: str
+    quoted: tuple[DeclarationNote, ...] = ()
+    """The declarations that the detail of `declared` quotes."""
 
 
 class FailureEvidence(Struct, frozen=True):
@@ -135,10 +137,7 @@ def build_explanation(
     for row in matrix.rows:
         notes = tuple(_opinfo_note(opinfo, basis.device) for opinfo in names.opinfos(row.name))
         history = {release.version: release.cells(row.name) for release in releases}
-        cells = {
-            name: _cell_evidence(row, name, basis, history, _declarations(declarations, row.name, name, notes))
-            for name in row.cells
-        }
+        cells = {name: _cell_evidence(row, name, basis, history, declarations, notes) for name in row.cells}
         apis = tuple(api.name for api in catalog.apis if api.operator == row.name)
         namesakes = _namesakes(row.name, names)
         operator = OperatorEvidence(
@@ -216,13 +215,17 @@ def _namesakes(row: str, names: Names) -> tuple[str, ...]:
     return tuple(sorted(other for other in names.rows if other != row and other.rpartition(".")[2].lower() == last))
 
 
+def _note(found: DeclarationMatch) -> DeclarationNote:
+    return DeclarationNote(found.declaration.kind, found.active, found.declaration.place, found.describe())
+
+
 def _declarations(
     rule: DeclaredRule, row: str, transform: str, opinfos: Sequence[OpInfoNote]
 ) -> tuple[DeclarationNote, ...]:
     # A variant that cannot run on the device is described once, with its OpInfo, and not again under each transform.
     left_out = {with_variant(opinfo.name, opinfo.variant) for opinfo in opinfos if opinfo.left_out}
     notes = (
-        DeclarationNote(found.declaration.kind, found.active, found.declaration.place, found.describe())
+        _note(found)
         for found in rule.matches(row, transform_named(transform))
         if found.active or found.declaration.test or found.subject not in left_out
     )
@@ -230,7 +233,7 @@ def _declarations(
 
 
 def _cell_evidence(
-    row: Row, transform: str, basis: Basis, history: Measurements, declarations: tuple[DeclarationNote, ...]
+    row: Row, transform: str, basis: Basis, history: Measurements, rule: DeclaredRule, opinfos: Sequence[OpInfoNote]
 ) -> CellEvidence:
     """`history` holds the operator's measurements in each shipped release."""
     cell, column = row.cells[transform], transform_named(transform).column
@@ -244,13 +247,14 @@ def _cell_evidence(
         cell.measured,
         describe_samples(cell.measurement) if cell.measurement else "",
         cell.declared,
-        declarations if cell.declared else (),
+        _declarations(rule, row.name, transform, opinfos) if cell.declared else (),
         remedy_for(cell.verdict.cause, basis) if cell.verdict.source is Source.NONE else "",
         cell.repro,
         {version: measured_verdict(runs[column]) if column in runs else None for version, runs in history.items()},
         cell.polyfills,
         advice.sentences if advice else (),
         advice.code if advice else "",
+        tuple(map(_note, rule.decide(row.name, transform_named(transform)).quoted)) if cell.declared else (),
     )
 
 

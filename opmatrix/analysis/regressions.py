@@ -14,9 +14,12 @@ from opmatrix.model.matrix import Basis
 from opmatrix.model.records import Build, Measurement, ProbeSettings, minor_version
 from opmatrix.model.rule import Cell
 from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.system.package import __version__
 
 # A missing kernel is an error like any other, so a move between those two is no change.
 _SEVERITY = {Cause.FALLBACK: 1, Cause.MISSING_KERNEL: 2, Cause.RAISES: 2, Cause.CRASH: 3, Cause.WRONG_RESULT: 4}
+_STRICTER_PROBES = ((0, 1), (0, 2))
+"""The releases in which the probe began to find more failures. Each other release has the probe of the one before."""
 
 
 class ChangeKind(Word):
@@ -43,7 +46,15 @@ class Method(Struct, frozen=True):
         return cls("" if own_code else ran, opmatrix, settings.thorough)
 
     def stricter_than(self, other: "Method") -> bool:
-        return minor_version(self.opmatrix) > minor_version(other.opmatrix) or self.thorough > other.thorough
+        return _probe_of(self.opmatrix) > _probe_of(other.opmatrix) or self.thorough > other.thorough
+
+
+def _probe_of(opmatrix: str) -> tuple[int, ...]:
+    """The release whose probe a version of opmatrix has. One that is newer than ours is taken to have its own."""
+    release = minor_version(opmatrix)
+    if release > minor_version(__version__):
+        return release
+    return max((stricter for stricter in _STRICTER_PROBES if stricter <= release), default=())
 
 
 class CellRun(Struct, frozen=True, omit_defaults=True):

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 
 import torch
+from msgspec import structs
 from msgspec.structs import asdict, replace
 
 from opmatrix.checker.blame import blocker_of, merged
@@ -188,7 +189,7 @@ def _checked(seen: SeenCall, original: Call | None, fixes: bool) -> TransformRes
         return _check(seen, original, Transform(seen.name, seen.levels), fixes)
     except (Exception, NotReplayable) as error:  # whatever it is, the other calls get their results
         why = _reason(error)
-    products = tuple(level._replace(step=_PRODUCTS.get(level.step, level.step)) for level in seen.levels)
+    products = tuple(structs.replace(level, step=_PRODUCTS.get(level.step, level.step)) for level in seen.levels)
     with contextlib.suppress(Exception, NotReplayable):
         if products != seen.levels:
             result = _check(seen, original, Transform(seen.name, products), fixes=False)

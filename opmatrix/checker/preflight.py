@@ -16,7 +16,8 @@ from opmatrix.checker import remarks
 from opmatrix.checker.calls import Collector
 from opmatrix.checker.runs import Runner
 from opmatrix.checker.subject import BatchedCall, Setup, Subject, first_sample
-from opmatrix.engine.observe import Observation, OutOfMemory, observe, raise_if_out_of_memory
+from opmatrix.engine.call import OutOfMemory, raise_if_out_of_memory
+from opmatrix.engine.observe import Observation, observe
 from opmatrix.internals.tensors import inexact, tensors_in, with_tensors
 from opmatrix.model.checks import OLDEST_TORCH, ModelError
 from opmatrix.model.messages import brief

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 from torch import Tensor, nn
 
 from opmatrix.checker.places import Places, enter
@@ -288,11 +289,11 @@ class Subject:
 
         # A fix may allow more randomness than the transform was given, and never less.
         levels = [
-            level._replace(randomness=max(level.randomness, setup.randomness, key=RANDOMNESS.index))
+            structs.replace(level, randomness=max(level.randomness, setup.randomness, key=RANDOMNESS.index))
             for level in transform.with_in_dims(in_dims).levels
         ]
         written = frozenset(index for index in wrt if index >= count)
-        transform = transform._replace(levels=tuple(levels))
+        transform = structs.replace(transform, levels=tuple(levels))
         return BatchedCall(
             function, tuple(tensors), autocast=self.autocast, transform=transform, wrt=wrt, written=written, reset=reset
         )

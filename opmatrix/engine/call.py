@@ -1,16 +1,20 @@
-"""A call whose tensors can be swapped for others."""
+"""A call whose tensors can be swapped for others, and attempting a call that may raise."""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from opmatrix.internals.tensors import distinct_tensors, substituted, tensors_in
+from opmatrix.model.causes import Cause
+from opmatrix.model.messages import brief, classify
+from opmatrix.system.errors import OpmatrixError
 
+T = TypeVar("T")
 Filler = Callable[[Sequence[Any]], Any]
 
 
@@ -64,3 +68,23 @@ def _filler(value: Any, position_of: Callable[[Tensor], Any], depth: int = 8) ->
         return lambda new: kind([fill(new) for fill in parts])
     positions = list(map(position_of, held))
     return lambda new: substituted(value, held, [new[position] for position in positions])
+
+
+class OutOfMemory(OpmatrixError):
+    """Running out of memory says nothing about a transform, so `attempt` and `observe` let this error through."""
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    if isinstance(error, OutOfMemory):
+        raise error
+    if isinstance(error, MemoryError) or classify(str(error)).cause is Cause.OUT_OF_MEMORY:
+        raise OutOfMemory(f"memory ran out: {brief(error)}") from error
+
+
+def attempt(function: Callable[..., T], *args: Any) -> T | None:
+    """The function's result, or None if it raises, as for a second derivative that autograd lacks."""
+    try:
+        return function(*args)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return None

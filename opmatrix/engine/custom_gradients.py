@@ -17,10 +17,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opmatrix.engine.call import Call
+from opmatrix.engine.call import Call, attempt
 from opmatrix.engine.compare import identical
 from opmatrix.engine.directions import directions, tangents_at
-from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, merged
 from opmatrix.internals.lookup import patched
 from opmatrix.internals.tensors import inexact, is_inexact, tensors_in

@@ -25,13 +25,13 @@ from dataclasses import replace
 import torch
 
 from opmatrix.engine import reference_checks
+from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import DOUBLE, all_finite, compare_types, compare_values, flat, is_zero, tolerance_for
 from opmatrix.engine.custom_gradients import GradientScan, scan_gradients
 from opmatrix.engine.derivative_steps import Derivative, Jacobian, Jvp
-from opmatrix.engine.direct import AUTOGRAD, PRIMAL, Runner, is_close_enough, judge_directly, wrong_result
+from opmatrix.engine.direct import AUTOGRAD, PRIMAL, Rerunner, is_close_enough, judge_directly, wrong_result
 from opmatrix.engine.directions import directions, is_hermitian, keeping_structure, structures_of, tangents_at
 from opmatrix.engine.judgement import Judgement, Mismatch, Status, inconclusive, passed
-from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Result, Tensors, merged, widen
 from opmatrix.engine.references import DerivativeCheck, FiniteDifferences, parts_of
 from opmatrix.engine.scripts import tuple_source
@@ -42,7 +42,7 @@ _MANY_ELEMENTS = 1_000_000
 _COARSE_EPSILON = 2e-2
 
 
-def judge_derivative(problem: Problem, result: Result, runner: Runner) -> Judgement:
+def judge_derivative(problem: Problem, result: Result, runner: Rerunner) -> Judgement:
     step, inner = parts_of(problem)
     primal = judge_directly(problem, result, PRIMAL, runner)
     if primal.status is Status.WRONG:
@@ -68,7 +68,7 @@ def _expected_types_source(problem: Problem) -> str:
     return inner.call_source if step.is_forward else tuple_source(step.primal_names(inner))
 
 
-def _judge_values(original: DerivativeCheck, result: Result, runner: Runner) -> Judgement:
+def _judge_values(original: DerivativeCheck, result: Result, runner: Rerunner) -> Judgement:
     problem = original.problem
     agreed: tuple[Reference, ...] = ()
     has_autograd = not runner.search and original.autograd is not None
@@ -111,7 +111,7 @@ def _differences_in_float64(original: DerivativeCheck) -> Tensors | None:
     return differences.central
 
 
-def _in_float64(original: DerivativeCheck, runner: Runner) -> DerivativeCheck:
+def _in_float64(original: DerivativeCheck, runner: Rerunner) -> DerivativeCheck:
     """The same check of a new run in float64. Without such a run, `original` itself."""
     problem = original.problem.in_double()
     if problem is None or problem is original.problem or (result := runner.result_of(problem)) is None:
@@ -143,7 +143,7 @@ def _against_float64(original: DerivativeCheck, float64: DerivativeCheck) -> Jud
     return wrong_result(Mismatch(problem, Reference.DOUBLE, comparison, "derivative"), ending, original.tolerance)
 
 
-def _against_differences(first: DerivativeCheck, runner: Runner) -> Judgement:
+def _against_differences(first: DerivativeCheck, runner: Rerunner) -> Judgement:
     check = _with_best_epsilon(first)
     if check.comparison.same:
         return passed(Reference.DIFFERENCES)
@@ -193,7 +193,7 @@ def _may_have_left_domain(check: DerivativeCheck) -> bool:
     return not (check.is_clearly_wrong and check.other_mode_is_right())
 
 
-def _repeated(check: DerivativeCheck, problem: Problem, tangents: Tensors, runner: Runner) -> DerivativeCheck | None:
+def _repeated(check: DerivativeCheck, problem: Problem, tangents: Tensors, runner: Rerunner) -> DerivativeCheck | None:
     """The check for another problem or direction. The transform runs again only if its inputs have changed."""
     if isinstance(check.step, Jvp):
         problem = replace(problem, inputs=parts_of(problem)[1].inputs + tangents)
@@ -203,7 +203,7 @@ def _repeated(check: DerivativeCheck, problem: Problem, tangents: Tensors, runne
     return DerivativeCheck(problem, result.outputs, tangents) if result else None
 
 
-def _within_domain(check: DerivativeCheck, runner: Runner) -> Iterator[DerivativeCheck | None]:
+def _within_domain(check: DerivativeCheck, runner: Rerunner) -> Iterator[DerivativeCheck | None]:
     """The check along directions that keep the inputs' structure, and then behind the problem's `in_domain`."""
     problem = check.problem
     for tangents in keeping_structure(check.step.primals(check.inner), check.tangents):
@@ -214,7 +214,7 @@ def _within_domain(check: DerivativeCheck, runner: Runner) -> Iterator[Derivativ
         yield _repeated(check, problem.at(problem.inputs, wrapped), check.tangents, runner)
 
 
-def _nearby(check: DerivativeCheck, runner: Runner) -> Iterator[DerivativeCheck | None]:
+def _nearby(check: DerivativeCheck, runner: Rerunner) -> Iterator[DerivativeCheck | None]:
     """The check along two other directions and, in a search, at another point.
 
     A wrong formula can be nearly right along one direction, or at a simple point such as a near-identity matrix.

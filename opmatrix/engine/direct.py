@@ -12,9 +12,9 @@ from typing import Protocol
 from torch import Tensor
 
 from opmatrix.engine import reference_checks, scripts
+from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import SINGLE, Comparison, Tolerance, compare, compare_types, tolerance_for
 from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status, inconclusive, passed
-from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Result, Tensors
 from opmatrix.engine.references import by_autograd, parts_of
 from opmatrix.engine.steps import Vmap
@@ -27,8 +27,8 @@ Pair = tuple[Tensors, Tensors, Problem]
 """Actual values, expected values, and the problem that the expected ones were computed from."""
 
 
-class Runner(Protocol):
-    """What this module and `derivatives` need of the `Judge`."""
+class Rerunner(Protocol):
+    """The part of the `Judge` that runs a transform again, in float64 or along another direction."""
 
     search: bool
 
@@ -111,7 +111,7 @@ PRIMAL = Recomputation(Reference.PLAIN_RUN, "value", _primal_pairs, _primal_endi
 AUTOGRAD = Recomputation(Reference.AUTOGRAD, "gradient", _autograd_pairs, lambda problem: [])
 
 
-def is_close_enough(comparison: Comparison, runner: Runner) -> bool:
+def is_close_enough(comparison: Comparison, runner: Rerunner) -> bool:
     """Whether a match at the original dtype is so close that it needs no second run in float64."""
     return comparison.same and (not runner.search or comparison.error <= _CLOSE_IN_A_SEARCH)
 
@@ -128,7 +128,7 @@ def _worst(problem: Problem, result: Result, method: Recomputation) -> tuple[Com
     return max(found, key=lambda one: (one[0].agreement, one[0].error), default=(compare([], []), problem, SINGLE))
 
 
-def judge_directly(problem: Problem, result: Result, method: Recomputation, runner: Runner) -> Judgement:
+def judge_directly(problem: Problem, result: Result, method: Recomputation, runner: Rerunner) -> Judgement:
     def wrong(at: Problem, comparison: Comparison, tolerance: Tolerance) -> Judgement:
         return wrong_result(Mismatch(at, method.reference, comparison, method.subject), method.ending(at), tolerance)
 
@@ -174,7 +174,7 @@ def _distrust_reason(source: Problem, comparison: Comparison) -> Reason | None:
 
 
 def _noise_reason(
-    problem: Problem, source: Problem, method: Recomputation, comparison: Comparison, runner: Runner
+    problem: Problem, source: Problem, method: Recomputation, comparison: Comparison, runner: Rerunner
 ) -> Reason | None:
     """SENSITIVE if either side loses many digits. A transform may decompose a kernel that computes in more bits."""
 

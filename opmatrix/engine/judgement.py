@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from opmatrix.engine.compare import Comparison
+from opmatrix.engine.problem import Problem
 from opmatrix.model.causes import Cause, Reason, Reference
 from opmatrix.model.messages import brief, classify
 from opmatrix.model.transforms import Step
-
-if TYPE_CHECKING:
-    from opmatrix.engine.compare import Comparison
-    from opmatrix.engine.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -103,5 +101,5 @@ def passed(*references: Reference, reason: Reason | None = None, detail: str = "
     return Judgement(Status.PASSED, reason, detail, references)
 
 
-def inconclusive(reason: Reason, detail: str = "", references: tuple[Reference, ...] = ()) -> Judgement:
-    return Judgement(Status.INCONCLUSIVE, reason, detail, references)
+def inconclusive(reason: Reason, detail: str = "") -> Judgement:
+    return Judgement(Status.INCONCLUSIVE, reason, detail)

@@ -4,37 +4,15 @@ import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from opmatrix.engine.call import raise_if_out_of_memory
 from opmatrix.engine.judgement import FailedRun
 from opmatrix.internals.functorch import enable_fallback_warnings
 from opmatrix.model.causes import Cause
-from opmatrix.model.messages import brief, classify
-from opmatrix.system.errors import OpmatrixError
-
-T = TypeVar("T")
-
-
-class OutOfMemory(OpmatrixError):
-    """Running out of memory says nothing about a transform, so `attempt` and `observe` let this error through."""
-
-
-def raise_if_out_of_memory(error: Exception) -> None:
-    if isinstance(error, OutOfMemory):
-        raise error
-    if isinstance(error, MemoryError) or classify(str(error)).cause is Cause.OUT_OF_MEMORY:
-        raise OutOfMemory(f"memory ran out: {brief(error)}") from error
-
-
-def attempt(function: Callable[..., T], *args: Any) -> T | None:
-    """The function's result, or None if it raises, as for a second derivative that autograd lacks."""
-    try:
-        return function(*args)
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        return None
+from opmatrix.model.messages import classify
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opmatrix.engine.observe import attempt
+from opmatrix.engine.call import attempt
 from opmatrix.internals.functorch import clean_compiler_state
 from opmatrix.internals.tensors import tensors_in, with_tensors
 

@@ -19,6 +19,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import (
     DOUBLE,
     SINGLE,
@@ -31,7 +32,6 @@ from opmatrix.engine.compare import (
     tolerance_for,
 )
 from opmatrix.engine.directions import directions
-from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Tensors
 from opmatrix.internals.functorch import filling_new_memory
 from opmatrix.internals.tensors import is_inexact

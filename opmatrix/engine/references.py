@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import (
     NO_REFERENCE,
     Comparison,
@@ -21,7 +22,6 @@ from opmatrix.engine.compare import (
 )
 from opmatrix.engine.derivative_steps import Derivative, Jacobian, Jvp, of_primals
 from opmatrix.engine.directions import tangents_at
-from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Tensors, merged
 from opmatrix.engine.reference_checks import explains
 from opmatrix.engine.scripts import tuple_source

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 
 from opmatrix.internals.lookup import find, require
 from opmatrix.model.names import parse_kernel
@@ -23,7 +24,7 @@ without_torch_function: Callable[[], AbstractContextManager[None]] = require("to
 _enable_record_function = require("torch._C._autograd._enable_record_function", _APIS)
 
 
-class ModeStack(NamedTuple):
+class ModeStack(Struct, frozen=True):
     """This thread's modes. We push directly: `with mode` also sets global flags, which other threads would reset."""
 
     push: Callable[[Any], None]
@@ -99,7 +100,7 @@ def direct_call(operator: Any) -> Callable[..., Any]:
     return getattr(operator, "_op", operator) if is_plain else operator  # type: ignore[no-any-return]
 
 
-class Schema(NamedTuple):
+class Schema(Struct, frozen=True):
     name: str
     """As selective builds spell it: `aten::add.Tensor`, or `aten::relu` for a default overload."""
     arguments: tuple[str, ...] = ()
@@ -170,7 +171,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-class ProfiledCall(NamedTuple):
+class ProfiledCall(Struct, frozen=True):
     name: str
     backward: bool
     within: str
@@ -227,7 +228,7 @@ def _is_operator(name: str) -> bool:
 _BOOKKEEPING = ("aten::empty", "aten::detach", "aten::lift_fresh", "aten::alias", "aten::clone", "aten::_unsafe_view")
 
 
-class KernelCall(NamedTuple):
+class KernelCall(Struct, frozen=True):
     kernel: Any
     args: tuple[Any, ...]
     """With copies of the tensors, as they were before the call."""

@@ -8,6 +8,7 @@ this file lists what those tests demand beyond a right result, which `audit` nee
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
 from opmatrix.model.names import Names
@@ -59,8 +60,21 @@ class DeclarationMatch(Struct, frozen=True):
         return head + (f" ({entry.place})" if place else "") + (f": {entry.reason}" if entry.reason else "")
 
 
-def _declared(support: Support, cause: Cause, detail: str, *, partial: bool = False) -> Verdict:
-    return Verdict(support, Source.DECLARED, cause, detail, partial)
+class Decision(Struct, frozen=True):
+    """A declared verdict, with the declarations that its detail quotes."""
+
+    verdict: Verdict
+    quoted: Sequence[DeclarationMatch] = ()
+
+
+def _declared(
+    support: Support, cause: Cause, detail: str, *quoted: DeclarationMatch, partial: bool = False
+) -> Decision:
+    return Decision(Verdict(support, Source.DECLARED, cause, detail, partial), quoted)
+
+
+def _unknown(cause: Cause, detail: str, *quoted: DeclarationMatch) -> Decision:
+    return Decision(unknown(cause, detail), quoted)
 
 
 def _dtypes_tested(opinfo: OpInfo, transform: Transform, test: FoundTest | None, device: str) -> list[str]:
@@ -125,26 +139,29 @@ class DeclaredRule:
         return tuple(match.declaration.reason for match in self.matches(row, transform) if match.is_skip)
 
     def verdict(self, row: str, transform: Transform) -> Verdict:
+        return self.decide(row, transform).verdict
+
+    def decide(self, row: str, transform: Transform) -> Decision:
         opinfos = self._names.op_db_opinfos(row)
         if not opinfos:
-            return unknown(Cause.NO_OPINFO, "PyTorch has no OpInfo for it.")
+            return _unknown(Cause.NO_OPINFO, "PyTorch has no OpInfo for it.")
         if not transform.test:
-            return unknown(Cause.UNTESTED, f"{transform.name} is measured only.")
+            return _unknown(Cause.UNTESTED, f"{transform.name} is measured only.")
         if self._device != ANY_DEVICE:
-            return self._verdict_on(row, opinfos, transform, self._device)
-        on = {device: self._verdict_on(row, opinfos, transform, device) for device in self._devices(opinfos, transform)}
+            return self._decide_on(row, opinfos, transform, self._device)
+        on = {device: self._decide_on(row, opinfos, transform, device) for device in self._devices(opinfos, transform)}
         # A No on any device comes first, then an entry that cannot be evaluated, then another Unknown. A Yes counts
         # only on the devices on which PyTorch runs these tests.
         worst = min(
-            (verdict for device, verdict in on.items() if device in _TESTED_DEVICES or not verdict.support),
-            key=lambda verdict: (
-                verdict.support is not Support.NO,
-                verdict.cause is not Cause.UNRESOLVED,
-                not verdict.support,
+            (found for device, found in on.items() if device in _TESTED_DEVICES or not found.verdict.support),
+            key=lambda found: (
+                found.verdict.support is not Support.NO,
+                found.verdict.cause is not Cause.UNRESOLVED,
+                not found.verdict.support,
             ),
         )
-        if worst.support is Support.NO and any(verdict.support for verdict in on.values()):
-            return _declared(worst.support, worst.cause, worst.detail, partial=True)
+        if worst.verdict.support is Support.NO and any(found.verdict.support for found in on.values()):
+            return Decision(replace(worst.verdict, partial=True), worst.quoted)
         return worst
 
     def test_of(self, opinfo: OpInfo, transform: Transform) -> tuple[FoundTest | None, list[str]]:
@@ -224,7 +241,7 @@ class DeclaredRule:
         extras = self._skip_lists.extra_variants
         return bool(entry.variant) if extras is None else (entry.operator, entry.variant) in extras
 
-    def _verdict_on(self, row: str, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Verdict:
+    def _decide_on(self, row: str, opinfos: Sequence[OpInfo], transform: Transform, device: str) -> Decision:
         matches = [match for match in dict.fromkeys(self._matches_on(opinfos, transform, device)) if match.active]
         kept_off = {
             match.subject for match in matches if match.declaration.kind == "only" and match.declaration.operator
@@ -233,10 +250,10 @@ class DeclaredRule:
             opinfo for opinfo in opinfos if self._decorators(opinfo, device).runs and opinfo.label not in kept_off
         ]
         if not runnable:
-            return unknown(Cause.UNTESTED, f"None of its OpInfos runs on {device}.")
+            return _unknown(Cause.UNTESTED, f"None of its OpInfos runs on {device}.")
         matches = [match for match in matches if match.subject not in kept_off]
         test = self._test_on(transform, device)
-        verdict = (
+        decision = (
             _skipped(matches, runnable)
             or _without_forward_ad(runnable, transform, test)
             or _unresolved(matches)
@@ -244,17 +261,17 @@ class DeclaredRule:
             or self._tested(matches, runnable, transform, device)
         )
         if any(row in opinfo.inplace for opinfo in runnable):
-            return _for_inplace_variant(verdict, runnable[0], transform, test)
-        return verdict
+            return _for_inplace_variant(decision, runnable[0], transform, test)
+        return decision
 
     def _tested(
         self, matches: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo], transform: Transform, device: str
-    ) -> Verdict:
+    ) -> Decision:
         """Yes if the test runs for one of the OpInfos, and otherwise an Unknown that says why it does not."""
         test = self._test_on(transform, device)
         if test is None:
             missing = f"The test files lack {transform.test}." if self._skip_lists else "No test files were read."
-            return unknown(Cause.UNTESTED, missing)
+            return _unknown(Cause.UNTESTED, missing)
         in_test = [
             opinfo
             for opinfo in opinfos
@@ -262,31 +279,31 @@ class DeclaredRule:
             and (opinfo.supports_autograd or not transform.differentiates)
         ]
         if not in_test:
-            return unknown(Cause.UNTESTED, f"{test.name} has no dtype that it supports.")
+            return _unknown(Cause.UNTESTED, f"{test.name} has no dtype that it supports.")
         if test.operators is not None and all((op.name, op.variant) not in test.operators for op in in_test):
-            return unknown(Cause.UNTESTED, f"{test.name} runs for a list of OpInfos that lacks it.")
+            return _unknown(Cause.UNTESTED, f"{test.name} runs for a list of OpInfos that lacks it.")
         subjects = {test.name, *(opinfo.label for opinfo in in_test)}
         for match in matches:
             if match.declaration.kind in ("xfail", "skip", "only") and match.subject in subjects:
-                return unknown(Cause.UNTESTED, f"{test.name} does not run: {match.describe()}")
+                return _unknown(Cause.UNTESTED, f"{test.name} does not run: {match.describe()}", match)
         if test.skips_inplace_operators and any(opinfo.is_inplace for opinfo in in_test):
-            return unknown(Cause.UNTESTED, f"{test.name} skips operators that work in place.")
+            return _unknown(Cause.UNTESTED, f"{test.name} skips operators that work in place.")
         if not any(opinfo.takes_tensors for opinfo in in_test):
-            return unknown(Cause.UNTESTED, f"{test.name} has nothing to act on: its samples hold no tensor.")
+            return _unknown(Cause.UNTESTED, f"{test.name} has nothing to act on: its samples hold no tensor.")
         return _declared(Support.YES, Cause.TESTED, f"{test.name} runs it, with no skip ({test.file}:{test.line}).")
 
 
-def _skipped(matches: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo]) -> Verdict | None:
+def _skipped(matches: Sequence[DeclarationMatch], opinfos: Sequence[OpInfo]) -> Decision | None:
     skips = [match for match in matches if match.is_skip]
     if not skips:
         return None
     wholly = {match.subject for match in skips if not match.declaration.per_sample}
     cause = Cause.XFAIL if any(match.declaration.kind == "xfail" for match in skips) else Cause.SKIP
     detail = "; ".join(dict.fromkeys(match.describe() for match in skips))
-    return _declared(Support.NO, cause, detail, partial=any(opinfo.label not in wholly for opinfo in opinfos))
+    return _declared(Support.NO, cause, detail, *skips, partial=any(opinfo.label not in wholly for opinfo in opinfos))
 
 
-def _without_forward_ad(opinfos: Sequence[OpInfo], transform: Transform, test: FoundTest | None) -> Verdict | None:
+def _without_forward_ad(opinfos: Sequence[OpInfo], transform: Transform, test: FoundTest | None) -> Decision | None:
     if not transform.needs_forward_ad:
         return None
     run_anyway = test.runs_without_forward_ad if test else ()
@@ -301,27 +318,28 @@ def _without_forward_ad(opinfos: Sequence[OpInfo], transform: Transform, test: F
     return _declared(Support.NO, Cause.NO_FORWARD_AD, detail, partial=len(lacking) < len(opinfos))
 
 
-def _unresolved(matches: Sequence[DeclarationMatch]) -> Verdict | None:
-    entries = [match.describe() for match in matches if match.declaration.kind == "unresolved"]
-    return unknown(Cause.UNRESOLVED, "; ".join(entries)) if entries else None
+def _unresolved(matches: Sequence[DeclarationMatch]) -> Decision | None:
+    entries = [match for match in matches if match.declaration.kind == "unresolved"]
+    return _unknown(Cause.UNRESOLVED, "; ".join(entry.describe() for entry in entries), *entries) if entries else None
 
 
-def _not_differentiable(opinfos: Sequence[OpInfo], transform: Transform) -> Verdict | None:
+def _not_differentiable(opinfos: Sequence[OpInfo], transform: Transform) -> Decision | None:
     if not transform.differentiates or any(opinfo.supports_autograd for opinfo in opinfos):
         return None
     return _declared(Support.YES, Cause.NOT_DIFFERENTIABLE, "None of its OpInfos has supports_autograd.")
 
 
 def _for_inplace_variant(
-    out_of_place: Verdict, opinfo: OpInfo, transform: Transform, test: FoundTest | None
-) -> Verdict:
+    out_of_place: Decision, opinfo: OpInfo, transform: Transform, test: FoundTest | None
+) -> Decision:
     """The verdict of an in-place variant. Only a vmap test that passes for its operator tells anything about it."""
     if test and opinfo.name in test.skipped_inplace_variants:
         detail = f"{test.name} leaves out the in-place variant of {opinfo.name} ({test.file}:{test.line})."
         return _declared(Support.NO, Cause.SKIP, detail)
-    if out_of_place.support and (not transform.differentiates or out_of_place.cause is Cause.NOT_DIFFERENTIABLE):
+    verdict = out_of_place.verdict
+    if verdict.support and (not transform.differentiates or verdict.cause is Cause.NOT_DIFFERENTIABLE):
         return out_of_place
-    return unknown(Cause.UNTESTED, f"The declarations for {opinfo.name} do not speak for its in-place variant.")
+    return _unknown(Cause.UNTESTED, f"The declarations for {opinfo.name} do not speak for its in-place variant.")
 
 
 _VMAP = ("vmap", "fast_vmap")

@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import cache
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.text import printable
@@ -37,7 +40,7 @@ RANDOMNESS = ("error", "different", "same")
 """The values of vmap's `randomness`, strictest first."""
 
 
-class Level(NamedTuple):
+class Level(Struct, frozen=True):
     """One step of a transform, with its options. They count the flat tensors of the call that is transformed."""
 
     step: Step
@@ -51,7 +54,7 @@ class Level(NamedTuple):
     """For `compile`. Empty for torch's default."""
 
 
-class Transform(NamedTuple):
+class Transform(Struct, frozen=True):
     name: str
     """As it was asked for, in lower case and without spaces."""
     levels: tuple[Level, ...]
@@ -110,17 +113,17 @@ class Transform(NamedTuple):
 
     def eager(self) -> "Transform":
         """The same without `compile`. It keeps its name."""
-        return self._replace(levels=tuple(level for level in self.levels if level.step is not Step.COMPILE))
+        return replace(self, levels=tuple(level for level in self.levels if level.step is not Step.COMPILE))
 
     def with_options(self, **options: Any) -> "Transform":
         """Set fields of `Level`, such as `randomness`, at every level. A step ignores those that it does not take."""
-        return self._replace(levels=tuple(level._replace(**options) for level in self.levels))
+        return replace(self, levels=tuple(replace(level, **options) for level in self.levels))
 
     def with_in_dims(self, in_dims: Sequence[Sequence[int | None]]) -> "Transform":
         """`in_dims` has an entry for each batching level, outermost first."""
         remaining = map(tuple, in_dims)
-        levels = [one._replace(in_dims=next(remaining)) if one.step in BATCHING_STEPS else one for one in self.levels]
-        return self._replace(levels=tuple(levels))
+        levels = [replace(one, in_dims=next(remaining)) if one.step in BATCHING_STEPS else one for one in self.levels]
+        return replace(self, levels=tuple(levels))
 
 
 _OTHER_NAMES = {
@@ -196,8 +199,8 @@ def transform_named(name: str) -> Transform:
     expression = composition(words)
     meaning = _OTHER_NAMES[expression][1] if expression in _OTHER_NAMES else " of ".join(words)
     if column := TRANSFORMS.get(_column(expression)):  # it shares that column's test
-        return TRANSFORMS.get(expression) or column._replace(
-            name=expression, levels=_levels(expression), meaning=meaning
+        return TRANSFORMS.get(expression) or replace(
+            column, name=expression, levels=_levels(expression), meaning=meaning
         )
     return _from_name(expression, meaning)
 

@@ -14,9 +14,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import SINGLE, all_finite, compare, compare_types, compare_values, identical
 from opmatrix.engine.directions import is_hermitian, structures_of
-from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Tensors, merged
 from opmatrix.internals.tensors import inexact, is_inexact
 from opmatrix.probe.prepare import PreparedSample

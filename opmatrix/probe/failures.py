@@ -17,8 +17,8 @@ import torch
 from msgspec.structs import replace as replace_fields
 from torch import Tensor
 
+from opmatrix.engine.call import attempt
 from opmatrix.engine.judgement import FailedRun
-from opmatrix.engine.observe import attempt
 from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.internals.tracing import KernelCall
 from opmatrix.model.causes import FAILURES_WORST_FIRST, TRIGGERS, Cause, Family

@@ -19,7 +19,7 @@ from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.model.forms import Constant, Container, Form, TensorForm, Value, parse_form, shipped_forms, small_versions
 from opmatrix.model.names import short_name
 from opmatrix.probe.calls import SampleCall
-from opmatrix.probe.samples import Draw, Subject
+from opmatrix.probe.samples import Draw, ProbeSubject
 
 _MOST_ELEMENTS = 2**17
 _OVERWRITES = re.compile(r"\.(__setitem__|index_put_?|index_copy_?|put_?|max_unpool.d)$")
@@ -30,7 +30,7 @@ _LARGEST_NUMBER = 100.0
 _FACTORISES = re.compile(r"\.(linalg|lu_|cholesky)")
 
 
-def form_subject(key: str, device: str) -> Subject | None:
+def form_subject(key: str, device: str) -> ProbeSubject | None:
     """None for a key that names no operator of this torch."""
     form = parse_form(key)
     if form is None or _function(form) is None:
@@ -38,15 +38,15 @@ def form_subject(key: str, device: str) -> Subject | None:
     dtypes = [dtype for tensor in form.tensors() if isinstance(dtype := torch_attribute(tensor.dtype), torch.dtype)]
     inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     dtype = (*inexact, *dtypes, torch.float32)[0]
-    return Subject(short_name(form.api), "", dtype, partial(_draws, [key], device), 1)
+    return ProbeSubject(short_name(form.api), "", dtype, partial(_draws, [key], device), 1)
 
 
-def model_subject(row: str, dtype: torch.dtype, device: str) -> Subject | None:
+def model_subject(row: str, dtype: torch.dtype, device: str) -> ProbeSubject | None:
     """The forms in which the shipped models call a row's operator. They ran in float32."""
     keys = [form.key for form in shipped_forms() if form.row == row]
     if not keys or dtype != torch.float32:
         return None
-    return Subject(row, "models", dtype, partial(_draws, keys, device), len(keys))
+    return ProbeSubject(row, "models", dtype, partial(_draws, keys, device), len(keys))
 
 
 def _function(form: Form) -> Callable[..., Any] | None:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice, zip_longest
 
+from opmatrix.engine.call import OutOfMemory, attempt
 from opmatrix.engine.compare import all_finite
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.judgement import FailedRun
-from opmatrix.engine.observe import OutOfMemory, attempt
 from opmatrix.engine.reference_checks import has_repeated_indices
 from opmatrix.engine.references import FiniteDifferences
 from opmatrix.model.causes import TRIGGERS, Cause, Family, Reason, Reference

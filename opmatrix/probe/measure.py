@@ -8,8 +8,8 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from opmatrix.engine.call import OutOfMemory, raise_if_out_of_memory
 from opmatrix.engine.naming import dtype_name
-from opmatrix.engine.observe import OutOfMemory, raise_if_out_of_memory
 from opmatrix.model.causes import Cause, Family, Reason, describe_reason
 from opmatrix.model.forms import is_form
 from opmatrix.model.messages import brief

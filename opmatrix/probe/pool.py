@@ -26,27 +26,12 @@ import msgspec
 from opmatrix.model.causes import Reason
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.probe.protocol import EDGE, HANG, POSITION_BYTES, Reply, Start, Task, read_position
-from opmatrix.system.children import last_stderr_line, start_child
+from opmatrix.system.children import last_stderr_line, on_termination, start_child
 from opmatrix.system.errors import OpmatrixError
 
 _POLL_SECONDS = 0.25
 _STARTUP_SECONDS = 600
 _MOST_DEATHS_OF_A_ROW = 40
-
-
-@contextlib.contextmanager
-def _exit_on_termination() -> Iterator[None]:
-    """Turn SIGTERM and SIGHUP into SystemExit, so that we kill the workers. One that hangs in C++ cannot exit alone."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if in_main_thread and hasattr(signal, name)]
-    unhandled = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
-    for number in unhandled:
-        signal.signal(number, lambda received, frame: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in unhandled:
-            signal.signal(number, signal.SIG_DFL)
 
 
 class _Worker:
@@ -119,7 +104,8 @@ class Pool:
         """Yield each row with its cells, as it is finished. Closing the iterator ends the workers."""
         self._waiting.extend(tasks)
         with (
-            _exit_on_termination(),
+            # Exit by an exception, so that the workers are killed. One that hangs in C++ cannot end by itself.
+            on_termination(lambda number, frame: sys.exit(128 + number)),
             tempfile.TemporaryDirectory(prefix="opmatrix-", ignore_cleanup_errors=True) as folder,
         ):
             try:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import identical
 from opmatrix.engine.directions import directions
 from opmatrix.engine.naming import api_name
-from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Tensors, merged
 from opmatrix.engine.references import by_autograd
 from opmatrix.engine.scripts import new_module, tuple_source

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from opmatrix.engine import reference_checks, scripts
+from opmatrix.engine.call import attempt, raise_if_out_of_memory
 from opmatrix.engine.compare import compare, compare_values, flat, tolerance_for
 from opmatrix.engine.direct import wrong_result
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status
-from opmatrix.engine.observe import attempt, raise_if_out_of_memory
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.scripts import tuple_source
 from opmatrix.engine.steps import jacobian_entries
@@ -24,7 +24,7 @@ from opmatrix.model.records import ProbeSettings, device_type
 from opmatrix.model.transforms import BATCHING_STEPS, TRANSFORMS, Step, composition
 from opmatrix.probe.prepare import PreparedSample, prepare
 from opmatrix.probe.protocol import HANG, POLYFILL_RULES, Watch, WorkerDied
-from opmatrix.probe.samples import Sample, Subject, reseed
+from opmatrix.probe.samples import ProbeSubject, Sample, reseed
 from opmatrix.probe.ways import Steps, Way, Ways, differentiates
 
 _RANDOMNESS = 'randomness="different"'
@@ -89,7 +89,7 @@ def simpler_than(steps: Steps) -> list[Steps]:
 
 @dataclass(eq=False)
 class SampleRun:
-    subject: Subject
+    subject: ProbeSubject
     sample: Sample
     place: str
     """Identifies the sample in the worker's position, and seeds its runs."""

@@ -39,7 +39,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Subject:
+class ProbeSubject:
     """One variant of a row."""
 
     row: str
@@ -92,7 +92,7 @@ def reseed(device: str, *key: object) -> None:
     numpy.random.seed(seed)
 
 
-def draw_samples(subject: Subject, settings: ProbeSettings, *, for_derivatives: bool) -> list[Sample]:
+def draw_samples(subject: ProbeSubject, settings: ProbeSettings, *, for_derivatives: bool) -> list[Sample]:
     """The chosen samples. For derivatives they are drawn with `requires_grad`, which marks what has one."""
     requires_grad = for_derivatives and (subject.dtype.is_floating_point or subject.dtype.is_complex)
     reseed(settings.device, subject.row, subject.variant, "first")

@@ -26,7 +26,7 @@ from opmatrix.model.forms import is_form
 from opmatrix.model.records import KNOWN_DEVICES, OP_DB, OWN_SAMPLES, ProbeSettings, device_type
 from opmatrix.probe.calls import ModuleCall, SampleCall
 from opmatrix.probe.forms import form_subject, model_subject
-from opmatrix.probe.samples import Draw, Subject, novel
+from opmatrix.probe.samples import Draw, ProbeSubject, novel
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
@@ -50,7 +50,7 @@ class Subjects:
         opinfos.without_reseeding()
         torch.nn.Module.__new__ = staticmethod(_remember_constructor)  # type: ignore[method-assign,assignment]
 
-    def of(self, row: str) -> Iterator[Subject]:
+    def of(self, row: str) -> Iterator[ProbeSubject]:
         if is_form(row):
             if subject := form_subject(row, self.device):
                 tested = next(self._of_opinfos(subject.row), None)
@@ -75,24 +75,28 @@ class Subjects:
         as_asked = [variant for variant in runnable if dtype_name(variant[2]) == self._settings.dtype]
         return as_asked or runnable
 
-    def _of_opinfos(self, row: str) -> Iterator[Subject]:
+    def _of_opinfos(self, row: str) -> Iterator[ProbeSubject]:
         for origin, opinfo, dtype in self.variants(row):
             draw = partial(self._draw_opinfo, row, origin, opinfo, dtype)
-            yield Subject(row, opinfo.variant_test_name, dtype, draw, _SAMPLES_OF_AN_OPINFO, _in_domain(opinfo))
+            yield ProbeSubject(row, opinfo.variant_test_name, dtype, draw, _SAMPLES_OF_AN_OPINFO, _in_domain(opinfo))
 
-    def _of_module(self, row: str) -> Iterator[Subject]:
+    def _of_module(self, row: str) -> Iterator[ProbeSubject]:
         if (info := self._modules.get(row)) and (dtype := self._dtype(info.dtypes)):
             for mode in ("train", "eval"):
-                yield Subject(row, mode, dtype, partial(self._draw_module, info, mode, dtype), _SAMPLES_OF_A_MODULE)
+                yield ProbeSubject(
+                    row, mode, dtype, partial(self._draw_module, info, mode, dtype), _SAMPLES_OF_A_MODULE
+                )
 
-    def _of_model_calls(self, row: str, first: Subject) -> Iterator[Subject]:
+    def _of_model_calls(self, row: str, first: ProbeSubject) -> Iterator[ProbeSubject]:
         dtype = first.dtype
         if calls := model_calls.FUNCTIONS.get(row):
             opinfo = opinfo_for(row, torch_attribute(row), calls)
             draw = partial(self._draw_opinfo, row, OWN_SAMPLES, opinfo, dtype)
-            yield Subject(row, _COMMON_CALLS, dtype, draw, _SAMPLES_OF_AN_OPINFO, first.in_domain)
+            yield ProbeSubject(row, _COMMON_CALLS, dtype, draw, _SAMPLES_OF_AN_OPINFO, first.in_domain)
         if row in model_calls.MODULES:
-            yield Subject(row, _COMMON_CALLS, dtype, partial(self._draw_model_calls, row, dtype), _SAMPLES_OF_A_MODULE)
+            yield ProbeSubject(
+                row, _COMMON_CALLS, dtype, partial(self._draw_model_calls, row, dtype), _SAMPLES_OF_A_MODULE
+            )
 
     def _dtype(self, supported: Iterable[torch.dtype]) -> torch.dtype | None:
         by_name = {dtype_name(dtype): dtype for dtype in supported}
@@ -151,7 +155,7 @@ def _name_in_scripts(row: str, origin: str, function: Any) -> tuple[str | None, 
     return (None, ()) if origin in (OP_DB, OWN_SAMPLES) else ("op", importing_lines(origin, function))
 
 
-def _only_novel(traced: Subject, others: Sequence[Subject], limit: int) -> Subject:
+def _only_novel(traced: ProbeSubject, others: Sequence[ProbeSubject], limit: int) -> ProbeSubject:
     """The subject `traced`, cut down to the few forms that the row's other samples do not cover."""
 
     def ordinary(requires_grad: bool) -> list[Draw]:

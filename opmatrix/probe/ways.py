@@ -7,9 +7,9 @@ from itertools import permutations
 
 import torch
 
+from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import compare_types
 from opmatrix.engine.directions import tangents_at
-from opmatrix.engine.observe import attempt
 from opmatrix.engine.problem import Problem, Tensors
 from opmatrix.engine.steps import Vmap, bind
 from opmatrix.model.transforms import BATCHING_STEPS, FORWARD_STEPS, REVERSE_STEPS, Level, Step

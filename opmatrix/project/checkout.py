@@ -69,12 +69,7 @@ class Checkout:
             warn(f"{folder} has no page for {', '.join(missing)}, so introspection decides what is public.")
             return None
 
-        def read() -> frozenset[str]:
-            from opmatrix.skiplists.locate import documented_apis
-
-            return documented_apis(root)
-
-        return self._cached("docs", list(pages.values()), None, frozenset[str], read)
+        return self._cached("docs", list(pages.values()), None, frozenset[str], lambda: locate.documented_apis(pages))
 
     def _cached(self, topic: str, files: Sequence[Path], more: object, kind: type[T], read: Callable[[], T]) -> T:
         if not all(path.is_file() for path in files):

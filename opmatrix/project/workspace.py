@@ -74,27 +74,17 @@ class Workspace:
             warn(f"the snapshot lacks shard {', '.join(missing)}, so those operators are not measured.")
         return snapshot
 
-    @property
-    def _snapshot_names(self) -> str:
-        return ", ".join(map(readable, self.settings.snapshot))
-
     @cached_property
     def installation(self) -> Installation:
         return load_installation(self.cache, self.settings.imports, self.settings.opinfos)
 
     @cached_property
     def catalog(self) -> Catalog:
-        if self.snapshot:
-            return self.snapshot.catalog
-        return self.installation.catalog
+        return (self.snapshot or self.installation).catalog
 
     @cached_property
     def probe_settings(self) -> ProbeSettings:
         return probe_settings(self.settings, self.snapshot, self.evidence)
-
-    @property
-    def device(self) -> str:
-        return self.probe_settings.device
 
     @cached_property
     def exemptions(self) -> Exemptions:
@@ -122,7 +112,7 @@ class Workspace:
 
     @cached_property
     def checkout(self) -> Checkout:
-        return Checkout(self.settings, self.catalog, self.cache, self.device)
+        return Checkout(self.settings, self.catalog, self.cache, self.probe_settings.device)
 
     @cached_property
     def skip_lists(self) -> SkipLists | None:
@@ -141,13 +131,13 @@ class Workspace:
 
     @cached_property
     def declarations(self) -> DeclaredRule:
-        return DeclaredRule(self.names, self.skip_lists_in_evidence, self.device)
+        return DeclaredRule(self.names, self.skip_lists_in_evidence, self.probe_settings.device)
 
     @cached_property
     def exempt_cells(self) -> dict[tuple[str, str], Exemption]:
         if self.settings.no_exemptions:
             return {}
-        return self.exemptions.cells(self.catalog.build, self.device, self.names.resolve)
+        return self.exemptions.cells(self.catalog.build, self.probe_settings.device, self.names.resolve)
 
     @cached_property
     def stored(self) -> Measured | None:
@@ -156,7 +146,9 @@ class Workspace:
             return Measured()
         polyfill = self.probe_settings.polyfill
         if self.snapshot:
-            return from_snapshot(self.snapshot, f"snapshot {self._snapshot_names}", polyfill)
+            return from_snapshot(
+                self.snapshot, f"snapshot {', '.join(map(readable, self.settings.snapshot))}", polyfill
+            )
         shipped = None if self.settings.no_cache else shipped_for(self.catalog.build, self.probe_settings)
         if shipped is None:
             return None

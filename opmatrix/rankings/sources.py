@@ -19,7 +19,6 @@ from opmatrix.system.text import first_few, one_line, percent, plural
 GITHUB = "github"
 MODELS = "models"
 MODELS_PATH = DATA / "models.json"
-MODELS_SCHEMA = 1
 SIZE_LIMIT = 16 * MEGABYTE
 _UNMATCHED_TO_LIST = 20
 _NEGLIGIBLE_SHARE = 0.01

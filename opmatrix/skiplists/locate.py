@@ -1,7 +1,7 @@
 """A PyTorch checkout: where it keeps the files that opmatrix reads, and which APIs its docs list."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from opmatrix.system.errors import OpmatrixError
@@ -71,13 +71,8 @@ def editable_root(package: Path) -> Path | None:
     return root if (root / VERSION_FILE).is_file() and (root / TEST_FOLDER / TEST_FILES[0]).is_file() else None
 
 
-def documented_apis(root: Path) -> frozenset[str]:
-    """The APIs that a checkout's docs list, which is what "public" means. Each is a full name: `torch.Tensor.abs`."""
-    pages = docs_pages(root)
-    if missing := [page for page in DOCS_PAGES if page not in pages]:
-        raise OpmatrixError(
-            f"{root / DOCS_FOLDER}: has no .md or .rst page for {', '.join(missing)}. Give a whole PyTorch checkout."
-        )
+def documented_apis(pages: Mapping[str, Path]) -> frozenset[str]:
+    """The APIs that these docs pages list, which is what "public" means. Each is a full name: `torch.Tensor.abs`."""
     found: set[str] = set()
     for page, path in pages.items():
         module = "torch" if page in ("torch", "tensors") else f"torch.{page}"

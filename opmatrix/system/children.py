@@ -1,12 +1,16 @@
-"""Child processes that import torch, so that the parent need not.
+"""Child processes that import torch, so that the parent need not, and the signals that end a process.
 
 They are started afresh rather than through `multiprocessing`: forking hangs once torch has run threads, and spawning
 would run the user's main script again.
 """
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
+import threading
+from collections.abc import Callable, Iterator
 from typing import IO, Any, BinaryIO
 
 from opmatrix.system.package import PACKAGE
@@ -61,3 +65,19 @@ def last_stderr_line(log: IO[bytes]) -> str:
     log.seek(max(log.seek(0, os.SEEK_END) - 4096, 0))
     lines = log.read().decode(errors="replace").strip().splitlines()
     return lines[-1] if lines else ""
+
+
+@contextlib.contextmanager
+def on_termination(handler: Callable[[int, object], object]) -> Iterator[None]:
+    """Handle SIGTERM and SIGHUP inside the block. A signal that the program handles itself is left to it."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if in_main_thread and hasattr(signal, name)]
+    for number in numbers:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            if signal.getsignal(number) is handler:
+                signal.signal(number, signal.SIG_DFL)

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from opmatrix.system.text import one_line
 
@@ -22,7 +23,7 @@ def _window_width() -> int:
         return 0
 
 
-class Terminal(NamedTuple):
+class Terminal(Struct, frozen=True):
     width: int = _WIDTH_IN_A_PIPE
     colour: bool = False
 
@@ -87,13 +88,10 @@ def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     if not sys.stderr.isatty():
         yield _line_reporter(title, total)
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+    import click
 
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda: bar.advance(task)
+    with click.progressbar(length=total, label=title, show_pos=True, file=sys.stderr) as bar:
+        yield lambda: bar.update(1)
 
 
 def _line_reporter(title: str, total: int) -> Callable[[], None]:

@@ -68,12 +68,6 @@ def markdown_text(text: str, *, in_table: bool = False) -> str:
     )
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A table of cells that are Markdown already."""
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
-
-
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
     """Write CSV, escaping any text that a spreadsheet would run as a formula."""
     buffer = io.StringIO()

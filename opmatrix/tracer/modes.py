@@ -37,7 +37,7 @@ _CALLS_BETWEEN_DRAINS = 1000
 _INSIDE_AN_OPERATOR = {("torch.autograd.function", "apply"), (__name__, "inside_torchscript")}
 _PLAIN = frozenset({torch.Tensor})
 _NO_KEYWORDS: dict[str, Any] = {}
-_push_function_mode, _pop_function_mode, _function_modes, _ = FUNCTION_MODES
+_push_function_mode, _pop_function_mode, _function_modes = FUNCTION_MODES.push, FUNCTION_MODES.pop, FUNCTION_MODES.size
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 

@@ -21,6 +21,7 @@ import torch
 from opmatrix.internals import tracing as internals
 from opmatrix.internals.lookup import patched
 from opmatrix.internals.tracing import FUNCTION_MODES
+from opmatrix.system.children import on_termination
 from opmatrix.tracer import LEVELS, unseen
 from opmatrix.tracer.modes import ApiMode, active_counters, counting_for, inside_torchscript, paused, run_between_calls
 from opmatrix.tracer.saving import SECONDS_TO_WAIT_WHEN_ENDED, TracePlan, save_everything
@@ -29,7 +30,6 @@ Resume = Callable[[Sequence[TracePlan]], AbstractContextManager[Any]]
 """Opens the parent's traces in a worker. It is pickled, so it is a module's function."""
 
 _RUNS_PYTHON = re.compile(r"(?:^|[\s/\\\"'])(?:python[\d.]*w?|torchrun|pytest)(?:\.exe)?(?:$|[\s\"'])")
-_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _has_torch_function = torch.overrides.has_torch_function
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 
@@ -50,7 +50,7 @@ def process_patches(resume: Resume) -> Iterator[None]:
                 _Installed.undo = undo.pop_all()
         _Installed.users += 1
     try:
-        with _saving_on_termination():
+        with on_termination(_saving_handler()):
             yield
     finally:
         with _Installed.lock:
@@ -180,9 +180,11 @@ def _set_up_loader_worker(set_up: Callable[[], None]) -> None:
         signal.signal(signal.SIGTERM, lambda number, frame: _save_before(lambda: os._exit(0)))
 
 
-@contextmanager
-def _saving_on_termination() -> Iterator[None]:
-    """A pool ends its workers with SIGTERM, and a lost terminal sends SIGHUP. Save, then end as the default would."""
+def _saving_handler() -> Callable[[int, object], None]:
+    """A pool ends its workers with SIGTERM, and a lost terminal sends SIGHUP. Save, then end as the default would.
+
+    Each trace gets its own handler, so that a nested one does not remove the outer one's.
+    """
 
     def on_signal(number: int, frame: object) -> None:
         def end() -> None:
@@ -192,13 +194,4 @@ def _saving_on_termination() -> Iterator[None]:
 
         _save_before(end)
 
-    numbers = _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    for number in numbers:
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, on_signal)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            if signal.getsignal(number) is on_signal:
-                signal.signal(number, signal.SIG_DFL)
+    return on_signal

@@ -174,7 +174,7 @@ def _cell_block(transform: str, cell: CellEvidence, common: _Common) -> Block:
     if measured := cell.measured:
         facts += [
             ("measured", _with_detail(measured)),
-            ("samples", "" if cell.samples in measured.detail else cell.samples),
+            ("samples", "" if measured.cause is Cause.PASSED else cell.samples),  # The detail of a pass has them.
             ("kernels", ", ".join(measured.kernels)),
             ("needs", ", ".join(measured.conditions)),
             ("polyfill", "works with opmatrix.polyfill()" if cell.polyfills else ""),
@@ -182,9 +182,7 @@ def _cell_block(transform: str, cell: CellEvidence, common: _Common) -> Block:
     if declared := cell.declared:
         facts.append(("declared", "" if declared == common.declared_unknown else _with_detail(declared)))
         facts += [
-            _declaration_fact(note)
-            for note in cell.declarations
-            if note.description not in declared.detail and note not in common.declarations
+            _declaration_fact(note) for note in cell.declarations if note not in (*cell.quoted, *common.declarations)
         ]
     if verdict.support is Support.UNKNOWN and not entry and verdict not in (measured, declared):
         facts.append(("why", verdict.detail))

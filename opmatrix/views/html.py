@@ -33,9 +33,8 @@ class PageData(msgspec.Struct, frozen=True):
     """Without a `<`, so that no text in it can end the script element or open a comment."""
 
 
-def render_html(matrix: Matrix, template: Path | None = None, page: PageData | None = None) -> str:
+def render_html(matrix: Matrix, page: PageData, template: Path | None = None) -> str:
     """The whole page. docs/web-page.md lists the variables that a user's own `template` gets."""
-    page = page or page_data(matrix, matrix)
     context = {
         "matrix": matrix,
         "basis": matrix.basis,
@@ -68,13 +67,13 @@ class _Numbers(dict[T, int]):
         return number
 
 
-def page_data(matrix: Matrix, whole: Matrix, names: Names | None = None) -> PageData:
+def page_data(matrix: Matrix, whole: Matrix, names: Names) -> PageData:
     """The JSON for the page's scripts. Totals come from `matrix`, and the search reaches all of `whole`."""
     text = msgspec.json.encode(_document(matrix, whole, names)).decode()
     return PageData(whole.transforms, text.replace("<", "\\u003c"))
 
 
-def _document(matrix: Matrix, whole: Matrix, names: Names | None) -> dict[str, object]:
+def _document(matrix: Matrix, whole: Matrix, names: Names) -> dict[str, object]:
     """What the table needs, as plain JSON, and the evidence, which is unpacked when a cell is first opened."""
     looks, evidence = _Numbers[tuple[object, ...]](), _Evidence(whole)
     selected = {row.name: row for row in matrix.rows}
@@ -103,7 +102,7 @@ def _document(matrix: Matrix, whole: Matrix, names: Names | None) -> dict[str, o
         },
         "looks": list(looks),
         "rows": rows,
-        "search": _search_tables(whole, names),
+        "search": _search_tables(names),
         "evidence": evidence.packed([selected.get(row.name, row) for row in whole.rows]),
     }
 
@@ -143,20 +142,17 @@ def _kernels(row: Row) -> dict[str, list[int]]:
     return found
 
 
-def _search_tables(whole: Matrix, names: Names | None) -> dict[str, object]:
+def _search_tables(names: Names) -> dict[str, object]:
     """The spellings that `explain` accepts, but for those that the search finds in a row's own name."""
     spellings: dict[str, str] = {}
-    families: list[tuple[str, list[str | None]]] = []
-    if names:
-        for spelling in names.spellings:
-            word = spelling.rpartition(".")[2].lower()
-            row = names.resolve(spelling) or names.resolve(f"aten::{spelling}")
-            if row and row.rpartition(".")[2].lower() != word:
-                spellings.setdefault(word, row)
-        families = [(pattern, list(map(names.resolve, members))) for pattern, members in FAMILIES.items()]
+    for spelling in names.spellings:
+        word = spelling.rpartition(".")[2].lower()
+        row = names.resolve(spelling) or names.resolve(f"aten::{spelling}")
+        if row and row.rpartition(".")[2].lower() != word:
+            spellings.setdefault(word, row)
     return {
         "spellings": sorted(spellings.items()),
-        "families": families,
+        "families": [(pattern, list(map(names.resolve, members))) for pattern, members in FAMILIES.items()],
         "affixes": [pattern.pattern for pattern in AFFIXES],
         "transforms": [(name, transform_named(name).column) for name in NAMES],
     }

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import code_span, markdown_table, markdown_text, one_line, printable
+from opmatrix.system.text import code_span, markdown_text, one_line, printable
 from opmatrix.views.page import (
     Block,
     Bullets,
@@ -111,7 +113,7 @@ def _text(block: Block, terminal: Terminal, limit: int, depth: int) -> str:
 def _text_table(columns: list[Column], rows: list[list[str]], terminal: Terminal, split: int = 0) -> str:
     header = [column.name for column in columns]
     align = "".join("r" if column.kind == "number" else "l" for column in columns)
-    unbounded = terminal._replace(width=sys.maxsize, colour=False)
+    unbounded = replace(terminal, width=sys.maxsize, colour=False)
     if split and max(map(len, unbounded.table(header, rows, align).split("\n"))) > terminal.width:
         left = _text_table(columns[:split], [row[:split] for row in rows], terminal, split // 2 + 1 if split > 4 else 0)
         right = _text_table([columns[0], *columns[split:]], [[row[0], *row[split:]] for row in rows], terminal)
@@ -179,9 +181,9 @@ def _markdown_table(columns: list[Column], rows: Sequence[Sequence[Text | int]])
         return _inline(Code(text) if column.kind == "code" and isinstance(text, str) else text, in_table=True)
 
     header = [markdown_text(column.name, in_table=True) for column in columns]
-    head, _, *body = markdown_table(header, [list(map(cell, columns, row)) for row in rows]).splitlines()
-    rule = " | ".join("---:" if column.kind == "number" else "---" for column in columns)
-    return "\n".join([head, f"| {rule} |", *body])
+    rule = ["---:" if column.kind == "number" else "---" for column in columns]
+    lines = [header, rule, *(list(map(cell, columns, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def page_html(page: Page, limit: int = 0, level: int = 3) -> str:

@@ -16,9 +16,7 @@ from opmatrix.model.rule import Cell, measured_verdict
 from opmatrix.model.snapshot import Snapshot
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support, describe_verdict
-from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import csv_text, first_few, percent, plural
-from opmatrix.views.layout import page_text
 from opmatrix.views.page import Block, Bullets, Column, Page, Section, Table, Text, lines
 from opmatrix.views.wording import (
     advice_on_unknowns,
@@ -158,10 +156,6 @@ def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Tab
     return Table(header, list(zip(*values, strict=True)), whole=True, split=split)
 
 
-def counts_table(summary: Mapping[str, Tally], terminal: Terminal) -> str:
-    return page_text(Page("", [totals_table(summary)]), terminal).rstrip("\n")
-
-
 def heading(matrix: Matrix) -> Section:
     """The lines that name the torch, the evidence and the selection."""
     return lines(describe_basis(matrix.basis), describe_selection(matrix), describe_weighing(matrix))
@@ -234,7 +228,6 @@ def summary_context(matrix: Matrix) -> dict[str, object]:
         "shortfalls": lacking,
         "shortfall_count": len(lacking),
         "notes": [f"Silently wrong results: {first_few(wrong, _NAMES_IN_A_NOTE)}.", *notes] if wrong else notes,
-        "forward_ad": [],
         "weighing": describe_weighing(matrix),
         "findings": _findings(matrix, None),
     }

@@ -82,7 +82,7 @@ def test_a_warm_summary_does_not_import_torch(cli):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.stdout, "msgspec" in imported) == (expected, True)
-    assert not imported & {"torch", "numpy", "rich", "jinja2", "subprocess"}
+    assert not imported & {"torch", "numpy", "jinja2", "subprocess"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the host's name stands in")

@@ -7,10 +7,9 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from opmatrix.engine.call import Call
+from opmatrix.engine.call import Call, OutOfMemory
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import Status
-from opmatrix.engine.observe import OutOfMemory
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.steps import Vmap, compose, jacobian_entries, sample_of
 from opmatrix.internals.tensors import tensors_in

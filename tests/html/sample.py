@@ -3,8 +3,10 @@
 import random
 from functools import cache
 
+from opmatrix.model.names import Names
+from opmatrix.model.records import Catalog
 from opmatrix.model.transforms import DEFAULT_TRANSFORMS
-from opmatrix.views.html import render_html
+from opmatrix.views import html
 from tests.builders import failed
 from tests.tracker.support import YES, matrix
 
@@ -27,3 +29,8 @@ def large_page():
     names = [f"nn.functional.operator_{number}" for number in range(1500)]
     cells = {name: tuple(cell(name, number) for number in range(9)) for name in names}
     return render_html(matrix(cells, DEFAULT_TRANSFORMS))
+
+
+def render_html(matrix, template=None):
+    names = Names(Catalog(matrix.basis.build, (), (), {}, (), ()))
+    return html.render_html(matrix, html.page_data(matrix, matrix, names), template)

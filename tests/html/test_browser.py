@@ -3,8 +3,7 @@
 import pytest
 from expecttest import assert_expected_inline
 
-from opmatrix.views.html import render_html
-from tests.html.sample import REASON, REPRO, large_page
+from tests.html.sample import REASON, REPRO, large_page, render_html
 from tests.tracker.support import NO, YES, matrix
 
 BY_USAGE = ["concat", "nn.functional.gelu", "bincount", "cat", "solve", "odd", "bare"]

@@ -2,8 +2,7 @@
 
 import re
 
-from opmatrix.views.html import render_html
-from tests.html.sample import REASON, large_page
+from tests.html.sample import REASON, large_page, render_html
 from tests.tracker.support import NO, YES, matrix
 
 

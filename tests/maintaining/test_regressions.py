@@ -95,7 +95,7 @@ def test_a_new_variant_is_no_regression_while_the_old_ones_pass(outcome, after, 
     assert outcome() == expected
 
 
-@pytest.mark.parametrize("stricter", [{"thorough": True}, {"opmatrix": "0.3.0"}])
+@pytest.mark.parametrize("stricter", [{"thorough": True}, {"opmatrix": "99.0.0"}])
 @pytest.mark.parametrize(
     ("after", "code", "expected"),
     [
@@ -125,6 +125,16 @@ def test_a_stricter_probe_is_no_regression_unless_other_code_fails_throughout(ou
 )
 def test_a_side_without_a_run_or_without_a_count_of_samples(before, after, expected):
     assert cell_change(before, after, (Method("old"), Method("new")), ["new"]).kind == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [("0.1.0", "0.2.0", "found"), ("0.1.0", "0.3.0", "found"), ("0.2.0", "0.3.0", "regressed")],
+)
+def test_a_later_release_is_stricter_only_if_its_probe_changed(outcome, before, after, expected):
+    save("a.json", passed(), opmatrix=before)
+    save("b.json", SOMETIMES, opmatrix=after, version="2.99.0")
+    assert outcome() == expected
 
 
 def test_a_stricter_probe_is_pointed_out(cli):

@@ -4,7 +4,7 @@ import pytest
 
 from opmatrix.model.names import build_funnel
 from opmatrix.model.records import Api, Build, Catalog
-from opmatrix.skiplists.locate import documented_apis
+from opmatrix.skiplists.locate import docs_pages, documented_apis
 from opmatrix.system.errors import OpmatrixError
 from tests.skiplists.support import write_checkout
 
@@ -54,17 +54,14 @@ OTHER_PAGES = {f"torch.{module}.add" for module in ("Tensor", "nn.functional", "
 def test_each_page_in_either_markup(tmp_path, name, text, encoding):
     (write_checkout(tmp_path) / "docs/source" / name).write_text(text, encoding=encoding, newline="\r\n")
     listed = {"torch.abs", "torch.cat", "torch.linalg.det", "torch.vmap", "torch.autograd.grad"}
-    assert documented_apis(tmp_path) == listed | OTHER_PAGES
+    assert documented_apis(docs_pages(tmp_path)) == listed | OTHER_PAGES
 
 
-def test_a_page_that_is_missing_or_lists_nothing_is_an_error(tmp_path):
+def test_a_page_that_lists_nothing_is_an_error(tmp_path):
     page = write_checkout(tmp_path) / "docs/source/fft.rst"
     page.write_text("Moved elsewhere.\n", encoding="utf-8")
     with pytest.raises(OpmatrixError, match=r"fft\.rst: lists no API"):
-        documented_apis(tmp_path)
-    page.unlink()
-    with pytest.raises(OpmatrixError, match="page for fft"):
-        documented_apis(tmp_path)
+        documented_apis(docs_pages(tmp_path))
 
 
 def test_the_funnel():

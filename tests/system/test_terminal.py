@@ -28,8 +28,8 @@ def test_width_and_colour(monkeypatch, attached, variables, expected):
         patch.setattr(os, "get_terminal_size", lambda: os.terminal_size((77, 24)))
         for name, value in {"TERM": "xterm", **variables}.items():
             patch.setenv(name, value)
-        assert Terminal.of_stdout() == Terminal.for_output(Path("-")) == expected
-        assert Terminal.for_output(Path("file")) == (120, False)
+        assert Terminal.of_stdout() == Terminal.for_output(Path("-")) == Terminal(*expected)
+        assert Terminal.for_output(Path("file")) == Terminal(120, False)
 
 
 def test_wrap_hangs_under_the_first_word_and_keeps_long_words_whole():

@@ -14,7 +14,6 @@ from opmatrix.system.text import (
     code_span,
     csv_text,
     json_text,
-    markdown_table,
     markdown_text,
     one_line,
     percent,
@@ -59,7 +58,7 @@ def test_prose_renders_as_written(text):
 @seeded
 @given(AWKWARD)
 def test_cells_render_as_written(text):
-    table = markdown_table(["a", "b"], [[code_span(text, in_table=True), markdown_text(text, in_table=True)]])
+    table = f"| a | b |\n| --- | --- |\n| {code_span(text, in_table=True)} | {markdown_text(text, in_table=True)} |\n"
     cells = re.findall("<td>(.*)</td>", cmarkgfm.github_flavored_markdown_to_html(table))
     assert list(map(shown, cells)) == [one_line(text)] * 2
 

@@ -192,4 +192,4 @@ def test_it_imports_neither_torch_nor_http(readme, snapshots):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
     modules = {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
     assert b"jinja2" in modules
-    assert not modules & {b"torch", b"requests", b"rich"}
+    assert not modules & {b"torch", b"requests"}

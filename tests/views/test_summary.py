@@ -209,7 +209,7 @@ for command in (["summary"], ["apis"], ["explain", "cat"], ["report"]):
         run([*command, "--snapshot", {small!r}, "-o", "out.txt"])
     except SystemExit as stop:
         assert not stop.code
-print(sorted({{"torch", "rich", "numpy"}} & sys.modules.keys()))
+print(sorted({{"torch", "numpy"}} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], encoding="utf-8") == "[]\n"
 

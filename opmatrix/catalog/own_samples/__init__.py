@@ -5,7 +5,7 @@ The other files here are tables of sample calls. This one has what they are writ
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -15,7 +15,7 @@ from opmatrix.internals import opinfos
 FLOATING_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class SampleArguments(NamedTuple):
+class SampleArguments(Struct, frozen=True):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -106,5 +106,5 @@ def opinfo_for(row: str, function: Any, calls: MakeCalls, **fields: Any) -> Any:
 def _sample_inputs(
     calls: MakeCalls, opinfo: Any, device: str, dtype: torch.dtype, requires_grad: bool, **unused: Any
 ) -> Iterator[Any]:
-    for args, kwargs in calls(Make(device, dtype, requires_grad)):
-        yield opinfos.sample_class()(args[0], args=args[1:], kwargs=kwargs)
+    for sample in calls(Make(device, dtype, requires_grad)):
+        yield opinfos.sample_class()(sample.args[0], args=sample.args[1:], kwargs=sample.kwargs)
