@@ -62,12 +62,12 @@ class MaintainerSet(OperatorSet):
         from opmatrix.analysis.gaps import Gaps, find_gaps
 
         workspace, matrix = self._workspace, self.matrix(scripts=False)
-        spared = sorted(workspace.exemptions.need_no_opinfo)
+        need_no_opinfo = sorted(workspace.exemptions.need_no_opinfo)
 
         def find() -> Gaps:
-            return find_gaps(matrix, self.lookup, spared, workspace.catalog.composite_kernels)
+            return find_gaps(matrix, self.lookup, need_no_opinfo, workspace.catalog.composite_kernels)
 
-        return workspace.cached_from(matrix, Gaps, find, spared), matrix
+        return workspace.cached_from(matrix, Gaps, find, need_no_opinfo), matrix
 
     def audit(self) -> tuple[Audit, Matrix]:
         """Where declarations, exemptions and runs disagree, and the matrix that it was read from."""

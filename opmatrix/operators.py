@@ -179,7 +179,11 @@ class OperatorSet:
 
     @classmethod
     def all(cls, **options: Unpack[Options]) -> OperatorSet:
-        """The public overridable out-of-place operators, as `--all` selects them."""
+        """The public overridable out-of-place operators, as `--all` selects them.
+
+        >>> "cat" in OperatorSet.all(snapshot="2.13.0")
+        True
+        """
         return cls._selected(shared_workspace(settings_from(options)), Settings(all=True))
 
     @classmethod

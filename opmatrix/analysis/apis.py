@@ -82,9 +82,11 @@ def list_by_count(rows: Iterable[str], ranking: Ranking) -> tuple[Listed, ...]:
 
 def needing_opinfo(rows: Iterable[str], names: Names, need_none: Collection[str]) -> list[str]:
     """The rows for which PyTorch lacks an OpInfo, even if opmatrix has samples of its own."""
-    spared = {names.resolve(name) for name in need_none}
+    left_out = {names.resolve(name) for name in need_none}
     return [
-        row for row in rows if row not in spared and all(opinfo.origin == OWN_SAMPLES for opinfo in names.opinfos(row))
+        row
+        for row in rows
+        if row not in left_out and all(opinfo.origin == OWN_SAMPLES for opinfo in names.opinfos(row))
     ]
 
 

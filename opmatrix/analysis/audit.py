@@ -54,7 +54,7 @@ class _Origin(Struct, frozen=True):
     line: int
     text: str
     variant: str | None = None
-    """None is every variant."""
+    """The variant that it concerns, or None for all of them."""
 
 
 def rows_to_retest(matrix: Matrix, names: Names) -> list[str]:
@@ -196,7 +196,7 @@ class SkipListLine(Struct, frozen=True):
     transforms: tuple[str, ...]
     reason: str
     certain: bool
-    """False for a variant that the checkout may define in a file that is not at hand."""
+    """Whether it surely names no OpInfo. A variant may be defined in a file of the checkout that was not found."""
     accepted: bool = False
 
 

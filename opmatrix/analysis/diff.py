@@ -40,7 +40,7 @@ class Side(Struct, frozen=True):
 
 class ComparedCell(Struct, frozen=True):
     verdict: Verdict
-    """With no exemption over it."""
+    """The verdict that the cell would have without exemptions."""
     run: CellRun
 
 
@@ -53,11 +53,11 @@ class Compared(Struct, frozen=True):
     cell: Callable[[str, str], ComparedCell | None]
     """Gives the cell of a row and a column, or None if this side does not hold it."""
     variants: Mapping[str, Sequence[str]]
-    """For each operator that this side's torch is known to have OpInfos for, whether it was measured or not."""
+    """The variants of each operator that this side's torch has OpInfos for, whether it was measured or not."""
     without_opinfo: frozenset[str]
     ranking: Ranking
     catalog: Catalog
-    """That of a saved report is empty."""
+    """The APIs and OpInfos of its torch. A saved report has an empty catalog."""
 
 
 class Change(Struct, frozen=True):
@@ -221,7 +221,7 @@ def default_rows(before: Compared, after: Compared) -> frozenset[str]:
 
 
 def _rows_of(side: Compared, other: Compared) -> frozenset[str]:
-    """A snapshot has no run of an operator without an OpInfo, but it can answer for those that a report lists."""
+    """A side's rows, and the other side's rows that have no OpInfo on either, for which no run is needed."""
     return side.rows | (side.without_opinfo & other.without_opinfo & other.rows)
 
 

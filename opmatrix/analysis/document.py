@@ -42,10 +42,10 @@ class OperatorDocument(Struct, frozen=True, kw_only=True):
     usage: float
     """The raw count."""
     weight: float | None = None
-    """What the shares count. None in a document that gives only `usage`."""
+    """Its weight in the usage shares. It is None in a document that gives only `usage`."""
     has_opinfo: bool = True
     variants: tuple[str, ...] | None = None
-    """Those of its OpInfos. None in a document of opmatrix 0.1."""
+    """The variant of each of its OpInfos. It is None in a document of opmatrix 0.1."""
     cells: dict[str, CellDocument]
 
 
@@ -58,7 +58,7 @@ class ForwardAd(Struct, frozen=True):
     without_forward_ad: int
     """Differentiable, but only in reverse mode."""
     coverage: int
-    """Those with forward AD that are not No under jvp, which is discover_coverage's figure."""
+    """How many have forward AD and are not No under jvp, which is discover_coverage's figure."""
     jvp_yes: int
     """This and the next two split `with_forward_ad` by the verdict under jvp, exemptions aside."""
     jvp_no: int
@@ -73,7 +73,7 @@ class FaultDocument(Struct, frozen=True):
     operators: tuple[str, ...]
     transforms: tuple[str, ...]
     triggers: tuple[str, ...]
-    """Empty when an ordinary call shows it."""
+    """The edge inputs that show it. It is empty when an ordinary call shows it too."""
     call: str
     message: str
 
@@ -94,7 +94,7 @@ class Document(Struct, frozen=True, kw_only=True):
     by_call: bool = False
     """Whether calls weigh by their own forms."""
     method: Method | None = None
-    """None in a document of opmatrix 0.1."""
+    """How it was measured. It is None in a document of opmatrix 0.1."""
     usage_share: float
     summary: dict[str, Tally]
     known_issues: tuple[FaultDocument, ...] = ()

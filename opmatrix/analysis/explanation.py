@@ -92,7 +92,7 @@ class OperatorEvidence(Struct, frozen=True):
     """Other rows that the user may have meant: `nn.functional.dropout` for `dropout`."""
     usage: float
     usage_share: float
-    """Of the whole ranking."""
+    """Its share of the whole ranking."""
     ranking: str
     opinfos: tuple[OpInfoNote, ...]
     cells: dict[str, CellEvidence]

@@ -37,13 +37,13 @@ class Release:
 
     @cached_property
     def roots(self) -> set[Root]:
-        """Those of all its faults."""
+        """The root of each fault that the release has."""
         failing = self.mentioning('"cause"').values()
         return {root_of(failure) for cells in failing for run in cells.values() for failure in run.failures}
 
     @cached_property
     def operators(self) -> set[str]:
-        """Those that it has OpInfos for."""
+        """The operators that the release has OpInfos for."""
         return {row for opinfo in load_shipped(self.version).catalog.opinfos for row in opinfo.rows}
 
     def mentioning(self, text: str) -> Measurements:
@@ -53,7 +53,7 @@ class Release:
 
 
 def load_releases() -> Iterator[Release]:
-    """Oldest first."""
+    """The shipped releases, oldest first."""
     return map(Release, shipped_releases())
 
 
@@ -61,7 +61,7 @@ class Later(Struct, frozen=True):
     operator: str
     status: Literal["fixed", "removed"]
     release: str
-    """The first one from which this holds in every shipped release."""
+    """The first shipped release from which on this holds."""
 
 
 class History:

@@ -34,7 +34,7 @@ class Method(Struct, frozen=True):
     """What one side measured, and how hard it looked."""
 
     build: str = ""
-    """Equal on two sides that ran the same code. Empty when that is not known, as with a user's own modules."""
+    """Names the code that was measured. It is empty when that is not known, as with a user's own modules."""
     opmatrix: str = "0.1.0"
     """The release whose probe ran."""
     thorough: bool = False
@@ -58,7 +58,7 @@ def _probe_of(opmatrix: str) -> tuple[int, ...]:
 
 
 class CellRun(Struct, frozen=True, omit_defaults=True):
-    """What a comparison needs of a cell, with no exemption over it."""
+    """What a comparison needs to know of a cell, leaving exemptions aside."""
 
     support: Support
     cause: Cause
@@ -69,7 +69,7 @@ class CellRun(Struct, frozen=True, omit_defaults=True):
     issues: tuple[tuple[str, Cause, str], ...] = ()
     """The trigger, cause and variant of each known issue."""
     variant: str = ""
-    """The one that fails."""
+    """The variant that fails."""
     passed: int = 0
     """How many samples passed. The earlier side may leave it out."""
 
@@ -78,7 +78,7 @@ class CellChange(Struct, frozen=True):
     kind: ChangeKind
     new_variant: bool = False
     new_triggers: tuple[str, ...] = ()
-    """Those of the known issues that are new or worse."""
+    """The triggers of the known issues that are new or worse."""
     fixed_triggers: tuple[str, ...] = ()
 
 

@@ -141,7 +141,8 @@ def importing_lines(library: str, function: Any) -> tuple[str, ...]:
         if held is function
     ]
     held_by_opinfo = any(_is_opinfo(member) and opinfos.is_custom_op(member.op) for member in members)
-    return (*[opinfos.HOLD_CUSTOM_OPS] * held_by_opinfo, f"from {module} import {name}", f"op = {paths[0]}")
+    setup = [opinfos.HOLD_CUSTOM_OPS] if held_by_opinfo else []
+    return (*setup, f"from {module} import {name}", f"op = {paths[0]}")
 
 
 def _functions(member: Any) -> Iterator[tuple[str, Any]]:

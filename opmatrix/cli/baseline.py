@@ -44,7 +44,7 @@ def baseline_options(gate: str) -> Callable[[Callable[..., Any]], Callable[..., 
 class _BaselineLine(Struct, frozen=True):
     text: str
     key: FindingKey | None
-    """None for comments and for other gates' lines."""
+    """The finding that the line accepts. It is None for a comment, and for a line of another gate."""
 
 
 class Baseline:

@@ -29,7 +29,7 @@ class _OplistCommand(click.Command):
         return super().parse_args(ctx, spread)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = filter(None, (each.get_help_record(ctx) for each in self.get_params(ctx)))
+        records = filter(None, (option.get_help_record(ctx) for option in self.get_params(ctx)))
         with formatter.section("Options"):
             formatter.write_dl([(re.sub(r", --\w+_\w+", "", flags), text) for flags, text in records])
 

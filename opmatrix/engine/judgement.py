@@ -86,7 +86,7 @@ class Judgement:
     detail: str = ""
     """Goes with the reason: an error's text, or the call that overrides the gradient."""
     references: tuple[Reference, ...] = ()
-    """Those that the values agreed with."""
+    """The references that the values agreed with."""
     failure: FailedRun | None = None
     """The error or the wrong result."""
     fallback: FailedRun | None = None

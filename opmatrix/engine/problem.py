@@ -191,11 +191,11 @@ class Problem:
         def convert() -> Problem | None:
             inputs = tuple(widen(tensor.detach()) for tensor in self.inputs)
             function = self.double_function or doubling(self.function)
-            wide = replace(self, function=function, double_function=function, inputs=inputs)
-            if [tensor.shape for tensor in wide.outputs] != [tensor.shape for tensor in self.outputs]:
+            float64 = replace(self, function=function, double_function=function, inputs=inputs)
+            if [tensor.shape for tensor in float64.outputs] != [tensor.shape for tensor in self.outputs]:
                 return None
-            pairs = zip((*inputs, *wide.outputs), (*self.inputs, *self.outputs), strict=True)
-            return self if all(one.dtype == other.dtype for one, other in pairs) else wide
+            pairs = zip((*inputs, *float64.outputs), (*self.inputs, *self.outputs), strict=True)
+            return self if all(one.dtype == other.dtype for one, other in pairs) else float64
 
         return attempt(convert)
 

@@ -102,11 +102,11 @@ def _concerns(declaration: Declaration, transform: Transform) -> bool:
 
 
 class _Decorated(Struct, frozen=True):
-    """An OpInfo's decorators on one device. They are many, so they are sifted once for all its cells."""
+    """Whether an OpInfo runs on a device, and its decorators. There are many, so they are filtered only once."""
 
     runs: bool
     decorators: list[Declaration]
-    """Those for the tests that columns stand for, or for every test."""
+    """The decorators that apply to one of the nine tests, or to every test."""
 
 
 class DeclaredRule:
@@ -198,7 +198,7 @@ class DeclaredRule:
         return [*_TESTED_DEVICES, *sorted(named - {*_TESTED_DEVICES, ACCELERATOR})]
 
     def _test_on(self, transform: Transform, device: str) -> FoundTest | None:
-        """Of several definitions of a test, the last that runs on the device."""
+        """The transform's test. If the files define it several times, this is the last one that runs on the device."""
         defined = self._tests.get(transform.test)
         if not defined or len(defined) == 1:
             return defined[0] if defined else None
@@ -351,7 +351,7 @@ class Demand(Struct, frozen=True):
     """Something that a test asks for beyond a right result. `unmet` says how an operator falls short of it."""
 
     columns: tuple[str, ...]
-    """The columns whose tests make it."""
+    """The columns whose tests demand it."""
     unmet: str
 
 
@@ -369,5 +369,6 @@ DEMANDS = {
 }
 """`Measurement.suite` holds a key, a space and the variant for each OpInfo that does not meet one."""
 INPLACE_COLUMNS = (*_VMAP, "vjp", "jvp")
+"""The columns whose tests also run an OpInfo's in-place variant."""
 ALIAS_COLUMNS = (*_VMAP, "vjp", "fast_vmapvjp")
-"""The columns whose tests also run an OpInfo's in-place variant, and its aliases."""
+"""The columns whose tests also run an OpInfo's aliases."""

@@ -69,7 +69,7 @@ class Fault(Struct, frozen=True):
 
     @property
     def transforms(self) -> tuple[str, ...]:
-        """Simplest first."""
+        """The transforms under which it shows, simplest first."""
         return tuple(sorted(dict.fromkeys(found.transform for found in self.occurrences), key=complexity))
 
     @property

@@ -33,7 +33,7 @@ class TensorForm(Struct, frozen=True, array_like=True, tag="tensor"):
     dtype: _Word
     shape: tuple[_Size, ...]
     layout: _Word = "contiguous"
-    """Or `channels_last`, `noncontiguous`, or the name of a sparse layout."""
+    """`contiguous`, `channels_last`, `noncontiguous`, or the name of a sparse layout."""
     requires_grad: bool = False
     low: int | float = 0
     high: int | float = 0
@@ -68,7 +68,7 @@ class Form(Struct, frozen=True, array_like=True):
 
     @property
     def signature(self) -> str:
-        """Such as `torch.sum(float32[2d] grad, int, keepdim=True)`."""
+        """What all calls of this form share, such as `torch.sum(float32[2d] grad, int, keepdim=True)`."""
         keywords = (
             f"{name}={value if type(value) is int and value in NOTABLE_INTEGERS else _signature(value)}"
             for name, value in sorted(self.kwargs.items())
@@ -76,7 +76,7 @@ class Form(Struct, frozen=True, array_like=True):
         return f"{self.api}({', '.join([*map(_signature, self.args), *keywords])})"
 
     def describe(self) -> str:
-        """Such as `torch.sum(float32[2, 8], -1, keepdim=True)`."""
+        """The example call in one line, such as `torch.sum(float32[2, 8], -1, keepdim=True)`."""
         keywords = (f"{name}={_describe(value)}" for name, value in self.kwargs.items())
         return f"{self.api}({', '.join([*map(_describe, self.args), *keywords])})"
 
@@ -96,7 +96,7 @@ def is_form(name: str) -> bool:
 
 
 def parse_form(key: str) -> Form | None:
-    """None for text that is not a form."""
+    """The form that a key stands for, or None if the text is no such key."""
     try:
         return msgspec.json.decode(key.removeprefix(_PREFIX), type=Form)
     except (msgspec.MsgspecError, RecursionError):
@@ -149,7 +149,7 @@ class ShippedForm(Struct, frozen=True, gc=False):
     api: str
     key: str
     calls: dict[str, int]
-    """By architecture."""
+    """How often each architecture makes the call."""
 
 
 @cache

@@ -21,14 +21,14 @@ class Basis(Struct, frozen=True):
     dtype: str
     evidence: Evidence
     selection: str
-    """Such as `top 125`."""
+    """A few words for the operators that were selected, such as `top 125`."""
     ranking: str
     measured: str
     """Where the measurements come from, or empty."""
     test_files: tuple[str, ...]
     settings: ProbeSettings
     opmatrix: str
-    """The version that measured."""
+    """The version of opmatrix that made the measurements."""
     shipped: bool = False
     """Whether measurements that ship with opmatrix are among them."""
 
@@ -66,7 +66,7 @@ class CallGroup(Struct, frozen=True):
     """The traced calls of an operator that pass, or that fail by the same faults, under one transform."""
 
     fraction: float
-    """Of the row's weight."""
+    """Their share of the row's weight, from 0 to 1."""
     cell: Cell
     call: str = ""
     """The most used form among them. Empty for the calls that were not replayed, which take the operator's cell."""
@@ -167,8 +167,8 @@ class Matrix(Struct, frozen=True):
                 weight, verdict = group.fraction * (row.weight if weighted else 1), group.cell.verdict
                 total += weight
                 usage[verdict.support] += weight
-                usage_by_design += weight * verdict.by_design
-                usage_by_operator += weight * (not group.call)
+                usage_by_design += weight if verdict.by_design else 0
+                usage_by_operator += 0 if group.call else weight
         total = total or 1
         return Tally(
             counts[Support.YES],

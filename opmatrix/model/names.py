@@ -237,7 +237,7 @@ class Funnel(Struct, frozen=True):
     """`docs` or `introspection`."""
     apis: tuple[Api, ...]
     operators: tuple[Api, ...]
-    """Without the methods that have a function of the same name."""
+    """The APIs, without the methods that have a function of the same name."""
     out_of_place: tuple[Api, ...]
     cared_about: tuple[Api, ...]
     tested: tuple[Api, ...]

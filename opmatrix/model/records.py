@@ -105,7 +105,7 @@ class OpInfo(Record, frozen=True):
     """The rows of its in-place variants, those of its aliases included."""
     aten_name: str = ""
     dtypes: dict[str, tuple[str, ...]] = {}
-    """By device. A device that is missing has the CPU's."""
+    """The supported dtypes, by device. A device that is not listed supports the same ones as the CPU."""
     backward_dtypes: dict[str, tuple[str, ...]] = {}
     supports_autograd: bool = False
     supports_forward_ad: bool = False
@@ -137,7 +137,7 @@ class Api(Record, frozen=True):
 
     name: str
     operator: str
-    """The row that answers for it."""
+    """The name of its row in the matrix."""
     overridable: bool = True
     has_docstring: bool = False
     opinfos: tuple[str, ...] = ()
@@ -153,7 +153,7 @@ class Catalog(Record, frozen=True):
     github_torch: tuple[tuple[str, int], ...]
     github_functional: tuple[tuple[str, int], ...]
     composite_kernels: tuple[str, ...] = ()
-    """Those that are written in terms of others, and so often need only a decomposition."""
+    """The kernels that are written in terms of others, and so often need only a decomposition."""
 
 
 class FoundTest(Record, frozen=True):
@@ -171,7 +171,7 @@ class FoundTest(Record, frozen=True):
     skipped_inplace_variants: tuple[str, ...] = ()
     runs_without_forward_ad: tuple[str, ...] = ()
     decorators: tuple[Declaration, ...] = ()
-    """Those on the test or its class, which touch every operator."""
+    """The decorators on the test or its class. They apply to every operator."""
     test_class: str = ""
 
 
@@ -180,11 +180,11 @@ class SkipLists(Record, frozen=True):
     tests: tuple[FoundTest, ...]
     entries: tuple[Declaration, ...]
     extra_variants: tuple[tuple[str, str], ...] | None = None
-    """The OpInfos that only the checkout defines, or None when their file is not at hand."""
+    """The OpInfos that only the checkout defines, or None if the file that defines them was not found."""
 
 
 class Failure(Record, frozen=True):
-    """The simplest call that showed the worst cause."""
+    """How a cell fails: the worst kind of failure that the probe saw, and the simplest call that shows it."""
 
     cause: Cause
     message: str
@@ -242,13 +242,13 @@ class Measurement(Record, frozen=True):
     rules: tuple[str, ...] = ()
     """The polyfill rules that ran."""
     reason: Reason | None = None
-    """The code behind `note`."""
+    """What `note` says, as a code."""
     suite: tuple[str, ...] | None = None
     """What PyTorch's own test checks beyond the probe and would fail on. None when that was not looked at."""
 
     @property
     def failures(self) -> tuple[Failure, ...]:
-        """That of an ordinary call, if there is one, and then the known issues."""
+        """The failure of an ordinary call, if there is one, and then the known issues."""
         return (self.failure, *self.issues) if self.failure else self.issues
 
     @property
@@ -265,12 +265,12 @@ class ProbeSettings(Record, frozen=True):
     imports: tuple[str, ...] = ()
     opinfos: tuple[str, ...] = ()
     compile_backend: str = ""
-    """Empty for torch's default."""
+    """The backend of `compile`, or empty for torch's default."""
     polyfill: bool = False
 
 
 Measurements = dict[str, dict[str, Measurement]]
-"""By operator, then by column."""
+"""What the probe saw, by operator and then by column."""
 
 
 def warn_about_device_typo(device_type: str, place: str) -> None:

@@ -120,7 +120,7 @@ class CellRule(Struct, frozen=True):
         return Cell(verdict, unexempted, exemption, measured, measurement, declared, polyfilled, comments)
 
     def _without_run(self, exemption: Exemption, row: str) -> Verdict | None:
-        """A `test` or `by_design` entry decides only where there can be no run."""
+        """The verdict of a `test` or `by_design` entry for a cell that cannot be run, and otherwise None."""
         exempt = Verdict(Support.YES, Source.EXEMPTION, exemption.cause, exemption.reason)
         if self.evidence == "declared":
             return exempt if exemption.declared else None

@@ -56,7 +56,7 @@ def columns_for(transforms: Iterable[str]) -> list[str]:
 
 
 def columns_of(measurements: Measurements) -> list[str]:
-    """In the usual order, then the expressions."""
+    """The columns that hold a measurement: the named ones in their usual order, and then the expressions."""
     held = {column for cells in measurements.values() for column in cells}
     return [column for column in TRANSFORMS if column in held] + sorted(held - TRANSFORMS.keys())
 

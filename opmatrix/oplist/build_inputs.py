@@ -36,7 +36,7 @@ class Model(Struct, frozen=True):
     md5_hash: str
     root_operators: list[str]
     traced_operators: list[str] | None
-    """None for a model whose operators come from static analysis."""
+    """The operators that a trace of the model saw. It is None for a model whose operators come from static analysis."""
     train: bool
     kernel_metadata: dict[str, list[str]] | None
     custom_classes: list[str]

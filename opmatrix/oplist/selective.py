@@ -30,7 +30,7 @@ class BuildRule(Struct, frozen=True):
 
 
 class _Operators:
-    """Operators merged as torchgen merges them, with the models that needed call."""
+    """Operators merged as torchgen merges them, each with the models that need it."""
 
     def __init__(self) -> None:
         self._merged: dict[str, Any] = {}
@@ -57,7 +57,11 @@ def select_models(models: Sequence[Model], rule: BuildRule) -> list[Model]:
         if models:
             warn("no model file is used, since --model-versions is not given.")
         return []
-    chosen = [m for m in named if m.version in rule.versions and (rule.assets is None or m.asset in rule.assets)]
+    chosen = [
+        model
+        for model in named
+        if model.version in rule.versions and (rule.assets is None or model.asset in rule.assets)
+    ]
     missing = [f"version {wanted}" for wanted in rule.versions if all(model.version != wanted for model in chosen)]
     missing += [f"asset {wanted}" for wanted in rule.assets or () if all(model.asset != wanted for model in chosen)]
     if not missing:

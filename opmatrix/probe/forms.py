@@ -31,7 +31,7 @@ _FACTORISES = re.compile(r"\.(linalg|lu_|cholesky)")
 
 
 def form_subject(key: str, device: str) -> ProbeSubject | None:
-    """None for a key that names no operator of this torch."""
+    """The subject that replays a form's call, or None if the key names no operator of this torch."""
     form = parse_form(key)
     if form is None or _function(form) is None:
         return None

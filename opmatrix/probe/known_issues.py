@@ -70,8 +70,8 @@ class EdgeRun:
         """Whether this edge runs under these steps."""
         first, follow_ups = _STEPS[TRIGGERS[self.trigger].family]
         if self.first_order_only:
-            follow_ups = [*(each for each in first if len(each) > 1), *follow_ups]
-            first = [each for each in first if len(each) == 1]
+            follow_ups = [*(tried for tried in first if len(tried) > 1), *follow_ups]
+            first = [tried for tried in first if len(tried) == 1]
         if steps not in first and steps not in follow_ups:
             return False
         if self.is_linear and sum(map(differentiates, steps)) > 1:

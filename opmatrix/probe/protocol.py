@@ -58,7 +58,7 @@ class WorkerDied(BaseException):
         self.ending = ending
         """HANG, or how the process ended."""
         self.script = script
-        """None when no transform was running."""
+        """Writes a script of the transform that was running. It is None if none was."""
 
 
 def read_position(path: Path) -> str:

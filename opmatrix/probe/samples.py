@@ -31,7 +31,7 @@ class Draw:
     """The arguments by which samples are chosen."""
     tensors: Sequence[Tensor]
     build: Callable[[], SampleCall]
-    """Gives the call. A module's has its parameters after `tensors`."""
+    """Builds the call. For a module, the call's tensors are `tensors` and then the parameters."""
 
     @classmethod
     def of(cls, call: SampleCall) -> "Draw":

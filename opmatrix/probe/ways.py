@@ -50,7 +50,7 @@ def differentiates(step: Step) -> bool:
 
 
 def _named(problem: Problem, indices: Iterable[int]) -> str:
-    """Such as `tensor 2, tangent 1`."""
+    """Words for the inputs at these indices, such as `tensor 2, tangent 1`."""
     names, words = problem.names, []
     for index in sorted(indices):
         letter = names[index][0]

@@ -34,7 +34,7 @@ class Measured(Struct, frozen=True):
     polyfilled: Measurements = {}
     origin: str = ""
     opmatrix: str = __version__
-    """The version that measured."""
+    """The version of opmatrix that made them."""
     forms: Measurements = {}
     shipped: bool = False
 
@@ -170,7 +170,7 @@ def with_rules(measurements: Measurements) -> Measurements:
 
 
 def without_scripts(measured: Measured, rows: Sequence[str]) -> Measured:
-    """Those rows alone, with no `repro`."""
+    """The measurements of these rows alone, without their reproduction scripts."""
 
     def stripped(measurement: Measurement) -> Measurement:
         failure, issues = measurement.failure, tuple(replace(issue, repro="") for issue in measurement.issues)

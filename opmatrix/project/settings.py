@@ -121,7 +121,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 class Field(Struct, frozen=True):
     name: str
     type: Any
-    """That of one value, even if the option can be repeated."""
+    """The type of one value, even if the option can be repeated."""
     repeatable: bool
     option: Option
 
@@ -135,7 +135,7 @@ FIELDS = {
     "import" if name == "imports" else name.replace("_", "-"): _field(name, annotation)
     for name, annotation in Settings.__annotations__.items()
 }
-"""By flag, without its dashes."""
+"""Each shared option, by its flag without the dashes."""
 
 
 _File = str | os.PathLike[str]

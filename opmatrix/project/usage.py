@@ -49,7 +49,7 @@ class _Count(Struct, frozen=True):
     label: str
     api: str
     key: str
-    """Empty for all calls of the API, with a form or without."""
+    """The key of a form. If it is empty, this counts all calls of the API."""
     calls: int
 
 

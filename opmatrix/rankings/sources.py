@@ -29,7 +29,7 @@ Weights = dict[str, float]
 class Architecture(Struct, frozen=True):
     field: str
     calls: dict[str, int]
-    """By API, without the metadata calls."""
+    """How often it calls each API, without the metadata calls."""
 
 
 class ModelsRanking(Struct, frozen=True):

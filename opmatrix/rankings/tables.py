@@ -45,7 +45,7 @@ IsOperator = Callable[[str], bool]
 class _Row(Struct, gc=False):
     line: int
     cells: list[str]
-    """Without the empty cells at the end."""
+    """The row's cells, without the empty ones at its end."""
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""

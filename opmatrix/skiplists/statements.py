@@ -30,7 +30,7 @@ class DecoratedMethod(Struct, frozen=True):
     node: ast.FunctionDef
     class_name: str
     decorators: Decorators
-    """Its own, and then its class's."""
+    """The method's decorators, and then those of its class."""
     doubt: Node | None
 
 

@@ -240,9 +240,9 @@ class Batch(Struct, frozen=True):
     label: str
     file: str
     counts: dict[tuple[Callee, str], int]
-    """By callee, and by the function within which it was called."""
+    """The number of calls, by callee and by the function within which it was called."""
     profiles: dict[tuple[Callee, str], Profile]
-    """By callee and argument."""
+    """What was seen in each argument, by callee and argument."""
     notes: set[str]
     forms: dict[Example, int]
 

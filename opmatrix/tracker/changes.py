@@ -44,7 +44,7 @@ class Changes(Struct, frozen=True):
     before: State
     after: State
     cells: dict[str, dict[Key, CellChange | None]]
-    """By the heading that they get in a comment, most used first."""
+    """The cells that changed, by the heading that they get in a comment, most used first."""
     new_issues: list[Key]
 
     def describe(self) -> str:

@@ -36,7 +36,7 @@ _URL = re.compile(
 
 class Address(Struct, frozen=True):
     host: str
-    """Empty unless a URL named one."""
+    """The host in the URL, or empty if the issue was not given as a URL."""
     repository: str
     number: int | None
 
@@ -124,7 +124,7 @@ class IssueBody:
         return issue.body or ""
 
     def write(self, text: str) -> bool:
-        """False after a wait for another try. The body may have changed meanwhile, so the caller reads it again."""
+        """Replace the body. If that has to be tried again, wait and return False, so that the caller reads it anew."""
         self._attempt += 1
         reply = self._client.send("PATCH", self._url, {"body": text})
         if reply.ok:

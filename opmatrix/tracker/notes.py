@@ -175,9 +175,9 @@ class Note(Struct):
     """What people added to one item, heading or part of the block."""
 
     text: str = ""
-    """On the line itself."""
+    """The words that people added to the item's own line."""
     lines: list[str] = []
-    """Under it."""
+    """The lines that people added under it."""
     ticked_by_hand: bool = False
     emphasis: Emphasis | None = None
     subject: str = ""
@@ -286,7 +286,7 @@ def _quoting(anchor: Key, lines: list[str]) -> Quoting:
 
 
 def _trimmed(notes: Notes) -> Notes:
-    """Without the blank lines around each note, which the layout supplies. Under an item, one starts a paragraph."""
+    """Strip the blank lines around each note. One directly under an item stays, since it starts a paragraph."""
     for key, note in notes.items():
         filled = [index for index, line in enumerate(note.lines) if line.strip()]
         note.lines = note.lines[0 if is_item(key) else filled[0] : filled[-1] + 1] if filled else []

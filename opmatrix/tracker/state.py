@@ -75,7 +75,7 @@ WORKS, FIXED, OPEN, REGRESSED, BY_DESIGN, NEVER_KNOWN, ABSENT = "y", "f", "n", "
 TICKED = (WORKS, FIXED)
 FAILING = (OPEN, REGRESSED)
 LISTED = (FIXED, *FAILING, FIXED.upper(), OPEN.upper(), REGRESSED.upper())
-"""A cell is on its checklist from the first time that it is No."""
+"""The states in which a cell has an item. It stays on its checklist from the first time that it is No."""
 
 KNOWN_ISSUES = "issues"
 """Stands in a key for the list of known issues, whose items have an id in place of an operator."""
@@ -98,7 +98,7 @@ class State(Struct, frozen=True):
     runs: dict[Key, CellRun] = {}
     """What the regression rule compares."""
     variants: dict[str, tuple[str, ...]] = {}
-    """For the operators that have named ones."""
+    """The variants of each operator that has a named one."""
     method: Method = Method()
     selection: BlockSelection | None = BlockSelection()
     """None in a block of format 1, until `upgrade.py` has supplied what that format lacks."""
@@ -108,16 +108,17 @@ class State(Struct, frozen=True):
 
 
 class _Stored(Struct, array_like=True):
-    """Format 1 has the first four fields."""
+    """A `State` as it is stored. A block of format 1 has only the first four fields."""
 
     torch: str
     device: str
     transforms: list[str]
     operators: dict[str, list[str]]
-    """By a letter for each transform, then the numbers of their runs. Most rows are alike, so this is small."""
+    """The operators, grouped by a key that has their state's letter under each transform and then their indices into
+    `runs`, as in `yn 0 1`. Most operators are alike, so there are few groups."""
     runs: list[CellRun | None] = []
     issues: dict[str, list[str]] = {}
-    """Their ids, by letter."""
+    """The ids of the known issues, by the letter of their state."""
     variants: dict[str, tuple[str, ...]] = {}
     method: Method = Method()
     selection: BlockSelection | None = None

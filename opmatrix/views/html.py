@@ -30,7 +30,7 @@ _SCRIPTS = ("data.js", "search.js", "view.js", "plot.js", "table.js", "evidence.
 class PageData(msgspec.Struct, frozen=True):
     columns: tuple[str, ...]
     json: str
-    """Without a `<`, so that no text in it can end the script element or open a comment."""
+    """The data. It holds no `<`, so that no text in it can end the script element or open a comment."""
 
 
 def render_html(matrix: Matrix, page: PageData, template: Path | None = None) -> str:

@@ -71,7 +71,7 @@ class Table(Struct, frozen=True):
     columns: Sequence[Column | str]
     rows: Sequence[Sequence[Text | int]]
     note: str = ""
-    """Said above the rows."""
+    """A sentence that is shown above the rows."""
     whole: bool = False
     """Shown in full whatever the limit."""
     split: int = 0

@@ -40,7 +40,7 @@ class Shortfall(Struct, frozen=True):
 
     name: str
     share: float
-    """Of the selection's usage."""
+    """Its share of the selection's usage."""
     verdicts: str
     """Such as `No (fallback): fast_vmap, fast_vmapvjp`."""
 

@@ -38,7 +38,7 @@ def _lp_pool(dimensions: int) -> MakeCalls:
 
 
 def _weights(make: Make, gates: int) -> list[torch.Tensor]:
-    """Of a recurrent layer with 4 inputs and 3 hidden units."""
+    """The weights and biases of a recurrent layer with 4 inputs and 3 hidden units."""
     return [make(gates * 3, 4), make(gates * 3, 3), make(gates * 3), make(gates * 3)]
 
 
@@ -80,7 +80,7 @@ def _convolution(make: Make) -> list[SampleArguments]:
 
 
 def _near_integers(make: Make) -> torch.Tensor:
-    """Far from where rounding jumps."""
+    """Values near whole numbers, and so far from the points where rounding jumps."""
     return make.uniform(2, 3, low=-0.1, high=0.1) + make.indices(7, 2, 3) - 3
 
 
