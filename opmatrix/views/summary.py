@@ -228,6 +228,7 @@ def summary_context(matrix: Matrix) -> dict[str, object]:
         "shortfalls": lacking,
         "shortfall_count": len(lacking),
         "notes": [f"Silently wrong results: {first_few(wrong, _NAMES_IN_A_NOTE)}.", *notes] if wrong else notes,
+        "forward_ad": [],  # The manual of 0.1 gave this name to templates. A report has no such figures.
         "weighing": describe_weighing(matrix),
         "findings": _findings(matrix, None),
     }
