@@ -20,7 +20,9 @@ import torch
 
 from opmatrix.checker.places import is_outside_torch
 from opmatrix.checker.state import nested_code, variables_of
-from opmatrix.internals.tensors import tensors_in
+from opmatrix.internals import entries
+from opmatrix.internals.tensors import tensors_in, with_tensors
+from opmatrix.internals.tracing import unobserved
 
 _LIBRARIES = frozenset({"torch", "numpy", "scipy", "sympy", "math", "cmath", "operator", "_operator", "itertools"})
 _LIBRARIES |= {"functools", "typing", "typing_extensions"}
@@ -91,7 +93,7 @@ def _keeps_to_itself(code: CodeType, variables: Mapping[str, Any], seen: tuple[i
     return names.isdisjoint(_OUTWARD_NAMES) and is_self_contained(tuple(variables.values()), names, seen)
 
 
-def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call an operator of torch's, and stop it before it enters code that is not self-contained."""
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
@@ -115,6 +117,45 @@ def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         sys.settrace(before)
+
+
+def function_if_self_contained(cls: Any, args: Any) -> Callable[..., Any] | None:
+    """What replays a call of an `autograd.Function` by running it again, if that is safe."""
+    is_safe = is_self_contained((cls, *with_tensors(tuple(args), lambda tensor: None)))
+    return functools.partial(apply_function, cls) if is_safe else None
+
+
+def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    return cls.apply(*args, **kwargs)  # looked up anew, since a fix may have the polyfill on
+
+
+def custom_operator(operator: Any, args: Any) -> Callable[..., Any]:
+    if not is_self_contained(tuple(entries.custom_operator_functions(operator))):
+        raise NotReplayable(f"the code behind {operator} may have side effects")
+    return functools.partial(_guarded, operator)
+
+
+def pull_back(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    return _guarded(torch.autograd.grad, outputs, inputs, *args, **{**kwargs, "retain_graph": True})
+
+
+def register_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
+    if tensor.requires_grad:  # which it does not in a plain run
+        tensor.register_hook(hook)  # type: ignore[no-untyped-call]
+
+
+def script_copy(script: Any, args: Any) -> Callable[..., Any]:
+    """A TorchScript function, or a method with a copy of its module."""
+    if any(kind in str(script.inlined_graph) for kind in ("prim::Print", "= ^")):
+        raise NotReplayable(f"the TorchScript function {script.name} prints or calls Python")
+    with unobserved():
+        twin = entries.copy_of_script(script)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.jit.optimized_execution(False):  # or it would count these runs, and recompile the program's function
+            return twin(*args, **kwargs)
+
+    return call
 
 
 class _ContextProxy:

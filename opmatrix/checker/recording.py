@@ -31,7 +31,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opmatrix.checker.callbacks import NotReplayable, guarded, is_self_contained, recorded_function
+from opmatrix.checker import callbacks
+from opmatrix.checker.callbacks import NotReplayable
 from opmatrix.checker.calls import autocast_for, is_metadata
 from opmatrix.checker.places import Places, Site, call_as_if_at, call_from, operator_name
 from opmatrix.checker.state import read_switches, using_switches
@@ -39,8 +40,9 @@ from opmatrix.engine.call import Call
 from opmatrix.engine.custom_gradients import call_name
 from opmatrix.internals import entries
 from opmatrix.internals.instruments import depends_on_a_transform
-from opmatrix.internals.tensors import distinct_tensors, substituted, tensors_in, unwrapped, with_tensors
-from opmatrix.internals.tracing import FUNCTION_MODES, unobserved, without_torch_function
+from opmatrix.internals.lookup import patched
+from opmatrix.internals.tensors import distinct_tensors, substituted, tensors_in, unwrapped
+from opmatrix.internals.tracing import FUNCTION_MODES, script_callables, unobserved, without_torch_function
 from opmatrix.model.messages import brief
 
 _OUTER_FRAMES = 3
@@ -213,26 +215,24 @@ class Recorder:
         """What a replay calls and with which arguments, and the arguments for the program's own call."""
         name = call_name(function)
         if entries.is_custom_function_call(function):
-            if not is_self_contained(with_tensors(tuple(args), lambda tensor: None)):
-                watched, twin = recorded_function(
+            if not callbacks.function_if_self_contained(args[0], args[1:]):
+                watched, twin = callbacks.recorded_function(
                     args[0], functools.partial(self._callback, is_method=True), self.give_up
                 )
-                return functools.partial(_apply, twin), args[1:], (watched, *args[1:])
-            return functools.partial(_apply, args[0]), args[1:], args
+                return functools.partial(callbacks.apply_function, twin), args[1:], (watched, *args[1:])
+            return functools.partial(callbacks.apply_function, args[0]), args[1:], args
         if name == "register_hook":
             watched, hook = self._callback(args[1])
-            return _register_hook, (args[0], hook), (args[0], watched)
+            return callbacks.register_hook, (args[0], hook), (args[0], watched)
         if name in ("backward", "register_post_accumulate_grad_hook"):
             raise NotReplayable(f"it calls {name}(), which changes the program's gradients")
         if function is torch.autograd.grad and any(self._is_constant(tensor) for tensor in tensors_in(args[1])):
             if not all(self._is_constant(tensor) for tensor in tensors_in(args[0])):
                 raise NotReplayable("it differentiates by a tensor from outside the transform")
             # A copy would be no part of the graph, so the pullback runs on the program's own. It writes no gradient.
-            return functools.partial(_pull_back, *args[:2]), args[2:], args
+            return functools.partial(callbacks.pull_back, *args[:2]), args[2:], args
         if getattr(function, "__module__", "") and function.__module__.startswith(("torch._ops", "torch.ops")):
-            if not is_self_contained(tuple(entries.custom_operator_functions(function))):
-                raise NotReplayable(f"the rules of {function} may have side effects")
-            return functools.partial(guarded, function), args, args
+            return callbacks.custom_operator(function, args), args, args
         return function, args, args
 
     def _callback(self, function: Any, is_method: bool = False) -> tuple[Any, Recording]:
@@ -251,24 +251,6 @@ class Recorder:
     def finish(self) -> None:
         """Let go of the program's modules and tensors."""
         self.places, self._slots = Places(), {}
-
-
-def _apply(cls: Any, *args: Any) -> Any:
-    return cls.apply(*args)
-
-
-def _register_hook(tensor: Tensor, hook: Recording) -> None:
-    if tensor.requires_grad:  # which it does not in a plain run
-        tensor.register_hook(hook)
-
-
-def _call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with torch.jit.optimized_execution(False):  # or it would count these runs, and recompile the program's function
-        return script(*args, **kwargs)
-
-
-def _pull_back(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    return guarded(torch.autograd.grad, outputs, inputs, *args, **{**kwargs, "retain_graph": True})
 
 
 def snapshot(tensor: Tensor) -> Tensor:
@@ -368,28 +350,37 @@ def recording_patches() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(entries.wrapping("torch.overrides.has_torch_function", has_torch_function))
         stack.enter_context(entries.wrapping(entries.FUNCTIONAL_CALL, _noting_leftovers))
-        for kind in ("ScriptFunction", "ScriptMethod"):
-            stack.enter_context(entries.wrapping(f"torch._C.{kind}.__call__", _recording_script))
+        for owner, name, replayed_as in (
+            *((kind, "__call__", callbacks.script_copy) for kind in script_callables()),
+            # These two are seen here, before the polyfill can turn them into calls of its own.
+            (torch.autograd.Function, "apply", callbacks.function_if_self_contained),
+            (entries.custom_operator_class(), "__call__", callbacks.custom_operator),
+        ):
+            stack.enter_context(patched(owner, name, _as_one_step(vars(owner)[name], name, replayed_as)))
         yield
 
 
-def _recording_script(original: Any) -> Any:
-    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (mode := _innermost_mode()) is None:
-            return original(script, *args, **kwargs)
+def _as_one_step(method: Any, name: str, replayed_as: Callable[[Any, Any], Any]) -> Any:
+    """A method whose call is one step. `replayed_as(owner, args)` gives the function for it, or None to look inside."""
+
+    def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bound = method.__get__(None, owner) if name == "apply" else method.__get__(owner, type(owner))
+        mode, step = _innermost_mode(), None
+        if mode and not mode.recorder.gave_up:
+            with _not_recording(), mode.recorder.bookkeeping():
+                replayed = replayed_as(owner, args)
+                step = replayed and mode.recorder.step(mode.recording, replayed, args, kwargs)
+        if not (mode and step):
+            return bound(*args, **kwargs)
+        mode.recorder.failing_operator = f"{owner.__name__}.apply" if name == "apply" else None
         with _not_recording():
-            with mode.recorder.bookkeeping():
-                if any(kind in str(script.inlined_graph) for kind in ("prim::Print", "prim::PythonOp", "= ^")):
-                    raise NotReplayable(f"the TorchScript function {script.name} prints or calls Python")
-                with unobserved():
-                    twin = entries.copy_of_script(script)
-                step = mode.recorder.step(mode.recording, _call_script, (twin, *args), kwargs)
-            result = original(script, *args, **kwargs)
-            with mode.recorder.bookkeeping():
-                mode.recorder.add(mode.recording, step, result)
+            result = bound(*args, **kwargs)
+        with mode.recorder.bookkeeping():
+            mode.recorder.failing_operator = None
+            mode.recorder.add(mode.recording, step, result)
         return result
 
-    return call
+    return classmethod(call) if name == "apply" else call
 
 
 def _noting_leftovers(original: Any) -> Any:

@@ -59,11 +59,19 @@ class SeenCall:
     switches: dict[str, Any] = field(default_factory=read_switches)
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     has_aux: bool = False
-    in_a_loop: bool = False
+    block: switch.polyfill | None = None
+    """With the same rules. It is open during each call of this form, and so learns which of them ran."""
     error: FailedRun | None = None
     """The first error of a call of this form."""
     original: Call | None = None
     """The function at `inputs`. It is kept only while an error of this call may yet end the program."""
+
+    def __post_init__(self) -> None:
+        self.block = switch.polyfill(*self.rules) if self.rules else None
+
+    @property
+    def in_a_loop(self) -> bool:
+        return self.block is not None and LAST_RESORT in self.block.used
 
     @property
     def name(self) -> str:
@@ -174,10 +182,11 @@ def _hook(path: str, original: Callable[..., Any]) -> Callable[..., Any]:
         seen, call = _identify(path, original, args, kwargs, sys._getframe(1))
         _thread.in_a_call = True
         try:
-            if seen and call and not seen.recorder and path != entries.JACOBIAN_START:
-                result = _record(seen, call, original, args, kwargs)
-            else:
-                result = original(*args, **kwargs)
+            with (seen and seen.block) or contextlib.nullcontext():
+                if seen and call and not seen.recorder and path != entries.JACOBIAN_START:
+                    result = _record(seen, call, original, args, kwargs)
+                else:
+                    result = original(*args, **kwargs)
             # A Jacobian ends with a vmap, and may fail until then.
             if seen and (seen is not _thread.jacobian or entries.BASIC_HELPERS.get(path) == "vmap"):
                 seen.original = None
@@ -355,13 +364,8 @@ def _record(seen: SeenCall, call: TransformCall, helper: Callable[..., Any], arg
     entered.stands_for = function  # type: ignore[attr-defined]  # the polyfill remembers what a function needed
     seen.has_aux, _thread.swap = has_aux, (function, entered)
     try:
-        with (
-            _recording_patches.held(),
-            switch.polyfill(*seen.rules) if seen.rules else contextlib.nullcontext() as block,
-        ):
-            result = helper(*_swapped(args), **kwargs)
-        seen.in_a_loop = bool(block and LAST_RESORT in block.used)
-        return result
+        with _recording_patches.held():
+            return helper(*_swapped(args), **kwargs)
     finally:
         _thread.swap = (None, None)
 

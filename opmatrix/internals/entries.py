@@ -185,12 +185,16 @@ def is_custom_function_call(function: Any) -> bool:
     return function is torch._functorch.autograd_function.custom_function_call
 
 
+def custom_operator_class() -> Any:
+    """That of what `torch.library.custom_op` returns."""
+    return require("torch._library.custom_ops.CustomOpDef", _FEATURE)
+
+
 def custom_operator_functions(operator: Any) -> list[Any]:
-    """The Python functions behind an operator that `torch.library.custom_op` made."""
-    name = getattr(operator, "_qualified_op_name", None) or getattr(operator, "_name", "")
-    if (definition := require("torch._library.custom_ops.OPDEFS", _FEATURE).get(name)) is None:
-        return []
-    return [getattr(definition, part, None) for part in ("_backward_fn", "_setup_context_fn", "_vmap_fn")]
+    """The Python functions behind an operator, if `torch.library.custom_op` made it."""
+    name = next(filter(None, (getattr(operator, key, "") for key in ("_qualname", "_qualified_op_name", "_name"))), "")
+    definition = require("torch._library.custom_ops.OPDEFS", _FEATURE).get(name)
+    return [getattr(definition, part, None) for part in ("_init_fn", "_backward_fn", "_setup_context_fn", "_vmap_fn")]
 
 
 def copy_of_script(script: Any) -> Any:

@@ -438,6 +438,18 @@ def test_a_call_is_judged_with_the_rules_and_switches_that_it_had():
         assert [call.outcome for call in report.calls] == ["fallback", "works", "works", "works"]
 
 
+class SteepInTheOldStyle(OldStyleSquare):
+    @staticmethod
+    def backward(ctx, upstream):
+        return 6 * upstream * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize(("function", "outcome"), [(OldStyleSquare, "works"), (SteepInTheOldStyle, "wrong")])
+def test_a_function_that_the_polyfill_adapts_is_judged(function, outcome):
+    (call,) = diagnosed(lambda: vmap(grad(lambda row: function.apply(row).sum()))(X), polyfill=True).calls
+    assert (call.outcome, bool(call.compared_with or call.blockers)) == (outcome, True)
+
+
 def test_the_report_fills_as_the_block_runs():
     with opmatrix.diagnose(fixes=False) as report:
         grad(steep)(x)
