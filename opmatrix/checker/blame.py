@@ -138,6 +138,7 @@ class Blame:
         self._transform = call.transform
         self._collect = collect
         self._sound = sound
+        self._judged_operators: set[str | None] = set()
         self._kernels: dict[tuple[OperatorCall, Cause | None], str | None] = {}
         self._replayed: dict[OperatorCall, tuple[FailedRun, ...]] = {}
 
@@ -195,7 +196,11 @@ class Blame:
             if call.key in self._sound or not wanted(call, site):
                 continue
             if call not in self._replayed:
-                self._replayed[call] = predict(call, self._transform.eager(), values)
+                # Judging costs many runs. Behind an error, one call of each of torch's operators is enough.
+                is_first = call.operator not in self._judged_operators or is_custom(call)
+                self._replayed[call] = predict(call, self._transform.eager(), values and is_first)
+                if followed(call, self._transform):
+                    self._judged_operators.add(call.operator)
             if call.key and not self._replayed[call]:
                 self._sound.add(call.key)
             found += [_Prediction(step, call, site, failure) for failure in self._replayed[call]]
@@ -257,9 +262,9 @@ class Blame:
         sites = [site for call, site in steps if f"aten::{call.operator}" == error.kernel in FAST_PATH_KERNELS]
         return [blocker_of(error, self._transform, site, None, observed=False) for site in sites]
 
-    def culprits(self, whole: Mismatch | None, only_custom: bool = False) -> list[Blocker]:
+    def culprits(self, whole: Mismatch | None, only: Callable[[OperatorCall], bool] | None) -> list[Blocker]:
         """The calls that are wrong by themselves. Unless the `whole` result is wrong, one of each kind is tried."""
-        if only_custom and not any(map(_is_custom, dict(self.calls.steps))):
+        if only and not any(map(only, dict(self.calls.steps))):
             return []
         samples = self._samples() if whole else self._samples()[:2]
         runs = [Collector(self._subject, bool(whole)).collect(self._call, index).steps for index in samples]
@@ -268,7 +273,7 @@ class Blame:
         for same_step in zip(*runs, strict=False):
             (call, site), members = same_step[0], [member for member, _ in same_step]
             touched = self._transform.batched or call.inner_steps or followed(call, self._transform)
-            worth_it = whole or _is_custom(call) or (not only_custom and _size(call) <= _LARGE)
+            worth_it = only(call) if only else whole or is_custom(call) or _size(call) <= _LARGE
             if not call.tensors or call.key is None or not touched or not worth_it:
                 continue
             if call not in judged:
@@ -299,7 +304,7 @@ def _size(call: OperatorCall) -> int:
     return sum(tensor.numel() for tensor in call.tensors)
 
 
-def _is_custom(call: OperatorCall) -> bool:
+def is_custom(call: OperatorCall) -> bool:
     return call.custom or (call.operator or "").startswith("ops.")
 
 

@@ -36,7 +36,22 @@ _CONTEXT_METHODS = (
     "mark_dirty",
     "set_materialize_grads",
 )
-_CONSTANTS = (int, float, complex, str, bytes, type(None), Enum, torch.dtype, torch.device, numpy.generic, numpy.ufunc)
+_CONSTANTS = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    type(...),
+    slice,
+    range,
+    Enum,
+    torch.dtype,
+    torch.device,
+    numpy.generic,
+    numpy.ufunc,
+)
 
 
 class NotReplayable(BaseException):
@@ -99,7 +114,12 @@ def _guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
         code, home = frame.f_code, frame.f_globals.get("__name__", "").partition(".")[0]
         is_called_by_torch = frame.f_back is not None and not is_outside_torch(frame.f_back)
-        if home in _LIBRARIES or code.co_name == "<module>" or not (is_outside_torch(frame) and is_called_by_torch):
+        if (
+            home in _LIBRARIES
+            or home.startswith("namedtuple_")
+            or code.co_name == "<module>"
+            or not (is_outside_torch(frame) and is_called_by_torch)
+        ):
             return
         named = {
             name: frame.f_globals[name]
@@ -141,7 +161,7 @@ def pull_back(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
 
 def register_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
     if tensor.requires_grad:  # which it does not in a plain run
-        tensor.register_hook(hook)  # type: ignore[no-untyped-call]
+        tensor.register_hook(hook)
 
 
 def script_copy(script: Any, args: Any) -> Callable[..., Any]:
@@ -152,7 +172,8 @@ def script_copy(script: Any, args: Any) -> Callable[..., Any]:
         twin = entries.copy_of_script(script)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.jit.optimized_execution(False):  # or it would count these runs, and recompile the program's function
+        # Or TorchScript would count these runs, and recompile the program's function.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return twin(*args, **kwargs)
 
     return call
@@ -177,6 +198,8 @@ def recorded_function(cls: Any, record: Callable[[Any], tuple[Any, Any]], give_u
     `record(function)` returns a wrapper that records the function, and the recording.
     """
     base = torch.autograd.Function
+    if _package_of(cls) == "opmatrix":
+        raise NotReplayable("the polyfill runs a checkpoint or a Function in it, in a way that cannot be recorded")
     if cls.vmap is not base.vmap:  # its forward then runs on whole batches, or not at all
         raise NotReplayable(f"it runs {cls.__name__}.apply, which has a vmap rule and may have side effects")
     noted: dict[str, Callable[[list[torch.Tensor]], Any]] = {}

@@ -34,6 +34,8 @@ from opmatrix.views.checks import DiagnoseReport
 
 _PRODUCTS = {Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
 """What stands in for a Jacobian that is too large to check."""
+_LONG = 200
+"""Steps of a recording."""
 _NO_CALL = "No torch.func call was seen, so nothing was judged. Child processes and functionalize are not watched."
 _RAN_AGAIN = "After the error, the function was run again several times, to find later blockers and try fixes."
 _NOT_RUN_AGAIN = (
@@ -208,7 +210,9 @@ def _check(seen: SeenCall, original: Call | None, transform: Transform, fixes: b
         subject.name, subject.home = "the function" if original else "its recording", seen.site
         subject.has_aux, subject.autocast, subject.batch_of_one = seen.has_aux, call.autocast, False
         subject.wrt_inputs, subject.in_dims = seen.wrt, seen.in_dims or subject.in_dims
-        report = report_on(Runner(subject, setup, {transform.name: transform}, MAX_JACOBIAN), fixes, exhaustive=False)
+        runner = Runner(subject, setup, {transform.name: transform}, MAX_JACOBIAN)
+        runner.every_member = len(seen.recorder.main.steps) < _LONG
+        report = report_on(runner, fixes, exhaustive=False)
     return replace(report[transform.name], notes=(*report.notes, *report[transform.name].notes))
 
 

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, takewhile
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
@@ -197,8 +197,9 @@ class Places:
                 break
             if code is call_as_if_at.__code__:
                 recorded: Site = frame.f_locals["site"]
-                caller = None if own == line else own or recorded.caller or recorded.line
-                return recorded._replace(line=line, caller=caller) if line else recorded
+                if line is None:
+                    return recorded
+                return recorded._replace(line=line, caller=None if own == line else recorded.caller or recorded.line)
             file = code.co_filename
             is_method = code.co_argcount and code.co_varnames[0] == "self" and not file.startswith(OPMATRIX)
             if module is None and is_method and self._names:
@@ -283,7 +284,8 @@ def call_from(caller: FrameType, depth: int, function: Callable[..., Any], args:
 
 def hide_frames(error: BaseException) -> None:
     """Take the frames of `diagnose` out of an error's traceback, so that it prints as it would without them."""
-    kept, link = [], error.__traceback__
+    kept: list[TracebackType] = []
+    link = error.__traceback__
     while link:
         code = link.tb_frame.f_code
         is_own = code.co_filename.startswith((f"{OPMATRIX}checker", entries.__file__))

@@ -56,16 +56,17 @@ class _Step(NamedTuple):
     writes: tuple[int, ...]
     site: Site
     grad_enabled: bool | None
-    """None where the function left this as it found it. The same holds for `switches`."""
-    switches: dict[str, Any] | None
+    """None where the function left this as it found it."""
+    switches: dict[str, Any]
+    """Those that the function had changed."""
 
     def run(self, values: dict[int, Tensor]) -> Any:
-        with contextlib.ExitStack() as stack:
-            if self.grad_enabled is not None:
-                stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
-            if self.switches:
-                stack.enter_context(using_switches(self.switches))
-            result = call_as_if_at(self.site, self.call, [values[slot] for slot in self.reads])
+        call: Callable[..., Any] = self.call
+        if self.grad_enabled is not None:
+            call = (torch.enable_grad() if self.grad_enabled else torch.no_grad())(call)
+        if self.switches:
+            call = using_switches(self.switches)(call)
+        result = call_as_if_at(self.site, call, [values[slot] for slot in self.reads])
         if self.writes:
             values.update(zip(self.writes, tensors_in(result), strict=True))
         return result
@@ -176,7 +177,7 @@ class Recorder:
             line = self.places.site(walk_stack(sys._getframe())).line
             raise NotReplayable(f"a tensor at {line} comes from code that cannot be recorded, such as an extension")
         (slot,) = self._new_slots([tensor])
-        self.constants[slot] = snapshot(unwrapped(tensor))
+        self.constants[slot] = snapshot(unwrapped(tensor), unwrapped(tensor).requires_grad)
         return slot
 
     def _detached_from_program(self, value: Any) -> Any:
@@ -198,7 +199,7 @@ class Recorder:
         args, kwargs = self._detached_from_program(substituted((tuple(args), kwargs), tensors, placeholders))
         autocast = autocast_for(["cpu", *(tensor.device.type for tensor in tensors)])
         grad_enabled = None if torch.is_grad_enabled() == recording.grad_enabled else torch.is_grad_enabled()
-        switches = {name: value for name, value in read_switches().items() if value != self._switches[name]}
+        switches = dict(read_switches().items() - self._switches.items())
         if keep or recording is not self.main:
             self.main.last_reads.update(dict.fromkeys(reads))
         site = self.places.site(walk_stack(sys._getframe()))
@@ -253,13 +254,13 @@ class Recorder:
         self.places, self._slots = Places(), {}
 
 
-def snapshot(tensor: Tensor) -> Tensor:
+def snapshot(tensor: Tensor, requires_grad: bool = False) -> Tensor:
     """A copy of a plain tensor, made where no mode, transform or profiler sees it."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise NotReplayable(f"it uses a {type(tensor).__name__}, which runs code of its own for each operator")
     with torch.inference_mode(False), without_torch_function(), unobserved():
         copy = tensor.detach().clone()
-        copy.requires_grad = tensor.requires_grad  # a transform refuses the method
+        copy.requires_grad = requires_grad  # a transform refuses the method
         return copy
 
 

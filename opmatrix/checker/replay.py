@@ -17,7 +17,7 @@ from opmatrix.engine.judgement import FailedRun, Judgement, inconclusive
 from opmatrix.engine.observe import Observation, observe
 from opmatrix.engine.problem import Problem, Result, Tensors
 from opmatrix.engine.references import by_autograd
-from opmatrix.engine.steps import bind, compose, jacobian_entries
+from opmatrix.engine.steps import Vmap, bind, compose, jacobian_entries
 from opmatrix.internals.instruments import FAST_PATH_KERNELS
 from opmatrix.internals.tensors import inexact, is_inexact, tensors_in
 from opmatrix.internals.tracing import record_kernels
@@ -147,7 +147,10 @@ def predict(call: OperatorCall, transform: Transform, values: bool) -> tuple[Fai
     if run.error and call.custom and transform.reverse:
         judgement = observe(lambda: _judge_backward(call)).value
     elif not run.error and (transform.forward or call.custom):  # torch's own first-order gradients are autograd's
-        judgement = Judge()(problem, run.value)
+        # Both members of the batch are the same call, so there is nothing to learn from a loop over them.
+        while isinstance(problem.step, Vmap) and problem.inner and not call.custom:
+            problem = problem.inner
+        judgement = Judge(every_member=False)(problem)
     if judgement and judgement.failure and judgement.mismatch and not judgement.mismatch.comparison.of_types:
         return (*failures, judgement.failure)
     return failures

@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from opmatrix.checker import remarks
-from opmatrix.checker.blame import Blame, blocker_of, merged, outcome_of
+from opmatrix.checker.blame import Blame, blocker_of, is_custom, merged, outcome_of
 from opmatrix.checker.calls import CollectedCalls, Collector
 from opmatrix.checker.exporting import Descent, judge_export, quiet_compiler, run_export
 from opmatrix.checker.replay import error_of, watch
@@ -50,6 +50,8 @@ class Runner:
         self.exports: dict[str, bool] = {}
         self.rules_used: dict[str, None] = {}
         self._max_jacobian = max_jacobian
+        self.every_member = True
+        """As for the judge. A fix's trial and a long recording go without it, since it multiplies the time."""
         self._calls: dict[object, CollectedCalls] = {}
         self._seconds: dict[str, float | None] = {}
         self._sound: dict[str, set[object]] = defaultdict(set)
@@ -57,6 +59,7 @@ class Runner:
     def with_setup(self, setup: Setup) -> "Runner":
         """For the trial of a fix. The calls that were sound without it need no second replay."""
         other = Runner(self.subject, setup, self.transforms, self._max_jacobian)
+        other.every_member = False
         other._sound.update((name, set(calls)) for name, calls in self._sound.items())
         return other
 
@@ -135,10 +138,13 @@ class Runner:
             )
             if run.error:
                 return result
-            judgement = Judge()(problem, run.value)
+            judgement = Judge(every_member=self.every_member)(problem, run.value)
             whole, culprits = judgement.mismatch, []
             if whole or judgement.reason in _HIDES_A_CALL:
-                culprits = blame.culprits(whole, only_custom=not whole and bool(judgement.references))
+                culprits = blame.culprits(whole, is_custom if judgement.references and not whole else None)
+            elif judgement.reason is Reason.NOT_FINITE:
+                # A transform inside the function may have made the NaN, and then made it in the reference too.
+                culprits = blame.culprits(None, lambda call: bool(call.inner_steps))
             if culprits:
                 as_a_whole = (f"As a whole, {whole.describe()}.",) if whole else ()
                 return TransformResult("wrong", merged(culprits + blockers), notes=as_a_whole)

@@ -323,7 +323,7 @@ def _form(call: TransformCall, layers: Sequence[AppliedTransform]) -> Hashable:
     return options, _kind(layers[-1].function, 3), _kind((call.args, call.kwargs), 4), modes
 
 
-def _kind(value: Any, depth: int) -> Hashable:
+def _kind(value: Any, depth: int) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, value.dim(), value.layout, value.device
     if isinstance(value, bool | str):
@@ -374,7 +374,7 @@ def _take_inputs(seen: SeenCall, function: Any, args: Any, kwargs: Any, argnums:
     """The tensors that a function is given inside the transforms still hold their batches and batch dimensions."""
     tensors = distinct_tensors((args, kwargs))
     plain = [dispatch.unwrap(tensor) for tensor in tensors]
-    seen.inputs = [recording.snapshot(tensor).detach() for tensor, _ in plain]
+    seen.inputs = [recording.snapshot(tensor) for tensor, _ in plain]
     seen.in_dims = [
         tuple(dims.get(level) for _, dims in plain) for level in sorted({n for _, dims in plain for n in dims})
     ]
@@ -385,7 +385,8 @@ def _take_inputs(seen: SeenCall, function: Any, args: Any, kwargs: Any, argnums:
         tensor.numel() for tensor, dims in plain if dims
     ):
         raise NotReplayable("its function was not given a batch with values")
-    seen.original = Call(function, *substituted((args, kwargs), tensors, seen.inputs), autocast=autocast)
+    args, kwargs = substituted((args, kwargs), tensors, seen.inputs)
+    seen.original = Call(function, args, kwargs, autocast=autocast)
 
 
 def _note_error(seen: SeenCall, error: Exception) -> None:

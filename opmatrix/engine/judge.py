@@ -37,11 +37,13 @@ class Judge:
 
     With `search`, the inputs are samples in a search for faults, so the judge follows up small errors and may try
     other points. Without it they are a user's own, and ordinary autograd is consulted too. `guard(run, script)` wraps
-    each run of a transform, which lets the probe tell a crash in a transform from one in a reference.
+    each run of a transform, which lets the probe tell a crash in a transform from one in a reference. Without
+    `every_member`, the transforms inside a vmap are judged at its first sample only. The loop covers the others.
     """
 
-    def __init__(self, search: bool = False, guard: Guard | None = None) -> None:
+    def __init__(self, search: bool = False, guard: Guard | None = None, every_member: bool = True) -> None:
         self.search = search
+        self._every_member = every_member and not search
         self._guard = guard
         self._judged: WeakKeyDictionary[Problem, Judgement] = WeakKeyDictionary()
 
@@ -117,7 +119,7 @@ class Judge:
             return None
         judgement = self(inner)
         is_small = sum(tensor.numel() for tensor in inner.inputs) <= _SMALL
-        if isinstance(problem.step, Vmap) and is_small and not self.search and judgement.status is not Status.WRONG:
+        if isinstance(problem.step, Vmap) and is_small and self._every_member and judgement.status is not Status.WRONG:
             others = (self(member) for position, member in members_of(problem) if position)
             return next((other for other in others if other.status is Status.WRONG), judgement)
         return judgement

@@ -146,8 +146,10 @@ def hooking(hook: Callable[[str, Callable[..., Any]], Callable[..., Any]]) -> It
 
         return lambda function: make_fx if function.__name__ == "make_fx" else original(function)
 
-    wrappers = {path: functools.partial(hook, path) for path in (*BASIC_HELPERS, *_OTHER_HELPERS, FORWARD_AD)}
-    wrappers |= dict.fromkeys((OLDER_VMAP, "torch.autograd.functional._vmap"), older_vmap)  # type: ignore[arg-type]
+    wrappers: dict[str, Any] = {
+        path: functools.partial(hook, path) for path in (*BASIC_HELPERS, *_OTHER_HELPERS, FORWARD_AD)
+    }
+    wrappers |= dict.fromkeys((OLDER_VMAP, "torch.autograd.functional._vmap"), older_vmap)
     with contextlib.ExitStack() as stack:
         for path, wrap in {**wrappers, f"{_EAGER}.jacfwd": jacfwd, f"{_EAGER}.lazy_dynamo_disallow": linearize}.items():
             stack.enter_context(wrapping(path, wrap))

@@ -22,10 +22,10 @@ UNTRIED = "Advice (not tried on your code)"
 GENERAL = "other"
 """The topic of a failure that the table does not know."""
 _IN_A_LIBRARY = (
-    "The line is in an installed library. If nothing else helps, call that part outside the transform, or tell the "
+    "The line is in an installed library. You can call that part outside the transform, or report this to the "
     "library's authors."
 )
-_ROUTES = {
+_ROUTES: dict[int, dict[str, tuple[str, ...]]] = {
     1: {"jacrev": ("vjp", "vmapvjp"), "jacfwd": ("jvp", "vmapjvp")},
     2: {"jacfwd(grad)": ("jvpvjp", "vmapjvp"), "jacrev(grad)": ("vjpvjp", "vmapvjp")},
 }

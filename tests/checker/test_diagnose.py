@@ -450,6 +450,13 @@ def test_a_function_that_the_polyfill_adapts_is_judged(function, outcome):
     assert (call.outcome, bool(call.compared_with or call.blockers)) == (outcome, True)
 
 
+@pytest.mark.torch_release("2.13.0")
+def test_a_nan_from_a_transform_inside_the_function():
+    matrices = torch.eye(2, dtype=torch.float64).repeat(2, 1, 1)
+    (call,) = diagnosed(lambda: vmap(lambda matrix: hessian(torch.det)(matrix).sum())(matrices)).calls
+    assert (call.transform, call.outcome, call.blockers[0].operator) == ("vmap(hessian)", "wrong", "det")
+
+
 def test_the_report_fills_as_the_block_runs():
     with opmatrix.diagnose(fixes=False) as report:
         grad(steep)(x)

@@ -254,6 +254,13 @@ def a_branch_under_the_polyfill(effects):
         return [vmap(padded)(X) for _ in range(3)]
 
 
+@program()
+def a_profile(effects):
+    with torch.autograd.profiler.profile() as profile:
+        vmap(grad(lambda row: (row * x).sum()))(X)
+    return [event.name for event in profile.function_events]
+
+
 def comparable(value):
     if isinstance(value, torch.Tensor):
         return value.tolist()
