@@ -209,6 +209,7 @@ def _check(seen: SeenCall, original: Call | None, transform: Transform, fixes: b
         subject = Subject(call.function, call.args, call.kwargs, state)
         subject.name, subject.home = "the function" if original else "its recording", seen.site
         subject.has_aux, subject.autocast, subject.batch_of_one = seen.has_aux, call.autocast, False
+        subject.is_recording = original is None
         subject.wrt_inputs, subject.in_dims = seen.wrt, seen.in_dims or subject.in_dims
         runner = Runner(subject, setup, {transform.name: transform}, MAX_JACOBIAN)
         runner.every_member = len(seen.recorder.main.steps) < _LONG

@@ -47,11 +47,12 @@ def _try_sample(subject: Subject, setup: Setup, vmaps: int = 1) -> Observation:
 def run_plainly(subject: Subject, setup: Setup, transforms: list[Transform], may_guess: bool) -> tuple[Any, str]:
     """The model's output, and a note if it mixes samples. Decides how the model is given a sample."""
     vmaps = [transform.steps.count(Step.VMAP) for transform in transforms]
+    if subject.is_recording:  # it is of one sample, and all its state is known
+        return _output_of(subject, _noting_randomness(subject, _try_sample(subject, setup, vmaps[0]))), ""
     # Collecting the calls comes first, because it saves the tensors that only a run can find.
     failure = Collector(subject, keep=False).collect(subject.call(setup)).error
     subject.state.reset(thorough=True)
-    whole, mixing = _detached_run(subject.call(setup)), ""
-    subject.is_random = subject.state.drew_random_numbers()
+    whole, mixing = _noting_randomness(subject, _detached_run(subject.call(setup))), ""
     if any(vmaps) and subject.has_batch:
         _find_nested_batches(subject, setup, max(vmaps))
         sample = _try_sample(subject, setup, len(subject.in_dims))
@@ -64,8 +65,7 @@ def run_plainly(subject: Subject, setup: Setup, transforms: list[Transform], may
             deepest = transforms[vmaps.index(max(vmaps))]
             failure = Collector(subject, keep=False).collect(subject.call(setup, deepest)).error
             subject.state.reset(thorough=True)
-            whole = _try_sample(subject, setup, len(subject.in_dims))
-            subject.is_random = subject.state.drew_random_numbers()
+            whole = _noting_randomness(subject, _try_sample(subject, setup, len(subject.in_dims)))
         elif sample.error and not whole.error:
             subject.notes.append(
                 f"One sample alone fails without any transform ({brief(sample.error, 120)}). "
@@ -73,16 +73,26 @@ def run_plainly(subject: Subject, setup: Setup, transforms: list[Transform], may
             )
         if subject.batch_of_one and not whole.error and not subject.takes_one_sample:
             mixing = remarks.mixes_samples(subject, subject.call(setup), whole.value, sample.value)
-    if whole.error:
-        where = subject.places.trail(whole.error).site.line
-        place = f", at {where}" if where else ""
-        raise ModelError(f"{subject.name} fails without any transform{place}: {brief(whole.error)}") from whole.error
-    if any(tensor.is_meta for tensor in tensors_in(whole.value)):
-        raise OpmatrixError(f"{subject.name} returns meta tensors, which have no values to check. Use a real device.")
+    output = _output_of(subject, whole)
     if failure:
         subject.notes.append(f"Collecting the calls failed, so later blockers may be missing: {brief(failure)}")
-    subject.notes += filter(None, [remarks.lazy_output(whole.value), remarks.shared_module(subject)])
-    return whole.value, mixing
+    subject.notes += filter(None, [remarks.lazy_output(output), remarks.shared_module(subject)])
+    return output, mixing
+
+
+def _noting_randomness(subject: Subject, run: Observation) -> Observation:
+    subject.is_random = subject.state.drew_random_numbers()
+    return run
+
+
+def _output_of(subject: Subject, run: Observation) -> Any:
+    if run.error:
+        where = subject.places.trail(run.error).site.line
+        place = f", at {where}" if where else ""
+        raise ModelError(f"{subject.name} fails without any transform{place}: {brief(run.error)}") from run.error
+    if any(tensor.is_meta for tensor in tensors_in(run.value)):
+        raise OpmatrixError(f"{subject.name} returns meta tensors, which have no values to check. Use a real device.")
+    return run.value
 
 
 def _other_way(subject: Subject, setup: Setup) -> Observation | None:

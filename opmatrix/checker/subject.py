@@ -156,7 +156,7 @@ class Subject:
         self.batch_of_one = self.is_module
         self.takes_one_sample = False
         self.is_random = False
-        self.has_aux = False
+        self.is_recording = self.has_aux = False
         self.autocast: tuple[tuple[str, torch.dtype], ...] = ()
 
     def _initialised(self, lazy: nn.Module) -> nn.Module:

@@ -1,7 +1,6 @@
 """Other devices, imitated on the CPU."""
 
 import subprocess
-import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -103,7 +102,7 @@ def test_the_generator_of_another_device_is_restored(monkeypatch):
 
 
 @pytest.mark.torch_release("2.13.0")
-def test_a_backend_of_its_own():
+def test_a_backend_of_its_own(warm_python):
     program = """
         import torch, opmatrix
         from tests.cases.gates import toy_backend
@@ -113,7 +112,7 @@ def test_a_backend_of_its_own():
             print(*(result.outcome for result in report.results.values()), len(report["grad"].compared_with))
     """
     result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, cwd=Path(__file__).parents[2]
+        [warm_python, "-c", textwrap.dedent(program)], capture_output=True, text=True, cwd=Path(__file__).parents[2]
     )
     # The backend's cos is wrong, and so is the gradient of sin.
     assert result.stdout.splitlines() == ["works works 2", "wrong works 0", "works raises 1"], result.stderr
