@@ -21,7 +21,7 @@ import torch
 from opmatrix.checker.calls import CollectedCalls, Collector, OperatorCall, stand_in
 from opmatrix.checker.places import Site, Trail, is_own_file
 from opmatrix.checker.replay import error_of, followed, judge_call, kernel_behind, predict
-from opmatrix.checker.subject import BatchedCall, Subject
+from opmatrix.checker.subject import BatchedCall, CheckedModel
 from opmatrix.engine.direct import looped_samples
 from opmatrix.engine.judgement import FailedRun, Mismatch
 from opmatrix.engine.observe import Observation
@@ -130,7 +130,7 @@ class Blame:
     """The blockers of one transform."""
 
     def __init__(
-        self, subject: Subject, call: BatchedCall, collect: Callable[[], CollectedCalls], sound: set[object]
+        self, subject: CheckedModel, call: BatchedCall, collect: Callable[[], CollectedCalls], sound: set[object]
     ) -> None:
         """`sound` holds the kinds of call that were replayed without trouble, which a fix's trial need not repeat."""
         self._subject = subject

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from opmatrix.checker.places import Site, is_made_by_torch, live_frames, operator_name
-from opmatrix.checker.subject import BatchedCall, Subject
+from opmatrix.checker.subject import BatchedCall, CheckedModel
 from opmatrix.engine.call import Call
 from opmatrix.engine.custom_gradients import call_name, seeing_custom_functions
 from opmatrix.internals import dispatch
@@ -149,7 +149,7 @@ def _before(owner: type, name: str, notify: Callable[[Any], object]) -> contextl
 
 
 class Collector(TorchFunctionMode):
-    def __init__(self, subject: Subject, every_value: bool = False, keep: bool = True) -> None:
+    def __init__(self, subject: CheckedModel, every_value: bool = False, keep: bool = True) -> None:
         """With `every_value` no two steps share a call. Without `keep` the run only finds modules and tensors."""
         super().__init__()
         self.calls = CollectedCalls()

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from opmatrix.checker import preflight
 from opmatrix.checker.fixes import can_add_polyfill, find_fixes, with_polyfill_advice
 from opmatrix.checker.places import ModelExit
-from opmatrix.checker.runs import Runner
+from opmatrix.checker.runs import TransformRunner
 from opmatrix.checker.state import SavedState
-from opmatrix.checker.subject import Setup, Subject, batch_dims
+from opmatrix.checker.subject import CheckedModel, Setup, batch_dims
 from opmatrix.internals.instruments import without_compiling
 from opmatrix.internals.lookup import patched
 from opmatrix.model.checks import (
@@ -99,14 +99,14 @@ def check(
     preflight.require_recent_torch("check")
     preflight.check_room_for_copy(model)
     with protecting(SavedState()) as state, torch.enable_grad():
-        subject = Subject(model, args, kwargs or {}, state)
+        subject = CheckedModel(model, args, kwargs or {}, state)
         subject.loss = loss
         subject.batch_of_one = subject.batch_of_one if batch_of_one is None else batch_of_one
         subject.choose_wrt(comma_separated(map(str, [wrt] if isinstance(wrt, str | int) else wrt or ())))
         subject.in_dims[0], shared = batch_dims(in_dims, subject.by_name, subject.inputs)
         if shared and subject.has_batch and any(Step.VMAP in transform.steps for transform in chosen.values()):
             subject.notes.append(f"All samples share these arguments, which lack the batch: {', '.join(shared)}.")
-        runner = Runner(subject, Setup(randomness, ("default",) if polyfill else ()), chosen, max_jacobian)
+        runner = TransformRunner(subject, Setup(randomness, ("default",) if polyfill else ()), chosen, max_jacobian)
         return report_on(runner, fixes, may_guess=batch_of_one is None)
 
 
@@ -155,7 +155,7 @@ def _stage(text: str) -> Iterator[None]:
     preflight.release_memory()
 
 
-def report_on(runner: Runner, fixes: bool, may_guess: bool = False, exhaustive: bool = True) -> CheckReport:
+def report_on(runner: TransformRunner, fixes: bool, may_guess: bool = False, exhaustive: bool = True) -> CheckReport:
     """With `may_guess`, a sample is passed the other way if it fails. `exhaustive` is as for `find_fixes`."""
     subject, asked = runner.subject, runner.transforms
     with _stage("without any transform"), without_compiling():
@@ -195,14 +195,14 @@ def report_on(runner: Runner, fixes: bool, may_guess: bool = False, exhaustive: 
     )
 
 
-def _with_fixes(name: str, result: TransformResult, found: list[tuple[Fix, Runner]]) -> TransformResult:
+def _with_fixes(name: str, result: TransformResult, found: list[tuple[Fix, TransformRunner]]) -> TransformResult:
     cost = result.cost
     if cost and (fixed := next((runner for fix, runner in found if name in fix.mends), None)):
         cost = replace(cost, fixed_seconds=fixed.cost(name, with_loop=False).seconds)
     return replace(result, cost=cost, fixes=tuple(fix for fix, _ in found if name in (*fix.mends, *fix.removes)))
 
 
-def _tree(subject: Subject, results: Mapping[str, TransformResult], exports: Mapping[str, bool]) -> Submodule:
+def _tree(subject: CheckedModel, results: Mapping[str, TransformResult], exports: Mapping[str, bool]) -> Submodule:
     types = {"": subject.name} | {name: type(module).__name__ for name, module in subject.places.modules.items()}
     children: dict[str, list[str]] = {name: [] for name in types}
     for name in list(types)[1:]:

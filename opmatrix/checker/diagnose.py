@@ -16,10 +16,10 @@ from opmatrix.checker.callbacks import NotReplayable
 from opmatrix.checker.check import protecting, report_on
 from opmatrix.checker.fixes import can_add_polyfill, with_polyfill_advice
 from opmatrix.checker.preflight import require_recent_torch
-from opmatrix.checker.runs import IN_A_LOOP, Runner
+from opmatrix.checker.runs import IN_A_LOOP, TransformRunner
 from opmatrix.checker.state import SavedState, using_switches
-from opmatrix.checker.subject import Setup, Subject, first_sample
-from opmatrix.checker.watching import SeenCall, Watcher, watched_only_by, watching
+from opmatrix.checker.subject import CheckedModel, Setup, first_sample
+from opmatrix.checker.watching import CallWatcher, SeenCall, watched_only_by, watching
 from opmatrix.engine.call import Call
 from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.observe import observe
@@ -80,7 +80,7 @@ class Diagnosis:
     def __init__(self, fixes: bool) -> None:
         require_recent_torch("diagnose")
         self._fixes = fixes
-        self._watcher = Watcher()
+        self._watcher = CallWatcher()
         self._judged: dict[SeenCall, TransformResult] = {}
         self.report = DiagnoseReport(torch=str(torch.__version__), notes=self._watcher.notes)
         vars(self.report)["judge"] = self._calls
@@ -178,7 +178,7 @@ def _as_when_called(seen: SeenCall, is_recording: bool) -> Iterator[SavedState]:
 def _inner_calls(seen: SeenCall) -> list[SeenCall]:
     """A replay of one sample, without the outer transforms, brings those inside the function to the outside."""
     assert seen.recorder
-    watcher, replay = Watcher(), seen.recorder.replay
+    watcher, replay = CallWatcher(), seen.recorder.replay
     rules = switch.polyfill(*seen.rules) if seen.rules else contextlib.nullcontext()
     with contextlib.suppress(Exception, NotReplayable), _as_when_called(seen, True), rules, watched_only_by(watcher):
         observe(lambda: replay(*(tensor.clone() for tensor in first_sample(seen.inputs, seen.in_dims))))
@@ -206,12 +206,12 @@ def _check(seen: SeenCall, original: Call | None, transform: Transform, fixes: b
     drawing = [level.randomness for level in seen.levels if level.step in (Step.VMAP, Step.JACFWD)]
     setup = Setup(min(drawing, key=RANDOMNESS.index, default="error"), seen.rules)
     with watched_only_by(), _as_when_called(seen, is_recording=not original) as state:
-        subject = Subject(call.function, call.args, call.kwargs, state)
+        subject = CheckedModel(call.function, call.args, call.kwargs, state)
         subject.name, subject.home = "the function" if original else "its recording", seen.site
         subject.has_aux, subject.autocast, subject.batch_of_one = seen.has_aux, call.autocast, False
         subject.is_recording = original is None
         subject.wrt_inputs, subject.in_dims = seen.wrt, seen.in_dims or subject.in_dims
-        runner = Runner(subject, setup, {transform.name: transform}, MAX_JACOBIAN)
+        runner = TransformRunner(subject, setup, {transform.name: transform}, MAX_JACOBIAN)
         runner.every_member = len(seen.recorder.main.steps) < _LONG
         report = report_on(runner, fixes, exhaustive=False)
     return replace(report[transform.name], notes=(*report.notes, *report[transform.name].notes))

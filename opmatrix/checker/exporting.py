@@ -20,7 +20,7 @@ from opmatrix.checker.blame import blocker_of, operator_at
 from opmatrix.checker.calls import CollectedCalls, Collector, OperatorCall, Origin, signature
 from opmatrix.checker.places import Places, enter
 from opmatrix.checker.replay import error_of, kernel_behind, watch
-from opmatrix.checker.subject import Holder, Setup, Subject
+from opmatrix.checker.subject import CheckedModel, Holder, Setup
 from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import FailedRun, Judgement, inconclusive
 from opmatrix.engine.observe import Observation, observe
@@ -52,12 +52,12 @@ def _export(module: nn.Module, args: Any, kwargs: Any, places: Places) -> Observ
         return watch(lambda: enter(torch.export.export, (module, tuple(args), kwargs), {"strict": False}), places)
 
 
-def run_export(subject: Subject, setup: Setup) -> Observation:
+def run_export(subject: CheckedModel, setup: Setup) -> Observation:
     subject.call(setup).reset()
     return _export(subject.module, *subject.fresh_arguments(), subject.places)
 
 
-def judge_export(subject: Subject, setup: Setup, program: Any) -> Judgement:
+def judge_export(subject: CheckedModel, setup: Setup, program: Any) -> Judgement:
     call = subject.call(setup, transform_named(EXPORT))
     args, kwargs = subject.fresh_arguments()
     seen = observe(lambda: tuple(tensor.detach().clone() for tensor in tensors_in(program.module()(*args, **kwargs))))
@@ -112,7 +112,7 @@ def _export_error(call: OperatorCall) -> FailedRun | None:
 
 
 class Descent:
-    def __init__(self, subject: Subject, setup: Setup) -> None:
+    def __init__(self, subject: CheckedModel, setup: Setup) -> None:
         self._subject = subject
         self._call = subject.call(setup)
         self._cleared: set[int] = set()

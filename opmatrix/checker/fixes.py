@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
-from opmatrix.checker.runs import Runner
+from opmatrix.checker.runs import TransformRunner
 from opmatrix.checker.subject import Setup
 from opmatrix.model.advice import polyfill_advice
 from opmatrix.model.causes import Cause
@@ -85,7 +85,7 @@ def _randomness(mode: str, jacobians: bool) -> Remedy:
     return Remedy(f"randomness_{mode}", f'pass randomness="{mode}"', changes, "import functools", code, randomness=mode)
 
 
-def _remedies_for(blocker: Blocker, runner: Runner) -> Iterator[Remedy]:
+def _remedies_for(blocker: Blocker, runner: TransformRunner) -> Iterator[Remedy]:
     """What may help against a blocker that appeared under this runner's setup."""
     names, randomness = f"{blocker.operator} {blocker.kernel}", runner.setup.randomness
     if blocker.cause is Cause.RANDOMNESS and randomness != "same":
@@ -107,7 +107,7 @@ def can_add_polyfill(setup: Setup) -> bool:
 
 class _Trial(NamedTuple):
     remedies: tuple[Remedy, ...]
-    runner: Runner
+    runner: TransformRunner
     results: Results
 
     @property
@@ -123,7 +123,7 @@ class _Trial(NamedTuple):
         return not self.changes_meaning and all(result.outcome == "works" for result in self.results.values())
 
 
-def find_fixes(runner: Runner, results: Results, exhaustive: bool) -> list[tuple[Fix, Runner]]:
+def find_fixes(runner: TransformRunner, results: Results, exhaustive: bool) -> list[tuple[Fix, TransformRunner]]:
     """The fixes that remove some blocker, best first. Unless `exhaustive`, one that removes all is enough."""
     start = _Trial((), runner, results)
     best = _best(_search(start, exhaustive))

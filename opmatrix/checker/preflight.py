@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from opmatrix.checker import remarks
 from opmatrix.checker.calls import Collector
-from opmatrix.checker.runs import Runner
-from opmatrix.checker.subject import BatchedCall, Setup, Subject, first_sample
+from opmatrix.checker.runs import TransformRunner
+from opmatrix.checker.subject import BatchedCall, CheckedModel, Setup, first_sample
 from opmatrix.engine.call import OutOfMemory, raise_if_out_of_memory
 from opmatrix.engine.observe import Observation, observe
 from opmatrix.internals.tensors import inexact, tensors_in, with_tensors
@@ -40,11 +40,11 @@ def _detached_run(call: BatchedCall) -> Observation:
     return observe(lambda: with_tensors(call.run(), lambda tensor: tensor.detach().clone()))
 
 
-def _try_sample(subject: Subject, setup: Setup, vmaps: int = 1) -> Observation:
+def _try_sample(subject: CheckedModel, setup: Setup, vmaps: int = 1) -> Observation:
     return _detached_run(subject.call(setup, Transform("vmap", (Level(Step.VMAP),) * vmaps)))
 
 
-def run_plainly(subject: Subject, setup: Setup, transforms: list[Transform], may_guess: bool) -> tuple[Any, str]:
+def run_plainly(subject: CheckedModel, setup: Setup, transforms: list[Transform], may_guess: bool) -> tuple[Any, str]:
     """The model's output, and a note if it mixes samples. Decides how the model is given a sample."""
     vmaps = [transform.steps.count(Step.VMAP) for transform in transforms]
     if subject.is_recording:  # it is of one sample, and all its state is known
@@ -80,12 +80,12 @@ def run_plainly(subject: Subject, setup: Setup, transforms: list[Transform], may
     return output, mixing
 
 
-def _noting_randomness(subject: Subject, run: Observation) -> Observation:
+def _noting_randomness(subject: CheckedModel, run: Observation) -> Observation:
     subject.is_random = subject.state.drew_random_numbers()
     return run
 
 
-def _output_of(subject: Subject, run: Observation) -> Any:
+def _output_of(subject: CheckedModel, run: Observation) -> Any:
     if run.error:
         where = subject.places.trail(run.error).site.line
         place = f", at {where}" if where else ""
@@ -95,7 +95,7 @@ def _output_of(subject: Subject, run: Observation) -> Any:
     return run.value
 
 
-def _other_way(subject: Subject, setup: Setup) -> Observation | None:
+def _other_way(subject: CheckedModel, setup: Setup) -> Observation | None:
     subject.batch_of_one = not subject.batch_of_one
     if (sample := _try_sample(subject, setup, len(subject.in_dims))).error:
         subject.batch_of_one = not subject.batch_of_one
@@ -105,7 +105,7 @@ def _other_way(subject: Subject, setup: Setup) -> Observation | None:
     return sample
 
 
-def _find_nested_batches(subject: Subject, setup: Setup, vmaps: int) -> None:
+def _find_nested_batches(subject: CheckedModel, setup: Setup, vmaps: int) -> None:
     """Give each further vmap the next dimension, as torch does, as long as the function runs without it."""
     while len(subject.in_dims) < vmaps:
         dims = subject.in_dims[-1]
@@ -127,7 +127,7 @@ def _find_nested_batches(subject: Subject, setup: Setup, vmaps: int) -> None:
             return
 
 
-def why_not(transform: Transform, subject: Subject, output: Any) -> str:
+def why_not(transform: Transform, subject: CheckedModel, output: Any) -> str:
     """Why a transform does not apply, or nothing."""
     if Step.EXPORT in transform.steps:
         return ""
@@ -144,7 +144,7 @@ def why_not(transform: Transform, subject: Subject, output: Any) -> str:
     return ""
 
 
-def check_loss(subject: Subject, output: Any) -> None:
+def check_loss(subject: CheckedModel, output: Any) -> None:
     seen = observe(lambda: subject.loss_of(output)[0])
     if seen.error:
         raise ModelError(f"the loss fails without any transform: {brief(seen.error)}") from seen.error
@@ -158,7 +158,7 @@ def check_room_for_copy(model: Any) -> None:
         _require_room("a copy of the model", _size_of(tensors), _size_of(tensors), tensors[0].device)
 
 
-def check_size(runner: Runner, transform: Transform) -> None:
+def check_size(runner: TransformRunner, transform: Transform) -> None:
     """Refuse a Jacobian above the limit, and a result that cannot fit in memory."""
     if not transform.differentiates:
         return

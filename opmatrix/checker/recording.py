@@ -72,7 +72,7 @@ class _Step(NamedTuple):
         return result
 
 
-class Recording:
+class RecordedRun:
     """One run of one function. Calling it replays the run on other tensors."""
 
     def __init__(self, values: dict[int, Tensor], tensors_of: Callable[[Any], list[Tensor]] = tensors_in) -> None:
@@ -106,7 +106,7 @@ class Recorder:
     def __init__(self, places: Places) -> None:
         self.places = places
         self._values: dict[int, Tensor] = {}
-        self.main = Recording(self._values, distinct_tensors)
+        self.main = RecordedRun(self._values, distinct_tensors)
         self.constants: dict[int, Any] = {}
         """Copies of tensors by their slots, and copies of random generators."""
         self.gave_up = ""
@@ -138,7 +138,7 @@ class Recorder:
     def give_up(self, why: str) -> None:
         self.gave_up = self.gave_up or why
 
-    def watching(self, function: Callable[..., Any], recording: Recording) -> Callable[..., Any]:
+    def watching(self, function: Callable[..., Any], recording: RecordedRun) -> Callable[..., Any]:
         """`function`, recorded until one of its runs returns. `vmap` runs it again for each further chunk."""
 
         @functools.wraps(function, updated=())
@@ -190,7 +190,7 @@ class Recorder:
             value = self.constants[next(self._numbers)] = value.clone_state()
         return value.copy() if isinstance(value, numpy.ndarray) else value
 
-    def step(self, recording: Recording, function: Any, args: Any, kwargs: Any, keep: bool = False) -> _Step:
+    def step(self, recording: RecordedRun, function: Any, args: Any, kwargs: Any, keep: bool = False) -> _Step:
         """A call that is about to run. With `keep`, no later step frees the slots that it reads."""
         tensors = distinct_tensors((args, kwargs))
         self.may_have_gaps |= recording.is_method and None in map(self._known_slot, tensors)
@@ -205,7 +205,7 @@ class Recorder:
         site = self.places.site(walk_stack(sys._getframe()))
         return _Step(Call(function, args, kwargs, autocast=autocast), reads, (), site, grad_enabled, switches)
 
-    def add(self, recording: Recording, step: _Step, result: Any) -> None:
+    def add(self, recording: RecordedRun, step: _Step, result: Any) -> None:
         """A call that has run."""
         step = step._replace(writes=self._new_slots(tensors_in(result)))
         recording.steps.append(step)
@@ -236,8 +236,8 @@ class Recorder:
             return callbacks.custom_operator(function, args), args, args
         return function, args, args
 
-    def _callback(self, function: Any, is_method: bool = False) -> tuple[Any, Recording]:
-        self.has_callbacks, recording = True, Recording(self._values)
+    def _callback(self, function: Any, is_method: bool = False) -> tuple[Any, RecordedRun]:
+        self.has_callbacks, recording = True, RecordedRun(self._values)
         recording.is_method = is_method
         return self.watching(function, recording), recording
 
@@ -245,9 +245,9 @@ class Recorder:
         slot = self._known_slot(tensor)
         return slot is None or slot in self.constants
 
-    def nested(self) -> Recording:
+    def nested(self) -> RecordedRun:
         self.has_transforms = True
-        return Recording(self._values)
+        return RecordedRun(self._values)
 
     def finish(self) -> None:
         """Let go of the program's modules and tensors."""
@@ -273,7 +273,7 @@ def _placeholder(position: int) -> Tensor:
 class _Mode(TorchFunctionMode):
     """Writes the torch calls of this thread into one recording."""
 
-    def __init__(self, recorder: Recorder, recording: Recording) -> None:
+    def __init__(self, recorder: Recorder, recording: RecordedRun) -> None:
         super().__init__()
         self.recorder = recorder
         self.recording = recording

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from opmatrix.checker.calls import CollectedCalls, Origin
 from opmatrix.checker.places import live_frames, operator_name
-from opmatrix.checker.subject import BatchedCall, Subject, batch_sizes
-from opmatrix.engine.compare import all_finite, compare, flat
+from opmatrix.checker.subject import BatchedCall, CheckedModel, batch_sizes
+from opmatrix.engine.compare import all_finite, compare
 from opmatrix.engine.derivative_steps import default_loss
 from opmatrix.engine.observe import observe
 from opmatrix.internals.instruments import is_batch_norm
@@ -39,7 +39,7 @@ def _finite(tensors: Sequence[Tensor | None]) -> bool:
 class _FirstNotFinite(TorchFunctionMode):
     """Finds the first call, forwards and then backwards, that makes NaN or infinity of finite numbers."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: CheckedModel) -> None:
         super().__init__()
         self.forward: list[str] = []
         self.backward: list[str] = []
@@ -68,7 +68,7 @@ class _FirstNotFinite(TorchFunctionMode):
         return result
 
 
-def not_finite(subject: Subject, call: BatchedCall, outputs: Sequence[Tensor]) -> str:
+def not_finite(subject: CheckedModel, call: BatchedCall, outputs: Sequence[Tensor]) -> str:
     """That derivatives are NaN or infinite, and where that begins."""
     if not call.wrt or _finite(outputs):
         return ""
@@ -95,8 +95,8 @@ def not_finite(subject: Subject, call: BatchedCall, outputs: Sequence[Tensor]) -
 
 def all_zero(call: BatchedCall, outputs: Sequence[Tensor]) -> str:
     """That a derivative is zero throughout. It then agrees with every reference, and is rarely what was meant."""
-    values = [flat(output) for output in outputs if output.numel()]
-    if not call.wrt or not values or any(value.any() for value in values):
+    filled = [output for output in outputs if output.numel()]
+    if not call.wrt or not filled or any(output.to_dense().any() for output in filled):
         return ""
     if sum(step in REVERSE_STEPS | FORWARD_STEPS for step in call.transform.steps) > 1:
         return "The derivative is exactly zero everywhere."
@@ -106,7 +106,7 @@ def all_zero(call: BatchedCall, outputs: Sequence[Tensor]) -> str:
     )
 
 
-def shared_module(subject: Subject) -> str:
+def shared_module(subject: CheckedModel) -> str:
     """That `functional_call` cannot put a module's tensors back. It swaps them once for each name of the module."""
     names: dict[int, str] = {}
     for name, module in subject.module.named_modules(remove_duplicate=False) if subject.is_module else ():
@@ -119,14 +119,14 @@ def shared_module(subject: Subject) -> str:
     return ""
 
 
-def _is_left_changed(subject: Subject, parameters: Mapping[str, Tensor]) -> bool:
+def _is_left_changed(subject: CheckedModel, parameters: Mapping[str, Tensor]) -> bool:
     subject.state.reset()
     trial = {name: parameter.detach() for name, parameter in parameters.items()}
     observe(lambda: torch.func.functional_call(subject.module, trial, *subject.fresh_arguments()))
     return any(held is tensor for held in subject.module.parameters() for tensor in trial.values())
 
 
-def mixes_samples(subject: Subject, whole: BatchedCall, output: Any, sample_output: Any) -> str:
+def mixes_samples(subject: CheckedModel, whole: BatchedCall, output: Any, sample_output: Any) -> str:
     """Whether the first sample's output changes with the rest of the batch. The shapes stay, and so does dropout."""
     first = len(whole.tensors) - len(subject.inputs)
     dims = dict(enumerate(subject.in_dims[0], first))

@@ -16,7 +16,7 @@ from opmatrix.checker.blame import Blame, blocker_of, is_custom, merged, outcome
 from opmatrix.checker.calls import CollectedCalls, Collector
 from opmatrix.checker.exporting import Descent, judge_export, quiet_compiler, run_export
 from opmatrix.checker.replay import error_of, watch
-from opmatrix.checker.subject import PLAIN, BatchedCall, Setup, Subject
+from opmatrix.checker.subject import PLAIN, BatchedCall, CheckedModel, Setup
 from opmatrix.engine.compare import compare
 from opmatrix.engine.derivative_steps import Grad, Jacobian, Jvp, Vjp
 from opmatrix.engine.direct import MAX_LOOPED_SAMPLES
@@ -40,10 +40,12 @@ _TIMED_SECONDS = 0.2
 IN_A_LOOP = "The polyfill could not keep it batched, and ran the whole call as a loop with ordinary autograd."
 
 
-class Runner:
+class TransformRunner:
     """Runs and judges transforms of one subject under one setup."""
 
-    def __init__(self, subject: Subject, setup: Setup, transforms: Mapping[str, Transform], max_jacobian: int) -> None:
+    def __init__(
+        self, subject: CheckedModel, setup: Setup, transforms: Mapping[str, Transform], max_jacobian: int
+    ) -> None:
         self.subject = subject
         self.setup = setup
         self.transforms = transforms
@@ -56,9 +58,9 @@ class Runner:
         self._seconds: dict[str, float | None] = {}
         self._sound: dict[str, set[object]] = defaultdict(set)
 
-    def with_setup(self, setup: Setup) -> "Runner":
+    def with_setup(self, setup: Setup) -> "TransformRunner":
         """For the trial of a fix. The calls that were sound without it need no second replay."""
-        other = Runner(self.subject, setup, self.transforms, self._max_jacobian)
+        other = TransformRunner(self.subject, setup, self.transforms, self._max_jacobian)
         other.every_member = False
         other._sound.update((name, set(calls)) for name, calls in self._sound.items())
         return other
@@ -174,10 +176,10 @@ class Runner:
             seconds = self._seconds.get(name) or _seconds_of(dataclasses.replace(problem, reset=call.reset).run, call)
             return FallbackCost(seconds, _loop_seconds(problem, call) if with_loop else None)
 
-    def difference_from(self, original: "Runner") -> str:
+    def difference_from(self, original: "TransformRunner") -> str:
         """How the plain outputs differ from those without this setup's switches, if they do beyond rounding."""
 
-        def outputs(runner: Runner) -> Any:
+        def outputs(runner: TransformRunner) -> Any:
             with without_compiling():
                 return observe(lambda: self.subject.call(runner.setup).plain().outputs).value
 

@@ -125,7 +125,7 @@ def places_in(*starts: Any) -> Places:
     return places
 
 
-class Subject:
+class CheckedModel:
     """What is being checked: a module or a function, with copies of its arguments."""
 
     def __init__(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], state: SavedState) -> None:
@@ -255,11 +255,13 @@ class Subject:
     def call(self, setup: Setup, transform: Transform = PLAIN) -> BatchedCall:
         """The model as a function of the parameters, buffers and inputs that the transform needs as arguments."""
         fill = [self._fresh_call().arguments_with]
+        only_tensors = all(isinstance(value, Tensor) for value in (*self.arguments[0], *self.arguments[1].values()))
 
         def reset() -> None:
             self.state.reset()
             set_switches(dict.fromkeys(setup.switches_off, False))
-            fill[0] = self._fresh_call().arguments_with
+            if not only_tensors:
+                fill[0] = self._fresh_call().arguments_with
 
         reset()
         module, steps = self.module, [level.step for level in transform.batching]

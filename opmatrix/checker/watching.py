@@ -27,7 +27,7 @@ from opmatrix.engine.call import Call
 from opmatrix.engine.judgement import FailedRun
 from opmatrix.internals import dispatch, entries
 from opmatrix.internals.entries import AppliedTransform, TransformCall
-from opmatrix.internals.lookup import patched
+from opmatrix.internals.lookup import SharedPatches, patched
 from opmatrix.internals.tensors import distinct_tensors, is_inexact, substituted, tensors_in
 from opmatrix.model.checks import LAST_RESORT
 from opmatrix.model.transforms import Level, Step, composition
@@ -79,7 +79,7 @@ class SeenCall:
         return composition([name for outer, name in zip(["", *names], names, strict=False) if outer != "hessian"])
 
 
-class Watcher:
+class CallWatcher:
     """The calls that one `diagnose` block has seen."""
 
     def __init__(self) -> None:
@@ -96,7 +96,7 @@ class Watcher:
 
 
 class _ThreadState(threading.local):
-    watchers: list[Watcher] | None = None
+    watchers: list[CallWatcher] | None = None
     """In place of the open blocks, while a recording is judged."""
     in_a_call = False
     jacobian: SeenCall | None = None
@@ -105,43 +105,12 @@ class _ThreadState(threading.local):
     """The function that is to be recorded, and its replacement."""
 
 
-class _Shared:
-    """Patches that stay while any thread needs them."""
-
-    def __init__(self, patches: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self._patches, self._stack, self._users, self._lock = patches, contextlib.ExitStack(), 0, threading.RLock()
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._stack.enter_context(self._patches())
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._stack.close()
-
-    @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
-        with self._lock:
-            self._stack.close()
-            try:
-                yield
-            finally:
-                if self._users:
-                    self._stack.enter_context(self._patches())
-
-
-_open: list[Watcher] = []
+_open: list[CallWatcher] = []
 _thread = _ThreadState()
 
 
 @contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
+def watching(watcher: CallWatcher) -> Iterator[None]:
     """Watch every thread."""
     _open.append(watcher)
     try:
@@ -152,7 +121,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watched_only_by(*watchers: Watcher) -> Iterator[None]:
+def watched_only_by(*watchers: CallWatcher) -> Iterator[None]:
     """Hide this thread's calls from the open blocks. Backward passes stay in it, also those of other devices."""
     before, _thread.watchers = _thread.watchers, list(watchers)
     try:
@@ -162,7 +131,7 @@ def watched_only_by(*watchers: Watcher) -> Iterator[None]:
         _thread.watchers = before
 
 
-def _watchers() -> list[Watcher]:
+def _watchers() -> list[CallWatcher]:
     return [one for one in (_open if _thread.watchers is None else _thread.watchers) if one.process == os.getpid()]
 
 
@@ -224,7 +193,7 @@ def _all_hooks() -> Iterator[None]:
         yield
 
 
-_hooks, _recording_patches = _Shared(_all_hooks), _Shared(recording.recording_patches)
+_hooks, _recording_patches = SharedPatches(_all_hooks), SharedPatches(recording.recording_patches)
 
 
 def _inner_call(path: str, helper: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any:

@@ -1,5 +1,8 @@
 """Finding torch's private names, which any release may move or drop, and patching an attribute for a while."""
 
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -55,3 +58,35 @@ class patched:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._original)
+
+
+class SharedPatches:
+    """Patches that stay while any thread needs them. `patches` makes them, from the first user's arguments."""
+
+    def __init__(self, patches: Callable[..., AbstractContextManager[None]]) -> None:
+        self._patches, self._stack, self._users, self._lock = patches, ExitStack(), 0, threading.RLock()
+
+    @contextmanager
+    def held(self, *args: Any) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(self._patches(*args))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._stack.close()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Take them off for a moment, so that patches which are made meanwhile end up beneath them."""
+        with self._lock:
+            self._stack.close()
+            try:
+                yield
+            finally:
+                if self._users:
+                    self._stack.enter_context(self._patches())

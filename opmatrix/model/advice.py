@@ -117,7 +117,7 @@ def advise(
 def polyfill_advice(topic: str, tried: bool = False) -> tuple[str, ...]:
     """The sentence that goes before a topic's advice, if the polyfill was `tried` with success or is known to help."""
     if tried:
-        return ("Run the transform inside `with opmatrix.polyfill():`, which removed this blocker with no edit.",)
+        return ("Run the transform inside `with opmatrix.polyfill():`, which needs no edit: see the fix.",)
     return (
         ("Run the transform inside `with opmatrix.polyfill():`, which handles code of this kind with no edit.",)
         if advice_table()[topic].polyfill

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from opmatrix.internals import tracing as internals
-from opmatrix.internals.lookup import patched
+from opmatrix.internals.lookup import SharedPatches, patched
 from opmatrix.internals.tracing import FUNCTION_MODES
 from opmatrix.system.children import on_termination
 from opmatrix.tracer import LEVELS, unseen
@@ -34,29 +34,19 @@ _has_torch_function = torch.overrides.has_torch_function
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 
 
-class _Installed:
-    lock = threading.RLock()
-    users = 0
-    undo = ExitStack()
-
-
 @contextmanager
 def process_patches(resume: Resume) -> Iterator[None]:
     """Keep the patches installed while any trace is open, in any thread."""
-    with _Installed.lock:
-        if not _Installed.users:
-            with ExitStack() as undo:
-                _install(undo, resume)
-                _Installed.undo = undo.pop_all()
-        _Installed.users += 1
-    try:
-        with on_termination(_saving_handler()):
-            yield
-    finally:
-        with _Installed.lock:
-            _Installed.users -= 1
-            if not _Installed.users:
-                _Installed.undo.close()
+    with _patches.held(resume), on_termination(_saving_handler()):
+        yield
+
+
+@SharedPatches
+@contextmanager
+def _patches(resume: Resume) -> Iterator[None]:
+    with ExitStack() as undo:
+        _install(undo, resume)
+        yield
 
 
 def _install(undo: ExitStack, resume: Resume) -> None:

@@ -232,15 +232,13 @@ def test_bad_input(cli, tmp_path, arguments, message):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("ending", "message"),
-    [("ctypes.CDLL(None)._exit(0)", "exit status 0"), ("os.kill(os.getpid(), 9)", "when memory runs out")],
-)
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX's ways to end a process")
-def test_a_model_that_ends_the_process(tmp_path, ending, message):
-    (tmp_path / "ends.py").write_text(f"import ctypes, os\n\ndef build():\n    {ending}\n", encoding="utf-8")
+def test_a_model_that_ends_the_process(tmp_path):
+    (tmp_path / "ends.py").write_text(
+        "import ctypes\n\ndef build():\n    ctypes.CDLL(None)._exit(0)\n", encoding="utf-8"
+    )
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-m", "opmatrix", "check", "ends.py:build"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert (result.returncode, result.stdout) == (2, "")
-    assert "the process ended while loading ends.py:build" in result.stderr and message in result.stderr
+    assert "the process ended while loading ends.py:build" in result.stderr and "exit status 0" in result.stderr

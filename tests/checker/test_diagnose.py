@@ -2,6 +2,7 @@ import contextlib
 import functools
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -236,12 +237,15 @@ def test_exit_statuses(cli, tmp_path, code, status, said):
     assert said in result.stdout + result.stderr
 
 
-def test_a_program_that_ends_the_process_is_no_success(tmp_path):
-    (tmp_path / "program.py").write_text("import os; os._exit(0)")
-    run = subprocess.run(
-        [sys.executable, "-m", "opmatrix", "diagnose", tmp_path / "program.py"], capture_output=True, text=True
-    )
-    assert (run.returncode, "the process ended" in run.stderr) == (2, True)
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX's ways to end a process")
+@pytest.mark.parametrize(
+    ("ending", "message"), [("os._exit(0)", "exit status 0.*Remove the call"), ("os.kill(os.getpid(), 9)", "memory")]
+)
+def test_a_child_that_ends_suddenly_is_no_success(monkeypatch, ending, message):
+    monkeypatch.setattr(supervise, "_START", f"import os; {ending}")
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+    with pytest.raises(opmatrix.OpmatrixError, match=message):
+        supervise._run_child()
 
 
 def test_a_crash_on_windows_is_not_taken_for_an_exit():

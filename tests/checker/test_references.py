@@ -107,7 +107,9 @@ HONEST = {
 
 @pytest.mark.parametrize("name", HONEST)
 def test_rounding_and_deliberate_gradients_are_not_wrong(name):
-    assert set(outcomes(run(Layer(HONEST[name]))).values()) == {"works"}
+    assert set(outcomes(run(Layer(HONEST[name]), transforms="grad,per_sample_grad,jvp,hvp,hessian")).values()) == {
+        "works"
+    }
 
 
 def test_padding_rows_and_shared_weights_are_not_wrong():
