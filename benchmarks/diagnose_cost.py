@@ -1,5 +1,13 @@
-"""What `diagnose` adds to a training loop of per-sample gradients, in CPU time: once, and at each later step."""
+"""What `diagnose` adds, in CPU time.
 
+    python benchmarks/diagnose_cost.py [SCRIPT [ARGUMENT ...]]
+
+Without a script: to a training loop of per-sample gradients, once and at each later step. With one: to its whole process.
+"""
+
+import os
+import subprocess
+import sys
 import time
 import warnings
 
@@ -24,13 +32,29 @@ def seconds_per_step(steps: int) -> float:
     return (time.process_time() - start) / steps
 
 
-if __name__ == "__main__":
+def process_seconds(*arguments: str) -> float:
+    before = os.times()
+    subprocess.run([sys.executable, *arguments], capture_output=True)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
+def training_loop() -> None:
     warnings.simplefilter("ignore")
     seconds_per_step(STEPS)
     plain = min(seconds_per_step(STEPS) for _ in range(3))
-    with opmatrix.diagnose():
+    with opmatrix.diagnose() as report:
         first = seconds_per_step(1)
         later = min(seconds_per_step(STEPS) for _ in range(3))
-    print(
-        f"a plain step {plain * 1000:.2f} ms; the first under diagnose {first:.2f} s; later ones {later / plain:.2f}x"
-    )
+    start = time.process_time()
+    report.passed()
+    once = first + time.process_time() - start
+    print(f"a plain step {plain * 1000:.2f} ms; recording and judging {once:.2f} s; later steps {later / plain:.2f}x")
+
+
+if __name__ == "__main__":
+    if script := sys.argv[1:]:
+        alone, diagnosed = process_seconds(*script), process_seconds("-m", "opmatrix", "diagnose", *script)
+        print(f"alone {alone:.1f} s; under diagnose {diagnosed:.1f} s; {diagnosed / alone:.2f}x")
+    else:
+        training_loop()

@@ -85,9 +85,10 @@ vmap, per_sample_grad: raises
     kernel   aten::_local_scalar_dense
     message  RuntimeError: vmap: It looks like you're calling .item() on a Tensor. We don't support vmap over calling
              .item() on a Tensor, please try to rewrite what you're doing with other operations.
-    Advice (not tried on your code): Keep the value a tensor: drop `.item()`, `float()`, `.tolist()` and `.numpy()`, and
-    write `torch.stack([a, b])` for `torch.tensor([a, b])`. For a slice `x[:n]`, mask with `torch.arange(len(x)) < n`.
-    To log a value, return it and read it outside.
+    Advice (not tried on your code): Run the transform inside `with opmatrix.polyfill():`, which needs no edit: see the
+    fix. Keep the value a tensor: drop `.item()`, `float()`, `.tolist()` and `.numpy()`, and write `torch.stack([a, b])`
+    for `torch.tensor([a, b])`. For a slice `x[:n]`, mask with `torch.arange(len(x)) < n`. To log a value, return it and
+    read it outside.
   2. nn.functional.dropout: randomness (predicted)
     line     torch/nn/modules/dropout.py:73: return F.dropout(input, self.p, self.training, self.inplace)
     module   3
@@ -104,16 +105,21 @@ Submodules
     - 3 (Dropout): vmap, per_sample_grad (raises)
     - 0: no blocker found
 
-Fix 1: Pass randomness="different"
-  fixes    vmap (1 of 2 blockers), per_sample_grad (1 of 2 blockers)
+Fix 1: Use opmatrix.polyfill() and pass randomness="different"
+  fixes    vmap (raises -> works), per_sample_grad (raises -> works)
   breaks   nothing that was checked
-  leaves   vmap, per_sample_grad (raises: item at net.py:6)
-  changes  Each sample draws its own random numbers.
+  rules    read_and_split
+  changes  Under a transform its rules run in place of torch's own code, and may call your function more than once. Each
+           sample draws its own random numbers.
 
 import functools
+import opmatrix
 import torch
 
 vmap = functools.partial(torch.func.vmap, randomness="different")  # use this in place of torch.func.vmap
+
+with opmatrix.polyfill():
+    ...  # run the transform here
 
 Notes
   - grad: The gradient is cut or redefined on purpose, so finite differences do not apply (item at net.py:6).
@@ -152,7 +158,8 @@ def test_markdown_keeps_a_users_text_as_text(cli, tmp_path):
     assert cli("check", "net.py:markup", "--transforms", "vmap", "-o", "report.md")[:2] == (1, "")
     page = cmarkgfm.github_flavored_markdown_to_html((tmp_path / "report.md").read_text(encoding="utf-8"))
     assert "a | b &lt;script&gt;alert(1)&lt;/script&gt; <code>@someone</code>" in page
-    assert "\x1b" not in cli("check", "net.py:markup", "--transforms", "vmap").stdout
+    text = cli("check", "net.py:markup", "--transforms", "vmap").stdout
+    assert ("@someone" in text, "\x1b" in text) == (True, False)
 
 
 def test_a_narrow_terminal(cli, monkeypatch):

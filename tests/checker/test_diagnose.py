@@ -67,6 +67,11 @@ WEIGHTS = {"matrix": X[:3], "bias": [x]}
 composed_earlier = vmap(grad(sine))
 
 
+def is_judged_right(program):
+    (call,) = diagnosed(program).calls
+    return call.outcome == "works" and bool(call.compared_with)
+
+
 def diagnosed(program, raises=None, **options):
     ending = pytest.raises(raises) if raises else contextlib.nullcontext()
     with ending, opmatrix.diagnose(**{"fixes": False, **options}) as report:
@@ -119,9 +124,9 @@ def test_a_silently_wrong_result(program):
 
 
 def test_the_program_s_own_options_count():
-    assert diagnosed(lambda: jacrev(lambda a, b: steep(b) * a, argnums=0)(x, x.clone())).passed()
-    assert diagnosed(lambda: vmap(nn.Dropout(), randomness="different")(X)).passed()
-    assert diagnosed(lambda: vmap(lambda row, n: row * n.item(), (0, None))(X, x[0])).passed()
+    assert is_judged_right(lambda: jacrev(lambda a, b: steep(b) * a, argnums=0)(x, x.clone()))
+    assert "random" in diagnosed(lambda: vmap(nn.Dropout(), randomness="different")(X)).calls[0].notes[0]
+    assert is_judged_right(lambda: vmap(lambda row, n: row * n.item(), (0, None))(X, x[0]))
     assert not diagnosed(lambda: vmap(lambda row, n: row * n.item())(X, X[:, 0]), RuntimeError).passed()
 
 
@@ -183,7 +188,7 @@ def test_a_jacobian_that_is_too_large_is_judged_by_its_products(monkeypatch):
     monkeypatch.setattr("opmatrix.checker.diagnose.MAX_JACOBIAN", 2)
     (call,) = diagnosed(lambda: jacrev(TooSteep.apply)(x)).calls
     assert (call.outcome, call.notes[0].startswith("Only products")) == ("wrong", True)
-    assert diagnosed(lambda: jacrev(lambda a, b: TooSteep.apply(b) * a, argnums=0)(x, x.clone())).passed()
+    assert is_judged_right(lambda: jacrev(lambda a, b: TooSteep.apply(b) * a, argnums=0)(x, x.clone()))
 
 
 def test_compiled_calls_run_and_the_report_says_that_it_lacks_them():
@@ -199,6 +204,7 @@ def test_threads_and_nested_blocks():
         thread.start()
         thread.join()
     assert [call.transform for call in outer.calls] == [call.transform for call in inner.calls] == ["vmap(grad)"]
+    assert outer.calls[0].compared_with == inner.calls[0].compared_with == ("a loop",)
 
 
 @pytest.mark.torch_release("2.13.0")
@@ -216,7 +222,7 @@ def test_the_slow_script(cli, tmp_path, monkeypatch):
     result = cli("diagnose", "--no-fixes", "--format", "json", "-m", "slow", "--raise")
     (call,) = json.loads(result.stdout)["calls"]
     assert (result.exit_code, call["outcome"], call["blockers"][0]["where"]) == (1, "raises", "slow.py:19")
-    assert len(call["blockers"]) >= 3
+    assert (len(call["blockers"]) >= 3, call["fixes"]) == (True, [])
 
     assert cli("diagnose", "--polyfill", "--strict", "slow.py").exit_code == 0
 
