@@ -9,15 +9,16 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from opmatrix.model.causes import Cause, Word
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Word
 from opmatrix.model.matrix import Basis
 from opmatrix.model.records import Build, Measurement, ProbeSettings, minor_version
 from opmatrix.model.rule import Cell
 from opmatrix.model.verdict import Source, Support, Verdict
 from opmatrix.system.package import __version__
 
+_SEVERITY = {cause: level for level, cause in enumerate(reversed(FAILURES_WORST_FIRST), 1)}
 # A missing kernel is an error like any other, so a move between those two is no change.
-_SEVERITY = {Cause.FALLBACK: 1, Cause.MISSING_KERNEL: 2, Cause.RAISES: 2, Cause.CRASH: 3, Cause.WRONG_RESULT: 4}
+_ERROR = _SEVERITY[Cause.MISSING_KERNEL] = _SEVERITY[Cause.RAISES]
 _STRICTER_PROBES = ((0, 1), (0, 2))
 """The releases in which the probe began to find more failures. Each other release has the probe of the one before."""
 
@@ -155,9 +156,9 @@ def _worse_issues(one: CellRun, other: CellRun) -> dict[str, str]:
     Where `one` is a No, its failure may have hidden any known issue that is no worse, so such an issue is not new.
     """
     hidden = _SEVERITY.get(one.cause, 0) if one.support is Support.NO and other.cause is not one.cause else 0
-    known = {trigger: _SEVERITY.get(cause, 2) for trigger, cause, _ in reversed(one.issues)}
+    known = {trigger: _SEVERITY.get(cause, _ERROR) for trigger, cause, _ in reversed(one.issues)}
     return {
         trigger: variant
         for trigger, cause, variant in other.issues
-        if _SEVERITY.get(cause, 2) > known.get(trigger, hidden)
+        if _SEVERITY.get(cause, _ERROR) > known.get(trigger, hidden)
     }

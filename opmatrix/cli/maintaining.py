@@ -30,8 +30,8 @@ from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import open_descriptor
 from opmatrix.system.terminal import Terminal
-from opmatrix.system.text import json_text, plural
-from opmatrix.views.layout import page_markdown, page_text
+from opmatrix.system.text import plural
+from opmatrix.views.layout import page_text
 
 
 @click.command(
@@ -58,21 +58,17 @@ def apis(settings: Settings, listed: str | None, per_test: bool, output_format: 
 
     --top and --ops narrow it to those operators.
     """
-    from opmatrix.views.apis import apis_csv, apis_page, apis_text
+    from opmatrix.views.apis import apis_csv, apis_lines, apis_page
 
     if listed and per_test:
         raise OpmatrixError("--list and --per-test print different tables. Give one of them.")
     document = MaintainerSet.from_settings(settings).apis(listed, per_test)
-    match output_format:
-        case "json":
-            text = json_text(document)
-        case "csv":
-            text = apis_csv(document)
-        case "markdown":
-            text = page_markdown(apis_page(document))
-        case _:
-            text = apis_text(document, Terminal.for_output(output))
-    emit(text, output)
+    if output_format == "csv":
+        emit(apis_csv(document), output)
+    elif output_format == "text" and listed:
+        emit(apis_lines(document), output)
+    else:
+        emit_page(document, apis_page(document), output_format, 0, output)
 
 
 @click.command(

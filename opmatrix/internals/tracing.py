@@ -171,15 +171,12 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-class ProfiledCall(Struct, frozen=True):
-    name: str
-    backward: bool
-    within: str
-
-
 @contextmanager
-def kernel_calls(found: Callable[[ProfiledCall], None]) -> Iterator[None]:
-    """Profile this thread, then report every operator that ran, those called by other operators included."""
+def kernel_calls(found: Callable[[str, bool, str], None]) -> Iterator[None]:
+    """Profile this thread, then report every operator that ran, those called by other operators included.
+
+    `found` gets the operator's name, whether it ran in a backward pass, and the name of the operator that called it.
+    """
     feature = "tracing at the level `kernels`"
     if require("torch._C._autograd._profiler_enabled", feature)():
         raise OpmatrixError(f"{feature} uses torch's profiler, which is running already. Stop it, or use `both`.")
@@ -201,7 +198,7 @@ def kernel_calls(found: Callable[[ProfiledCall], None]) -> Iterator[None]:
             event, backward, within = waiting.pop()
             if _is_operator(event.name):
                 name = f"{event.name}.{event.overload_name}" if event.overload_name else event.name
-                found(ProfiledCall(name, backward, within))
+                found(name, backward, within)
                 within = name
             backward = backward or event.name.startswith("autograd::engine::evaluate_function")
             waiting += [(child, backward, within) for child in event.children]

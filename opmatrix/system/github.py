@@ -90,14 +90,17 @@ def token_from_environment(server: Server, environment: Mapping[str, str]) -> st
     return ""
 
 
-def token_from_gh(host: str, environment: Mapping[str, str]) -> str:
+def find_token(server: Server, environment: Mapping[str, str]) -> str:
+    """The token from the environment, or else from a `gh` that is logged in, or nothing."""
     import shutil
     import subprocess
 
+    if token := token_from_environment(server, environment):
+        return token
     program = shutil.which("gh", path=environment.get("PATH", ""))
     if program is None:
         return ""
-    command = [program, "auth", "token", "--hostname", host]
+    command = [program, "auth", "token", "--hostname", server.host]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, env=environment)
     except (OSError, subprocess.TimeoutExpired):
@@ -223,9 +226,7 @@ class Client:
         return True
 
     def decode(self, reply: Response, kind: type[T], place: str) -> T:
-        """Decode the JSON of a successful reply. Any other reply raises an error."""
-        if not reply.ok:
-            raise self.error(reply, place)
+        """Decode the JSON of a successful reply."""
         try:
             return msgspec.json.decode(reply.data, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from opmatrix.engine.naming import NAMESPACES, api_name
 from opmatrix.internals import tracing as internals
-from opmatrix.internals.tracing import FUNCTION_MODES, ProfiledCall, Schema, graph_task, kernel_calls
+from opmatrix.internals.tracing import FUNCTION_MODES, Schema, graph_task, kernel_calls
 from opmatrix.model.names import is_metadata
 from opmatrix.tracer import unseen
 from opmatrix.tracer.arguments import FormFinder, api_arguments, aten_arguments
@@ -337,8 +337,8 @@ class KernelProfiler:
         self._calls, self._due = 0, time.monotonic() + SECONDS_BETWEEN_SAVES
         self._running.enter_context(kernel_calls(self._count))
 
-    def _count(self, call: ProfiledCall) -> None:
-        self._counter.add(Callee("aten", call.name, "backward" if call.backward else "forward"), call.within)
+    def _count(self, name: str, backward: bool, within: str) -> None:
+        self._counter.add(Callee("aten", name, "backward" if backward else "forward"), within)
 
 
 def inside_torchscript(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

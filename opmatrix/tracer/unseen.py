@@ -18,6 +18,7 @@ CAPTURED_GRAPHS = "The calls inside torch.export, or inside control flow such as
 OTHER_PYTHON = "The program started another Python, which was not traced. Run that one under `opmatrix trace` as well."
 KERNELS_OF_WORKERS = "The profiler does not follow threads or forked workers, so their kernels were not all seen."
 ABOUT_APIS_ONLY = frozenset({TORCHSCRIPT, INSIDE_FUNCTIONS, INSIDE_FUNCTIONS_ON_OLD_TORCH})
+"""The notes that leave the ATen operators complete. A database stores a note by its words, so keep these unchanged."""
 _THREADS_TO_NAME = 3
 
 

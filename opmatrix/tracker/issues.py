@@ -1,4 +1,4 @@
-"""GitHub issues: which one is meant, on which server and with which token, and reading and replacing its body."""
+"""GitHub issues: which one is meant, on which server, and reading and replacing its body."""
 
 import contextlib
 import re
@@ -10,16 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from opmatrix.system.errors import OpmatrixError, warn
-from opmatrix.system.github import (
-    Client,
-    Response,
-    Server,
-    is_loopback,
-    selected_server,
-    server_at,
-    token_from_environment,
-    token_from_gh,
-)
+from opmatrix.system.github import Client, Response, Server, is_loopback, selected_server, server_at
 
 T = TypeVar("T")
 _ISSUES_SEARCHED = 100
@@ -72,11 +63,6 @@ def choose_server(address: Address, environment: Mapping[str, str]) -> Server:
             f"Unset it, or write {address} instead."
         )
     return server
-
-
-def find_token(server: Server, environment: Mapping[str, str]) -> str:
-    """The token from the environment, or else from a `gh` that is logged in, or nothing."""
-    return token_from_environment(server, environment) or token_from_gh(server.host, environment)
 
 
 class _Comment(msgspec.Struct):

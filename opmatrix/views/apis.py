@@ -6,9 +6,7 @@ import msgspec
 from msgspec import UnsetType
 
 from opmatrix.analysis.apis import STAGES, ApisDocument
-from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import csv_text, one_line
-from opmatrix.views.layout import page_text
 from opmatrix.views.page import Column, Page, Paragraph, Table
 
 _PUBLIC_BY = {
@@ -40,10 +38,9 @@ def apis_page(document: ApisDocument) -> Page:
     return Page("", [Paragraph(caption), Table(columns, [list(map(str, row)) for row in rows])])
 
 
-def apis_text(document: ApisDocument, terminal: Terminal) -> str:
-    if isinstance(document.names, UnsetType):
-        return page_text(apis_page(document), terminal)
-    # A list has a line for each name and nothing else, for `wc -l` and `grep`.
+def apis_lines(document: ApisDocument) -> str:
+    """A list with a line for each name and nothing else, for `wc -l` and `grep`."""
+    assert not isinstance(document.names, UnsetType)
     if document.list not in ("need-opinfo", "ranking"):
         return "".join(f"{one_line(row.name)}\n" for row in document.names)
     width = max((len(row.name) for row in document.names), default=0)

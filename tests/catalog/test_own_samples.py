@@ -16,13 +16,13 @@ MAKE = Make("cpu", torch.float32, requires_grad=False)
 def test_every_own_sample_is_a_valid_call():
     tables = (tensors.SAMPLES, layers.SAMPLES, model_calls.FUNCTIONS)
     calls = [
-        (path, function if callable(function := torch_attribute(path)) else function.__get__, *call)
+        (path, function if callable(function := torch_attribute(path)) else function.__get__, call.args, call.kwargs)
         for table in tables
         for path, make in table.items()
         for call in make(MAKE)
     ]
     calls += [
-        (row, torch_attribute(row)(*made.args, **made.kwargs), *called)
+        (row, torch_attribute(row)(*made.args, **made.kwargs), called.args, called.kwargs)
         for row, make in model_calls.MODULES.items()
         for made, called in make(MAKE)
     ]

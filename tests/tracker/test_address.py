@@ -5,7 +5,8 @@ import os
 import pytest
 
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.tracker.issues import Address, choose_server, find_token, parse_address
+from opmatrix.system.github import find_token
+from opmatrix.tracker.issues import Address, choose_server, parse_address
 
 ALL_TOKENS = {name: name for name in ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")}
 
