@@ -30,6 +30,9 @@ JVP = "torch._functorch.eager_transforms._jvp_with_argnums"
 SWAP_PARAMETERS = "torch.nn.utils.stateless._reparametrize_module"
 CUSTOM_OPERATOR_CALL = "torch._library.custom_ops.CustomOpDef.__call__"
 SET_UP_HOOKS = "torch.utils.hooks.BackwardHook._apply_on_tensors"
+COMPILED_DATA = "torch._C._autograd._get_data_attr"
+TRACE_FOR_LINEARIZE = "torch._functorch.eager_transforms.lazy_dynamo_disallow"
+"""`linearize` passes `make_fx` through it, and calls what it returns."""
 REDISPATCH = "torch._ops.OpOverload.redispatch"
 CHECKPOINT = "torch.utils.checkpoint.checkpoint.__wrapped__.__dynamo_disable"
 UNIQUE = ("_unique2", "unique_dim", "unique_consecutive")
@@ -66,12 +69,12 @@ def derivative_levels() -> list[int]:
 @contextmanager
 def below(level: int) -> Iterator[None]:
     """Close that level and those inside it, for the length of the block."""
-    closed = [pyfunctorch.pop_dynamic_layer_stack() for _ in range(depth() - level + 1)]
+    closed = [_functorch.pop_dynamic_layer_stack() for _ in range(depth() - level + 1)]
     try:
         yield
     finally:
         for layer in reversed(closed):
-            pyfunctorch.push_dynamic_layer_stack(layer)
+            _functorch.push_dynamic_layer_stack(layer)
 
 
 @contextmanager
@@ -220,7 +223,7 @@ is_requires_grad_allowed: Callable[[], bool] = _functorch.get_inplace_requires_g
 
 def is_called_by_transform() -> bool:
     """Whether the code that called the running rule is a transform's own."""
-    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
     return (
         next(name for name in names if not name.startswith(("opmatrix.", "torch.autograd", "torch.overrides")))
         == eager_transforms.__name__
@@ -233,6 +236,10 @@ def function_inside(function: Any) -> Any:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         return cells["func"].cell_contents if "func" in cells else None
     return vars(function).get("__wrapped__") if inspect.isfunction(function) else None
+
+
+def idle_vmap() -> AbstractContextManager[Any]:
+    return vmap.vmap_increment_nesting(1, "same")
 
 
 def call_with_autograd(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -271,7 +278,12 @@ def is_part_of_an_operator(function: type) -> bool:
 
 def hook_node(*tensors: Tensor) -> Any:
     with enable_single_level_autograd_function():
-        return BackwardHookFunction.apply(*tensors)
+        return BackwardHookFunction.apply(*tensors)  # type: ignore[attr-defined]
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    buffers: dict[str, Any] = vars(module).get("_buffers", {})
+    return buffers
 
 
 def has_repeated_module(module: torch.nn.Module) -> bool:
@@ -298,7 +310,7 @@ def schema_of(overload: Any) -> Any:
     return overload._schema
 
 
-def with_defaults(overload: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def with_defaults(overload: Any, args: Any, kwargs: Any) -> Any:
     return torch._library.utils.fill_defaults(overload._schema, args, kwargs)
 
 

@@ -2,9 +2,10 @@
 
 torch's `checkpoint` works by hooks on saved tensors, which the transforms refuse. Here the function runs once as usual,
 while `_Capture` notes every tensor that it uses and did not make: its arguments, and the weights in its closure. Its
-outputs are then detached, which frees the activations, and given a backward that calls the function again. `_Substitute`
-hands that call the saved tensors in place of the captured ones, and any `functional_call` round it is entered again.
-`torch.func.grad` records its backward pass, so that pass is checkpointed too, or it would keep what it recomputed.
+outputs are then detached, which frees the activations, and given a backward that calls the function again.
+`_Substitute` hands that call the saved tensors in place of the captured ones, and any `functional_call` round it is
+entered again. `torch.func.grad` records its backward pass, so that pass is checkpointed too, or it would keep what it
+recomputed.
 
 Where a second call might not repeat the first, the outputs keep their graph. That is right, and saves no memory.
 """
@@ -21,12 +22,11 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
 from opmatrix.internals import dispatch, levels
-from opmatrix.internals.lookup import require
 from opmatrix.internals.tensors import distinct_tensors, substituted, with_tensors
 from opmatrix.polyfills.cases import Values, try_vmap, try_vmap_grad
 from opmatrix.polyfills.patterns import last_resort, runs
-from opmatrix.polyfills.patterns.autograd_calls import swap_parameters, swaps
-from opmatrix.polyfills.patterns.derivatives import ByPosition, Derivative, attach
+from opmatrix.polyfills.patterns.autograd_calls import current_weights, swap_parameters
+from opmatrix.polyfills.patterns.derivatives import ByPosition, OwnDerivative, attach
 from opmatrix.polyfills.patterns.fresh import written_by
 from opmatrix.polyfills.patterns.reads import is_replaying_draws
 from opmatrix.polyfills.rule import Rule
@@ -42,6 +42,8 @@ levels.make_checkpoint_patchable()
 
 
 class _Capture(TorchFunctionMode):
+    """Notes the tensors from outside that a function uses, and whether a second call could repeat this one."""
+
     def __init__(self) -> None:
         super().__init__()
         self.captured: dict[int, Tensor] = {}
@@ -73,6 +75,8 @@ class _Capture(TorchFunctionMode):
 
 
 class _Substitute(TorchFunctionMode):
+    """Gives each call the new tensors for the old. A differentiable one that stays unused would lose its gradient."""
+
     def __init__(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
         super().__init__()
         self.new = {id(before): after for before, after in zip(old, new, strict=True)}
@@ -118,16 +122,7 @@ def _checkpointed(function: Any, args: Any, kwargs: Any, contexts: Callable[[], 
         with forward_context:
             return function(*args, **kwargs)
 
-    devices = {"cpu", *(tensor.device.type for tensor in runs.tensors_of(args))}
-    autocasts = [
-        (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        for device in devices
-        if torch.amp.is_autocast_available(device)
-    ]
-    random, open_swaps = (
-        runs.RandomState(runs.tensors_of(args)),
-        [(*swap[:1], dict(swap[1]), swap[2]) for swap in swaps.open],
-    )
+    random, weights, autocasts = runs.RandomState(runs.tensors_of(args)), current_weights(), _autocasts(args)
     with forward_context, _Capture() as capture:
         result = function(*args, **kwargs)
     captured, outputs = list(capture.captured.values()), distinct_tensors(result)
@@ -141,22 +136,12 @@ def _checkpointed(function: Any, args: Any, kwargs: Any, contexts: Callable[[], 
         with ExitStack() as stack:
             stack.callback(random.now().restore)
             random.restore()
-            for module, weights, tied in open_swaps:
-                swap = require(levels.SWAP_PARAMETERS, "checkpoint")
-                stack.enter_context(
-                    swap(
-                        module,
-                        with_tensors(weights, lambda x: substitute.new.get(id(x), x)),
-                        tie_weights=tied,
-                        stack_weights=True,
-                    )
-                )
+            stack.enter_context(weights())
             for autocast in autocasts:
                 stack.enter_context(torch.autocast(*autocast))
             if runs.thread.frames and runs.thread.frames[-1].root.watcher:  # a backward pass runs without modes
                 stack.enter_context(runs.thread.frames[-1].root.watcher)
             new_args, new_kwargs = with_tensors((args, kwargs), substitute.replacement)
-            substitute.unused -= {id(x) for _, weights, _ in open_swaps for x in weights.values()}
             with contexts()[1], substitute:
                 results = distinct_tensors(function(*new_args, **new_kwargs))
         if substitute.unused or len(results) != count:
@@ -165,6 +150,12 @@ def _checkpointed(function: Any, args: Any, kwargs: Any, contexts: Callable[[], 
 
     count, old = len(outputs), [outputs[at] for at in varying]
     return substituted(result, old, _recomputed(again, captured, old))
+
+
+def _autocasts(args: Any) -> list[tuple[str, torch.dtype, bool]]:
+    types = {"cpu", *(tensor.device.type for tensor in runs.tensors_of(args))}
+    devices = [device for device in types if torch.amp.is_autocast_available(device)]
+    return [(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)) for device in devices]
 
 
 def _draws_repeat() -> bool:
@@ -187,7 +178,7 @@ def _recomputed(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor],
         outputs = list(cotangents)
 
         def gradients(*tensors: Tensor) -> list[Tensor]:
-            _, pullback = torch.func.vjp(by(wanted, tensors[:count], outputs), *(tensors[at] for at in wanted))
+            pullback = torch.func.vjp(by(wanted, tensors[:count], outputs), *(tensors[at] for at in wanted))[1]
             return list(pullback(list(tensors[count:]), retain_graph=torch.is_grad_enabled()))
 
         tensors = [*saved, *cotangents.values()]
@@ -200,7 +191,7 @@ def _recomputed(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor],
         return dict(enumerate(torch.func.jvp(by(tangents, saved, every_output), primals, (*tangents.values(),))[1]))
 
     count, every_output = len(inputs), range(len(values))
-    return attach(Derivative(range(count), pull, push), inputs, values)
+    return attach(OwnDerivative(range(count), pull, push), inputs, values)
 
 
 def _branch_case(values: Values) -> None:

@@ -1,14 +1,16 @@
 """Code that uses ordinary autograd, or a module's hooks and parameters, from inside a transform.
 
-`requires_grad_()` marks a leaf of the innermost level's graph, and `torch.autograd.grad` then works on that graph. Where
-the innermost level has no graph, as under vmap, the function starts over with a level of reverse mode added round it.
-A wrapper's `requires_grad` speaks only for its own level. Code that detaches what seems to need no gradient would thus
-cut an outer derivative, so it runs under the watcher, and goes to the last resort once it has been given such an answer.
+`requires_grad_()` marks a leaf of the innermost level's graph, and `torch.autograd.grad` then works on that graph.
+Where the innermost level has no graph, as under vmap, the function starts over with a level of reverse mode added round
+it. A wrapper's `requires_grad` speaks only for its own level. Code that detaches what seems to need no gradient would
+thus cut an outer derivative, so it runs under the watcher, and goes to the last resort once it has been given such an
+answer.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -40,7 +42,8 @@ def requires_grad_(original: Callable[..., Tensor], tensor: Tensor, requires_gra
         return NotImplemented
     frame = frames[-1]
     if _is_in_graph(tensor):
-        frame.root.leaves += (tensor,)
+        frame.root.has_leaves = True
+        frame.root.needs.used |= bool(frame.root.needs.autograd_levels)
         with levels.requires_grad_allowed():
             return original(tensor)
     if (
@@ -56,18 +59,18 @@ def requires_grad_(original: Callable[..., Tensor], tensor: Tensor, requires_gra
 @inner_autograd.patches("torch.autograd.grad")
 def autograd_grad(original: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     root = runs.thread.frames[-1].root if runs.thread.frames else None
-    if root is None or levels.is_called_by_transform():
+    if root is None:
         return NotImplemented
-    wrapped = [list(map(levels.is_wrapped, runs.tensors_of([part]))) for part in (outputs, inputs)]
-    if any(wrapped[0]) and not all(wrapped[1]):  # a captured weight is in no level's graph
-        runs.stop(root, reason="it calls torch.autograd.grad")
-    if not (root.leaves or root.needs.autograd_levels):
+    sources = runs.tensors_of([inputs])
+    # A captured weight is in no level's graph.
+    is_captured = not all(map(levels.is_wrapped, sources)) and any(map(levels.is_wrapped, runs.tensors_of([outputs])))
+    if not (is_captured or root.has_leaves or root.needs.autograd_levels) or levels.is_called_by_transform():
         return NotImplemented
     if root.watcher is None:
         root.needs.watched = True
         runs.stop(root)
     root.needs.used = True
-    if root.watcher.misled or not all(map(_is_in_graph, runs.tensors_of([inputs]))):
+    if root.watcher.misled or not all(map(_is_in_graph, sources)):
         runs.stop(root, reason="it calls torch.autograd.grad")
     gradients = original(outputs, inputs, *args, **kwargs)
     if kwargs.get("create_graph", args[2] if len(args) > 2 else False):
@@ -101,7 +104,7 @@ def _data_case(values: Values) -> None:
 data_attribute = Rule("data_attribute", "`.data` raises under vmap, and outer transforms differentiate it.", _data_case)
 
 
-@data_attribute.patches("torch.Tensor.data")
+@data_attribute.patches("torch.Tensor.data", levels.COMPILED_DATA)
 def data(original: Callable[[Tensor], Tensor], tensor: Tensor) -> Any:
     """torch's `.data` detaches only the top wrapper."""
     if not levels.is_wrapped(tensor):
@@ -142,37 +145,62 @@ shared_modules = Rule(
 
 
 class _Swaps(threading.local):
-    open: tuple[tuple[nn.Module, dict[str, Tensor], bool], ...] = ()
-    """The calls of `functional_call` that are under way: the module, its tensors, and whether weights are tied."""
+    open: tuple[tuple[dict[str, Tensor], Callable[[], Any]], ...] = ()
+    """For each `functional_call` that is under way: its tensors, and what puts them into its module again."""
 
 
-swaps = _Swaps()
+_swaps = _Swaps()
+_has_repeats: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+"""It decides only whether the rule counts as used, so a module is searched once."""
 
 
 @shared_modules.wraps(levels.SWAP_PARAMETERS)
 def swap_parameters(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return (
-        swapped(original, *args, **kwargs)
-        if dispatch.in_transform() or runs.thread.frames
-        else original(*args, **kwargs)
-    )
+    if not (runs.thread.frames or dispatch.in_transform()):
+        return original(*args, **kwargs)
+    return _swapped(original, *args, **kwargs)
 
 
 @contextmanager
-def swapped(
-    original: Callable[..., Any],
-    module: nn.Module,
-    tensors: dict[str, Tensor],
-    tie_weights: bool = False,
-    **options: Any,
+def _swapped(
+    original: Any, module: nn.Module, tensors: dict[str, Tensor], *args: Any, **options: Any
 ) -> Iterator[None]:
-    """`stack_weights` puts the old tensors back in reverse order, which is right for a place that is swapped twice."""
-    if levels.has_repeated_module(module):
+    if module not in _has_repeats:
+        _has_repeats[module] = levels.has_repeated_module(module)
+    if _has_repeats[module]:
         shared_modules.note_use()
-    before = swaps.open
-    swaps.open = (*before, (module, tensors, tie_weights))
+    # This puts the old tensors back in reverse order, which is right for a place that is swapped twice.
+    options["stack_weights"] = True
+    before, given = _swaps.open, dict(tensors)
+    _swaps.open = (*before, (given, lambda: _swapped(original, module, dict(given), *args, **options)))
     try:
-        with original(module, tensors, tie_weights=tie_weights, **options | {"stack_weights": True}):
+        with original(module, tensors, *args, **options):
             yield
     finally:
-        swaps.open = before
+        _swaps.open = before
+
+
+def set_module_attribute(original: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
+    """A buffer that `functional_call` has put in is taken out again, so replacing that leaves no trace."""
+    old = levels.buffers_of(module).get(name, value) if runs.thread.frames else value
+    if old is not value and not any(old is tensor for given, _ in _swaps.open for tensor in given.values()):
+        runs.note_new_buffer(module, name)
+    original(module, name, value)
+
+
+def current_weights() -> Callable[[], AbstractContextManager[None]]:
+    """A context in which modules hold the tensors that `functional_call` has given them now.
+
+    A backward pass runs after that call has put the old ones back. One that calls a module needs this, or it would
+    differentiate other weights than the forward pass used.
+    """
+    swaps = _swaps.open
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with ExitStack() as stack:
+            for _, swap in swaps:
+                stack.enter_context(swap())
+            yield
+
+    return restored

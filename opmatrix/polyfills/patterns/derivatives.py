@@ -1,12 +1,13 @@
 """How a value that was computed without derivatives gets them, at every open level.
 
-`attach` takes finished values and a `Derivative`, and joins them in a Function that every transform supports. A
+`attach` takes finished values and a `OwnDerivative`, and joins them in a Function that every transform supports. A
 derivative needs only its reverse mode. Forward mode is the transpose: a backward pass is linear in its cotangents, so
 differentiating it by them gives the Jacobian's product with a tangent. A backward that clips, or that leaves torch, has
 no such derivative, which one more call of it shows. The product is then built from the Jacobian's rows, one by one.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -15,12 +16,13 @@ from torch.autograd.forward_ad import unpack_dual
 
 from opmatrix.internals import levels
 from opmatrix.internals.tensors import is_inexact, unwrapped
+from opmatrix.polyfills.rule import switch
 
 ByPosition = dict[int, Tensor]
 """Tangents or cotangents of some inputs or outputs. One that is zero is left out."""
 
 
-class Derivative(NamedTuple):
+class OwnDerivative(NamedTuple):
     saved: Sequence[int]
     """The tensors that it needs, as positions among the inputs, the outputs and the constants, in that order."""
     pull: Callable[[list[Tensor], ByPosition, Collection[int]], ByPosition]
@@ -30,21 +32,20 @@ class Derivative(NamedTuple):
 
 
 def attach(
-    derivative: Derivative, inputs: Sequence[Tensor], values: Sequence[Tensor], constants: Sequence[Tensor] = ()
+    derivative: OwnDerivative, inputs: Sequence[Tensor], values: Sequence[Tensor], constants: Sequence[Tensor] = ()
 ) -> tuple[Tensor, ...]:
     """The values, as outputs that depend on the inputs by this derivative."""
     values = [value.detach() for value in values]
-    outputs: tuple[Tensor, ...] = Attached.apply(
-        _Plan(derivative, len(inputs), len(values)), *inputs, *values, *constants
-    )
-    return outputs
+    plan = _Plan(derivative, len(inputs), len(values))
+    return tuple(Attached.apply(plan, *inputs, *values, *constants))  # type: ignore[no-untyped-call]
 
 
 class _Plan:
     """No tuple, because the transforms would look inside one."""
 
-    def __init__(self, derivative: Derivative, inputs: int, outputs: int) -> None:
+    def __init__(self, derivative: OwnDerivative, inputs: int, outputs: int) -> None:
         self.derivative, self.inputs, self.outputs = derivative, inputs, slice(inputs, inputs + outputs)
+        self.blocks = switch.blocks
 
 
 class Attached(torch.autograd.Function):
@@ -66,7 +67,10 @@ class Attached(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = [position for position in range(ctx.plan.inputs) if ctx.needs_input_grad[position + 1]]
         given = by_position(cotangents)
-        gradients = ctx.plan.derivative.pull(list(ctx.saved_tensors), given, wanted) if given and wanted else {}
+        with ExitStack() as stack:
+            for block in () if switch.blocks else ctx.plan.blocks:  # `.backward()` may come after the block
+                stack.enter_context(block)
+            gradients = ctx.plan.derivative.pull(list(ctx.saved_tensors), given, wanted) if given and wanted else {}
         return None, *(gradients.get(position) for position in range(len(ctx.needs_input_grad) - 1))
 
     @staticmethod
@@ -95,7 +99,7 @@ class Attached(torch.autograd.Function):
         return outputs, tuple(dims[plan.outputs])
 
 
-def _over_a_batch(plan: _Plan, dims: list[int | None], size: int, randomness: str) -> Derivative:
+def _over_a_batch(plan: _Plan, dims: list[int | None], size: int, randomness: str) -> OwnDerivative:
     positions, pull_one, push_one = plan.derivative
     out_dims: list[Any] = dims[plan.outputs]
 
@@ -105,14 +109,14 @@ def _over_a_batch(plan: _Plan, dims: list[int | None], size: int, randomness: st
         return batched(saved, given, torch.empty(size))  # the last tells the size when nothing else is batched
 
     def pull(saved: list[Tensor], cotangents: ByPosition, wanted: Collection[int]) -> ByPosition:
-        gradients = mapped(lambda *parts: pull_one(*parts, wanted), saved, cotangents, out_dims)
+        gradients = mapped(lambda saved, given: pull_one(saved, given, wanted), saved, cotangents, out_dims)
         return {at: each.sum(0) if dims[at] is None else each.movedim(0, dims[at]) for at, each in gradients.items()}
 
     def push(saved: list[Tensor], tangents: ByPosition) -> ByPosition:
         assert push_one is not None
         return {at: each.movedim(0, out_dims[at]) for at, each in mapped(push_one, saved, tangents, dims).items()}
 
-    return Derivative(positions, pull, push if push_one else None)
+    return OwnDerivative(positions, pull, push if push_one else None)
 
 
 def by_position(tensors: Sequence[Tensor | None]) -> ByPosition:
@@ -195,5 +199,5 @@ def without_derivative(values: Sequence[Any], inputs: Sequence[Tensor], name: st
     tensors = {at: value for at, value in enumerate(values) if isinstance(value, Tensor) and is_inexact(value)}
     if not tensors or not any(map(levels.is_differentiated, inputs)):
         return list(values)
-    guards = attach(Derivative((), refuse, refuse), inputs, [torch.ones(())])
+    guards = attach(OwnDerivative((), refuse, refuse), inputs, [torch.ones(())])
     return [value * guards[0].to(value.dtype) if at in tensors else value for at, value in enumerate(values)]

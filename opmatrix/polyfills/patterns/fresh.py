@@ -1,9 +1,10 @@
 """Fresh tensors are batched: writes into `zeros`, `eye` or a clone, `out=`, and other calls that need a second look.
 
 vmap cannot write a batch into a tensor that has none. After a first run has failed, the function runs again under
-`Watcher`, which sees every call and notes the line that made each tensor. When a write fails, it notes that tensors
-from that line need a batch, and the function starts over. Only those lines pay the memory, and the next call of the same
-function remembers them. A tensor that existed before the call is never batched; a write to it needs the last resort.
+`WatchMode`, which sees every call and notes the line that made each tensor. When a write fails, it notes that tensors
+from that line need a batch, and the function starts over. Only those lines pay the memory, and the next call of the
+same function remembers them. A tensor that existed before the call is never batched; a write to it needs the last
+resort.
 
 The watcher also mends calls that are too common to patch for every program: indexing by a mask, and `torch.tensor`.
 """
@@ -22,6 +23,7 @@ from opmatrix.internals import dispatch, levels
 from opmatrix.polyfills.calls import batch_levels, batched
 from opmatrix.polyfills.cases import try_vmap
 from opmatrix.polyfills.patterns import runs
+from opmatrix.polyfills.patterns.autograd_calls import inner_autograd
 from opmatrix.polyfills.patterns.functions import adapted_functions, call_custom_operator
 from opmatrix.polyfills.patterns.reads import read_and_split, without_masks
 from opmatrix.polyfills.rule import Rule
@@ -39,7 +41,13 @@ IN_PLACE_METHODS = frozenset(
     | {f"__i{operator}__" for operator in _OPERATORS}
     | {"__setitem__"}
 )
-_NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+
+
+def statistics_written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The running statistics that `F.batch_norm` or `F.instance_norm` updates. No operator declares that write."""
+    flag, default = ("training", False) if name == "batch_norm" else ("use_input_stats", True)
+    named = dict(zip(("input", "running_mean", "running_var", "weight", "bias", flag), args, strict=False)) | kwargs
+    return runs.tensors_of([named.get("running_mean"), named.get("running_var")]) if named.get(flag, default) else []
 
 
 def written_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -48,16 +56,17 @@ def written_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if kwargs.get("out") is not None:
         return runs.tensors_of([kwargs["out"]])
     if function in (F.batch_norm, F.instance_norm):
-        statistics = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
-        return runs.tensors_of(statistics) if kwargs.get(_NORMS[name]) else []
+        return statistics_written_by(name, args, kwargs)
     in_place = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_", "detach_")
     if in_place or name in IN_PLACE_METHODS or kwargs.get("inplace"):
         return runs.tensors_of(args[:1] or [kwargs.get("tensor")])
     return []
 
 
-class Watcher(TorchFunctionMode):
-    def __init__(self, root: runs.Frame) -> None:
+class WatchMode(TorchFunctionMode):
+    """Reports writes of every spelling, mends calls, and keeps in `sites` the line that made each storage."""
+
+    def __init__(self, root: runs.RunFrame) -> None:
         super().__init__()
         self.root = root
         self.sites: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
@@ -84,7 +93,9 @@ class Watcher(TorchFunctionMode):
             raise
         if unreported:
             raise runs.cannot_undo("a tensor that it did not make")
-        return self._note_fresh(result, args, kwargs) if type(result) is Tensor and not targets else result
+        if isinstance(result, tuple) and result and all(type(part) is Tensor for part in result):
+            return levels.pytree.tree_map(lambda part: self._note_fresh(part, args, kwargs), result)
+        return self._note_fresh(result, args, kwargs) if type(result) is Tensor else result
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self._mended(function, args, kwargs) if dispatch.depth() else NotImplemented
@@ -107,6 +118,8 @@ class Watcher(TorchFunctionMode):
         if function in (torch.tensor, torch.as_tensor) and fresh_tensors.is_on and _is_list_of_batches(*args):
             fresh_tensors.note_use()
             return _tensor_of_tensors(*args, **kwargs)
+        if kwargs.get("requires_grad") and name != "requires_grad_" and inner_autograd.is_on:
+            return self.__torch_function__(function, (), args, kwargs | {"requires_grad": False}).requires_grad_()
         if adapted_functions.is_on and levels.custom_operator(function) is not None:
             return call_custom_operator(function, args, kwargs)
         return NotImplemented
@@ -156,7 +169,7 @@ class Watcher(TorchFunctionMode):
             for target in targets
             if (storage := levels.storage_of(target)) is not None
             and not frame.inputs_in(storage)
-            and storage not in (frame.memory or ())
+            and storage not in (frame.state or ())
         )
 
 

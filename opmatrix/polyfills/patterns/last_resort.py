@@ -22,8 +22,9 @@ from opmatrix.internals.levels import pytree
 from opmatrix.internals.tensors import is_inexact
 from opmatrix.polyfills.cases import try_vmap
 from opmatrix.polyfills.patterns import runs
+from opmatrix.polyfills.patterns.autograd_calls import current_weights
 from opmatrix.polyfills.patterns.derivatives import Attached, ByPosition, Layout, transposed, without_derivative
-from opmatrix.polyfills.patterns.functions import backward_of, is_once_differentiable
+from opmatrix.polyfills.patterns.functions import backward_of, holds_objects, is_once_differentiable
 from opmatrix.polyfills.patterns.reads import check_shapes, combined
 from opmatrix.polyfills.rule import Rule, switch
 from opmatrix.system.errors import OpmatrixWarning
@@ -58,7 +59,12 @@ def warn(place: tuple[str, int], reason: str, cost: str) -> None:
 
 
 def loop(
-    frame: runs.Frame, call: Callable[[list[Any]], Any], size: int, in_dims: list[Any], out_dims: Any, randomness: str
+    frame: runs.RunFrame,
+    call: Callable[[list[Any]], Any],
+    size: int,
+    in_dims: list[Any],
+    out_dims: Any,
+    randomness: str,
 ) -> Any:
     """vmap. An empty batch runs on one sample of zeros, to learn the shapes of the results."""
     arguments = frame.arguments
@@ -68,13 +74,12 @@ def loop(
             for x, dim in zip(arguments, in_dims, strict=True)
         ]
     frame.randoms = frame.randoms or (runs.RandomState(frame.inputs),)
-    random, advanced, results = frame.randoms[0], None, []
+    random, results = frame.randoms[0], []
     try:
         with levels.random_draws_refused() if randomness == "error" else nullcontext():
             for row in range(max(size, 1)):
-                if randomness == "same" and random.has_changed():
-                    advanced = random.now()
-                    random.restore()
+                if randomness == "same":
+                    random.rewind()
                 results.append(
                     call([x if dim is None else x.select(dim, row) for x, dim in zip(arguments, in_dims, strict=True)])
                 )
@@ -84,8 +89,7 @@ def loop(
         raise
     if randomness == "error" and random.has_changed():
         raise RuntimeError(_RANDOMNESS_ERROR)
-    if advanced is not None and not random.has_changed():  # or the next call would draw the same numbers
-        advanced.restore()
+    random.move_on()
 
     def stack(parts: list[Tensor], dim: int) -> Tensor:
         check_shapes({tuple(part.shape) for part in parts})
@@ -94,7 +98,7 @@ def loop(
     return combined(results, out_dims, stack)
 
 
-class Recording:
+class AutogradRun:
     """One run of a function under ordinary autograd, by the arguments at `argnums` or else by all."""
 
     def __init__(
@@ -113,7 +117,8 @@ class Recording:
             result = function(*args, **(kwargs or {}))
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             raise RuntimeError("with has_aux, the function must return a tuple: (output, aux).")
-        self.output, self.aux = result if has_aux else (result, None)
+        self.output: Any = result[0] if has_aux else result
+        self.aux: Any = result[1] if has_aux else None
         self.outputs, self.output_spec = pytree.tree_flatten(self.output)
         own = {id(tensor) for tensor in self.inputs if tensor.is_leaf}
         self.is_connected = keeps_graph and _reaches_other_leaves(runs.tensors_of([result]), own)
@@ -126,12 +131,18 @@ class Recording:
         if create_graph is None:
             create_graph = torch.is_grad_enabled()
         create_graph = create_graph and (self.is_connected or any(map(levels.is_differentiated, cotangents.values())))
-        outputs, keep = [self.outputs[at] for at in cotangents], retain_graph or create_graph
-        found = outputs and torch.autograd.grad(
-            outputs, self.inputs, [*cotangents.values()], keep, create_graph, allow_unused=True
-        )
-        gradients = zip(self.inputs, found or [None] * len(self.inputs), strict=True)
-        return dict(enumerate(torch.zeros_like(tensor) if each is None else each for tensor, each in gradients))
+        gradients: Sequence[Tensor | None] = [None] * len(self.inputs)
+        leaves = {at: tensor for at, tensor in enumerate(self.inputs) if tensor.is_leaf}
+        for leaf in leaves.values():
+            leaf.grad = None
+        if cotangents:
+            outputs, keep = [self.outputs[at] for at in cotangents], retain_graph or create_graph
+            gradients = torch.autograd.grad(
+                outputs, self.inputs, [*cotangents.values()], keep, create_graph, allow_unused=True
+            )
+        found = {at: torch.zeros_like(self.inputs[at]) if each is None else each for at, each in enumerate(gradients)}
+        # A backward that calls `.backward()` itself, as reversible layers do, leaves its weights' gradients there.
+        return found | {at: found[at] + leaf.grad for at, leaf in leaves.items() if leaf.grad is not None}
 
     def pullback(self, cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         flat, spec = pytree.tree_flatten(cotangents)
@@ -176,7 +187,7 @@ def _reaches_other_leaves(tensors: list[Tensor], own: Collection[int]) -> bool:
 
 
 def grad_and_value(function: Callable[..., Any], argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
-    run = Recording(function, args, argnums, has_aux, kwargs)
+    run = AutogradRun(function, args, argnums, has_aux, kwargs)
     if not isinstance(run.output, Tensor) or run.output.dim() or run.output.is_complex():
         raise RuntimeError("grad: the function must return a real scalar Tensor. For others, use vjp or jacrev.")
     gradients = run.pull({0: torch.ones_like(run.output)}, retain_graph=False)
@@ -185,13 +196,13 @@ def grad_and_value(function: Callable[..., Any], argnums: Any, has_aux: bool, ar
 
 
 def vjp(function: Callable[..., Any], *primals: Any, argnums: Any = None, has_aux: bool = False) -> Any:
-    run = Recording(function, primals, argnums, has_aux)
+    run = AutogradRun(function, primals, argnums, has_aux)
     if not all(isinstance(output, Tensor) and is_inexact(output) for output in run.outputs):
         raise RuntimeError("vjp: all outputs of the function must be floating-point or complex Tensors.")
     return (run.released(run.output), run.pullback, *([run.released(run.aux)] if has_aux else []))
 
 
-def jvp(run: Recording, tangents: Any, strict: bool, has_aux: bool) -> Any:
+def jvp(run: AutogradRun, tangents: Any, strict: bool, has_aux: bool) -> Any:
     return (run.released(run.output), run.push(tangents, strict), *([run.released(run.aux)] if has_aux else []))
 
 
@@ -206,7 +217,7 @@ class _InTorchOnly(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _checked_backward(function: Any, ctx: Any, cotangents: Sequence[Any]) -> Any:
+def _checked_backward(function: Any, ctx: Any, cotangents: Sequence[Any], anchors: list[Tensor]) -> Any:
     backward = backward_of(function)
     if not torch.is_grad_enabled():
         return backward(ctx, *cotangents)
@@ -222,17 +233,22 @@ def _checked_backward(function: Any, ctx: Any, cotangents: Sequence[Any]) -> Any
             pass
     with torch.no_grad():
         gradients = backward(ctx, *cotangents)
-    inputs = [*ctx.opmatrix_inputs, *runs.tensors_of(cotangents)]
+    inputs = [*anchors, *runs.tensors_of(cotangents)]
     return tuple(
         without_derivative(gradients if isinstance(gradients, tuple) else [gradients], inputs, function.__name__)
     )
 
 
 def _checked(function: Any) -> Any:
-    """A subclass with the same name. It is kept on the class, and so lives no longer."""
+    """A subclass with the same name and a checked backward. It is kept on the class, and so lives no longer."""
+
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        weights, anchors = getattr(ctx, "opmatrix_forward", (nullcontext, []))
+        with weights():
+            return _checked_backward(function, ctx, cotangents, anchors)
+
     if "opmatrix_checked" not in vars(function):
-        backward = staticmethod(lambda ctx, *cotangents: _checked_backward(function, ctx, cotangents))
-        members = {"backward": backward, "vjp": staticmethod(torch.autograd.Function.vjp)}
+        members = {"backward": staticmethod(backward), "vjp": staticmethod(torch.autograd.Function.vjp)}
         function.opmatrix_checked = type(function)(function.__name__, (function,), members)
     return function.opmatrix_checked
 
@@ -241,9 +257,11 @@ def _checked(function: Any) -> Any:
 def function_apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_running() or function is Attached or levels.is_hook_function(function):
         return original(function, *args, **kwargs)
-    result = original(_checked(function), *args, **kwargs)
-    for output in runs.tensors_of([result]):
-        if isinstance(output.grad_fn, torch.autograd.function.BackwardCFunction):
-            output.grad_fn.opmatrix_inputs = [x.flatten()[:0].sum() for x in runs.tensors_of(args) if x.requires_grad]  # type: ignore[attr-defined]
-            break
+    # Empty tensors that depend on the inputs, by which a second derivative is refused.
+    anchors = [x.unsqueeze(0)[:0].sum() for x in runs.tensors_of(args) if x.requires_grad and x.layout is torch.strided]
+    checked = _checked(function)
+    result = original(checked, *args, **kwargs)
+    nodes: list[Any] = [output.grad_fn for output in runs.tensors_of([result])]
+    for ctx in {node for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)}:
+        vars(ctx)["opmatrix_forward"] = current_weights() if holds_objects(vars(ctx)) else nullcontext, anchors
     return result

@@ -1,17 +1,17 @@
 """Read and split: `if`, `while`, `.item()`, `tolist` and asserts under vmap, and shapes that depend on values.
 
-When code reads a batched value on which all samples agree, it gets that value and runs on. Otherwise the run stops.
-The vmap whose samples disagree groups them by value, runs each group from the start, and restores the order. No sample
-ever enters a branch that it would not take alone. A mask, `nonzero` or `unique` is a read of how many elements it gives.
+When code reads a batched value on which all samples agree, it gets that value and runs on. Otherwise the run stops. The
+vmap whose samples disagree groups them by value, runs each group from the start, and restores the order. No sample ever
+enters a branch that it would not take alone. A mask, `nonzero` or `unique` is a read of how many elements it gives.
 
 With `randomness="different"`, a group must see the numbers that its samples drew before the split, or a random branch
-would change its odds. So a run that drew any is repeated under `_Draws`, which records them for the groups.
+would change its odds. So a run that drew any is repeated under `Draws`, which records them for the groups.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import product
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from opmatrix.internals.levels import pytree
 from opmatrix.internals.tensors import unwrapped
 from opmatrix.polyfills.calls import batch_levels, batched
 from opmatrix.polyfills.cases import try_vmap
-from opmatrix.polyfills.patterns.runs import Frame, Refused, Stop, stop, tensors_of, thread
+from opmatrix.polyfills.patterns.runs import Refused, RunFrame, Stop, stop, tensors_of, thread
 from opmatrix.polyfills.rule import Rule
 
 read_and_split = Rule(
@@ -141,7 +141,7 @@ def masked_select(tensor: Tensor, mask: Tensor) -> Tensor:
 
 
 def without_masks(index: Any) -> Any:
-    """An index with each batched mask replaced by the positions that it selects, and how many dimensions each spans."""
+    """An index with each batched mask replaced by the positions that it selects."""
     parts: list[Any] = []
     for part in index if isinstance(index, tuple) else (index,):
         is_mask = isinstance(part, Tensor) and part.dtype is torch.bool and _is_batched(part)
@@ -208,11 +208,11 @@ for _name in levels.UNIQUE:
     read_and_split.redirects(_name, when=_is_batched)(_unique(getattr(torch.ops.aten, _name)))
 
 
-class _Draws(levels.TorchDispatchMode):
+class Draws(levels.TorchDispatchMode):
     """Records what random operators give. The first of them give some rows of an earlier record instead."""
 
     def __init__(self, earlier: Sequence[tuple[Any, list[Tensor]]] = (), rows: Sequence[int] = ()) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.earlier, self.rows = earlier, rows
         self.record: list[tuple[Any, list[Tensor]]] = []
 
@@ -239,77 +239,77 @@ class _Draws(levels.TorchDispatchMode):
 
 
 def is_replaying_draws() -> bool:
-    return any(isinstance(mode, _Draws) for mode in levels.dispatch_modes())
+    return any(isinstance(mode, Draws) for mode in levels.dispatch_modes())
+
+
+def under(draws: Draws | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        with draws or nullcontext():
+            return function(*args)
+
+    return function if draws is None else run
+
+
+class Split(NamedTuple):
+    """Why a run has stopped."""
+
+    groups: list[list[int]]
+    """Positions among the samples of that run."""
+    place: tuple[str, int]
+    draws: Draws | None
+    """What the run drew, if that was recorded."""
 
 
 def run_groups(
-    frame: Frame,
-    run: Callable[[list[Any], int], Any],
-    in_dims: list[int | None],
-    randomness: str,
-    groups: list[list[int]],
-    place: Any,
+    frame: RunFrame, run: Callable[[list[Any], int], Any], in_dims: list[Any], randomness: str, split: Split
 ) -> tuple[list[list[int]], list[Any]]:
     """Split a vmap's batch until each group runs through. Returns the groups' rows, and their results.
 
-    `run` takes flat arguments and a batch size. The line at `place` divided the whole batch into `groups`.
+    `run` takes flat arguments and a batch size. A group runs on copies, so its writes to them are copied back.
     """
     arguments, size, randoms = frame.arguments, frame.size or 0, frame.randoms
-    # A group costs about as much as four samples do in a loop. Past this many, the loop is quicker.
-    runs_left = max(16, size // 6)
-    waiting: list[tuple[list[int], _Draws | None]] = []
+    waiting: list[tuple[list[int], Draws | None]] = []
     done: list[tuple[list[int], Any]] = []
     written: list[tuple[int, Tensor, Tensor]] = []
-    advanced = None
 
-    def queue(rows: list[int], groups: list[list[int]], draws: _Draws | None) -> None:
-        nonlocal runs_left
-        if draws is None and randomness == "different" and frame.randoms[-1].has_changed():
+    def queue(rows: list[int], split: Split) -> None:
+        frame.undo(arguments)
+        if split.draws is None and randomness == "different" and frame.randoms[-1].has_changed():
             frame.randoms[-1].restore()
-            waiting.append((rows, _Draws()))
+            waiting.append((rows, Draws()))
             return
-        runs_left -= len(groups)
-        if frame.root.may_loop and draws is None and (runs_left < 0 or len(groups) == size > 3):
-            stop(frame, reason="nearly every sample has a value of its own, and the code reads it", place=place)
-        for group in reversed(groups):
-            waiting.append(([rows[row] for row in group], draws and _Draws(draws.record, group)))
+        # A group costs as much as several samples do in a loop. But a loop could not replay the draws.
+        too_many = len(done) + len(waiting) + len(split.groups) > max(8, size // 6) or len(split.groups) == size > 3
+        if too_many and split.draws is None and frame.root.may_loop:
+            stop(frame, reason="it reads a value on which few samples agree", place=split.place)
+        for group in reversed(split.groups):
+            waiting.append(([rows[row] for row in group], split.draws and Draws(split.draws.record, group)))
 
-    frame.undo()
-    queue(list(range(size)), groups, None)
     try:
+        queue(list(range(size)), split)
         while waiting:
             rows, draws = waiting.pop()
-            index = torch.tensor(rows)
+            index = torch.tensor(rows, device="cpu")
             group = [x if dim is None else _select(x, dim, index) for x, dim in zip(arguments, in_dims, strict=True)]
             frame.begin(group)
             frame.size = len(rows)
             if randomness == "same":
-                randoms[0].restore()
+                randoms[0].rewind()
             elif randomness == "different":
                 frame.randoms = (randoms[0], randoms[0].now())
             try:
-                with draws or nullcontext():
-                    done.append((rows, frame.attempt(run, group, len(rows))))
+                done.append((rows, frame.attempt(under(draws, run), group, len(rows))))
             except Stop as again:
-                if again.frame is not frame or again.groups is None:
+                if again.groups is None or not frame.takes(again):
                     raise
-                frame.catch(again)
-                frame.undo(arguments)
-                place = again.place
-                queue(rows, again.groups, draws)
+                queue(rows, Split(again.groups, again.place, draws))
                 continue
             changed = {id(tensor) for tensor in frame.written_inputs()}
             positions = [position for position, tensor in enumerate(group) if id(tensor) in changed]
             if frame.has_state() or any(_is_shared(arguments, in_dims, position) for position in positions):
-                stop(
-                    frame,
-                    reason="the samples take different branches, and write to a tensor that they share",
-                    place=place,
-                )
+                stop(frame, reason="samples that take different branches write to the same tensor", place=split.place)
             written += [(position, index, group[position]) for position in positions]
             frame.begin(arguments)
-            if randomness == "same" and randoms[0].has_changed():
-                advanced = randoms[0].now()
     except (Stop, Exception):
         frame.undo(arguments)
         raise
@@ -317,8 +317,8 @@ def run_groups(
         frame.size, frame.randoms = size, randoms
     for position, index, values in written:
         arguments[position].movedim(in_dims[position], 0)[index] = values.movedim(in_dims[position], 0)
-    if advanced is not None:  # or the next call would draw the same numbers
-        advanced.restore()
+    if randomness == "same":
+        randoms[0].move_on()
     return [rows for rows, _ in done], [result for _, result in done]
 
 

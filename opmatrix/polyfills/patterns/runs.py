@@ -1,8 +1,8 @@
 """How a run of the user's function is stopped, and how its writes are undone before the next.
 
-Each open transform call has a `Frame`. A rule that cannot go on raises `Stop` at the frame that must run again. That
-is a BaseException, so that `except Exception` in the user's code lets it pass. It is also kept until the frame has
-seen it, because a bare `except`, TorchScript and torch's argument parser all swallow or replace it.
+Each open transform call has a `RunFrame`. A rule that cannot go on raises `Stop` at the frame that must run again. That
+is a BaseException, so that `except Exception` in the user's code lets it pass. It is also kept until the frame has seen
+it, because a bare `except`, TorchScript and torch's argument parser all swallow or replace it.
 
 A first run must cost almost nothing, so only the in-place methods of Tensor report their writes. The first write to an
 input saves a copy. So does the first write to a tensor that no transform wraps, which may be a module's buffer, a
@@ -18,10 +18,11 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import opmatrix
 from opmatrix.internals import dispatch, levels
@@ -41,7 +42,7 @@ class Refused(RuntimeError):
 class Stop(BaseException):
     """Ends a run. The frame splits into `groups`, goes to the last resort for a `reason`, or else just runs again."""
 
-    def __init__(self, frame: "Frame", groups: list[list[int]] | None = None, reason: str = "") -> None:
+    def __init__(self, frame: "RunFrame", groups: list[list[int]] | None = None, reason: str = "") -> None:
         self.frame, self.groups, self.reason = frame, groups, reason
         self.place = users_line(sys._getframe())
 
@@ -87,6 +88,8 @@ def users_line(frame: Any) -> tuple[str, int]:
 class RandomState:
     """The default generators of the CPU and of some tensors' devices, and any others that a run turns out to use."""
 
+    _advanced: "RandomState | None" = None
+
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._saved = {torch.default_generator: torch.default_generator.get_state()}
         devices = {tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta}
@@ -120,6 +123,17 @@ class RandomState:
                 if state is not None:
                     torch.get_device_module(device).set_rng_state(state, device)
 
+    def rewind(self) -> None:
+        """Restore the state so that another sample draws the same numbers."""
+        if self.has_changed():
+            self._advanced = self.now()
+            self.restore()
+
+    def move_on(self) -> None:
+        """If the last sample drew nothing, skip what an earlier one drew. The next call must not draw it again."""
+        if self._advanced is not None and not self.has_changed():
+            self._advanced.restore()
+
 
 def _device_state(device: torch.device) -> Any:
     """None for a device without a generator, and during the capture of a CUDA graph, which forbids reading it."""
@@ -135,7 +149,7 @@ class Needs:
     """What earlier runs have shown that a function needs."""
 
     watched: bool = False
-    """Whether it runs under `fresh.Watcher`."""
+    """Whether it runs under `fresh.WatchMode`."""
     batched_sites: dict[Any, set[int]] = field(default_factory=dict)
     """For a line that makes a tensor, the levels of vmap at which that must be batched."""
     autograd_levels: set[int] = field(default_factory=set)
@@ -151,22 +165,31 @@ class _SavedInput:
 
 
 @dataclass
-class _SavedMemory:
-    copy: torch.UntypedStorage | None
-    owner: "weakref.ref[Tensor]"
+class _SavedState:
+    """Memory, or a module's place for a buffer, as it was before the first write. It may be state, or a temporary."""
+
+    restore: Callable[[Any], None]
     written_in_run: int | None
     is_state: bool = False
 
 
+class _BufferPlace:
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name, self.old = module, name, getattr(module, name)
+
+    def restore(self) -> None:
+        levels.buffers_of(self.module)[self.name] = self.old
+
+
 class _OpenFrames(threading.local):
     def __init__(self) -> None:
-        self.frames: list[Frame] = []
+        self.frames: list[RunFrame] = []
 
 
 thread = _OpenFrames()
 
 
-class Frame:
+class RunFrame:
     """A call that can run its function again. The outermost, the root, holds what all frames inside it share."""
 
     size: int | None = None
@@ -183,13 +206,14 @@ class Frame:
     """Whether this run wrote state that an earlier run had left changed."""
     unwatched_run_failed = False
     randoms: tuple[RandomState, ...] = ()
-    memory: "weakref.WeakKeyDictionary[torch.UntypedStorage, _SavedMemory] | None" = None
+    state: weakref.WeakKeyDictionary[Any, _SavedState] | None = None
+    buffer_places: tuple[_BufferPlace, ...] = ()
 
     pending: Stop | None = None
     needs: Needs
     watcher: Any = None
-    leaves: tuple[Tensor, ...] = ()
-    """The tensors on which the function has called `requires_grad_()`."""
+    has_leaves = False
+    """Whether the function has called `requires_grad_()`."""
 
     def __init__(self, arguments: Any) -> None:
         frames = thread.frames
@@ -199,7 +223,7 @@ class Frame:
         self._by_storage: dict[Any, list[Tensor]] | None = None
 
     @property
-    def root(self) -> "Frame":
+    def root(self) -> "RunFrame":
         return self.outer_root or self
 
     def begin(self, arguments: Any) -> None:
@@ -225,19 +249,16 @@ class Frame:
             self._saved[id(tensor)] = _SavedInput(tensor, copy, not levels.is_differentiated(tensor))
         self._saved[id(tensor)].with_history |= torch.is_grad_enabled() and levels.is_differentiated(target)
 
-    def save_memory(self, storage: torch.UntypedStorage, target: Tensor) -> None:
-        if self.memory is None:
-            self.memory = weakref.WeakKeyDictionary()
-        saved = self.memory.get(storage)
+    def save_state(self, key: Any, backup: Callable[[], Callable[[Any], None]]) -> None:
+        """Note a write. At the first, `backup` gives the function that undoes it, which must not keep `key` alive."""
+        if self.state is None:
+            self.state = weakref.WeakKeyDictionary()
+        saved = self.state.get(key)
         if saved is None:
-            copy = None
-            if self.outer_root is None and storage.nbytes() <= LARGEST_BACKUP and type(unwrapped(target)) in _PLAIN:
-                with levels.plainly():
-                    copy = storage.clone()
-            self.memory[storage] = _SavedMemory(copy, weakref.ref(levels.base_of(target)), self.run)
-        elif saved.written_in_run is None:
+            self.state[key] = _SavedState(_leave_to_root if self.outer_root else backup(), self.run)
+        elif saved.written_in_run in (None, self.run):
             saved.written_in_run = self.run
-        elif saved.written_in_run != self.run:
+        else:
             self.repeated = saved.is_state = True
 
     def written_inputs(self) -> list[Tensor]:
@@ -247,10 +268,10 @@ class Frame:
         ]
 
     def has_state(self) -> bool:
-        return any(saved.is_state for saved in (self.memory or {}).values())
+        return any(saved.is_state for saved in (self.state or {}).values())
 
     def undo(self, arguments: Any = None) -> None:
-        """Restore the inputs and the memory that is known to be state. A group's run goes back to the whole `arguments`."""
+        """Restore the inputs, and what is known to be state. After a group's run, go back to these arguments."""
         arguments = self.arguments if arguments is None else arguments
         kept = {id(tensor) for tensor in tensors_of(arguments)}
         for tensor in (tensor for tensor in self.written_inputs() if id(tensor) in kept):
@@ -260,15 +281,10 @@ class Frame:
             with torch.set_grad_enabled(saved.with_history):
                 tensor.copy_(saved.copy)
         self.begin(arguments)
-        for storage, memory in list((self.memory or {}).items()):
-            if memory.is_state and memory.written_in_run is not None:
-                if self.outer_root is not None:
-                    raise RuntimeError("the function writes to a tensor that its samples share")
-                if memory.copy is None or getattr(memory.owner(), "grad_fn", None) is not None:
-                    raise cannot_undo("a tensor that it did not make")
-                with levels.plainly():
-                    storage.copy_(memory.copy)
-                memory.written_in_run = None
+        for key, state in list((self.state or {}).items()):
+            if state.is_state and state.written_in_run is not None:
+                state.restore(key)
+                state.written_in_run = None
         self.repeated = False
 
     def attempt(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -283,14 +299,30 @@ class Frame:
             raise root.pending
         return result
 
-    def catch(self, stop: Stop) -> None:
-        """Take a stop that is meant for this frame, and pass on any other."""
-        if stop.frame is not self:
-            raise stop
-        self.root.pending = None
+    def takes(self, stop: Stop) -> bool:
+        """Whether the stop is meant for this frame. If so, it is no longer pending."""
+        if stop.frame is self:
+            self.root.pending = None
+        return stop.frame is self
 
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+def _back_up_memory(storage: torch.UntypedStorage, target: Tensor) -> Callable[[Any], None]:
+    owner, copy = weakref.ref(levels.base_of(target)), None
+    if storage.nbytes() <= LARGEST_BACKUP and type(unwrapped(target)) in (Tensor, nn.Parameter):
+        with levels.plainly():
+            copy = storage.clone()
+
+    def restore(storage: torch.UntypedStorage) -> None:
+        if copy is None or getattr(owner(), "grad_fn", None) is not None:  # bytes do not restore a history
+            raise cannot_undo("a tensor that it did not make")
+        with levels.plainly():
+            storage.copy_(copy)
+
+    return restore
+
+
+def _leave_to_root(key: Any) -> NoReturn:
+    raise RuntimeError("the function writes to a tensor that its samples share")
 
 
 def cannot_undo(what: str) -> Refused:
@@ -313,7 +345,7 @@ def tensors_of(value: Any) -> list[Tensor]:
     return found
 
 
-def stop(frame: Frame, groups: list[list[int]] | None = None, reason: str = "", place: Any = None) -> NoReturn:
+def stop(frame: RunFrame, groups: list[list[int]] | None = None, reason: str = "", place: Any = None) -> NoReturn:
     if groups or reason:
         inside = thread.frames[thread.frames.index(frame) :]
         frame = next((other for other in reversed(inside) if other.sealed), frame)
@@ -337,7 +369,17 @@ def note_write(target: Tensor) -> None:
             for tensor in inputs if frame.reruns else ():
                 frame.save_input(tensor, target)
         elif frame.reruns and level < frame.level:  # what is wrapped at this level and is no input was made here
-            frame.save_memory(storage, target)
+            frame.save_state(storage, partial(_back_up_memory, storage, target))
+
+
+def note_new_buffer(module: nn.Module, name: str) -> None:
+    """Call this before a module's buffer is replaced, as in `self.mean = 0.9 * self.mean + ...`."""
+    for frame in (frame for frame in thread.frames if frame.reruns):
+        place = next((place for place in frame.buffer_places if place.module is module and place.name == name), None)
+        if place is None:
+            place = _BufferPlace(module, name)
+            frame.buffer_places += (place,)
+        frame.save_state(place, lambda: _BufferPlace.restore)
 
 
 def note_generator(generator: torch.Generator | None) -> None:

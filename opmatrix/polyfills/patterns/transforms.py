@@ -23,18 +23,27 @@ from opmatrix.internals import dispatch, levels
 from opmatrix.internals.levels import pytree
 from opmatrix.polyfills.patterns import last_resort as plain
 from opmatrix.polyfills.patterns import runs
-from opmatrix.polyfills.patterns.autograd_calls import inner_autograd
-from opmatrix.polyfills.patterns.fresh import IN_PLACE_METHODS, Watcher, fresh_tensors
+from opmatrix.polyfills.patterns.autograd_calls import inner_autograd, set_module_attribute, swap_parameters
+from opmatrix.polyfills.patterns.fresh import IN_PLACE_METHODS, WatchMode, fresh_tensors, statistics_written_by
 from opmatrix.polyfills.patterns.functions import adapted_functions
 from opmatrix.polyfills.patterns.last_resort import last_resort
-from opmatrix.polyfills.patterns.reads import check_shapes, combined, read_and_split, run_groups
+from opmatrix.polyfills.patterns.reads import (
+    Draws,
+    Split,
+    check_shapes,
+    combined,
+    is_replaying_draws,
+    read_and_split,
+    run_groups,
+    under,
+)
 from opmatrix.polyfills.patterns.runs import Needs, Stop, thread
 
 _MOST_REMEMBERED = 256
 _remembered: dict[Any, Needs] = {}
 
 
-class Call(runs.Frame):
+class RerunnableCall(runs.RunFrame):
     """A call of a transform. `transformed` runs it as torch does, and `plainly` as the last resort does."""
 
     random = True
@@ -75,30 +84,32 @@ class Call(runs.Frame):
     def _once(self) -> Any:
         function, needs = self.function, self.root.needs
         if self.level in needs.autograd_levels:
-            function, needs.used = partial(levels.call_with_autograd, function), True
+            function = partial(levels.call_with_autograd, function)
         return self.attempt(self.transformed, function)
 
     def _inner_result(self) -> Any:
+        """Errors are left to the root. A vmap whose samples cannot be grouped loops by itself, once it is watched."""
         try:
             return self._once()
         except Stop as stop:
-            self.catch(stop)
+            if not self.takes(stop):
+                raise
             if self.root.watcher is None:
                 self.root.needs.watched = True
                 runs.stop(self.root)
             place, reason = stop.place, stop.reason
-        return self._last_resort(place, reason)
+        return self.resort(place, reason)
 
     def _root_result(self) -> Any:
+        """Run until one run succeeds on undisturbed state. A `failure` is the place and reason for giving up."""
         if self.loop_outside:
             self.loop_outside.has_inner_calls = True
         if self.loop_outside and self.loop_outside.inner_calls_fail:
             self.needs = Needs()
-            return self._last_resort(("", 0), "")
+            return self.resort(("", 0), "")
         # A checkpoint round the call expects each call to save the same tensors, which a failed run adds to.
-        remembered = (
-            _remembered.pop(self._key(), None) if _remembered and not levels.has_saved_tensors_hooks() else None
-        )
+        may_recall = _remembered and not levels.has_saved_tensors_hooks()
+        remembered = _remembered.pop(self._key(), None) if may_recall else None
         self.needs = remembered or Needs()
         while True:
             watched = self.needs.watched
@@ -110,10 +121,11 @@ class Call(runs.Frame):
                     return result
                 failure = None
             except Stop as stop:
-                self.catch(stop)
+                if not self.takes(stop):
+                    raise
                 failure = (stop.place, stop.reason) if stop.reason else None
             except Exception as error:
-                if self.repeated or (remembered and not isinstance(error, runs.Refused)):
+                if self.repeated or (remembered and (self.needs.used or runs.is_mendable(error))):
                     failure = None
                 elif not runs.is_mendable(error) or (watched and not last_resort.is_on):
                     raise
@@ -122,25 +134,26 @@ class Call(runs.Frame):
                 if remembered:  # what the last call needed may be wrong for this one
                     self.needs, remembered = Needs(), None
             if failure and watched:
-                return self._last_resort(*failure)
+                return self.resort(*failure)
             self.unwatched_run_failed |= not watched
             self.needs.watched |= failure is not None
             self._start_over()
 
     def _watched_once(self) -> Any:
         try:
-            with Watcher(self) as self.watcher:
+            with WatchMode(self) as self.watcher:
                 return self._once()
         finally:
             self.watcher = None
 
     def _start_over(self) -> None:
         self.undo()
-        self.leaves = ()
+        self.has_leaves = False
         for state in self.randoms:
             state.restore()
 
-    def _last_resort(self, place: tuple[str, int], reason: str) -> Any:
+    def resort(self, place: tuple[str, int], reason: str) -> Any:
+        """Run the last resort, and warn."""
         if not last_resort.is_on:
             raise RuntimeError(f'this call needs the rule "last_resort" of polyfill(), because {reason}.')
         last_resort.note_use()
@@ -152,15 +165,14 @@ class Call(runs.Frame):
             self._start_over()
             # Only the watcher sees the writes of plain code, and the generators that it draws from.
             with ExitStack() as modes:
-                if self.root.watcher is None and (self.memory or self.draws_must_agree()):
-                    modes.enter_context(Watcher(self.root))
+                if self.root.watcher is None and (self.state or self.draws_must_agree()):
+                    modes.enter_context(WatchMode(self.root))
                 try:
                     result = self.attempt(self.plainly)
                 except Exception as error:
                     # A transform inside may have left a graph that fails only now.
-                    if not self.repeated and (
-                        self.inner_calls_fail or not self.has_inner_calls or not runs.is_mendable(error)
-                    ):
+                    may_help = self.has_inner_calls and not self.inner_calls_fail and runs.is_mendable(error)
+                    if not (self.repeated or may_help):
                         raise
                     self.inner_calls_fail |= not self.repeated
                     continue
@@ -176,10 +188,12 @@ class Call(runs.Frame):
 
     def follows_last_resort(self) -> bool:
         """Whether the function is the pullback of a call that has warned already, as in jacrev."""
-        return isinstance(getattr(inspect.unwrap(self.function), "__self__", None), plain.Recording)
+        return isinstance(getattr(inspect.unwrap(self.function), "__self__", None), plain.AutogradRun)
 
     def _key(self) -> Any:
-        codes, function = [], getattr(self.function, "stands_for", self.function)  # as diagnose's recorder does
+        """Programs make a new closure for each call, so a function is known by its code and that of its wrappers."""
+        codes: list[Any] = []
+        function = getattr(self.function, "stands_for", self.function)  # as diagnose's recorder does
         while function is not None and len(codes) < 16:
             codes.append(getattr(function, "__code__", None) or type(function))
             function = function.func if isinstance(function, partial) else levels.function_inside(function)
@@ -196,13 +210,14 @@ def _because_of(error: Exception) -> str:
     return f'of the error "{textwrap.shorten(str(error), 160, placeholder="...") or type(error).__name__}"'
 
 
-class Vmap(Call):
+class VmapCall(RerunnableCall):
     def __init__(self, original: Any, function: Any, size: int, in_dims: Any, flat_args: Any, rest: Any, kwargs: Any):
         super().__init__(function, flat_args)
         self.original, self.size, self.in_dims, self.kwargs = original, size, in_dims, kwargs
         self.spec, self.out_dims, self.randomness = rest
         self.whole_size, self.options, self.random = size, tuple(in_dims), self.randomness != "error"
         self.recording: Any = None
+        """For the loop of jacfwd: the one run of its function, or False while that is under way."""
 
     @property
     def cost(self) -> str:  # type: ignore[override]
@@ -214,20 +229,21 @@ class Vmap(Call):
                 function, size, self.in_dims, flat_args, self.spec, self.out_dims, self.randomness, **self.kwargs
             )
 
+        # Draws that an outer group replays cannot be made again, so they are recorded at once.
+        draws = Draws() if self.randomness == "different" and is_replaying_draws() else None
         try:
-            return self.attempt(run, self.arguments, self.whole_size)
+            return self.attempt(under(draws, run), self.arguments, self.whole_size)
         except Stop as stop:
-            if stop.frame is not self or stop.groups is None:
+            if stop.groups is None or not self.takes(stop):
                 raise
-            self.catch(stop)
-            groups, place = stop.groups, stop.place
+            split = Split(stop.groups, stop.place, draws)
         read_and_split.note_use()
         with ExitStack() as modes:
             if self.root.watcher is None:
                 self.unwatched_run_failed = True
                 if not levels.is_derivative(self.function):
-                    modes.enter_context(Watcher(self.root))
-            rows, results = run_groups(self, run, self.in_dims, self.randomness, groups, place)
+                    modes.enter_context(WatchMode(self.root))
+            rows, results = run_groups(self, run, self.in_dims, self.randomness, split)
         order = torch.tensor([row for group in rows for row in group], device="cpu").argsort()
 
         def join(parts: list[Tensor], dim: int) -> Tensor:
@@ -247,7 +263,7 @@ class Vmap(Call):
         return bool(self.randomness == "same")
 
 
-class Derivative(Call):
+class DerivativeCall(RerunnableCall):
     def __init__(self, original: Any, plainly: Any, function: Any, arguments: Any, args: Any, kwargs: Any) -> None:
         super().__init__(function, arguments)
         self.original, self.last_resort, self.args, self.kwargs = original, plainly, args, kwargs
@@ -260,28 +276,28 @@ class Derivative(Call):
 
 
 def vmap(original: Any, function: Any, size: int, in_dims: Any, flat_args: Any, /, *rest: Any, **kwargs: Any) -> Any:
-    return Vmap(original, function, size, in_dims, flat_args, rest, kwargs).result()
+    return VmapCall(original, function, size, in_dims, flat_args, rest, kwargs).result()
 
 
 def grad(original: Any, function: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
     rest = (argnums, has_aux, args, kwargs)
     if plain.is_running():  # for one sample, ordinary autograd is the quicker
         return plain.grad_and_value(function, *rest)
-    return Derivative(original, plain.grad_and_value, function, (args, kwargs), rest, {}).result()
+    return DerivativeCall(original, plain.grad_and_value, function, (args, kwargs), rest, {}).result()
 
 
 def vjp(original: Any, function: Any, /, *primals: Any, **options: Any) -> Any:
-    call = Derivative(original, plain.vjp, function, primals, primals, options)
+    call = DerivativeCall(original, plain.vjp, function, primals, primals, options)
     call.returns_pullback = True
     output, pullback, *aux = call.result()
-    can_run_again = call.level == 1 and not (call.in_loop or call.memory or call.written_inputs())
+    can_run_again = call.level == 1 and not (call.in_loop or call.state or call.written_inputs())
     return output, _Pullback(call, output, pullback) if can_run_again else pullback, *aux
 
 
 class _Pullback:
     """vjp has returned before its backward pass runs. If that fails, the last resort must run the function again."""
 
-    def __init__(self, call: Derivative, output: Any, pullback: Callable[..., Any]) -> None:
+    def __init__(self, call: DerivativeCall, output: Any, pullback: Callable[..., Any]) -> None:
         self.call, self.output, self.pullback = call, output, pullback
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -289,17 +305,13 @@ class _Pullback:
         try:
             return self.pullback(*args, **kwargs)
         except Exception as error:
-            if (
-                dispatch.depth()
-                or call.in_loop
-                or not (last_resort.is_on and runs.is_mendable(error))
-                or call.written_inputs()
-            ):
+            may_help = last_resort.is_on and not call.in_loop and runs.is_mendable(error)
+            if not may_help or dispatch.depth() or call.written_inputs():
                 raise
             random = call.randoms[0].now()
             thread.frames.append(call)
             try:
-                output, pullback, *_ = call._last_resort(runs.place_of(error), "its backward pass failed")
+                output, pullback, *_ = call.resort(runs.place_of(error), "its backward pass failed")
             finally:
                 thread.frames.pop()
                 random.restore()
@@ -313,17 +325,19 @@ class _Pullback:
 def jvp(original: Any, function: Any, /, primals: Any, tangents: Any, argnums: Any, **options: Any) -> Any:
     strict, has_aux = options.get("strict", False), options["has_aux"]
     outer: Any = thread.frames[-1] if plain.is_running() else None
-    if isinstance(outer, Vmap) and outer.recording is not False and levels.is_column_of_jacfwd(outer.function):
+    if isinstance(outer, VmapCall) and outer.recording is not False and levels.is_column_of_jacfwd(outer.function):
         # One run of the function serves every column of a Jacobian, unless each is to draw its own numbers.
         recording, outer.recording = outer.recording, False
-        recording = recording or plain.Recording(function, primals, argnums, has_aux)
+        recording = recording or plain.AutogradRun(function, primals, argnums, has_aux)
         outer.recording = None if outer.randomness == "different" else recording
         return plain.jvp(recording, tangents, strict, has_aux)
 
     def plainly(function: Any, *_: Any, **__: Any) -> Any:
-        return plain.jvp(plain.Recording(function, primals, argnums, has_aux), tangents, strict, has_aux)
+        return plain.jvp(plain.AutogradRun(function, primals, argnums, has_aux), tangents, strict, has_aux)
 
-    return Derivative(original, plainly, function, (primals, tangents), (primals, tangents, argnums), options).result()
+    return DerivativeCall(
+        original, plainly, function, (primals, tangents), (primals, tangents, argnums), options
+    ).result()
 
 
 def in_place_method(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -344,14 +358,8 @@ def in_place_method(original: Callable[..., Any], tensor: Tensor, /, *args: Any,
 
 
 def norm_with_statistics(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if thread.frames:
-        named = (
-            dict(zip(("input", "running_mean", "running_var", "weight", "bias", "training"), args, strict=False))
-            | kwargs
-        )
-        if named.get("training", named.get("use_input_stats", original.__name__ == "instance_norm")):
-            for statistic in runs.tensors_of([named.get("running_mean"), named.get("running_var")]):
-                runs.note_write(statistic)
+    for statistic in statistics_written_by(original.__name__, args, kwargs) if thread.frames else ():
+        runs.note_write(statistic)
     return original(*args, **kwargs)
 
 
@@ -360,25 +368,19 @@ def draw(*args: Any, generator: torch.Generator | None = None, **options: Any) -
     return NotImplemented
 
 
+_FACTORIES = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
 _DRAWS = (
-    *(
-        f"{name}.generator"
-        for name in ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like")
-    ),
-    *(
-        "randint.low_generator",
-        "randint_like.low_generator_dtype",
-        "bernoulli",
-        "bernoulli.p",
-        "multinomial",
-        "poisson",
-    ),
+    *(f"{name}.generator" for name in _FACTORIES),
+    *("randint.low_generator", "randint_like.low_generator_dtype"),
     *(f"normal.{mean}_{spread}" for mean in ("Tensor", "float") for spread in ("Tensor", "float")),
-    *("binomial", *levels.GAMMA_DRAWS),
+    *("bernoulli", "bernoulli.p", "multinomial", "poisson", "binomial", *levels.GAMMA_DRAWS),
 )
 
+# Each rule that can run a function again needs the frames, and must hear of writes and draws.
 for _rule in (read_and_split, fresh_tensors, adapted_functions, inner_autograd, last_resort):
     _rule.wraps(dispatch.FLAT_VMAP)(vmap)
+    _rule.wraps(levels.SWAP_PARAMETERS)(swap_parameters)
+    _rule.wraps("torch.nn.Module.__setattr__")(set_module_attribute)
     _rule.wraps(levels.GRAD)(grad)
     _rule.wraps(dispatch.VJP)(vjp)
     _rule.wraps(levels.JVP)(jvp)
