@@ -2,7 +2,7 @@
 
     python benchmarks/diagnose_cost.py [SCRIPT [ARGUMENT ...]]
 
-Without a script: to a training loop of per-sample gradients, once and at each later step. With one: to its whole process.
+Without a script, to a loop of per-sample gradients: once, and at each later step. With one, to its whole process.
 """
 
 import os
