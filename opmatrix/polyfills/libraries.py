@@ -137,7 +137,7 @@ def _checkpointed(function: Any, args: Any, kwargs: Any, contexts: Callable[[], 
             stack.callback(random.now().restore)
             random.restore()
             stack.enter_context(weights())
-            for autocast in autocasts:
+            for autocast in set(autocasts) - set(_autocasts(tensors)):
                 stack.enter_context(torch.autocast(*autocast))
             if runs.thread.frames and runs.thread.frames[-1].root.watcher:  # a backward pass runs without modes
                 stack.enter_context(runs.thread.frames[-1].root.watcher)

@@ -272,6 +272,8 @@ class DerivativeCall(RerunnableCall):
         return self.original(function, *self.args, **self.kwargs)
 
     def plainly(self) -> Any:
+        if self.level > 1:  # as under functionalize, or in a backward pass on a device's own thread
+            raise RuntimeError("ordinary autograd cannot stand in for a transform while another is open")
         return self.last_resort(self.function, *self.args, **self.kwargs)
 
 

@@ -1,7 +1,10 @@
 """Functions with their own backward, hooks and checkpoints, where comparing Jacobians with a loop does not show enough."""
 
+import subprocess
+import sys
 import weakref
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -237,3 +240,17 @@ def test_compiled_code_sets_a_modules_attributes():
 
     module = Counting()
     assert_close((torch.compile(module, backend="eager", fullgraph=True)(X), module.last), (2 * X + 2, X + 1))
+
+
+def test_on_a_device_whose_backward_passes_have_their_own_thread():
+    script = """if True:
+        import opmatrix, torch
+        from tests.cases import patterns, second_device, spellings
+
+        x = torch.randn(6, 4).double()
+        for pattern in (patterns.boolean_mask, spellings.function_item, spellings.checkpoint_branch):
+            gradients = torch.func.vmap(torch.func.grad(lambda x: pattern(x).sum()))
+            with opmatrix.polyfill("-last_resort"):
+                torch.testing.assert_close(gradients(second_device.OnDevice(x)).cpu(), gradients(x))
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], check=True, timeout=300)
