@@ -105,8 +105,11 @@ def run_rewritten(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     checked_with: Mapping[str, Any],
+    exact: bool,
 ) -> Any:
     def compute() -> Any:
+        if exact:
+            return function(*args, **kwargs)
         pairs = zip(args, overload.written, strict=True)
         with dispatch.without_autocast():
             return function(*(arg if is_written else widened(arg) for arg, is_written in pairs), **widened(kwargs))

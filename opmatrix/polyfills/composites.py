@@ -16,6 +16,7 @@ from opmatrix.polyfills.calls import (
     batched_innermost,
     called_from,
     differentiated,
+    forward_mode,
     values_in_batch,
 )
 from opmatrix.polyfills.cases import Values, try_jvp, try_vmap
@@ -44,9 +45,16 @@ def _copy_of(view: Any, x: Tensor, *args: Any) -> Tensor:
     return (view(x, *args) if x.dim() else x).clone()
 
 
+def _has_a_batch(x: Tensor, *args: Any) -> bool:
+    """A tangent may be batched where its primal is not."""
+    return batched(x) or (bool(dispatch.vmap_sizes()) and forward_mode(x))
+
+
 for _name in ("t", "transpose.int", "permute", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "select.int"):
     _view, _dot, _overload = _name.partition(".")
-    view_copies.rewrites(f"{_view}_copy{_dot}{_overload}")(partial(_copy_of, getattr(torch, _view)))
+    view_copies.rewrites(f"{_view}_copy{_dot}{_overload}", when=_has_a_batch, exact=True)(
+        partial(_copy_of, getattr(torch, _view))
+    )
 
 
 def _checks_case(values: Values) -> None:

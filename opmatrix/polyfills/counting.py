@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opmatrix.polyfills.calls import HALF, batched, known_to_hold, values_in_batch
+from opmatrix.polyfills.calls import batched, known_to_hold, values_in_batch
 from opmatrix.polyfills.cases import Values, try_vmap
 from opmatrix.polyfills.rule import Rule
 
@@ -65,7 +65,7 @@ isin = Rule(
 )
 
 
-@isin.rewrites("isin.Tensor_Tensor", when=lambda elements, tests, **options: batched(tests))
+@isin.rewrites("isin.Tensor_Tensor", exact=True)
 def is_among(elements: Tensor, tests: Tensor, assume_unique: bool, invert: bool) -> Any:
     if tests.numel() == 0:
         return torch.full_like(elements, invert, dtype=torch.bool)
@@ -84,12 +84,7 @@ searchsorted = Rule(
 )
 
 
-def _is_widened_exactly(sequence: Tensor, number: Any, **options: Any) -> bool:
-    """Against half precision, the kernel compares a rounded number."""
-    return sequence.dtype not in HALF and batched(sequence, **options)
-
-
-@searchsorted.rewrites("searchsorted.Scalar", when=_is_widened_exactly)
+@searchsorted.rewrites("searchsorted.Scalar", exact=True)
 def search_for_number(sequence: Tensor, number: Any, **options: Any) -> Tensor:
     value = torch.tensor([number], dtype=torch.result_type(sequence, number), device=sequence.device)
     return torch.searchsorted(sequence, value, **options)

@@ -64,7 +64,7 @@ def _formula_results(formula: Callable[..., Any], values: tuple[Any, ...], args:
     try:
         return formula(*args, **kwargs)
     except (RuntimeError, IndexError):
-        if all(tensor.numel() for tensor in tensors_in(args)):
+        if all(unwrapped(tensor).numel() for tensor in tensors_in(args)):
             raise
         return NotImplemented
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.func import grad
 
 from opmatrix.polyfills.batching import offset_indices
-from opmatrix.polyfills.calls import batched, batched_innermost, differentiated, values_in_batch
+from opmatrix.polyfills.calls import batched, batched_innermost, differentiated, known_to_hold, values_in_batch
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp, try_vmap, try_vmap_grad
 from opmatrix.polyfills.rule import Rule
 
@@ -28,10 +28,12 @@ def by_flat_index(operator: Any, x: Tensor, index: Tensor, *rest: Any) -> Any:
     return operator(x, offset_indices(index, x[0].numel(), from_the_end=True), *rest)
 
 
-def _as_dtype_of(value: Tensor, x: Tensor) -> Tensor | None:
-    """None where a value might not fit, which only the kernel can check."""
-    fits = torch.promote_types(value.dtype, x.dtype) == x.dtype or (x.dtype == torch.float32 and not value.is_complex())
-    return value.to(x) if fits else None
+def _fits(value: Tensor, dtype: torch.dtype) -> bool:
+    """The kernels refuse a value that is too large for the tensor that it fills."""
+    if torch.promote_types(value.dtype, dtype) == dtype:
+        return True
+    is_real = dtype.is_floating_point and value.is_floating_point()
+    return is_real and known_to_hold(lambda: (value.abs() <= torch.finfo(dtype).max) | ~value.isfinite(), value)
 
 
 def _fill_case(values: Values) -> None:
@@ -42,8 +44,8 @@ index_fill = Rule("index_fill", "index_fill is wrong when only its value is batc
 
 
 @index_fill.differentiates("index_fill.int_Tensor", when=lambda x, dim, index, value: differentiated(value))
-@index_fill.rewrites("index_fill.int_Tensor")
-@index_fill.rewrites("index_fill.int_Scalar", when=lambda x, dim, index, value: batched(index))
+@index_fill.rewrites("index_fill.int_Tensor", exact=True)
+@index_fill.rewrites("index_fill.int_Scalar", when=lambda x, dim, index, value: batched(index), exact=True)
 def fill_by_index(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     x, index = torch.atleast_1d(x), index.flatten().long()
     size = x.size(dim)
@@ -60,10 +62,9 @@ def _masked_fill_case(values: Values) -> None:
 masked_fill = Rule("masked_fill", "masked_fill with a tensor for its value falls back.", _masked_fill_case)
 
 
-@masked_fill.rewrites("masked_fill.Tensor")
+@masked_fill.rewrites("masked_fill.Tensor", exact=True)
 def fill_by_mask(x: Tensor, mask: Tensor, value: Tensor) -> Any:
-    cast = _as_dtype_of(value, x)
-    return NotImplemented if cast is None else torch.where(mask, cast, x)
+    return torch.where(mask, value.to(x), x) if _fits(value, x.dtype) else NotImplemented
 
 
 def _masked_scatter_case(values: Values) -> None:
@@ -74,7 +75,7 @@ masked_scatter = Rule("masked_scatter", "masked_scatter has no batching rule.", 
 
 
 @masked_scatter.differentiates("masked_scatter", when=differentiated)
-@masked_scatter.rewrites("masked_scatter")
+@masked_scatter.rewrites("masked_scatter", exact=True)
 def scatter_by_mask(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     if source.numel() == 0:
         return NotImplemented

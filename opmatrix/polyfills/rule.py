@@ -170,14 +170,15 @@ class Rule:
         return self._replace(operators, applies, partial(run, table=table))
 
     def rewrites(
-        self, *operators: str, when: Condition = batched, checked_with: Mapping[str, Any] = {}
+        self, *operators: str, when: Condition = batched, checked_with: Mapping[str, Any] = {}, exact: bool = False
     ) -> Callable[[Function], Function]:
-        """The function computes the operator from others that vmap can batch. Half precision reaches it as float32.
+        """The function computes the operator from others that vmap can batch.
 
+        Half precision reaches it as float32, unless it is `exact`, and so only moves or compares numbers.
         The operator is checked as under `batches`. `checked_with` holds arguments that keep that run from drawing
         random numbers.
         """
-        return self._replace(operators, when, partial(batching.run_rewritten, checked_with=checked_with))
+        return self._replace(operators, when, partial(batching.run_rewritten, checked_with=checked_with, exact=exact))
 
     def redirects(self, *operators: str, when: Condition = _always) -> Callable[[Function], Function]:
         """The function calls the operator with equivalent arguments, or a near relative that has the same checks."""

@@ -153,11 +153,11 @@ class Prober(Struct, frozen=True):
         reached = with_rules(self.run({key: [RULES_REACHED] for key in (*measurements, *forms)}))
         found: Measurements = {}
         for plain, edges in ((measurements, self.settings.edges), (forms, False)):
-            # A rule for a wrong result may act only at the edge input that shows it, which the quick pass lacks.
+            # A rule may act only at the input, or the choice of batched arguments, that fails. The quick pass lacks those.
             touched = {
                 key: list(cells)
                 for key, cells in plain.items()
-                if key in reached or any(cell.has_wrong_result for cell in cells.values())
+                if key in reached or any(cell.failure or cell.has_wrong_result for cell in cells.values())
             }
             found |= with_rules(self.run(touched, edges=edges))
         return found

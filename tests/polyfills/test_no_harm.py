@@ -225,12 +225,13 @@ def test_the_tangent_of_each_input_can_be_mapped(name):
     """As in jacfwd: no primal is batched."""
     call = Differentiable(name, draw(name, "ordinary"))
     gradients = call.torchs_gradient(*call.primals)
-    for index, (primal, tangent) in enumerate(zip(call.primals, call.tangents, strict=True)):
 
-        def pushed(tangent, index=index, primal=primal):
-            return jvp(lambda x: call(*call.primals[:index], x, *call.primals[index + 1 :]), (primal,), (tangent,))[1]
+    def pushed(index, tangent):
+        before, primal, after = call.primals[:index], call.primals[index], call.primals[index + 1 :]
+        return jvp(lambda x: call(*before, x, *after), (primal,), (tangent,))[1]
 
-        columns = vmap(pushed)(torch.stack([tangent * 0, tangent]))
+    for index, tangent in enumerate(call.tangents):
+        columns = vmap(partial(pushed, index))(torch.stack([tangent * 0, tangent]))
         assert_close(dot([x[1] for x in columns], call.cotangents), (gradients[index] * tangent).sum())
 
 
