@@ -160,7 +160,7 @@ def _with_patch(inner: Callable[..., Any], function: Callable[..., Any], rules: 
 
     # Dynamo sees the frames of a transform that it has given up on. Compiling these would turn the rules off.
     dispatch.never_compile(run.__code__, callees_too=False)
-    dispatch.never_compile(function.__code__, callees_too=False)
+    dispatch.never_compile(getattr(function, "func", function).__code__, callees_too=False)
     return run
 
 

@@ -1,5 +1,6 @@
 """Loss functions."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -259,8 +260,19 @@ linear_cross_entropy = Rule(
     "The chunked linear_cross_entropy raises in reverse mode, and its tangent is zero.",
     _chunked_case,
 )
-find("torch.nn.modules.linear_cross_entropy")  # importing it defines the operators
-_CHUNKED = "torch_nn::_linear_cross_entropy_batch_chunked"
+_MODULE, _NAME = "torch.nn.modules.linear_cross_entropy", "_linear_cross_entropy_batch_chunked"
+_CHUNKED = f"torch_nn::{_NAME}"
+find(_MODULE)  # importing it defines the operators
+
+
+def _as_operator(overload: dispatch.Overload, original: Any, *args: Any) -> Any:
+    """The rule for custom operators would use their own backward, which knows only of the gradients that it foresaw."""
+    return overload.operator(*args) if differentiated(*args) else NotImplemented
+
+
+for _suffix in ("", "_no_reduction"):
+    if _overload := dispatch.overload_named(_CHUNKED + _suffix):
+        linear_cross_entropy.patches(f"{_MODULE}.{_NAME}{_suffix}")(partial(_as_operator, _overload))
 
 
 def _batched_and_differentiated(*args: Any) -> bool:

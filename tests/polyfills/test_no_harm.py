@@ -15,7 +15,6 @@ from torch.testing import assert_close
 from opmatrix import polyfill
 from opmatrix.engine.observe import observe
 from opmatrix.internals.tensors import tensors_in
-from opmatrix.polyfills.switch import all_rules
 from tests.polyfills.calls import CALLS, KINDS, Draw
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.torch_release("2.13.0")]
@@ -23,8 +22,7 @@ BATCH = 3
 SEED = 0
 
 
-# Without the rules for code patterns, whose last resort would hide a rule that raises.
-BLOCK = polyfill(*(rule.name for rule in all_rules().values() if rule.family != "patterns" and not rule.opt_in))
+BLOCK = polyfill("-last_resort")  # which would hide a rule that raises
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.func import grad, jvp, vjp, vmap
 from torch.testing import assert_close
 
+from opmatrix import polyfill
 from opmatrix.internals import dispatch
 from opmatrix.internals.lookup import find
 from opmatrix.polyfills.cases import case_fails
@@ -21,6 +22,7 @@ from tools import polyfill_list
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.torch_release("2.13.0")]
 aten = torch.ops.aten
+BLOCK = polyfill("-patterns", "-checkpoint")  # those have tests of their own
 draw = Draw("ordinary", 0)
 
 
@@ -142,23 +144,27 @@ SPECIAL_CALLS = [
 
 @pytest.mark.parametrize("calls", SPECIAL_CALLS)
 def test_calls_that_need_a_setting_of_their_own(calls):
-    with no_harm.BLOCK:
+    with BLOCK:
         calls()
 
 
+def name_of(function):
+    return getattr(function, "__name__", None)
+
+
 def test_every_registration_returns_a_result(monkeypatch):
-    rules = [all_rules()[name] for name in no_harm.BLOCK.rules]
+    rules = [all_rules()[name] for name in BLOCK.rules]
     replacements = [found for rule in rules for found in rule.replacements if dispatch.overload_named(found.operator)]
     patches = [patch for rule in rules for patch in rule.python_patches if not patch.always and find(patch.name)]
     waiting = {found.run: (found.rule.name, found.operator) for found in replacements}
-    waiting |= {(patch.function, find(patch.name).__name__): (patch.rule.name, patch.name) for patch in patches}
+    waiting |= {(patch.function, name_of(find(patch.name))): (patch.rule.name, patch.name) for patch in patches}
 
     def note_use(rule):
         caller = sys._getframe(1).f_locals
-        waiting.pop(caller["run"] if "overload" in caller else (caller["function"], caller["inner"].__name__), None)
+        waiting.pop(caller["run"] if "overload" in caller else (caller["function"], name_of(caller["inner"])), None)
 
     monkeypatch.setattr(Rule, "note_use", note_use)
-    with no_harm.BLOCK:
+    with BLOCK:
         for calls in SPECIAL_CALLS:
             calls()
         for rule in rules:
