@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opmatrix.analysis.history import History
-from opmatrix.model.causes import Cause, describe_trigger
+from opmatrix.model.causes import Cause, Severity, describe_trigger
 from opmatrix.model.faults import Fault, Occurrence, group_faults
 from opmatrix.model.snapshot import load_shipped, shipped_releases
 from opmatrix.system.text import plural
@@ -87,7 +87,7 @@ def _line(fault: Fault, since: str) -> Text:
     return (
         *code_list(operators, _OPERATORS_OF_A_CAUSE),
         f": {example.transform}{trigger}",
-        " (dtype only)" if fault.only_dtype else "",
+        " (dtype only)" if fault.severity is Severity.DTYPE else "",
         f" (since {since})" if since else "",
     )
 

@@ -53,6 +53,30 @@ class Cause(Word):
 FAILURES_WORST_FIRST = (Cause.WRONG_RESULT, Cause.CRASH, Cause.MISSING_KERNEL, Cause.RAISES, Cause.FALLBACK)
 
 
+class Scope(Word):
+    """Which calls of an operator a failure hits, widest first.
+
+    A usual call is one with default options, or one that the shipped models make, transformed as people do.
+    """
+
+    ALWAYS = "always"
+    COMMON = "common"
+    """A usual call fails, though some other call passes."""
+    CORNER = "corner"
+    """Every usual call passes."""
+
+
+class Severity(Word):
+    """What is wrong with a result that came without an error, worst first."""
+
+    VALUE = "value"
+    """A wrong number or shape, or a derivative that is silently zero. Only this counts as a wrong result."""
+    NAN = "nan"
+    CONSTANT_INPUT = "constant_input"
+    """The derivative by an input that autograd treats as a constant."""
+    DTYPE = "dtype"
+
+
 class Reference(Word):
     """What a transform's result was compared with."""
 

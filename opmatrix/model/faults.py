@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Scope, Severity
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.rule import Cell, measured_verdict
@@ -79,9 +79,31 @@ class Fault(Struct, frozen=True):
         return triggers if all(triggers) else ()
 
     @property
-    def only_dtype(self) -> bool:
-        """Whether it is always a result's dtype that is wrong, and never a number or a shape."""
-        return all(found.failure.wrong_dtype for found in self.occurrences)
+    def scope(self) -> Scope | None:
+        """The widest scope that it has in any cell, or None if none was measured."""
+        scopes = {found.failure.scope for found in self.occurrences}
+        return next((scope for scope in Scope if scope in scopes), None)
+
+    @property
+    def when(self) -> str:
+        """The condition under which the call of `example` fails."""
+        return self.example.failure.when
+
+    @property
+    def severity(self) -> Severity | None:
+        """The worst severity that it has in any cell, or None if it is not silent."""
+        severities = {found.failure.severity for found in self.occurrences}
+        return next((severity for severity in Severity if severity in severities), None)
+
+    @property
+    def autograd(self) -> bool:
+        """Whether ordinary autograd fails at the call of `example` too."""
+        return self.example.failure.autograd
+
+    @property
+    def fixed_in(self) -> str:
+        """The first shipped release on which the script of `example` passes."""
+        return self.example.failure.fixed_in
 
     @property
     def polyfills(self) -> tuple[str, ...]:
@@ -96,7 +118,7 @@ class Fault(Struct, frozen=True):
     @property
     def rank(self) -> tuple[int, bool]:
         """Sorting by this puts the worst first."""
-        return badness(self.cause), self.only_dtype
+        return badness(self.cause), self.severity is Severity.DTYPE
 
 
 def group_faults(occurrences: Iterable[Occurrence]) -> list[Fault]:

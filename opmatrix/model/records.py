@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from opmatrix.model.causes import Cause, Reason
+from opmatrix.model.causes import Cause, Reason, Scope, Severity
 from opmatrix.system.errors import did_you_mean, warn
 
 ACCELERATOR = "<accelerator>"
@@ -206,8 +206,16 @@ class Failure(Record, frozen=True):
     """Names what has to be mended. With `cause`, it is the identity of the fault: see `faults.py`."""
     expected: str = ""
     actual: str = ""
-    wrong_dtype: bool = False
-    """Whether it is the result's dtype that is wrong, and not a number or a shape."""
+    scope: Scope | None = None
+    """None if it was not measured, as in a snapshot of opmatrix 0.2."""
+    when: str = ""
+    """What sets this call apart from the nearest one that passes, as a clause such as "`max_norm` is set"."""
+    severity: Severity | None = None
+    """For a failure that gives no error."""
+    autograd: bool = False
+    """Whether ordinary autograd fails in the same way, so that it is no gap of `torch.func`."""
+    fixed_in: str = ""
+    """The first shipped torch release on which `repro` passes."""
 
 
 def kernel_root(reason: Cause | None, kernel: str) -> str:

@@ -15,7 +15,7 @@ can be no run. docs/cells.md gives the same rule as a table.
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -165,9 +165,15 @@ def describe_samples(measurement: Measurement) -> str:
     return f"{plural(sum(counts.values()), 'sample')} in {measurement.dtype}: {listed}" if listed else "no samples"
 
 
+def _traits(failure: Failure | None) -> dict[str, Any]:
+    """The fields that a verdict and a known issue take from their failure."""
+    names = ("root", "scope", "when", "severity", "autograd", "fixed_in")
+    return {name: getattr(failure, name) for name in names} if failure else {}
+
+
 def known_issue(failure: Failure) -> KnownIssue:
     trigger = describe_trigger(failure.trigger) if failure.trigger else "an ordinary call"
-    return KnownIssue(failure.cause, trigger, _describe_failure(failure), failure.root)
+    return KnownIssue(failure.cause, trigger, _describe_failure(failure), **_traits(failure))
 
 
 @lru_cache(maxsize=4096)  # Most measurements are only counts of samples, so the same ones come again and again.
@@ -188,7 +194,7 @@ def measured_verdict(measurement: Measurement) -> Verdict:
         conditions=measurement.conditions,
         issues=issues,
         drops_derivative=measurement.drops_derivative and failure is None,
-        root=failure.root if failure else "",
+        **_traits(failure),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Severity
 from opmatrix.model.records import (
     Catalog,
     Failure,
@@ -110,8 +110,8 @@ def decode_snapshot(data: bytes, place: str) -> Snapshot:
 def upgraded(measurements: Measurements) -> Measurements:
     """Fill in the codes that earlier releases did not store, so that the rules need to know only one version.
 
-    This is the only place that takes a fact from stored text: 0.1 has sentences in place of all its codes, and 0.2 does
-    not mark a wrong dtype.
+    This is the only place that takes a fact from stored text: 0.1 has sentences in place of all its codes, and 0.2 has
+    no severity.
     """
     return {
         row: {
@@ -138,8 +138,8 @@ def _upgraded_measurement(row: str, measurement: Measurement) -> Measurement:
 
 
 def _upgraded_failure(row: str, failure: Failure) -> Failure:
-    if failure.expected.startswith("torch."):
-        failure = replace(failure, wrong_dtype=True)
+    if failure.cause is Cause.WRONG_RESULT and failure.severity is None:
+        failure = replace(failure, severity=Severity.DTYPE if failure.expected.startswith("torch.") else Severity.VALUE)
     if failure.root:
         return failure
     if failure.cause is Cause.RAISES and failure.reason is None:

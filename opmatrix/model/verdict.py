@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from opmatrix.model.causes import Cause, Word
+from opmatrix.model.causes import Cause, Scope, Severity, Word
 
 
 class Support(Word):
@@ -38,7 +38,12 @@ class KnownIssue(Struct, frozen=True):
     """Such as `an exact zero in the input`."""
     detail: str
     root: str = ""
-    """With `cause`, the identity of its fault."""
+    """With `cause`, the identity of its fault. The fields below mean what they do in a `Verdict`."""
+    scope: Scope | None = None
+    when: str = ""
+    severity: Severity | None = None
+    autograd: bool = False
+    fixed_in: str = ""
 
 
 class Verdict(Struct, frozen=True):
@@ -67,6 +72,16 @@ class Verdict(Struct, frozen=True):
     """There is nothing for autograd to differentiate, although the true derivative is not zero."""
     root: str = ""
     """With `cause`, the identity of the fault behind a measured No."""
+    scope: Scope | None = None
+    """Whether a No holds for every call, for a usual one, or only in a corner. None if that was not measured."""
+    when: str = ""
+    """The condition under which the call fails, unless it always does."""
+    severity: Severity | None = None
+    """What is wrong with the result, if the failure gives no error."""
+    autograd: bool = False
+    """Whether ordinary autograd fails in the same way."""
+    fixed_in: str = ""
+    """The first shipped torch release on which the failure's script passes."""
 
     @property
     def exempt(self) -> bool:

@@ -21,7 +21,7 @@ from opmatrix.engine.call import attempt
 from opmatrix.engine.judgement import FailedRun
 from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.internals.tracing import KernelCall
-from opmatrix.model.causes import FAILURES_WORST_FIRST, TRIGGERS, Cause, Family
+from opmatrix.model.causes import FAILURES_WORST_FIRST, TRIGGERS, Cause, Family, Severity
 from opmatrix.model.messages import brief
 from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.transforms import BATCHING_STEPS
@@ -113,7 +113,7 @@ def _write(run: SampleRun, failed: FailedRun, trigger: str) -> Failure:
         root=_root(failed, kernel or run.subject.row.removeprefix("nn.functional."), trigger),
         expected=comparison.expected if comparison else "",
         actual=comparison.actual if comparison else "",
-        wrong_dtype=bool(comparison and comparison.of_dtypes),
+        severity=comparison and (Severity.DTYPE if comparison.of_dtypes else Severity.VALUE),
     )
 
 

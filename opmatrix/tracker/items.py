@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from opmatrix.model.causes import Cause, describe_trigger
+from opmatrix.model.causes import Cause, Severity, describe_trigger
 from opmatrix.model.faults import (
     Fault,
     Root,
@@ -109,7 +109,7 @@ class Items:
         if key not in self._blocks:  # It is listed only for its notes.
             return badness(Cause.PASSED), False
         cell = self._rows[key.operator].cells[key.transform]
-        return badness(cell.verdict.cause), bool(cell.failure and cell.failure.wrong_dtype)
+        return badness(cell.verdict.cause), cell.verdict.severity is Severity.DTYPE
 
     def is_wrong(self, key: Key) -> bool:
         return self._rank(key)[0] == badness(Cause.WRONG_RESULT)

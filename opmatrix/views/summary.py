@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, describe_trigger
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Severity, describe_trigger
 from opmatrix.model.faults import Fault, known_issues, wrong_results
 from opmatrix.model.matrix import Matrix, Row, Tally, describe_basis
 from opmatrix.model.rule import Cell, measured_verdict
@@ -166,7 +166,7 @@ def _wrong_row(fault: Fault) -> list[Text]:
     example = fault.example
     trigger = f", with {describe_trigger(example.failure.trigger)}" if example.failure.trigger else ""
     operators = code_list(fault.operators, _OPERATORS_OF_A_FAULT)
-    return [example.transform, "dtype" if fault.only_dtype else "result", (*operators, trigger)]
+    return [example.transform, "dtype" if fault.severity is Severity.DTYPE else "result", (*operators, trigger)]
 
 
 def _findings(matrix: Matrix, forward_ad: ForwardAd | None) -> list[Block]:

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from opmatrix import OperatorSet
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Severity
 from opmatrix.model.faults import builds_on, failures_behind, group_faults, occurrences_in
 from opmatrix.model.records import Declaration, FoundTest, Measurement, SkipLists
 from opmatrix.views.wording import CAUSE_WORDS
@@ -52,7 +52,7 @@ def test_the_worst_comes_first_and_then_the_most_used():
         "rare_error": failed(),
         "kernel": failed("missing_kernel"),
         "crash": failed("crash"),
-        "dtype": failed("wrong_result", wrong_dtype=True),
+        "dtype": failed("wrong_result", severity=Severity.DTYPE),
         "value": failed("wrong_result"),
     }
     found = faults({name: {"vmap": cell} for name, cell in cells.items()})
