@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from opmatrix.model.causes import Cause
 from opmatrix.model.records import ACCELERATOR, OP_DB
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
+from opmatrix.model.transforms import TESTED_TRANSFORMS, TRANSFORMS
 from opmatrix.model.verdict import Source
 from opmatrix.project.settings import Settings
 from opmatrix.project.workspace import Workspace
@@ -122,7 +122,7 @@ def compare_with_ancestor(key_path, root):
         check(f"top {size}: the operators", {row.name for row in matrix.rows}, set(names))
         share = round(matrix.usage_share, 9)
         check(f"top {size}: {share:.1%} of usage", share, round(key["usage_share"][f"top{size}"], 9))
-        for transform in DEFAULT_TRANSFORMS if size != 160 else ():
+        for transform in TESTED_TRANSFORMS if size != 160 else ():
             counts = Counter(str(row.cells[transform].verdict.support) for row in matrix.rows)
             check(f"top {size}: {transform} {dict(counts)}", counts, Counter(key["cells"][n][transform] for n in names))
     compare_cells(workspace, key)

@@ -29,7 +29,7 @@ from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import OpInfo
 from opmatrix.model.rule import CellRule, Evidence, known_issue
 from opmatrix.model.snapshot import columns_for, columns_of, missing_shards
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
+from opmatrix.model.transforms import TESTED_TRANSFORMS, transform_named, transform_names
 from opmatrix.model.verdict import KnownIssue, Support, Verdict
 from opmatrix.project.measuring import Measured, without_scripts
 from opmatrix.project.settings import Options, Settings, settings_from
@@ -106,7 +106,7 @@ class Operator:
         if (self._name, column) not in workspace.verdicts or self._name in workspace.out_of_memory:
             # A probe is slow to start, so decide what is likely to be asked next as well. For a member of a set that
             # is the rest of the column, and otherwise the rest of the row.
-            columns = DEFAULT_TRANSFORMS if column in DEFAULT_TRANSFORMS and not self._owner else [column]
+            columns = TESTED_TRANSFORMS if column in TESTED_TRANSFORMS and not self._owner else [column]
             for row in (self._owner or self._alone()).matrix(columns).rows:
                 workspace.verdicts.update(((row.name, name), cell.verdict) for name, cell in row.cells.items())
         return workspace.verdicts[self._name, column]
@@ -312,13 +312,17 @@ class OperatorSet:
         Reproduction scripts are most of a matrix's size, so a caller that shows none can leave them out.
         """
         workspace, selectors = self._workspace, self._selectors
-        columns = _names(transforms) or workspace.transforms
+        named = _names(transforms) or workspace.named_transforms
+
+        def decide() -> Matrix:
+            return self._decide(named or workspace.transforms, scripts=scripts)
+
         if selectors is None:
-            return self._decide(columns, scripts=scripts)
+            return decide()
         by_docs = workspace.reads_checkout and not selectors.narrowed_to
         public = sorted(workspace.checkout.documented or ()) if by_docs else None
-        question = (selectors.top, selectors.all, selectors.ops, public, columns, scripts)
-        return workspace.cached("matrix", question, Matrix, lambda: self._decide(columns, scripts=scripts))
+        question = (selectors.top, selectors.all, selectors.ops, public, named, scripts)
+        return workspace.cached("matrix", question, Matrix, decide)
 
     def _decide(self, transforms: Sequence[str], known: Measured | None = None, *, scripts: bool = True) -> Matrix:
         """Fetch the evidence, and apply the cell rule. With `known` measurements, nothing is probed."""
@@ -361,7 +365,7 @@ class OperatorSet:
     # Reading the matrix
 
     def summary(self, transforms: Transforms = ()) -> Summary:
-        """What `opmatrix summary` counts, for these transforms or the usual nine.
+        """What `opmatrix summary` counts, for these transforms or the default ones.
 
         >>> vmap = OperatorSet.from_names("cat, nonzero", snapshot="2.13.0").summary()["vmap"]
         >>> vmap.yes, vmap.no, vmap.by_design

@@ -4,7 +4,7 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.messages import classify
 from opmatrix.model.records import Api, Build, Catalog, Failure, Measurement, OpInfo, ProbeSettings
 from opmatrix.model.snapshot import new_snapshot, save_snapshot, upgraded
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS
+from opmatrix.model.transforms import TESTED_TRANSFORMS
 
 FLOATS = {"cpu": ("float32", "float64")}
 
@@ -66,7 +66,7 @@ def snapshot(cells, usage=None, version="2.99.0+cpu", device="cpu", opinfos=None
 
     A failure that is given no `root` gets the one that the loader would give it.
     """
-    measurements = {name: {**dict.fromkeys(DEFAULT_TRANSFORMS, passed()), **row} for name, row in cells.items()}
+    measurements = {name: {**dict.fromkeys(TESTED_TRANSFORMS, passed()), **row} for name, row in cells.items()}
     listed = opinfos if opinfos is not None else [opinfo(name) for name in cells]
     return new_snapshot(
         catalog(listed, usage, version), ProbeSettings(device, "float32"), upgraded(measurements), **rest

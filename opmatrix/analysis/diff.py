@@ -19,7 +19,7 @@ from opmatrix.model.snapshot import (
     missing_shards,
     shipped_releases,
 )
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS, transform_named, transform_names
+from opmatrix.model.transforms import TESTED_TRANSFORMS, transform_named, transform_names
 from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import read_json, readable
@@ -281,7 +281,7 @@ def _common_columns(before: Compared, after: Compared, transforms: Sequence[str]
             f"{before.side.source} and {after.side.source} share none of the transforms to compare. "
             "Write both with the same --transforms."
         )
-    if missing := [name for name in wanted if name not in common and (transforms or name in DEFAULT_TRANSFORMS)]:
+    if missing := [name for name in wanted if name not in common and (transforms or name in TESTED_TRANSFORMS)]:
         warn(f"{', '.join(missing)}: not in both sides, so not compared.")
     return common
 

@@ -1,4 +1,4 @@
-"""The steps that batch, compile and export, and `compose`, which applies a whole transform to a problem."""
+"""The steps other than derivatives, and `compose`, which applies a whole transform to a problem."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,8 +70,17 @@ class _SameResult(BoundStep):
     """A step that should leave the result as it is. The judge compares it with the eager run."""
 
     def apply(self, inner: Problem) -> Problem:
-        # Compiled code draws other random numbers than eager code does.
+        # A second run draws other random numbers, and compiled code does so even from the same seed.
         return inner.transformed(self, inner.templates, has_values=inner.has_values and not inner.is_random)
+
+
+class Functionalize(_SameResult):
+    def wrap(self, inner: Problem) -> Wrapped:
+        function = inner.function
+        return lambda *inputs: (torch.func.functionalize(function)(*inputs), None)
+
+    def source(self, inner: Problem, names: Names) -> list[str]:
+        return [f"return torch.func.functionalize({inner.entry})({', '.join(names)})"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +127,11 @@ class Export(_SameResult):
 
 
 _DERIVATIVES: dict[Step, type[Derivative]] = {Step.VJP: Vjp, Step.GRAD: Grad, Step.JVP: Jvp}
+_WITHOUT_OPTIONS: dict[Step, type[BoundStep]] = {
+    Step.LOSS: Loss,
+    Step.FUNCTIONALIZE: Functionalize,
+    Step.EXPORT: Export,
+}
 
 
 def bind(level: Level) -> BoundStep:
@@ -129,8 +143,8 @@ def bind(level: Level) -> BoundStep:
         return Jacobian(level.wrt, {"chunk_size": level.chunk_size})
     if level.step is Step.COMPILE:
         return Compile({"backend": level.backend} if level.backend else {})
-    if level.step in (Step.LOSS, Step.EXPORT):
-        return Loss() if level.step is Step.LOSS else Export()
+    if level.step in _WITHOUT_OPTIONS:
+        return _WITHOUT_OPTIONS[level.step]()
     return _DERIVATIVES[level.step](level.wrt)
 
 

@@ -145,6 +145,8 @@ class DeclaredRule:
         opinfos = self._names.op_db_opinfos(row)
         if not opinfos:
             return _unknown(Cause.NO_OPINFO, "PyTorch has no OpInfo for it.")
+        if transform.implied_by and (stricter := self.decide(row, TRANSFORMS[transform.implied_by])).verdict.support:
+            return stricter
         if not transform.test:
             return _unknown(Cause.UNTESTED, f"{transform.name} is measured only.")
         if self._device != ANY_DEVICE:

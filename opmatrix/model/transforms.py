@@ -27,6 +27,7 @@ class Step(Enum):
     JACFWD = "jacfwd"
     LOSS = "loss"
     """Reduces the outputs to one number, as `grad` does by itself."""
+    FUNCTIONALIZE = "functionalize"
     COMPILE = "compile"
     EXPORT = "export"
 
@@ -61,10 +62,12 @@ class Transform(Struct, frozen=True):
     """Outermost first."""
     meaning: str = ""
     test: str = ""
-    """PyTorch's test. A transform without one is measured only, and shown on request."""
+    """PyTorch's test. A transform without one is measured only."""
     test_classes: tuple[str, ...] = _OPS_CLASSES
     needs_forward_ad: bool = False
     """Whether PyTorch's test asks for `supports_forward_ad`."""
+    implied_by: str = ""
+    """A stricter column that PyTorch tests. Its declared Yes holds for this transform too, but its No does not."""
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -108,7 +111,7 @@ class Transform(Struct, frozen=True):
     @property
     def of_loss(self) -> bool:
         """Whether the innermost derivative is that of a loss."""
-        derivatives = [step for step in self.steps if step not in (*BATCHING_STEPS, Step.COMPILE)]
+        derivatives = [step for step in self.steps if step not in (*BATCHING_STEPS, Step.FUNCTIONALIZE, Step.COMPILE)]
         return derivatives[-1:] in ([Step.GRAD], [Step.LOSS])
 
     def eager(self) -> "Transform":
@@ -126,7 +129,7 @@ class Transform(Struct, frozen=True):
         return replace(self, levels=tuple(levels))
 
 
-_OTHER_NAMES = {
+_SPELLED_OUT = {
     "grad": ((Step.GRAD,), "the gradient of a loss"),
     "jacrev": ((Step.JACREV,), "a Jacobian by reverse mode"),
     "jacfwd": ((Step.JACFWD,), "a Jacobian by forward mode"),
@@ -134,16 +137,18 @@ _OTHER_NAMES = {
     "per_sample_grad": ((Step.VMAP, Step.GRAD), "per-sample gradients"),
     "hvp": ((Step.JVP, Step.GRAD), "Hessian-vector products"),
     "ensemble": ((Step.ENSEMBLE,), "batching over stacked parameters"),
+    "functionalize": ((Step.FUNCTIONALIZE,), "the same without mutations"),
     "compile": ((Step.COMPILE,), "torch.compile"),
     "export": ((Step.EXPORT,), "torch.export"),
 }
+"""The steps and the meaning of each name that does not consist of `vmap`, `vjp` and `jvp`."""
 
 
 @cache
 def _levels(name: str) -> tuple[Level, ...]:
     steps: list[Step] = []
     for word in re.findall(r"\w+", name):
-        steps += _OTHER_NAMES[word][0] if word in _OTHER_NAMES else map(Step, re.findall("vmap|vjp|jvp", word))
+        steps += _SPELLED_OUT[word][0] if word in _SPELLED_OUT else map(Step, re.findall("vmap|vjp|jvp", word))
     return tuple(map(Level, steps))
 
 
@@ -157,14 +162,17 @@ TRANSFORMS = {
         _from_name("vjp", "reverse mode", "test_vjp"),
         _from_name("vmap", "batching, by any means", "test_vmap_exhaustive", _VMAP_CLASSES),
         _from_name("fast_vmap", "batching without the per-sample fallback", "test_op_has_batch_rule", _VMAP_CLASSES),
-        _from_name("vmapvjp", "per-sample gradients, jacrev", "test_vmapvjp"),
+        _from_name("vmapvjp", "per-sample gradients", "test_vmapvjp"),
         _from_name("fast_vmapvjp", "vmapvjp without the fallback", "test_vmapvjp_has_batch_rule"),
         _from_name("jvp", "forward mode", "test_jvp", needs_forward_ad=True),
-        _from_name("vmapjvp", "jacfwd", "test_vmapjvpall", needs_forward_ad=True),
+        _from_name("vmapjvp", "forward mode, batched", "test_vmapjvpall", needs_forward_ad=True),
         _from_name(
             "fast_vmapjvp", "vmapjvp without the fallback", "test_vmapjvpall_has_batch_rule", needs_forward_ad=True
         ),
         _from_name("jvpvjp", "Hessian-vector products", "test_jvpvjp"),
+        _from_name("jacrev", _SPELLED_OUT["jacrev"][1], implied_by="vmapvjp"),
+        _from_name("jacfwd", _SPELLED_OUT["jacfwd"][1], implied_by="vmapjvp"),
+        _from_name("hessian", _SPELLED_OUT["hessian"][1]),
         _from_name("vjpvjp", "reverse mode, twice"),
         _from_name("vjpvmap", "reverse mode through a batched call"),
         _from_name("jvpjvp", "forward mode, twice"),
@@ -173,11 +181,12 @@ TRANSFORMS = {
     )
 }
 """The columns that `all` stands for."""
-DEFAULT_TRANSFORMS = tuple(name for name, transform in TRANSFORMS.items() if transform.test)
+TESTED_TRANSFORMS = tuple(name for name, transform in TRANSFORMS.items() if transform.test)
+"""The nine columns that PyTorch tests."""
+DEFAULT_TRANSFORMS = (*TESTED_TRANSFORMS, "jacrev", "jacfwd", "hessian")
 
-NAMES = (*TRANSFORMS, *_OTHER_NAMES)
+NAMES = tuple(TRANSFORMS | _SPELLED_OUT)
 """Every name that an expression can hold."""
-_IN_A_COLUMN = {Step.GRAD: "vjp", Step.JACREV: "vmapvjp", Step.JACFWD: "vmapjvp", Step.LOSS: ""}
 
 
 def composition(names: Sequence[str]) -> str:
@@ -188,7 +197,7 @@ def composition(names: Sequence[str]) -> str:
 @cache
 def _column(name: str) -> str:
     prefix = "fast_" if "fast_" in name else ""
-    joined = prefix + "".join(_IN_A_COLUMN.get(level.step, level.step.value) for level in _levels(name))
+    joined = prefix + "".join("vjp" if level.step is Step.GRAD else level.step.value for level in _levels(name))
     return joined if joined in TRANSFORMS else name
 
 
@@ -197,7 +206,7 @@ def transform_named(name: str) -> Transform:
     """Takes a column's name, a `torch.func` name, or an expression such as `compile(vmap(grad))`."""
     words = _parse(name)
     expression = composition(words)
-    meaning = _OTHER_NAMES[expression][1] if expression in _OTHER_NAMES else " of ".join(words)
+    meaning = _SPELLED_OUT[expression][1] if expression in _SPELLED_OUT else " of ".join(words)
     if column := TRANSFORMS.get(_column(expression)):  # it shares that column's test
         return TRANSFORMS.get(expression) or replace(
             column, name=expression, levels=_levels(expression), meaning=meaning
@@ -240,7 +249,7 @@ def _parse(text: str) -> list[str]:
 
 
 def transform_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Check a user's list, in which `all` stands for every column. An empty list means the default nine."""
+    """Check a user's list, in which `all` stands for every column. An empty list means the default ones."""
     found: list[str] = []
     for name in names:
         found += TRANSFORMS if name.strip().lower() == "all" else [transform_named(name).name]

@@ -14,7 +14,7 @@ from opmatrix.model.causes import Cause, Family, Reason, describe_reason
 from opmatrix.model.forms import is_form
 from opmatrix.model.messages import brief
 from opmatrix.model.records import Measurement, ProbeSettings
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS, Transform, transform_named
+from opmatrix.model.transforms import TESTED_TRANSFORMS, Transform, transform_named
 from opmatrix.probe.failures import Failures, Found, size_of
 from opmatrix.probe.known_issues import EdgeSearch
 from opmatrix.probe.protocol import HANG, RULES_REACHED, Task, Watch, WorkerDied, unmeasured
@@ -72,7 +72,7 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
     if with_edges and not settings.polyfill:
         with contextlib.suppress(WorkerDied):
             watch.begin(f"{task.row}, PyTorch's tests")
-            for name, unmet in unmet_demands(subjects, task.row, found.keys() & set(DEFAULT_TRANSFORMS)).items():
+            for name, unmet in unmet_demands(subjects, task.row, found.keys() & set(TESTED_TRANSFORMS)).items():
                 found[name] = replace(found[name], suite=unmet)
     return found
 

@@ -40,7 +40,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     all: Annotated[bool, Option("Every public out-of-place operator (the default).")] = False
     ops: Annotated[Words, Option("Operators in any spelling, or globs.", "NAME,...")] = ()
     transforms: Annotated[
-        Words, Option("Names, expressions such as 'vmap(hessian)', or `all` (default: the usual nine).", "NAME,...")
+        Words, Option("Names, expressions such as 'vmap(hessian)', or `all` (default: the usual twelve).", "NAME,...")
     ] = ()
     usage: Annotated[
         Words,

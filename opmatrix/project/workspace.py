@@ -25,12 +25,13 @@ from opmatrix.model.rule import Evidence
 from opmatrix.model.snapshot import (
     Snapshot,
     columns_for,
+    columns_of,
     load_snapshot,
     merge_snapshots,
     missing_shards,
     new_snapshot,
 )
-from opmatrix.model.transforms import transform_names
+from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TESTED_TRANSFORMS, transform_names
 from opmatrix.model.verdict import Verdict
 from opmatrix.project.checkout import Checkout, checkout_files
 from opmatrix.project.measuring import Measured, Prober, from_snapshot, probe_settings, shipped_for
@@ -53,7 +54,7 @@ class Workspace:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.transforms = transform_names(settings.transforms)
+        self.named_transforms = transform_names(settings.transforms) if settings.transforms else ()
         self.evidence = _evidence(settings)
         self.out_of_memory: set[str] = set()
         """The rows and forms whose last run ran out of memory."""
@@ -156,6 +157,18 @@ class Workspace:
         origin = f"shipped with opmatrix (torch {build.version}, {build.platform})"
         return replace(from_snapshot(shipped, origin, polyfill), shipped=True)
 
+    @cached_property
+    def transforms(self) -> tuple[str, ...]:
+        """The columns that the options name, or else the default ones.
+
+        Those that PyTorch does not test are left out where nothing could decide them: under declared evidence, and if
+        the stored measurements were made without them.
+        """
+        if self.named_transforms or self.stored is None:
+            return self.named_transforms or DEFAULT_TRANSFORMS
+        known = {*TESTED_TRANSFORMS, *columns_of(self.stored.measurements)}
+        return tuple(name for name in DEFAULT_TRANSFORMS if name in known)
+
     @property
     def may_probe(self) -> bool:
         return not self.settings.snapshot and self.evidence != "declared"
@@ -183,7 +196,8 @@ class Workspace:
         """Probe these rows, and the forms that `--usage` has of them. Under `--polyfill` the plain run is kept too."""
         skip_lists = self.skip_lists  # A bad test file is reported before a long probe.
         plain = replace(self.prober, probe_settings=replace(self.probe_settings, polyfill=False))
-        cells = {row: columns_for(self.transforms) for row in rows if self.names.opinfos(row)}
+        transforms = self.named_transforms or DEFAULT_TRANSFORMS
+        cells = {row: columns_for(transforms) for row in rows if self.names.opinfos(row)}
         measurements = plain.run(cells, edges=self.settings.edges)
         forms: Measurements = {}
 
@@ -191,7 +205,7 @@ class Workspace:
             forms.update(plain.run(lacking))
             return forms
 
-        self.measured_forms(rows, self.transforms, Measured(), replay)
+        self.measured_forms(rows, transforms, Measured(), replay)
         polyfilled = self.prober.run_with_rules(measurements, forms) if self.settings.polyfill else None
         return new_snapshot(
             self.catalog, plain.probe_settings, measurements, skip_lists=skip_lists, polyfilled=polyfilled, forms=forms

@@ -5,7 +5,7 @@ from functools import cache
 
 from opmatrix.model.names import Names
 from opmatrix.model.records import Catalog
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS
+from opmatrix.model.transforms import TESTED_TRANSFORMS
 from opmatrix.views import html
 from tests.builders import failed
 from tests.tracker.support import YES, matrix
@@ -28,7 +28,7 @@ def large_page():
 
     names = [f"nn.functional.operator_{number}" for number in range(1500)]
     cells = {name: tuple(cell(name, number) for number in range(9)) for name in names}
-    return render_html(matrix(cells, DEFAULT_TRANSFORMS))
+    return render_html(matrix(cells, TESTED_TRANSFORMS))
 
 
 def render_html(matrix, template=None):

@@ -8,7 +8,8 @@ from opmatrix.system.errors import OpmatrixError
     ("text", "name", "column"),
     [
         ("grad", "grad", "vjp"),
-        ("jacrev", "jacrev", "vmapvjp"),
+        ("jacrev", "jacrev", "jacrev"),
+        ("functionalize(grad)", "functionalize(grad)", "functionalize(grad)"),
         ("Per-Sample-Grad", "per_sample_grad", "vmapvjp"),
         (" vmap( grad ) ", "vmap(grad)", "vmapvjp"),
         ("fast_vmap(jvp)", "fast_vmap(jvp)", "fast_vmapjvp"),

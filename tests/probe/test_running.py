@@ -145,7 +145,7 @@ def test_shipped_snapshots_are_whole(release):
     assert (SHIPPED / f"{release}.json.gz").stat().st_size <= 1_000_000
     assert set(snapshot.measurements) == {row for opinfo in snapshot.catalog.opinfos for row in opinfo.rows}
     for row, cells in snapshot.measurements.items():
-        assert set(cells) == {*TRANSFORMS, "hessian"}
+        assert set(cells) == {*TRANSFORMS}
         assert all(cell.failure.repro for cell in cells.values() if cell.failure), row
 
 

@@ -7,7 +7,7 @@ import torch
 
 from opmatrix.model.declared import DEMANDS
 from opmatrix.model.records import OP_DB
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS
+from opmatrix.model.transforms import TESTED_TRANSFORMS
 from opmatrix.probe.suite import unmet_demands
 
 
@@ -25,7 +25,7 @@ def demands(op, **fields):
         name="op", variant_test_name="v", op=op, sample_inputs_func=pair, supports_forward_ad=True, **defaults | fields
     )
     subjects = SimpleNamespace(device="cpu", variants=lambda row: [(OP_DB, opinfo, torch.float32)])
-    return unmet_demands(subjects, "op", DEFAULT_TRANSFORMS)
+    return unmet_demands(subjects, "op", TESTED_TRANSFORMS)
 
 
 class ConstantWeight(torch.autograd.Function):
@@ -64,7 +64,7 @@ CASES = {
 
 
 def test_an_ordinary_operator_meets_every_demand():
-    assert demands(torch.add, inplace_variant=torch.Tensor.add_) == dict.fromkeys(DEFAULT_TRANSFORMS, ())
+    assert demands(torch.add, inplace_variant=torch.Tensor.add_) == dict.fromkeys(TESTED_TRANSFORMS, ())
 
 
 @pytest.mark.parametrize("code", CASES)

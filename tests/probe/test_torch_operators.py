@@ -5,7 +5,7 @@ import pytest
 from opmatrix.model.records import ProbeSettings
 from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import load_shipped, shipped_releases
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
+from opmatrix.model.transforms import TESTED_TRANSFORMS, TRANSFORMS
 from opmatrix.probe.run import probe
 from opmatrix.system.cache import Cache
 from tests.conftest import TORCH_RELEASE
@@ -34,7 +34,7 @@ EXPRESSIONS = ["hessian", "jacfwd(jacfwd)", "vmap(vmap(grad))", "grad(grad(grad)
 
 @pytest.fixture(scope="module")
 def measured():
-    cells = {**dict.fromkeys(TRAPS, DEFAULT_TRANSFORMS), **OTHERS, "sin": (*TRANSFORMS, *EXPRESSIONS)}
+    cells = {**dict.fromkeys(TRAPS, TESTED_TRANSFORMS), **OTHERS, "sin": (*TRANSFORMS, *EXPRESSIONS)}
     return probe(cells, SETTINGS, Cache(None), "", jobs=2)
 
 
@@ -45,7 +45,7 @@ def verdict(measured):
 
 @pytest.mark.parametrize("row", TRAPS)
 def test_no_false_wrong_result(verdict, row):
-    causes = {name: verdict(row, name).cause for name in DEFAULT_TRANSFORMS}
+    causes = {name: verdict(row, name).cause for name in TESTED_TRANSFORMS}
     assert set(causes.values()) <= {"passed", "not_differentiable", "raises", "fallback"}, causes
     assert causes["vjp"] in ("passed", "not_differentiable")
 

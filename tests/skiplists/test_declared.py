@@ -5,7 +5,7 @@ import pytest
 from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.names import Names
 from opmatrix.model.records import ACCELERATOR, Declaration, FoundTest, SkipLists
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS, TRANSFORMS
+from opmatrix.model.transforms import TESTED_TRANSFORMS, TRANSFORMS
 from tests.builders import catalog, opinfo
 
 PLAIN = opinfo("op")
@@ -22,7 +22,7 @@ def nine(**fields):
         FoundTest(
             each.test, "t.py", 1, ("float32",) if each.differentiates else None, not each.differentiates, **fields
         )
-        for each in map(TRANSFORMS.get, DEFAULT_TRANSFORMS)
+        for each in map(TRANSFORMS.get, TESTED_TRANSFORMS)
     )
 
 
@@ -112,7 +112,7 @@ def test_flags_decide_without_test_files_too(read):
     reverse_only = [opinfo("op", supports_forward_ad=False)]
     lacking = [
         name
-        for name in DEFAULT_TRANSFORMS
+        for name in TESTED_TRANSFORMS
         if said(opinfos=reverse_only, transform=name, read=read) == "no no_forward_ad"
     ]
     assert lacking == ["jvp", "vmapjvp", "fast_vmapjvp"]

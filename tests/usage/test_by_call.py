@@ -9,7 +9,7 @@ import torch
 
 import opmatrix
 from opmatrix.model.forms import parse_form
-from opmatrix.model.transforms import DEFAULT_TRANSFORMS
+from opmatrix.model.transforms import TESTED_TRANSFORMS
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.tracer.database import read_usage
@@ -41,7 +41,7 @@ def weigh(db, tmp_path):
 
     def weigh(*, plain=None, masked=refusal, usage=(db,), exemption="", polyfilled=None, **options):
         measured = {plain_key: plain or builders.passed(), masked_key: masked}
-        forms = {key: dict.fromkeys(DEFAULT_TRANSFORMS, cell) for key, cell in measured.items() if cell}
+        forms = {key: dict.fromkeys(TESTED_TRANSFORMS, cell) for key, cell in measured.items() if cell}
         snapshot = builders.write_snapshot(
             tmp_path / "snapshot.json",
             {"__getitem__": {"vmap": refusal}},
