@@ -36,6 +36,7 @@ from opmatrix.project.settings import Options, Settings, settings_from
 from opmatrix.project.usage import MeasuredForm, call_groups
 from opmatrix.project.workspace import Workspace, shared_workspace
 from opmatrix.system.errors import OpmatrixError, suggest_choices
+from opmatrix.system.files import readable
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import comma_separated, json_text
 
@@ -345,6 +346,7 @@ class OperatorSet:
             settings=settings,
             opmatrix=measured.opmatrix,
             shipped=measured.shipped,
+            snapshots=tuple(map(readable, workspace.settings.snapshot)),
         )
         decided = tuple(_decide_row(row, transforms, rule, self.ranking, (forms or {}).get(row, ())) for row in rows)
         return Matrix(basis, tuple(transforms), decided, self.usage_share, by_call=forms is not None)

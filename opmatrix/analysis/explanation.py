@@ -192,7 +192,7 @@ def _failures(row: Row) -> tuple[FailureEvidence, ...]:
         for trigger in dict.fromkeys(found.failure.trigger for found in fault.occurrences):
             shown = [found for found in fault.occurrences if found.failure.trigger == trigger]
             # The script is to be one of a selected transform, if the fault shows under any.
-            example = Fault(tuple(found for found in shown if found in selected) or tuple(shown)).example
+            example = Fault.of(tuple(found for found in shown if found in selected) or tuple(shown)).example
             failure = example.failure
             entries.append(
                 FailureEvidence(

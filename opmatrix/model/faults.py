@@ -8,20 +8,22 @@ the same root. The root names the piece of PyTorch that has to change. The probe
 kernel and which step are to blame (`probe/failures.py`). A cell keeps only its worst failure, and a No that is declared
 or exempted has had no run at all, so `failures_behind` works out what else a No is waiting for.
 
-Faults are listed worst first: a wrong number, a wrong dtype, a crash, a missing kernel, an error, the slow fallback,
-and last what is only declared. Among equally bad ones, the fault of the most used operator comes first.
+`all_faults` is the list. It is ordered by `Kind`, so what hits a usual call comes before any corner. Among faults of
+one kind, that of the most used operator comes first. `views/wording.py` has the words for a fault.
 """
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Scope, Severity
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Scope, Severity, Word
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.rule import Cell, measured_verdict
-from opmatrix.model.transforms import transform_named
+from opmatrix.model.transforms import Step, transform_named
 from opmatrix.model.verdict import Support
 
 LACKING_IN_A_KERNEL = (Cause.MISSING_KERNEL, Cause.NO_BATCHING_RULE, Cause.NO_FORWARD_AD, Cause.NO_DERIVATIVE)
@@ -40,6 +42,50 @@ def badness(cause: Cause) -> int:
     return FAILURES_WORST_FIRST.index(cause) if cause in FAILURES_WORST_FIRST else len(FAILURES_WORST_FIRST)
 
 
+class Kind(Word):
+    """What a fault does to its users, worst first. The first six hit a usual call, as far as anything is known."""
+
+    WRONG_VALUE = "wrong_value"
+    CRASH = "crash"
+    NAN = "nan"
+    FAILS = "fails"
+    DECLARED = "declared"
+    """No run has shown it. PyTorch's tests or an exemption say No."""
+    SLOW = "slow"
+    CORNER_VALUE = "corner_value"
+    """A wrong value that no usual call gets."""
+    CORNER = "corner"
+    """A crash, a NaN, an error or a fallback that no usual call meets."""
+    CONSTANT_INPUT = "constant_input"
+    DTYPE = "dtype"
+    BY_DESIGN = "by_design"
+
+
+_POSITIONS = {kind: position for position, kind in enumerate(Kind)}
+_SILENT_KINDS = {
+    Severity.VALUE: Kind.WRONG_VALUE,
+    Severity.NAN: Kind.NAN,
+    Severity.CONSTANT_INPUT: Kind.CONSTANT_INPUT,
+    Severity.DTYPE: Kind.DTYPE,
+}
+_LOUD_KINDS = {Cause.CRASH: Kind.CRASH, Cause.FALLBACK: Kind.SLOW}
+_IN_A_CORNER = {Kind.WRONG_VALUE: Kind.CORNER_VALUE, Kind.CONSTANT_INPUT: Kind.CONSTANT_INPUT, Kind.DTYPE: Kind.DTYPE}
+
+
+def severity_of(failure: Failure) -> Severity | None:
+    """What is wrong with a silent failure's result. A run that measured no scope told only values from dtypes."""
+    if failure.cause is not Cause.WRONG_RESULT:
+        return None
+    if failure.scope is None and failure.trigger == "constant_input":
+        return Severity.CONSTANT_INPUT
+    return failure.severity or Severity.VALUE
+
+
+def is_corner(failure: Failure) -> bool:
+    """Whether every usual call escapes it. Where no scope was measured, that is known only of an edge input."""
+    return failure.scope is Scope.CORNER if failure.scope else bool(failure.trigger)
+
+
 class Occurrence(Struct, frozen=True):
     """One place where a fault shows: the failure of a cell, or a known issue of it, which has a trigger."""
 
@@ -48,20 +94,82 @@ class Occurrence(Struct, frozen=True):
     failure: Failure
     polyfills: tuple[str, ...] = ()
     """The polyfill rules with which the same inputs were measured to work."""
+    by_design: bool = False
+    measured: bool = True
+    selected: bool = True
+    """False in a column that was measured, but not asked for."""
+    traced: bool = False
+    """Whether the call comes from a trace, and not from the operator's samples."""
+
+    @property
+    def effect(self) -> Kind:
+        """What happens to the failing call, however rare that call is."""
+        if not self.measured:
+            return Kind.DECLARED
+        severity = severity_of(self.failure)
+        return _SILENT_KINDS[severity] if severity else _LOUD_KINDS.get(self.failure.cause, Kind.FAILS)
+
+    @property
+    def kind(self) -> Kind:
+        if self.by_design:
+            return Kind.BY_DESIGN
+        if self.measured and is_corner(self.failure):
+            return _IN_A_CORNER.get(self.effect, Kind.CORNER)
+        return self.effect
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Sorting by this puts the worst first. Among corners, a crash comes before an error."""
+        return _POSITIONS[self.kind], _POSITIONS[self.effect]
 
 
 class Fault(Struct, frozen=True):
-    """One thing to mend in PyTorch, with every place where it shows, most used operator first."""
+    """One thing to mend in PyTorch, with every place where it shows, most used operator first.
+
+    What it says of kind, condition and help holds for its `example`. Another occurrence may be milder.
+    """
 
     occurrences: tuple[Occurrence, ...]
+    example: Occurrence
+    """The worst occurrence, in the most used operator that has one as bad, under the simplest transform."""
+
+    @classmethod
+    def of(cls, occurrences: Iterable[Occurrence]) -> "Fault":
+        found = tuple(occurrences)
+        positions = {name: position for position, name in enumerate(dict.fromkeys(one.operator for one in found))}
+
+        def order(one: Occurrence) -> tuple[object, ...]:
+            at_an_edge = bool(one.failure.trigger)
+            return one.rank, at_an_edge, positions[one.operator], not one.selected, complexity(one.transform)
+
+        return cls(found, min(found, key=order))
 
     @property
     def root(self) -> Root:
-        return root_of(self.occurrences[0].failure)
+        return root_of(self.example.failure)
+
+    @property
+    def id(self) -> str:
+        """Six characters that name it in `explain --fault`. They are the same in every torch release."""
+        words = [*self.root, "by design"] if self.example.by_design else self.root
+        return f"{zlib.crc32(' '.join(words).encode()):08x}"[:6]
 
     @property
     def cause(self) -> Cause:
-        return self.occurrences[0].failure.cause
+        return self.example.failure.cause
+
+    @property
+    def kind(self) -> Kind:
+        return self.example.kind
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.example.rank
+
+    @property
+    def is_wrong_result(self) -> bool:
+        """Whether it counts as a wrong result: a wrong number or shape, or a derivative that is silently zero."""
+        return any(found.effect is Kind.WRONG_VALUE for found in self.occurrences)
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -80,29 +188,26 @@ class Fault(Struct, frozen=True):
 
     @property
     def scope(self) -> Scope | None:
-        """The widest scope that it has in any cell, or None if none was measured."""
-        scopes = {found.failure.scope for found in self.occurrences}
-        return next((scope for scope in Scope if scope in scopes), None)
+        """None if it was not measured."""
+        return self.example.failure.scope
 
     @property
     def when(self) -> str:
-        """The condition under which the call of `example` fails."""
         return self.example.failure.when
 
     @property
     def severity(self) -> Severity | None:
-        """The worst severity that it has in any cell, or None if it is not silent."""
-        severities = {found.failure.severity for found in self.occurrences}
-        return next((severity for severity in Severity if severity in severities), None)
+        """None if it is not silent."""
+        return severity_of(self.example.failure)
 
     @property
     def autograd(self) -> bool:
-        """Whether ordinary autograd fails at the call of `example` too."""
+        """Whether ordinary autograd fails too."""
         return self.example.failure.autograd
 
     @property
     def fixed_in(self) -> str:
-        """The first shipped release on which the script of `example` passes."""
+        """The first shipped release on which the example's script passes."""
         return self.example.failure.fixed_in
 
     @property
@@ -110,23 +215,66 @@ class Fault(Struct, frozen=True):
         """The polyfill rules that mend it, in some place at least."""
         return tuple(dict.fromkeys(rule for found in self.occurrences for rule in found.polyfills))
 
-    @property
-    def example(self) -> Occurrence:
-        """The occurrence to show: an ordinary call if there is one, and under the simplest transform."""
-        return min(self.occurrences, key=lambda found: (bool(found.failure.trigger), complexity(found.transform)))
+    def like_example(self) -> "Fault":
+        """The occurrences for which the example's kind, condition and help hold too, so that one line states all."""
 
-    @property
-    def rank(self) -> tuple[int, bool]:
-        """Sorting by this puts the worst first."""
-        return badness(self.cause), self.severity is Severity.DTYPE
+        def traits(found: Occurrence) -> tuple[object, ...]:
+            failure = found.failure
+            condition = failure.when or (failure.trigger, failure.scope or failure.partial)
+            return found.rank, condition, failure.autograd, failure.fixed_in, bool(found.polyfills)
+
+        wanted = traits(self.example)
+        return Fault(tuple(found for found in self.occurrences if traits(found) == wanted), self.example)
 
 
 def group_faults(occurrences: Iterable[Occurrence]) -> list[Fault]:
-    """The faults that these occurrences show, worst first. Equally bad ones keep the order in which they came."""
-    groups: dict[Root, list[Occurrence]] = {}
+    """The faults that these occurrences show, worst first. The occurrences must come most used operator first."""
+    groups: dict[tuple[Root, bool], list[Occurrence]] = {}
+    positions: dict[str, int] = {}
     for found in occurrences:
-        groups.setdefault(root_of(found.failure), []).append(found)
-    return sorted((Fault(tuple(group)) for group in groups.values()), key=lambda fault: fault.rank)
+        groups.setdefault((root_of(found.failure), found.by_design), []).append(found)
+        positions.setdefault(found.operator, len(positions))
+    return sorted(map(Fault.of, groups.values()), key=lambda fault: (fault.rank, positions[fault.example.operator]))
+
+
+def all_faults(matrix: Matrix) -> list[Fault]:
+    """Every fault of a matrix, worst and most used first. Those that are by design come last.
+
+    It holds the fault behind each No, the known issues, and what is silently wrong or crashes in any measured column.
+    """
+    return group_faults(found for row in matrix.rows for found in occurrences_in_row(row))
+
+
+def occurrences_in_row(row: Row) -> Iterator[Occurrence]:
+    """What `all_faults` lists of one operator."""
+    for transform, cell in row.cells.items():
+        yield from _listed(row, transform, cell)
+    for transform, cell in row.other_cells.items():
+        for found in _listed(row, transform, cell):
+            if found.failure.trigger or found.failure.cause in (Cause.WRONG_RESULT, Cause.CRASH):
+                yield replace(found, selected=False)
+    for transform, groups in row.groups.items():
+        for group in groups:
+            yield from (replace(found, traced=True) for found in _listed(row, transform, group.cell))
+
+
+def _listed(row: Row, transform: str, cell: Cell) -> Iterator[Occurrence]:
+    verdict, measurement = cell.verdict, cell.measurement
+    if verdict.support is Support.NO and cell.failure is None:
+        for failure in failures_behind(row, transform, cell).values():
+            yield Occurrence(row.name, transform, failure, by_design=verdict.by_design, measured=False)
+    if measurement is None:
+        return
+    for failure in measurement.failures:
+        is_silent = failure.cause is Cause.WRONG_RESULT
+        if is_silent or failure is cell.failure or (failure.trigger and not verdict.by_design):
+            by_design = verdict.by_design and not is_silent
+            yield Occurrence(row.name, transform, failure, _polyfills_for(failure, cell), by_design)
+    if verdict.drops_derivative and not measurement.has_wrong_result:
+        message = "the derivative is 0, since autograd takes the result for a constant, which it is not."
+        root = f"dropped derivative of {row.alias_of or row.name}"
+        dropped = Failure(Cause.WRONG_RESULT, message, reason=Cause.NOT_DIFFERENTIABLE, root=root, autograd=True)
+        yield Occurrence(row.name, transform, dropped)
 
 
 def wrong_results(matrix: Matrix) -> list[Fault]:
@@ -201,11 +349,11 @@ def _failure_of_kernel(reason: Cause, kernel: str) -> Failure:
 
 def _declared_failures(row: Row, transform: str, cell: Cell) -> list[Failure]:
     """For a No that no run has shown, use what a skip list's comment quotes, or else what the other cells suggest."""
-    from opmatrix.model.messages import classify  # Its patterns are slow to compile, and a summary needs none.
-
     operator, cause = row.alias_of or row.name, cell.verdict.cause
     if cause not in (Cause.XFAIL, Cause.SKIP):
         return [Failure(cause, "", root=operator)]
+    from opmatrix.model.messages import classify  # Its patterns are slow to compile, and most summaries need none.
+
     reason, kernel = classify(" ".join(cell.comments))
     if kernel and reason in (*LACKING_IN_A_KERNEL, Cause.FALLBACK):
         return [_failure_of_kernel(reason, kernel)]
@@ -224,14 +372,20 @@ def _declared_failures(row: Row, transform: str, cell: Cell) -> list[Failure]:
     return inherited or [own]
 
 
+@cache
 def complexity(transform: str) -> tuple[int, bool]:
     """Sorting by this puts `jvp` before `vmapjvp`, and that before `fast_vmapjvp`."""
     parsed = transform_named(transform)
     return len(parsed.steps), parsed.forbids_fallback
 
 
+_INCLUDES = {Step.GRAD: Step.VJP, Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
+
+
+@cache
 def builds_on(transform: str, simpler: str) -> bool:
     """Whether a transform takes all the steps of a simpler one, in their order, and is at least as strict."""
     whole, part = (transform_named(transform_named(name).column) for name in (transform, simpler))
     steps = iter(whole.steps)
-    return whole.forbids_fallback >= part.forbids_fallback and all(step in steps for step in part.steps)
+    takes_all = all(any(wanted in (step, _INCLUDES.get(step)) for step in steps) for wanted in part.steps)
+    return takes_all and whole.forbids_fallback >= part.forbids_fallback

@@ -31,6 +31,8 @@ class Basis(Struct, frozen=True):
     """The version of opmatrix that made the measurements."""
     shipped: bool = False
     """Whether measurements that ship with opmatrix are among them."""
+    snapshots: tuple[str, ...] = ()
+    """The files or releases that `--snapshot` named."""
 
 
 def describe_basis(basis: Basis) -> str:

@@ -138,7 +138,8 @@ def blocks_markdown(blocks: Sequence[Block | None], limit: int = 0, level: int =
     return "\n".join(_markdown(block, limit, level).rstrip("\n") + "\n" for block in shown(blocks))
 
 
-def _inline(text: Text | int, *, in_table: bool = False) -> str:
+def inline_markdown(text: Text | int, *, in_table: bool = False) -> str:
+    """One line of text as Markdown, escaped."""
     written = ""
     for part in parts(text):
         words = part if isinstance(part, str) else part.text
@@ -151,7 +152,7 @@ def _inline(text: Text | int, *, in_table: bool = False) -> str:
 
 
 def _line(text: Text) -> str:
-    return _BLOCK_MARKER.sub(r"\1\\", _inline(text))
+    return _BLOCK_MARKER.sub(r"\1\\", inline_markdown(text))
 
 
 def _markdown(block: Block, limit: int, level: int) -> str:
@@ -162,7 +163,7 @@ def _markdown(block: Block, limit: int, level: int) -> str:
             return "\n".join(f"{'  ' * depth}- {_line(text)}" for depth, text in _bullets(block, limit))
         case Facts():
             pairs = [(label[:1].upper() + label[1:], value) for label, value in block.pairs if plain(value)]
-            return "\n".join(f"- {_line(label)}: {_inline(value)}" for label, value in pairs)
+            return "\n".join(f"- {_line(label)}: {inline_markdown(value)}" for label, value in pairs)
         case Listing():
             fence = "`" * max(3, max(map(len, re.findall("`+", block.code)), default=0) + 1)
             return f"{fence}{block.language}\n{printable(block.code).strip(chr(10))}\n{fence}"
@@ -173,12 +174,12 @@ def _markdown(block: Block, limit: int, level: int) -> str:
     body = blocks_markdown(block.blocks, limit, level + bool(plain(block.title)))
     if block.folded:
         return f"<details><summary>{html.escape(one_line(plain(block.title)))}</summary>\n\n{body}\n</details>"
-    return f"{'#' * min(level, 6)} {_inline(block.title)}\n\n{body}" if plain(block.title) else body
+    return f"{'#' * min(level, 6)} {inline_markdown(block.title)}\n\n{body}" if plain(block.title) else body
 
 
 def _markdown_table(columns: list[Column], rows: Sequence[Sequence[Text | int]]) -> str:
     def cell(column: Column, text: Text | int) -> str:
-        return _inline(Code(text) if column.kind == "code" and isinstance(text, str) else text, in_table=True)
+        return inline_markdown(Code(text) if column.kind == "code" and isinstance(text, str) else text, in_table=True)
 
     header = [markdown_text(column.name, in_table=True) for column in columns]
     rule = ["---:" if column.kind == "number" else "---" for column in columns]

@@ -142,6 +142,6 @@ def _has_content(block: Block) -> bool:
     return bool(shown(block.blocks))
 
 
-def with_code(sentences: str) -> Text:
+def with_code(sentences: str) -> tuple[str | Code, ...]:
     """Turn the parts of a text that stand in backticks, as they do in the advice table, into code."""
     return tuple(Code(part, quoted=True) if index % 2 else part for index, part in enumerate(sentences.split("`")))

@@ -1,17 +1,20 @@
-"""The phrases that every view shares. All are plain text, for the view to escape."""
+"""The phrases that every view shares, above all those for a fault. All are plain text, for the view to escape."""
 
+import shlex
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 
-from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Matrix, remedy_for
+from opmatrix.model.causes import Cause, describe_trigger
+from opmatrix.model.faults import Fault, Kind, Occurrence, builds_on, complexity
+from opmatrix.model.matrix import Basis, Matrix, remedy_for
+from opmatrix.model.records import Failure
 from opmatrix.model.rule import Cell
-from opmatrix.model.transforms import transform_named
+from opmatrix.model.transforms import TRANSFORMS, Step, composition, transform_named
 from opmatrix.model.verdict import Source, Support
 from opmatrix.system.text import percent, plural
-from opmatrix.views.page import Code
+from opmatrix.views.page import Code, with_code
 
 _NOT_IN_THE_SNAPSHOT = "the snapshot lacks these runs; drop --snapshot to measure the installed torch."
 
@@ -56,6 +59,195 @@ CAUSE_WORDS = {
     Cause.TIMEOUT: Words("timeout", "the run timed out"),
 }
 """The one table of words for causes. Every command, the page and the tracker read it."""
+
+KIND_HEADINGS = {
+    Kind.WRONG_VALUE: "Wrong values",
+    Kind.CRASH: "Crashes",
+    Kind.NAN: "NaN",
+    Kind.FAILS: "Fails",
+    Kind.DECLARED: "Declared No",
+    Kind.SLOW: "Slow",
+    Kind.CORNER_VALUE: "Wrong values in corners",
+    Kind.CORNER: "Corners",
+    Kind.CONSTANT_INPUT: "Derivatives by constants",
+    Kind.DTYPE: "Wrong dtypes",
+    Kind.BY_DESIGN: "By design",
+}
+KIND_MEANINGS = {
+    Kind.WRONG_VALUE: "The call returns a wrong number or shape, or a derivative of zero, with no error.",
+    Kind.CRASH: "The call ends the process.",
+    Kind.NAN: "The call returns NaN, with no error, where the true result is finite.",
+    Kind.FAILS: "The call works without the transform, and raises an error under it.",
+    Kind.DECLARED: "PyTorch's tests or an exemption say No. No run has shown it.",
+    Kind.SLOW: "The result is right, but a kernel has no batching rule, so vmap loops over the batch.",
+    Kind.CORNER_VALUE: "An unusual option or input gives a wrong number or shape, with no error.",
+    Kind.CORNER: "An unusual option or input raises, crashes, gives NaN or makes vmap loop.",
+    Kind.CONSTANT_INPUT: "The derivative by an input that autograd treats as a constant is wrong, with no error.",
+    Kind.DTYPE: "The result or its derivative has another dtype than without the transform.",
+    Kind.BY_DESIGN: "The transform cannot or will not support the call, and says so with an error.",
+}
+_VERBS = {
+    Kind.WRONG_VALUE: ("gives a wrong value", "give wrong values"),
+    Kind.CRASH: ("crashes", "crash"),
+    Kind.NAN: ("gives NaN", "give NaN"),
+    Kind.FAILS: ("raises", "raise"),
+    Kind.DECLARED: ("is declared No", "are declared No"),
+    Kind.SLOW: ("falls back to a loop", "fall back to a loop"),
+    Kind.CONSTANT_INPUT: ("gives a wrong derivative", "give wrong derivatives"),
+    Kind.DTYPE: ("gives another dtype", "give another dtype"),
+}
+"""For each `Occurrence.effect`, what one operator does, and what several do."""
+_NAMES_IN_A_TITLE = 2
+AUTOGRAD_TOO = "ordinary autograd too"
+"""The mark of a fault that is no gap of `torch.func`."""
+
+Phrase = tuple[str | Code, ...]
+"""Words with code in them. It is a `Text`, and an empty one is false."""
+
+
+class FaultWords(Struct, frozen=True):
+    """What every view says of a fault. `title` and `condition` together make a sentence, without a full stop."""
+
+    operators: tuple[str, ...]
+    """The short names of the operators for which all of these words hold, the example's first."""
+    verb: str
+    """Such as `raises` or `give wrong values`."""
+    under: Phrase
+    """Such as `in forward mode`, or `under vmap`. It leaves out the transforms that build on those named."""
+    condition: Phrase
+    """Such as "when `max_norm` is set". It is empty if every call fails."""
+    also: tuple[str, ...]
+    """The other operators that have the fault, in a milder form or under another condition."""
+    transforms: tuple[str, ...]
+    """Every transform under which it shows, by torch.func's names."""
+    call: str
+    message: str
+    """The error, or how the result differs from its reference."""
+    helps: tuple[str, ...]
+    """Some of `fixed in 2.15.0` and `polyfill`."""
+    autograd: bool
+
+    @property
+    def title(self) -> Phrase:
+        """Such as "`F.layer_norm` gives a wrong value under `hessian`"."""
+        return (*listed(self.operators, _NAMES_IN_A_TITLE), f" {self.verb} ", *self.under)
+
+    @property
+    def sentence(self) -> Phrase:
+        """The title, the condition and the mark for ordinary autograd."""
+        condition = (" ", *self.condition) if self.condition else ()
+        return (*self.title, *condition, *([f" ({AUTOGRAD_TOO})"] if self.autograd else []))
+
+
+def fault_words(fault: Fault) -> FaultWords:
+    example, alike = fault.example, fault.like_example()
+
+    def transforms_of(operator: str) -> list[str]:
+        places = sorted(alike.occurrences, key=lambda found: (not found.selected, complexity(found.transform)))
+        return simplest_transforms(found.transform for found in places if found.operator == operator)
+
+    simplest = transforms_of(example.operator)
+    others = [name for name in alike.operators if name != example.operator and {*simplest} <= {*transforms_of(name)}]
+    named = [example.operator, *others]
+    helps = {f"fixed in {fault.fixed_in}": fault.fixed_in, "polyfill": example.polyfills}
+    return FaultWords(
+        operators=tuple(map(short_operator, named)),
+        verb=_VERBS[example.effect][bool(others)],
+        under=under(simplest),
+        condition=describe_condition(example.failure),
+        also=tuple(short_operator(name) for name in fault.operators if name not in named),
+        transforms=tuple(func_names(fault.transforms)),
+        call=example.failure.call,
+        message=example.failure.message,
+        helps=tuple(words for words, holds in helps.items() if holds),
+        autograd=fault.autograd,
+    )
+
+
+def describe_condition(failure: Failure) -> Phrase:
+    """When a call fails. A run that established no condition gives only the edge input, or that some call passed."""
+    if failure.when:
+        return ("when ", *with_code(failure.when))
+    if failure.trigger:
+        return (f"with {describe_trigger(failure.trigger)}",)
+    return ("for some arguments",) if failure.partial else ()
+
+
+def fault_advice(fault: Fault, matrix: Matrix) -> tuple[str, ...]:
+    """Sentences on how to get around a fault, with code in backticks. `FaultWords.helps` has the polyfill."""
+    from opmatrix.model.advice import advise_on  # Its table is slow to read, and a summary needs none.
+
+    example = fault.example
+    row = next(row for row in matrix.rows if row.name == example.operator)
+    return advise_on(example.failure, row, example.transform).sentences if example.measured else ()
+
+
+def repro_command(fault: Fault, basis: Basis | None = None) -> str:
+    """The command that prints this fault's script alone, or nothing if the operator's samples have not shown it."""
+    example = fault.example
+    if example.traced or not example.failure.call:
+        return ""
+    words = ["opmatrix", "explain", short_operator(example.operator), "--transforms", example.transform]
+    return shlex.join([*words, *(_evidence_options(basis, example) if basis else []), "--fault", fault.id, "--repro"])
+
+
+def _evidence_options(basis: Basis, example: Occurrence) -> list[str]:
+    """The options with which another command finds the same measurement. A shipped one needs no torch."""
+    settings = basis.settings
+    polyfill = ["--polyfill"] if settings.polyfill else []
+    is_shipped = basis.shipped and transform_named(example.transform).column in TRANSFORMS
+    if snapshots := basis.snapshots or ([basis.build.release] if is_shipped else []):
+        return [*(word for snapshot in snapshots for word in ("--snapshot", snapshot)), *polyfill]
+    options = [
+        ("--device", "" if basis.device == "cpu" else basis.device),
+        ("--dtype", "" if basis.dtype == "float32" else basis.dtype),
+        ("--compile-backend", settings.compile_backend),
+        *(("--import", module) for module in settings.imports),
+        *(("--opinfos", source) for source in settings.opinfos),
+    ]
+    flags = [flag for flag, holds in (("--thorough", settings.thorough), ("--edges", example.failure.trigger)) if holds]
+    return [*(word for option, value in options if value for word in (option, value)), *flags, *polyfill]
+
+
+def short_operator(name: str) -> str:
+    """`F.layer_norm` for `nn.functional.layer_norm`. Every command takes both."""
+    return f"F.{name.removeprefix('nn.functional.')}" if name.startswith("nn.functional.") else name
+
+
+def func_name(transform: str) -> str:
+    """torch.func's name for a column: `vmap(grad)` for `vmapvjp` and for `fast_vmapvjp`. Every command takes it."""
+    name = transform_named(transform).runner
+    steps = transform_named(name).steps
+    if name != "".join(step.value for step in steps):  # It is written in torch.func's names already.
+        return name
+    return composition(["grad" if step is Step.VJP else step.value for step in steps])
+
+
+def func_names(transforms: Iterable[str]) -> list[str]:
+    """Each name once, so that a `fast_` column is folded into its parent."""
+    return list(dict.fromkeys(map(func_name, transforms)))
+
+
+def simplest_transforms(transforms: Iterable[str]) -> list[str]:
+    """torch.func's names, without those that build on another: `vmap` stands for `vmap(grad)` too."""
+    names = list(dict.fromkeys(transform_named(name).runner for name in transforms))
+
+    def is_implied(name: str) -> bool:
+        return any(builds_on(name, other) and not builds_on(other, name) for other in names)
+
+    return func_names(name for name in names if not is_implied(name))
+
+
+def under(simplest: Sequence[str]) -> Phrase:
+    """`in forward mode`, or `under vmap and jacrev`, for what `simplest_transforms` gives."""
+    return ("in forward mode",) if list(simplest) == ["jvp"] else ("under ", *listed(simplest))
+
+
+def listed(names: Sequence[str], most: int = 0) -> Phrase:
+    """Names as code, as in `a, b and c` or `a, b and 3 more`. 0 lists all."""
+    if len(names) < 2 or 0 < most < len(names):
+        return code_list(names, most)
+    return (*code_list(names[:-1]), " and ", Code(names[-1]))
 
 
 def describe_selection(matrix: Matrix) -> str:

@@ -56,7 +56,7 @@ def test_the_worst_comes_first_and_then_the_most_used():
         "value": failed("wrong_result"),
     }
     found = faults({name: {"vmap": cell} for name, cell in cells.items()})
-    expected = ["value", "dtype", "crash", "kernel", "error", "rare_error", "slow"]
+    expected = ["value", "crash", "error", "rare_error", "kernel", "slow", "dtype"]
     assert [fault.operators[0] for fault in found] == expected
 
 
@@ -84,7 +84,7 @@ def test_what_is_by_design_is_no_fault_unless_it_is_silently_wrong():
     dynamic = failed(reason=Cause.DATA_DEPENDENT)
     cells = {"vmap": replace(dynamic, issues=(issue("wrong_result"), issue("raises", "sparse")))}
     assert [fault.cause for fault in faults({"nonzero": cells})] == ["wrong_result"]
-    assert [fault.cause for fault in faults({"other": cells})] == ["wrong_result", "raises", "raises"]
+    assert [fault.cause for fault in faults({"other": cells})] == ["raises", "wrong_result", "raises"]
 
 
 def test_a_no_waits_for_every_kernel_that_its_cell_lists():
