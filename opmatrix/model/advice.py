@@ -10,7 +10,7 @@ import msgspec
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Row
 from opmatrix.model.messages import classify, message_of
-from opmatrix.model.records import Failure, Measurement
+from opmatrix.model.records import LAST_RESORT, Failure, Measurement
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import FORWARD_STEPS, REVERSE_STEPS, Step, Transform, transform_named
 from opmatrix.model.verdict import Support
@@ -175,7 +175,8 @@ def advise_on_cell(cell: Cell, row: Row, transform: str) -> Advice | None:
 
 def describe_polyfills(rules: tuple[str, ...]) -> str:
     named = f"rule{'s' * (len(rules) > 1)}: {', '.join(rules)}"
-    return f"It works with `opmatrix.polyfill()`, as measured ({named})."
+    slowly = " but in a loop," if LAST_RESORT in rules else ""
+    return f"It works with `opmatrix.polyfill()`,{slowly} as measured ({named})."
 
 
 def _kinds(transform: Transform | str) -> list[str]:

@@ -6,8 +6,9 @@ from msgspec import Struct
 
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import ANY_DEVICE
-from opmatrix.model.records import Build, ProbeSettings
+from opmatrix.model.records import LAST_RESORT, Build, ProbeSettings
 from opmatrix.model.rule import Cell, Evidence
+from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
 
 _ROUNDING = 1e-12
@@ -127,6 +128,18 @@ class Tally(Struct, frozen=True):
     """The share of usage that took its operator's cell, because no replay of its form decided it."""
 
 
+class PatternTally(Struct, frozen=True):
+    """The code patterns, counted. One works if it does so under every selected transform, however slowly."""
+
+    total: int
+    work: int
+    """By the matrix's own cells, which under `--polyfill` have the polyfill on."""
+    with_polyfill: int | None
+    """None if that was not measured."""
+    in_a_loop: int
+    """How many of `with_polyfill` need its last resort under some transform."""
+
+
 class Matrix(Struct, frozen=True):
     """The selected operators under the selected transforms. Only `OperatorSet` makes one."""
 
@@ -138,6 +151,8 @@ class Matrix(Struct, frozen=True):
     """The selection's share of the whole ranking."""
     by_call: bool = False
     """Whether the ranking comes from traces, so that calls weigh by their own forms where those were replayed."""
+    patterns: tuple[Row, ...] = ()
+    """The code patterns that were measured, in the order of `code_patterns()`. No count of operators includes them."""
 
     @property
     def weighted(self) -> bool:
@@ -154,6 +169,23 @@ class Matrix(Struct, frozen=True):
 
     def summary(self) -> dict[str, Tally]:
         return {transform: self._tally(transform) for transform in self.transforms}
+
+    def pattern_tally(self) -> PatternTally | None:
+        """None unless the patterns were measured under one of the selected transforms that allows a loop."""
+        columns = [name for name in self.transforms if not transform_named(name).forbids_fallback]
+        measured = ([row.cells[name] for name in columns if row.cells[name].measurement] for row in self.patterns)
+        if not (patterns := list(filter(None, measured))):
+            return None
+        served = [cells for cells in patterns if all(cell.verdict.support or cell.polyfills for cell in cells)]
+        has_polyfill = any(cell.polyfilled for cells in patterns for cell in cells)
+        return PatternTally(
+            len(patterns),
+            work=sum(all(cell.verdict.support for cell in cells) for cells in patterns),
+            with_polyfill=len(served) if has_polyfill else None,
+            in_a_loop=sum(
+                any(cell.verdict.in_a_loop or LAST_RESORT in cell.polyfills for cell in cells) for cells in served
+            ),
+        )
 
     def _tally(self, transform: str) -> Tally:
         cells = [row.cells[transform] for row in self.rows]

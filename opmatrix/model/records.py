@@ -16,6 +16,8 @@ KNOWN_DEVICES = ("cpu", "cuda", "xpu", "mps", "meta")
 OP_DB = "op_db"
 MODULE_DB = "module_db"
 OWN_SAMPLES = "opmatrix"
+LAST_RESORT = "last_resort"
+"""The polyfill rule that runs a whole call in a loop, or with ordinary autograd."""
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):

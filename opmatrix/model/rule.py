@@ -24,7 +24,7 @@ from opmatrix.model.causes import Cause, describe_trigger
 from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.exemptions import Exemption, exemption_of
 from opmatrix.model.names import Names
-from opmatrix.model.records import Failure, Measurement, Measurements
+from opmatrix.model.records import LAST_RESORT, Failure, Measurement, Measurements
 from opmatrix.model.transforms import Transform
 from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict, unknown
 from opmatrix.system.text import plural
@@ -194,6 +194,7 @@ def measured_verdict(measurement: Measurement) -> Verdict:
         conditions=measurement.conditions,
         issues=issues,
         drops_derivative=measurement.drops_derivative and failure is None,
+        in_a_loop=LAST_RESORT in measurement.rules and failure is None,
         **_traits(failure),
     )
 

@@ -44,6 +44,8 @@ class Snapshot(Record, frozen=True):
     """The cells in which a polyfill rule ran, measured with the rules on. None when that was not measured."""
     forms: Measurements = {}  # noqa: RUF012 (msgspec copies it)
     """The measurements of call forms, by a form's key."""
+    patterns: Measurements = {}  # noqa: RUF012
+    """The measurements of code patterns, by name. Like the forms, they have their polyfilled cells in `polyfilled`."""
 
     @property
     def columns(self) -> list[str]:
@@ -104,6 +106,7 @@ def decode_snapshot(data: bytes, place: str) -> Snapshot:
         measurements=upgraded(snapshot.measurements),
         polyfilled=snapshot.polyfilled and upgraded(snapshot.polyfilled),
         forms=upgraded(snapshot.forms),
+        patterns=upgraded(snapshot.patterns),
     )
 
 
@@ -199,7 +202,7 @@ def merge_snapshots(parts: Sequence[tuple[str, Snapshot]]) -> Snapshot:
     if len({total for _, total in shards}) > 1:
         listed = ", ".join(f"{index}/{total}" for index, total in shards)
         raise OpmatrixError(f"the shards {listed} come from different splits. Give the parts of one run.")
-    fields = ["measurements", "forms"] if first.polyfilled is None else ["measurements", "forms", "polyfilled"]
+    fields = ["measurements", "forms", "patterns", *([] if first.polyfilled is None else ["polyfilled"])]
     merged = {field: _merge_cells([(name, getattr(part, field)) for name, part in parts]) for field in fields}
     one_device = all(part.settings == first.settings for _, part in parts)
     settings = first.settings if one_device else without_device_index(first.settings)

@@ -82,6 +82,8 @@ class Verdict(Struct, frozen=True):
     """Whether ordinary autograd fails in the same way."""
     fixed_in: str = ""
     """The first shipped torch release on which the failure's script passes."""
+    in_a_loop: bool = False
+    """A Yes that is owed to the polyfill's last resort, and so is slow. Only a code pattern can have it."""
 
     @property
     def exempt(self) -> bool:
@@ -100,6 +102,7 @@ def verdict_notes(verdict: Verdict) -> list[str]:
         "exempt": verdict.source is Source.EXEMPTION,
         "nothing to differentiate": trivial and not verdict.drops_derivative,
         "derivative silently 0": verdict.drops_derivative,
+        "in a loop": verdict.in_a_loop,
         "partial": verdict.partial,
         "by design": verdict.by_design,
         "conditional": verdict.support and verdict.conditions,
