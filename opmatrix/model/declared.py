@@ -357,7 +357,10 @@ class Demand(Struct, frozen=True):
     unmet: str
 
 
+OWN_SAMPLES_PASS = "own_samples"
+"""The demand that is tried only where the probe found a failure. If it is unmet, the test needs an entry."""
 DEMANDS = {
+    OWN_SAMPLES_PASS: Demand((*_BATCHING, "vjp", "jvp", "jvpvjp"), "the test fails on the OpInfo's own samples"),
     "no_randomness": Demand((*_BATCHING, "vjp", "jvp"), "it is random, which the test does not allow for"),
     "no_writes": Demand((*_BATCHING, "jvp"), "it writes to an input, which the test does not allow for"),
     "any_strides": Demand(

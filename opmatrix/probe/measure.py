@@ -72,7 +72,9 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
     if with_edges and not settings.polyfill:
         with contextlib.suppress(WorkerDied):
             watch.begin(f"{task.row}, PyTorch's tests")
-            for name, unmet in unmet_demands(subjects, task.row, found.keys() & set(TESTED_TRANSFORMS)).items():
+            tested = found.keys() & set(TESTED_TRANSFORMS)
+            failing = [name for name in tested if (worst := found[name].failure) and worst.cause is not Cause.CRASH]
+            for name, unmet in unmet_demands(subjects, task.row, tested, failing).items():
                 found[name] = replace(found[name], suite=unmet)
     return found
 

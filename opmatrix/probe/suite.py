@@ -1,35 +1,47 @@
 """Checks that PyTorch's own tests make and the probe does not. They decide no cell, and only `audit` reads them."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
-from torch.func import jvp, vmap
+from torch.func import jvp, vjp, vmap
 
 from opmatrix.engine.call import Call
 from opmatrix.engine.compare import compare, identical
 from opmatrix.engine.observe import Observation, observe
 from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.model.causes import Cause
-from opmatrix.model.declared import DEMANDS
+from opmatrix.model.declared import DEMANDS, OWN_SAMPLES_PASS
 from opmatrix.model.messages import classify
 from opmatrix.model.records import OP_DB
+from opmatrix.model.transforms import TRANSFORMS, Step, Transform
 from opmatrix.probe.samples import choose, reseed
 from opmatrix.probe.subjects import Subjects
 
 _SAMPLES = 6
 _REFERENCE_INPUTS = 8
+_SAMPLES_OF_A_NO = 24
 _LARGE = 2000
+_BATCHED_IN_THEIR_OWN_WAY = ("nn.functional.batch_norm", "nn.functional.instance_norm")
+"""PyTorch's tests leave out some ways to batch these, which is not imitated here."""
+_Function = Callable[..., Any]
 
 
-def unmet_demands(subjects: Subjects, row: str, columns: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """`Measurement.suite` for each column."""
+def unmet_demands(
+    subjects: Subjects, row: str, columns: Iterable[str], failing: Collection[str] = ()
+) -> dict[str, tuple[str, ...]]:
+    """`Measurement.suite` for each column. `failing` are the columns in which the probe has found a failure."""
     found: dict[str, tuple[str, ...]] = dict.fromkeys(columns, ())
     for origin, opinfo, dtype in subjects.variants(row):
         if origin == OP_DB and opinfo.name == row:
             with contextlib.suppress(Exception):  # samples that cannot be drawn, which the probe itself reports
+                for column in found.keys() & failing:
+                    if _test_fails(opinfo, subjects.device, dtype, TRANSFORMS[column]):
+                        found[column] += (f"{OWN_SAMPLES_PASS} {opinfo.variant_test_name}".strip(),)
+            with contextlib.suppress(Exception):
                 for column, code in _unmet(opinfo, subjects.device, dtype, set(found)).items():
                     found[column] += (f"{code} {opinfo.variant_test_name}".strip(),)
     return found
@@ -66,7 +78,7 @@ def _tensors(sample: Any) -> list[torch.Tensor]:
     return tensors_in([sample.input, sample.args])
 
 
-def _call(function: Callable[..., Any], sample: Any, *tensors: torch.Tensor) -> Any:
+def _call(function: _Function, sample: Any, *tensors: torch.Tensor) -> Any:
     return Call(partial(function, **sample.kwargs), (sample.input, *sample.args), tied=False)(tensors)
 
 
@@ -116,11 +128,15 @@ def _batchings(count: int) -> list[tuple[int | None, ...]]:
     return ways if count > 1 else ways[:count]
 
 
-def _batched(function: Callable[..., Any], sample: Any, dims: Sequence[int | None]) -> Observation:
+def _batched(function: _Function, sample: Any, dims: Sequence[int | None]) -> Observation:
+    return _observe_batched(partial(_call, function, sample), _tensors(sample), dims)
+
+
+def _observe_batched(function: _Function, tensors: Sequence[torch.Tensor], dims: Sequence[int | None]) -> Observation:
     def run() -> Any:
-        pairs = zip(_tensors(sample), dims, strict=True)
+        pairs = zip(tensors, dims, strict=True)
         inputs = [tensor.clone() if dim is None else _last_in_a_batch(tensor) for tensor, dim in pairs]
-        return vmap(partial(_call, function, sample), tuple(dims))(*inputs)
+        return vmap(function, tuple(dims))(*inputs)
 
     return observe(run)
 
@@ -146,3 +162,58 @@ def _under_vmap(opinfo: Any, sample: Any) -> Iterator[str]:
             raises = _batched(opinfo.inplace_variant, sample, dims).error is not None
             if raises != (dims[0] is None):  # it must refuse to write a batch into one tensor
                 yield "inplace"
+
+
+def _test_fails(opinfo: Any, device: str, dtype: torch.dtype, transform: Transform) -> bool:
+    """Whether PyTorch's test would raise on the OpInfo's own samples, or meet a fallback that it forbids.
+
+    The probe's own failure does not tell. It has more samples and more ways to transform them, and its batches hold
+    different values, where the test's hold copies. An xfail for such a failure would be an unexpected success.
+    """
+    is_run = opinfo.supports_forward_ad if transform.needs_forward_ad else opinfo.supports_autograd
+    if (transform.differentiates and not is_run) or (transform.batched and opinfo.name in _BATCHED_IN_THEIR_OWN_WAY):
+        return False
+    reseed(device, opinfo.name, opinfo.variant_test_name, "suite")
+    # The tests of vmap(jvp) give a tangent to every floating input. The others follow the sample's `requires_grad`.
+    requires_grad = transform.reverse or not transform.batched
+    for sample in _few(opinfo.sample_inputs_func(opinfo, device, dtype, requires_grad), _SAMPLES_OF_A_NO):
+        function, inputs = _as_tested(opinfo, sample, transform)
+        for dims in _every_batching(len(inputs)) if transform.batched else [()]:
+            run = _observe_batched(function, inputs, dims) if dims else observe(partial(function, *inputs))
+            if run.error is not None or (run.fallbacks and transform.forbids_fallback):
+                return True
+    return False
+
+
+def _as_tested(opinfo: Any, sample: Any, transform: Transform) -> tuple[_Function, list[torch.Tensor]]:
+    """The function of tensors that the test runs for a sample, inside its vmap if it has one, and those tensors."""
+    tensors = [tensor.detach() for tensor in _tensors(sample)]
+    if not transform.differentiates:  # This test leaves out a sample whose tensors are all in lists.
+        has_tensor = any(isinstance(argument, torch.Tensor) for argument in (sample.input, *sample.args))
+        return partial(_call, opinfo.op, sample), tensors if has_tensor else []
+    all_floating = transform.batched and not transform.reverse
+    varies = [is_inexact(tensor) if all_floating else tensor.requires_grad for tensor in _tensors(sample)]
+
+    def outputs(inputs: Sequence[torch.Tensor], *primals: torch.Tensor) -> list[torch.Tensor]:
+        remaining = iter(primals)
+        merged = [next(remaining) if vary else tensor for tensor, vary in zip(inputs, varies, strict=True)]
+        return [*filter(is_inexact, tensors_in(sample.output_process_fn_grad(_call(opinfo.op, sample, *merged))))]
+
+    def pullback(inputs: Sequence[torch.Tensor], primals: Sequence[torch.Tensor], cotangents: Sequence[Any]) -> Any:
+        return vjp(partial(outputs, inputs), *primals)[1](list(cotangents))
+
+    primals = [*compress(tensors, varies)]
+    if not transform.reverse:
+        count = len(primals)
+        return lambda *duals: jvp(partial(outputs, tensors), duals[:count], duals[count:]), primals * 2
+    cotangents = [torch.ones_like(output) for output in outputs(tensors, *(primal.clone() for primal in primals))]
+    if Step.JVP in transform.steps:
+        return lambda: jvp(partial(pullback, tensors), (primals, cotangents), (primals, cotangents)), []
+    count = len(tensors)
+    return lambda *flat: pullback(flat[:count], [*compress(flat, varies)], flat[count:]), tensors + cotangents
+
+
+def _every_batching(count: int) -> list[tuple[int | None, ...]]:
+    """Those of `_batchings`, and each tensor batched alone. The tests try every subset."""
+    alone = [tuple(-1 if index == batched else None for index in range(count)) for batched in range(count)]
+    return list(dict.fromkeys([*_batchings(count), *alone]))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opmatrix.model.declared import DEMANDS
+from opmatrix.model.declared import DEMANDS, OWN_SAMPLES_PASS
 from opmatrix.model.records import OP_DB
 from opmatrix.model.transforms import TESTED_TRANSFORMS
 from opmatrix.probe.suite import unmet_demands
@@ -77,3 +77,31 @@ def test_an_unmet_demand_is_kept_for_its_columns(code):
 
 def test_writing_to_an_input():
     assert demands(lambda x, y: x + y.mul_(2))["vmapvjp"] == ("no_writes v",)
+
+
+def failing_columns(op, *tensors):
+    """The columns in which PyTorch's test fails on this one sample."""
+
+    def samples(opinfo, device, dtype, requires_grad):
+        first, *args = (
+            tensor.clone().requires_grad_(requires_grad and tensor.is_floating_point()) for tensor in tensors
+        )
+        return [SimpleNamespace(**vars(sample(first, *args)), output_process_fn_grad=lambda output: output)]
+
+    flags = {"supports_autograd": True, "supports_forward_ad": True}
+    opinfo = SimpleNamespace(name="op", variant_test_name="", op=op, sample_inputs_func=samples, **flags)
+    subjects = SimpleNamespace(device="cpu", variants=lambda row: [(OP_DB, opinfo, torch.float32)])
+    found = unmet_demands(subjects, "op", TESTED_TRANSFORMS, failing=TESTED_TRANSFORMS)
+    return {column for column, unmet in found.items() if OWN_SAMPLES_PASS in unmet}
+
+
+def test_whether_pytorchs_test_fails_on_the_opinfos_own_samples():
+    x, mask = torch.rand(3), torch.tensor([True, False, True])
+    assert failing_columns(torch.mul, x, x) == set()
+    assert failing_columns(lambda x: x * torch.histc(x.detach(), 3), x) == {"fast_vmap", "fast_vmapvjp", "fast_vmapjvp"}
+    # The test of vmap(jvp) batches no mask, so it passes where the probe fails.
+    assert failing_columns(torch.masked_select, x, mask) == {"vmap", "fast_vmap", "vmapvjp", "fast_vmapvjp"}
+    assert {"jvp", "jvpvjp", "vjp"} & failing_columns(lambda x: torch.cdist(x[None], x[None] + 1, 3), x) == {
+        "jvp",
+        "jvpvjp",
+    }
