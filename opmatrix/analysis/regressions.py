@@ -19,7 +19,7 @@ from opmatrix.system.package import __version__
 _SEVERITY = {cause: level for level, cause in enumerate(reversed(FAILURES_WORST_FIRST), 1)}
 # A missing kernel is an error like any other, so a move between those two is no change.
 _ERROR = _SEVERITY[Cause.MISSING_KERNEL] = _SEVERITY[Cause.RAISES]
-_STRICTER_PROBES = ((0, 1), (0, 2))
+_STRICTER_PROBES = ((0, 1), (0, 2), (0, 3))
 """The releases in which the probe began to find more failures. Each other release has the probe of the one before."""
 
 

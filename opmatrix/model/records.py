@@ -217,7 +217,12 @@ class Failure(Record, frozen=True):
     autograd: bool = False
     """Whether ordinary autograd fails in the same way, so that it is no gap of `torch.func`."""
     fixed_in: str = ""
-    """The first shipped torch release on which `repro` passes."""
+    """The first shipped torch release from which on `repro` passes, and the cell does not fail in another way."""
+    passes_on: tuple[str, ...] = ()
+    """The shipped releases on which `repro` was run and passed. `python -m tools.cross_check` fills in these three."""
+    fails_on: tuple[str, ...] = ()
+    edge: str = ""
+    """For a known issue, a checksum of the edge input that showed it: see `Measurement.edges_passed`."""
 
 
 def kernel_root(reason: Cause | None, kernel: str) -> str:
@@ -245,6 +250,11 @@ class Measurement(Record, frozen=True):
     """Whether edge inputs were tried."""
     issues: tuple[Failure, ...] = ()
     """What failed at edge inputs: one for each trigger, wrong results first."""
+    edges_passed: str | None = None
+    """The checksums of the edge inputs that ran without failing, joined together. None if they were not kept.
+
+    A known issue is a regression only if the earlier side has its `edge` here. It is one string, to load quickly.
+    """
     types_only: bool = False
     """Whether random or uninitialised results left only shapes and dtypes to judge."""
     drops_derivative: bool = False

@@ -110,6 +110,7 @@ def _write(run: SampleRun, failed: FailedRun, trigger: str) -> Failure:
         reason=failed.reason,
         kernel=kernel,
         trigger=trigger,
+        edge=run.edge,
         root=_root(failed, kernel or run.subject.row.removeprefix("nn.functional."), trigger),
         expected=comparison.expected if comparison else "",
         actual=comparison.actual if comparison else "",

@@ -6,7 +6,9 @@ values matter to derivatives, and shapes to batching. Costly compositions run on
 counts only if the unchanged sample passes, so that a known issue never repeats the cell's own failure.
 """
 
+import base64
 import contextlib
+import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -90,17 +92,30 @@ class EdgeSearch:
         self._runs = runs
         self._families = families
         self._found: dict[Steps, list[tuple[str, Found]]] = {}
+        self._ran: dict[Steps, set[SampleRun]] = {}
+        self._failed: dict[Steps, set[SampleRun]] = {}
 
     def failures(self, steps: Steps) -> list[tuple[str, Found]]:
         """The failed runs under these steps and under simpler ones, each with its trigger."""
         if steps not in self._found:
             found = [pair for simpler in simpler_than(steps) for pair in self.failures(simpler)]
+            ran, failed_at = (
+                known.setdefault(steps, {run for simpler in simpler_than(steps) for run in known[simpler]})
+                for known in (self._ran, self._failed)
+            )
             for edge in self._edges:
                 with contextlib.suppress(OutOfMemory):  # a changed value may be read as a huge size
                     if edge.is_tried(steps):
                         found += [(edge.trigger, (edge.run, failed)) for failed in _own_failures(edge, steps)]
+                        (failed_at if edge.run.outcome(steps).failures else ran).add(edge.run)
             self._found[steps] = found
         return self._found[steps]
+
+    def passed(self, steps: Steps) -> set[str]:
+        """The checksums of the edge inputs that ran under these steps or simpler ones, and never failed."""
+        self.failures(steps)
+        runs = self._ran[steps] - self._failed[steps]
+        return {edge.run.edge for edge in self._edges if edge.run in runs and not edge.original.outcome(steps).failures}
 
     def rules(self, steps: Steps) -> set[str]:
         """The polyfill rules that ran at edge inputs."""
@@ -195,7 +210,17 @@ def _edge_run(
     if not all(output.numel() for output in problem.outputs) or attempt(edges.factors_degenerate_matrix, problem):
         return None
     is_outside = attempt(edges.leaves_domain, original.prepared.problem, problem)
-    return None if is_outside else EdgeRun(trigger, run, original, is_linear)
+    if is_outside:
+        return None
+    run.edge = _checksum(original, trigger, number)
+    return EdgeRun(trigger, run, original, is_linear)
+
+
+def _checksum(original: SampleRun, trigger: str, number: int) -> str:
+    """Three letters for an edge input. They come from the call's text, since a sample's position differs by release."""
+    call = attempt(original.sample.call.describe, original.sample.first)
+    digest = hashlib.sha256(f"{original.subject.variant} {call} {trigger} {number}".encode()).digest()
+    return base64.b64encode(digest).decode()[:3]
 
 
 def _own_failures(edge: EdgeRun, steps: Steps) -> list[FailedRun]:

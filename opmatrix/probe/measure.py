@@ -68,6 +68,8 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
             at_edges = own.edges.failures(column.steps) + (samples(False).edges.failures(inside) if inside else [])
             rules = tuple(sorted({*cell.rules, *own.edges.rules(column.steps)}))
             cell = replace(cell, edges=True, issues=failures.issues(at_edges, column.steps, cell.failure), rules=rules)
+            passed = own.edges.passed(column.steps) | (samples(False).edges.passed(inside) if inside else set())
+            cell = replace(cell, edges_passed="".join(sorted(passed - {run.edge for _, (run, _) in at_edges})))
         found[column.name] = cell
     if with_edges and not settings.polyfill:
         with contextlib.suppress(WorkerDied):

@@ -98,6 +98,8 @@ class SampleRun:
     deep: bool = False
     """Whether it is one of the few samples that are transformed in every way."""
     turn: int = 0
+    edge: str = ""
+    """For an edge input, a checksum that is the same in every torch release."""
 
     def __post_init__(self) -> None:
         self._outcomes: dict[Steps, SampleOutcome] = {}

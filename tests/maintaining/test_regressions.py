@@ -129,7 +129,12 @@ def test_a_side_without_a_run_or_without_a_count_of_samples(before, after, expec
 
 @pytest.mark.parametrize(
     ("before", "after", "expected"),
-    [("0.1.0", "0.2.0", "found"), ("0.1.0", "0.3.0", "found"), ("0.2.0", "0.3.0", "regressed")],
+    [
+        ("0.1.0", "0.2.0", "found"),
+        ("0.1.0", "0.3.0", "found"),
+        ("0.2.0", "0.3.0", "found"),
+        ("0.3.0", "0.3.1", "regressed"),
+    ],
 )
 def test_a_later_release_is_stricter_only_if_its_probe_changed(outcome, before, after, expected):
     save("a.json", passed(), opmatrix=before)

@@ -49,7 +49,7 @@ def measured():
     cells = {row: list(columns) for row, columns in SOUND.items()} | {"special.bessel_j0": ["vjp"], "floor": ["vjp"]}
     for row, column, *_ in ORDINARY + AT_EDGES:
         cells.setdefault(row, []).append(column)
-    cells["cholesky_solve"].append("vmapjvp")
+    cells["cholesky_solve"] += ["vmapjvp", "vjp"]
     cells["conv2d"] = ["vmap"]
     return probe(cells, ProbeSettings("cpu", "float32"), Cache(None), "", jobs=1, edges=True)
 
@@ -106,3 +106,12 @@ def test_the_shipped_measurements_hold_these_faults():
     assert all(issue_at(shipped[row][column], trigger) for row, column, trigger in AT_EDGES)
     assert all(shipped[row][column].failure.cause == cause for row, column, cause, _ in ORDINARY)
     assert shipped["nn.MultiheadAttention"]["jvp"].failure.cause == "raises"
+
+
+def test_a_cell_keeps_which_edge_inputs_passed(measured):
+    forward, batched = (measured["cholesky_solve"][column] for column in ("jvp", "vmapjvp"))
+    failing = issue_at(forward, "equal_sizes").edge
+    assert failing and forward.edges_passed and batched.edges_passed
+    assert failing not in forward.edges_passed and failing not in batched.edges_passed
+    # The same input has the same checksum in a column where it passes.
+    assert failing in measured["cholesky_solve"]["vjp"].edges_passed
