@@ -413,7 +413,9 @@ class OperatorSet:
         workspace, releases = self._workspace, list(load_releases())
         stored = workspace.snapshot.measurements if workspace.snapshot else {}
         question = Reader(self.lookup, self.ranking, stored, releases, workspace.catalog.build.release).read(text)
-        matrix = self.with_rows([question.subject] if question.subject else []).matrix(transforms)
+        matrix = self.with_rows([question.subject] if question.subject else []).matrix(
+            question.transforms or transforms
+        )
         return build_explanation(question, matrix, workspace.catalog, self.lookup, workspace.declarations, releases)
 
     # Set operations

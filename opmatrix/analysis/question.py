@@ -1,9 +1,14 @@
-"""What `explain` was asked about: an operator's name, an ATen kernel, or a pasted error or warning."""
+"""What `explain` was asked about: an operator, kernel or code pattern, perhaps under a transform, or a pasted error.
+
+The web page's search takes the same questions. It gets the public tables here, so their patterns must be valid in
+JavaScript too, and templates/page/question.js follows `split_question`.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.analysis.history import Release
 from opmatrix.analysis.kernels import as_kernel, operators_named_after, same_kernel
@@ -13,14 +18,30 @@ from opmatrix.model.causes import Cause
 from opmatrix.model.checks import OLDEST_TORCH_WITH_POLYFILL
 from opmatrix.model.messages import ANY_KERNEL, classify
 from opmatrix.model.names import Names, aten_base_name
+from opmatrix.model.patterns import find_pattern
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import Measurement, Measurements, minor_version
-from opmatrix.model.transforms import TRANSFORMS
+from opmatrix.model.transforms import NAMES, TRANSFORMS, composition, transform_named
 from opmatrix.system.errors import OpmatrixError, did_you_mean
 
+PHRASES = {
+    r"(?i)per[- ]sample[- ]grad(?:ient)?s?": "per_sample_grad",
+    r"(?i)hessian[- ]vector products?": "hvp",
+    r"(?i)forward[- ](?:mode|ad)\b(?: ad\b)?": "jvp",
+    r"(?i)reverse[- ]mode(?: ad\b)?": "grad",
+    rf"\b(?:torch\.func|functorch|func|torch)\.(?=(?:{'|'.join(NAMES)})\b)": "",
+    r"\blambda\b[\w\s,*]*:": "",
+    r"[?.]$": "",
+}
+"""What to put in place of the other ways to name a transform, and of what says nothing."""
+FILLERS = frozenset(
+    {"can", "i", "use", "does", "do", "is", "work", "works", "with", "under", "in", "of", "on", "the", "a", "an"}
+    | {"and", "or", "for", "through", "over"}
+)
+"""The words around the subject in "Can I use nn.LSTM with vmap?"."""
 _LONGEST_NAME = 200
-_SHORTEST_TELLING_MESSAGE = 30
-_TELLING_START = 70
+SHORTEST_QUOTE = 20
+TELLING_START = 60
 # Here the kernel is at fault, whoever called it. Other errors are about the caller's code.
 _KERNEL_CAUSES = (
     Cause.FALLBACK,
@@ -46,11 +67,49 @@ class Question(Struct, frozen=True):
     """Set for a pasted message."""
     where: str | None = None
     source: str = ""
+    transforms: tuple[str, ...] = ()
+    """Those that it names, as `jvp(sdpa)` does."""
 
     @property
     def subject(self) -> str | None:
-        """The operator to explain."""
+        """The operator or the code pattern to explain."""
         return self.operators[0] if self.operators else None
+
+
+def split_question(text: str) -> tuple[list[str], str]:
+    """The transforms that a question names, and its subject.
+
+    >>> split_question("torch.func.vmap(grad(F.cross_entropy), in_dims=(0, None))(x, y)")
+    (['vmap(grad)'], 'F.cross_entropy')
+    >>> split_question("Does layer norm work with forward mode?")
+    (['jvp'], 'layer norm')
+    """
+    for phrase, name in PHRASES.items():
+        text = re.sub(phrase, name, text)
+    compositions: list[list[str]] = []
+    words: list[str] = []
+    # What each open bracket holds: a transform's function, the subject's own arguments, or options that say nothing.
+    brackets: list[str] = []
+    previous = ""
+    for token in re.findall(r"[(),]|[^\s(),]+", text):
+        inside = brackets[-1] if brackets else "function"
+        if token == "(":
+            if inside == "function":
+                inside = "function" if previous in NAMES else "options" if previous == ")" else "arguments"
+            brackets.append(inside)
+        elif token == ")":
+            del brackets[-1:]
+        elif inside == "function" and token == ",":
+            brackets[-1:] = ["options"] if brackets else []
+        elif inside == "function" and token.lower() in NAMES:
+            if not (compositions and previous in ("(", "of", "over")):
+                compositions.append([])
+            compositions[-1].append(token.lower())
+        if inside == "arguments" or (inside == "function" and token not in "()," and token.lower() not in NAMES):
+            words.append(token)
+        previous = token.lower()
+    telling = [index for index, word in enumerate(words) if word.lower() not in FILLERS]
+    return list(map(composition, compositions)), " ".join(words[telling[0] : telling[-1] + 1] if telling else ())
 
 
 class Reader:
@@ -70,9 +129,35 @@ class Reader:
         text = text.strip()
         if not text:
             raise OpmatrixError("there is nothing to explain. Give an operator, an ATen kernel or an error message.")
-        if len(text) > _LONGEST_NAME or len(text.split()) > 1:
+        if len(text) > _LONGEST_NAME:
             return self._read_message(text)
-        return self._read_name(text.strip("`'\",:;."))
+        # A name may hold a transform's, as `Tensor.grad` and "Function without vmap" do.
+        is_a_name = self._names.resolve(text) or find_pattern(text)
+        transforms, subject = ([], text) if is_a_name else split_question(text)
+        if transforms and not subject:
+            raise OpmatrixError(
+                f"{transforms[0]} is a transform. Name an operator too, as in 'jvp(gelu)', "
+                f"or see them all with `opmatrix summary --transforms '{transforms[0]}'`."
+            )
+        question = self._look_up(subject)
+        name = _without_arguments(subject)
+        if question is None and transforms and len(name.split()) == 1:
+            # Beside a transform, one word of a name is enough, as in `attention jvp`.
+            rows = [row for row in self._names.rows if name.lower() in re.split(r"[._]", row.lower())]
+            question = Question(tuple(self._ranking.most_used_first(rows))) if rows else self._read_name(name)
+        if question:
+            return replace(question, transforms=_with_fast_columns(transforms))
+        return self._read_message(text) if len(text.split()) > 1 else self._read_name(_without_arguments(text) or text)
+
+    def _look_up(self, subject: str) -> Question | None:
+        """The code pattern or the operator that these words name, as `if x > 0:` and `layer norm` do."""
+        name = _without_arguments(subject).replace(" ", "_")
+        statement = re.match(r"(?:if|while|assert)\b", subject)
+        is_operator = bool(self._names.resolve(subject.replace(" ", "")))
+        if pattern := find_pattern(statement[0] if statement else subject, is_operator):
+            return Question((pattern.name,))
+        method = re.sub(r"^(?:[a-z]|self)\.", "Tensor.", name)  # as in `x.view(-1)`
+        return self._read_name(method) if self._names.resolve(method) else None
 
     def _read_name(self, spelling: str) -> Question:
         kernel = as_kernel(spelling)
@@ -133,8 +218,8 @@ class Reader:
 
     def _quoting(self, message: str) -> dict[str, tuple[str, ...]]:
         """The operators whose runs failed with these words."""
-        pasted = _gist(message)
-        return self._search('"failure"', lambda run: bool(run.failure and _quotes(pasted, run.failure.message)))
+        pasted = gist(message)
+        return self._search('"failure"', lambda run: bool(run.failure and _quotes(pasted, gist(run.failure.message))))
 
     def _about_kernel(self, kernel: str, obstacle: Cause | None = None) -> Question:
         seen_in = self._search(kernel, lambda run: any(same_kernel(kernel, met) for met in run.kernels))
@@ -163,6 +248,19 @@ class Reader:
         return {row: _in_column_order(transforms) for row, transforms in found.items() if transforms}
 
 
+def _without_arguments(subject: str) -> str:
+    return re.sub(r"\s*\(.*\)", "", subject).strip("`'\",:;. ")
+
+
+def _with_fast_columns(transforms: Iterable[str]) -> tuple[str, ...]:
+    """Whoever asks about `vmap` should also learn that it is slow, which only `fast_vmap` says."""
+    names = []
+    for name in transforms:
+        fast = f"fast_{transform_named(name).column}"
+        names += [name, fast] if fast in TRANSFORMS else [name]
+    return tuple(names)
+
+
 def _in_column_order(transforms: Iterable[str]) -> tuple[str, ...]:
     return tuple(name for name in TRANSFORMS if name in set(transforms))
 
@@ -172,11 +270,12 @@ def _looks_like_a_kernel(spelling: str) -> bool:
     return bool(re.search(r"^_|^native_|_backward|_forward|[123]d$|_with_indices", spelling))
 
 
-def _gist(message: str) -> str:
-    """A message without the sizes that differ from call to call."""
-    return re.sub(r"\d+", "", " ".join(message.split()))
+def gist(message: str) -> str:
+    """A message without its type, and without the sizes and line breaks that differ from call to call."""
+    return re.sub(r"[\d\s]+", "", re.sub(r"^(?:with [^:]*, )?[A-Z]\w*: ", "", message).removesuffix("..."))
 
 
 def _quotes(pasted: str, message: str) -> bool:
-    gist = _gist(re.sub(r"^(?:with [^:]*, )?\w+: ", "", message).removesuffix("..."))[:_TELLING_START]
-    return len(gist) >= _SHORTEST_TELLING_MESSAGE and gist in pasted
+    """Whether the pasted text holds the start of a message, or is a part of it. Both are gists."""
+    start = message[:TELLING_START]
+    return any(len(part) >= SHORTEST_QUOTE and part in whole for part, whole in ((start, pasted), (pasted, message)))

@@ -157,6 +157,22 @@ def test_what_users_arrive_with(ask, question, operator, kernel):
     assert (answer["operator"]["name"], answer["kernel"]) == (operator, kernel)
 
 
+@pytest.mark.parametrize(
+    ("question", "operator", "transforms"),
+    [
+        ("jvp(F.gelu)", "nn.functional.gelu", ["jvp"]),
+        ("torch.func.jvp(lambda x: x.add_(1), (x,), (tangent,))", "add_", ["jvp"]),
+        ("vmap(grad(cdist), in_dims=(0, None))(x, y)", "cdist", ["vmap(grad)", "fast_vmapvjp"]),
+        ("Can I use nn.LSTM with forward mode or grad?", "nn.LSTM", ["jvp", "grad"]),
+        ("jvp of grad of index fill", "index_fill", ["jvp(grad)"]),
+        ("fill jvp", "index_fill", ["jvp"]),
+    ],
+)
+def test_a_question_may_name_its_transforms(ask, question, operator, transforms):
+    answer = ask(question)["operator"]
+    assert (answer["name"], list(answer["cells"])) == (operator, transforms)
+
+
 def test_an_unquoted_message(ask):
     assert ask("Batching", "rule", "not", "implemented", "for", "aten::cat.")["obstacle"] == "no_batching_rule"
 
@@ -186,6 +202,8 @@ def test_a_kernel_of_another_library(view):
     [
         (["index_fil"], "Did you mean index_fill?"),
         (["F.gleu"], "nn.functional.gelu"),
+        (["jvp(F.gleu)"], "nn.functional.gelu"),
+        (["vmap(grad)"], "vmap(grad) is a transform"),
         (["aten::cdsit"], "Did you mean cdist?"),
         (["cat", "add"], "neither one operator's name nor a message"),
         (["x" * 5000], "neither one operator's name nor a message"),
