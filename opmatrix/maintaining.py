@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.names import Names
+from opmatrix.model.patterns import code_patterns
 from opmatrix.model.snapshot import Snapshot
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
@@ -91,7 +92,8 @@ class MaintainerSet(OperatorSet):
         if not any(map(self.lookup.opinfos, self._rows)):
             raise OpmatrixError("no selected operator has an OpInfo, so there are no samples. Add some with --opinfos.")
         # An operator's shard follows from its name, so that machines agree whatever each has selected or cached.
-        rows = [row for row in self.names if not shard or zlib.crc32(row.encode()) % shard[1] == shard[0] - 1]
+        rows = [*self.names, *(code_patterns() if self._workspace.settings.with_patterns else ())]
+        rows = [row for row in rows if not shard or zlib.crc32(row.encode()) % shard[1] == shard[0] - 1]
         return replace(self._workspace.take_snapshot(rows), shards=(shard,) if shard else ())
 
     @classmethod

@@ -25,6 +25,7 @@ from msgspec.structs import replace
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Basis, Matrix, Row, Tally
 from opmatrix.model.names import Names
+from opmatrix.model.patterns import code_patterns, find_pattern
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import OpInfo
 from opmatrix.model.rule import CellRule, Evidence, known_issue
@@ -56,8 +57,9 @@ REPORT_FORMATS = ("markdown", "html", "csv", "json")
 class Operator:
     """One row of the matrix.
 
-    `name` is any spelling, such as `cat`, `torch.cat`, `F.gelu`, `add_` or `nn.LSTM`. An unknown name raises
-    OpmatrixError. The keywords are the command line's options. Without them, the answers are for the installed torch.
+    `name` is any spelling, such as `cat`, `torch.cat`, `F.gelu`, `add_` or `nn.LSTM`, or a code pattern such as
+    `if tensor`. An unknown name raises OpmatrixError. The keywords are the command line's options. Without them, the
+    answers are for the installed torch.
 
     >>> cdist = Operator("torch.cdist", snapshot="2.13.0")
     >>> print(cdist.supports("vmap"), cdist.supports("jvp"))
@@ -68,7 +70,9 @@ class Operator:
 
     def __init__(self, name: str, **options: Unpack[Options]) -> None:
         self._workspace = shared_workspace(settings_from(options))
-        self._name = self._workspace.names.require(_checked(name))
+        names = self._workspace.names
+        pattern = find_pattern(_checked(name), is_operator=bool(names.resolve(name)))
+        self._name = pattern.name if pattern else names.require(name)
         self._owner: OperatorSet | None = None
 
     @classmethod
@@ -329,10 +333,12 @@ class OperatorSet:
         """Fetch the evidence, and apply the cell rule. With `known` measurements, nothing is probed."""
         workspace, rows = self._workspace, self.names
         self._rule(Measured())  # This reads the exemptions and the test files, so a bad one shows before a long probe.
-        measured = known or workspace.measured(rows, transforms)
+        patterns = list(code_patterns()) if known or (self._selectors and self._selectors.with_patterns) else []
+        # Where measurements are stored, the patterns alone are no reason to start a probe.
+        measured = known or workspace.measured(rows if workspace.stored else rows + patterns, transforms)
         replay = workspace.prober.run if workspace.may_probe and known is None else None
         forms = workspace.measured_forms(rows, transforms, measured, replay)
-        rule = self._rule(measured if scripts else without_scripts(measured, rows))
+        rule = self._rule(measured if scripts else without_scripts(measured, rows + patterns))
         skip_lists, settings = workspace.skip_lists_in_evidence, workspace.probe_settings
         basis = Basis(
             workspace.catalog.build,
@@ -349,7 +355,8 @@ class OperatorSet:
             snapshots=tuple(map(readable, workspace.settings.snapshot)),
         )
         decided = tuple(_decide_row(row, transforms, rule, self.ranking, (forms or {}).get(row, ())) for row in rows)
-        return Matrix(basis, tuple(transforms), decided, self.usage_share, by_call=forms is not None)
+        beside = tuple(_decide_row(row, transforms, rule, self.ranking) for row in patterns if row in rule.measurements)
+        return Matrix(basis, tuple(transforms), decided, self.usage_share, by_call=forms is not None, patterns=beside)
 
     def _rule(self, measured: Measured) -> CellRule:
         declarations, exemptions = self._workspace.declarations, self._workspace.exempt_cells
@@ -359,7 +366,8 @@ class OperatorSet:
 
     def _whole_matrix(self, matrix: Matrix) -> Matrix:
         """Every operator, in the columns of `matrix` and all others that are measured already."""
-        measured = self._workspace.measured([row.name for row in matrix.rows], matrix.transforms)
+        shown = matrix.rows if self._workspace.stored else matrix.rows + matrix.patterns
+        measured = self._workspace.measured([row.name for row in shown], matrix.transforms)
         others = [name for name in columns_of(measured.measurements) if name not in columns_for(matrix.transforms)]
         everything = self._of(self._workspace, self.lookup.rows, "every operator")
         return everything._decide([*matrix.transforms, *others], measured)
@@ -498,6 +506,8 @@ def _decide_row(
     """One operator's cells. `forms` are the ways in which a trace saw it called."""
     from opmatrix.model.advice import right_columns
 
+    if name in code_patterns() and rule.evidence == "both":
+        rule = replace(rule, evidence="measured")  # PyTorch declares nothing about a pattern.
     selected = columns_for(transforms)
     row = Row(
         name,

@@ -10,6 +10,7 @@ import msgspec
 from opmatrix.model.causes import Cause
 from opmatrix.model.matrix import Row
 from opmatrix.model.messages import classify, message_of
+from opmatrix.model.patterns import code_patterns
 from opmatrix.model.records import LAST_RESORT, Failure, Measurement
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import FORWARD_STEPS, REVERSE_STEPS, Step, Transform, transform_named
@@ -149,12 +150,14 @@ def _measured_routes(failure: Failure, row: Row, transform: str) -> tuple[str, .
 
 def advise_on(failure: Failure, row: Row, transform: str, polyfills: tuple[str, ...] = ()) -> Advice:
     """For a cell's measured failure, or one of its known issues."""
+    pattern = code_patterns().get(row.name)
     return advise(
         failure.message,
         cause=failure.reason or failure.cause if failure.cause is Cause.RAISES else failure.cause,
         operator=row.name,
         kernel=failure.kernel,
         transform=failure.origin or transform,
+        source=pattern.example if pattern else "",
         polyfills=polyfills,
         trigger=failure.trigger,
         routes=_measured_routes(failure, row, transform),

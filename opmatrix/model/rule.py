@@ -24,6 +24,7 @@ from opmatrix.model.causes import Cause, describe_trigger
 from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.exemptions import Exemption, exemption_of
 from opmatrix.model.names import Names
+from opmatrix.model.patterns import code_patterns
 from opmatrix.model.records import LAST_RESORT, Failure, Measurement, Measurements
 from opmatrix.model.transforms import Transform
 from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict, unknown
@@ -136,7 +137,7 @@ class CellRule(Struct, frozen=True):
             return measured
         if declared and (self.evidence == "declared" or declared.cause is Cause.UNRESOLVED):
             return declared
-        if self.names.opinfos(row):
+        if self.names.opinfos(row) or row in code_patterns():
             return unknown(Cause.UNTESTED, "The snapshot holds no measurement of it.")
         return unknown(Cause.NO_OPINFO, "PyTorch has no OpInfo for it, so there are no samples to run.")
 

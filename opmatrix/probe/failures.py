@@ -27,7 +27,7 @@ from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.transforms import BATCHING_STEPS
 from opmatrix.probe.calls import SampleCall
 from opmatrix.probe.edges import is_well_formed, keeps_structure
-from opmatrix.probe.protocol import POLYFILL_RULES, WorkerDied
+from opmatrix.probe.protocol import WorkerDied, polyfill_rules
 from opmatrix.probe.sample_run import SampleRun, column_of
 from opmatrix.probe.samples import Sample, paired_with_itself
 from opmatrix.probe.ways import Steps
@@ -99,7 +99,8 @@ def _write(run: SampleRun, failed: FailedRun, trigger: str) -> Failure:
         pass  # keep the failure, without a script
     if script and run.settings.polyfill:
         script = script.replace("import torch\n", "import opmatrix\nimport torch\n", 1)
-        script = script.replace("\ndef ", f"\nopmatrix.polyfill({str(POLYFILL_RULES)[1:-1]}).enable()\n\ndef ", 1)
+        rules = ", ".join(map(repr, polyfill_rules(run.subject.row)))
+        script = script.replace("\ndef f(", f"\nopmatrix.polyfill({rules}).enable()\n\ndef f(", 1)
     comparison = failed.mismatch and failed.mismatch.comparison
     return Failure(
         failed.cause,

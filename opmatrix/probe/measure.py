@@ -13,10 +13,12 @@ from opmatrix.engine.naming import dtype_name
 from opmatrix.model.causes import Cause, Family, Reason, describe_reason
 from opmatrix.model.forms import is_form
 from opmatrix.model.messages import brief
+from opmatrix.model.patterns import code_patterns
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.transforms import TESTED_TRANSFORMS, Transform, transform_named
 from opmatrix.probe.failures import Failures, Found, size_of
 from opmatrix.probe.known_issues import EdgeSearch
+from opmatrix.probe.patterns import pattern_runs
 from opmatrix.probe.protocol import HANG, RULES_REACHED, Task, Watch, WorkerDied, unmeasured
 from opmatrix.probe.sample_run import SampleOutcome, SampleRun, batching_inside
 from opmatrix.probe.samples import Sample, draw_samples
@@ -46,7 +48,7 @@ class _Samples:
 def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch: Watch) -> dict[str, Measurement]:
     failures = Failures()
     families = set(Family) - ({Family.SHAPES} if task.keeps_shapes else set())
-    with_edges = task.edges and not is_form(task.row)
+    with_edges = task.edges and not is_form(task.row) and task.row not in code_patterns()
 
     @cache
     def samples(differentiates: bool) -> _Samples:
@@ -84,6 +86,8 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
 def _sample_runs(
     subjects: Subjects, row: str, differentiates: bool, settings: ProbeSettings, watch: Watch
 ) -> tuple[list[SampleRun], str]:
+    if pattern := code_patterns().get(row):
+        return pattern_runs(pattern, settings, watch), ""
     runs: list[SampleRun] = []
     trouble = f"on {settings.device}"
     for number, subject in enumerate(subjects.of(row)):

@@ -8,12 +8,18 @@ from typing import TypeVar
 from msgspec import Struct
 
 from opmatrix.model.causes import Reason, describe_reason
-from opmatrix.model.records import Measurement, ProbeSettings
+from opmatrix.model.patterns import code_patterns
+from opmatrix.model.records import LAST_RESORT, Measurement, ProbeSettings
 
 RULES_REACHED = "rules reached"
 """Ask for this in place of a column to learn only which polyfill rules a row reaches. It is far quicker."""
-POLYFILL_RULES = ("default", "-last_resort")
+POLYFILL_RULES = ("default", f"-{LAST_RESORT}")
 """The last resort runs any call in a loop, so with it a cell would say nothing about its operator."""
+
+
+def polyfill_rules(row: str) -> tuple[str, ...]:
+    """The arguments of `polyfill` for a row. A code pattern gets none, and its cell says if it needed the loop."""
+    return () if row in code_patterns() else POLYFILL_RULES
 
 
 class Start(Struct):

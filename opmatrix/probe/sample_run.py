@@ -23,7 +23,7 @@ from opmatrix.model.messages import brief
 from opmatrix.model.records import ProbeSettings, device_type
 from opmatrix.model.transforms import BATCHING_STEPS, TRANSFORMS, Step, composition
 from opmatrix.probe.prepare import PreparedSample, prepare
-from opmatrix.probe.protocol import HANG, POLYFILL_RULES, Watch, WorkerDied
+from opmatrix.probe.protocol import HANG, POLYFILL_RULES, Watch, WorkerDied, polyfill_rules
 from opmatrix.probe.samples import ProbeSubject, Sample, reseed
 from opmatrix.probe.ways import Steps, Way, Ways, differentiates
 
@@ -172,7 +172,7 @@ class SampleRun:
         from opmatrix.polyfills.switch import polyfill
 
         inner = [rule for simpler in simpler_than(steps) for rule in self.outcome(simpler).rules]
-        with polyfill(*POLYFILL_RULES) as block:
+        with polyfill(*polyfill_rules(self.subject.row)) as block:
             outcome = self._run(steps)
         return replace(outcome, rules=frozenset((*inner, *block.used, *outcome.rules)))
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from opmatrix.model.causes import Reason
 from opmatrix.model.declared import DTYPES_BY_PREFERENCE
+from opmatrix.model.patterns import code_patterns
 from opmatrix.model.records import (
     Build,
     Measurement,
@@ -30,7 +31,7 @@ class Measured(Struct, frozen=True):
     """The measurements that a matrix rests on."""
 
     measurements: Measurements = {}
-    """Under `--polyfill`, with `polyfilled` laid over them."""
+    """Of operators and code patterns. Under `--polyfill`, `polyfilled` is laid over them."""
     polyfilled: Measurements = {}
     origin: str = ""
     opmatrix: str = __version__
@@ -97,7 +98,7 @@ def from_snapshot(snapshot: Snapshot, origin: str, polyfill: bool) -> Measured:
     polyfilled = snapshot.polyfilled or {}
     measurements, forms = (
         {key: cells | polyfilled.get(key, {}) for key, cells in plain.items()} if polyfill else plain
-        for plain in (snapshot.measurements, snapshot.forms)
+        for plain in (snapshot.measurements | snapshot.patterns, snapshot.forms)
     )
     return Measured(measurements, polyfilled, origin, snapshot.opmatrix, forms)
 
@@ -130,7 +131,7 @@ class Prober(Struct, frozen=True):
 
         def lacks(row: str, column: str) -> bool:
             measurement = base.measurements.get(row, {}).get(column)
-            return measurement is None or (edges and not measurement.edges)
+            return measurement is None or (edges and not measurement.edges and row not in code_patterns())
 
         lacking = {row: missing for row in rows if (missing := [column for column in columns if lacks(row, column)])}
         if known and not lacking:
@@ -143,7 +144,7 @@ class Prober(Struct, frozen=True):
             origin=f"{known.origin} and this machine" if known else "this machine",
         )
 
-    def run_with_rules(self, measurements: Measurements, forms: Measurements) -> Measurements:
+    def run_with_rules(self, measurements: Measurements, forms: Measurements, patterns: Measurements) -> Measurements:
         """Measure again with the polyfill on, and return the cells in which a rule ran.
 
         Probing everything twice would double the cost, so a quick pass first finds the operators that a rule reaches.
@@ -153,14 +154,14 @@ class Prober(Struct, frozen=True):
         reached = with_rules(self.run({key: [RULES_REACHED] for key in (*measurements, *forms)}))
         found: Measurements = {}
         for plain, edges in ((measurements, self.settings.edges), (forms, False)):
-            # A rule may act only at the input, or the choice of batched arguments, that fails. The quick pass lacks those.
+            # A rule may act only at the input or the choice of batched arguments that fails, which that pass lacks.
             touched = {
                 key: list(cells)
                 for key, cells in plain.items()
                 if key in reached or any(cell.failure or cell.has_wrong_result for cell in cells.values())
             }
             found |= with_rules(self.run(touched, edges=edges))
-        return found
+        return found | with_rules(self.run({name: list(cells) for name, cells in patterns.items()}))
 
 
 def with_rules(measurements: Measurements) -> Measurements:

@@ -101,6 +101,11 @@ class Settings(Struct, frozen=True, kw_only=True):
         """What `--top` or `--ops` selects, such as `top 125`. Empty without them."""
         return f"top {self.top}" if self.top is not None else "chosen operators" if self.ops else ""
 
+    @property
+    def with_patterns(self) -> bool:
+        """Whether the code patterns go with the selection. They do unless `--ops` picks some operators."""
+        return not self.ops or "*" in self.ops
+
     def select(self, names: Names, ranking: Ranking) -> frozenset[str]:
         """The rows that `--ops` or `--top` stands for."""
         if self.top is None:

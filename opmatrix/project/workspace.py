@@ -19,6 +19,7 @@ from opmatrix.model.declared import DeclaredRule
 from opmatrix.model.exemptions import Exemption, Exemptions, load_exemptions
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.names import Funnel, Names, build_funnel
+from opmatrix.model.patterns import code_patterns
 from opmatrix.model.ranking import Ranking, github_ranking
 from opmatrix.model.records import Catalog, Measurements, ProbeSettings, SkipLists
 from opmatrix.model.rule import Evidence
@@ -181,7 +182,8 @@ class Workspace:
         """The measurements of these cells. What is not stored is probed, if the options allow that."""
         if self.stored and not self.may_probe:
             return self.stored
-        return self.prober.complete(self.stored, list(filter(self.names.opinfos, rows)), columns_for(transforms))
+        runnable = [row for row in rows if self.names.opinfos(row) or row in code_patterns()]
+        return self.prober.complete(self.stored, runnable, columns_for(transforms))
 
     def measured_forms(
         self, rows: Sequence[str], transforms: Sequence[str], known: Measured, replay: Replay | None
@@ -197,8 +199,9 @@ class Workspace:
         skip_lists = self.skip_lists  # A bad test file is reported before a long probe.
         plain = replace(self.prober, probe_settings=replace(self.probe_settings, polyfill=False))
         transforms = self.named_transforms or DEFAULT_TRANSFORMS
-        cells = {row: columns_for(transforms) for row in rows if self.names.opinfos(row)}
+        cells = {row: columns_for(transforms) for row in rows if self.names.opinfos(row) or row in code_patterns()}
         measurements = plain.run(cells, edges=self.settings.edges)
+        patterns = {name: measurements.pop(name) for name in code_patterns() if name in measurements}
         forms: Measurements = {}
 
         def replay(lacking: Mapping[str, Sequence[str]]) -> Measurements:
@@ -206,10 +209,9 @@ class Workspace:
             return forms
 
         self.measured_forms(rows, transforms, Measured(), replay)
-        polyfilled = self.prober.run_with_rules(measurements, forms) if self.settings.polyfill else None
-        return new_snapshot(
-            self.catalog, plain.probe_settings, measurements, skip_lists=skip_lists, polyfilled=polyfilled, forms=forms
-        )
+        polyfilled = self.prober.run_with_rules(measurements, forms, patterns) if self.settings.polyfill else None
+        snapshot = new_snapshot(self.catalog, plain.probe_settings, measurements, skip_lists=skip_lists)
+        return replace(snapshot, polyfilled=polyfilled, forms=forms, patterns=patterns)
 
     def cached_from(self, matrix: Matrix, kind: type[T], compute: Callable[[], T], also: object = None) -> T:
         """A document that `compute` makes from a matrix. `also` is whatever else decides it."""
