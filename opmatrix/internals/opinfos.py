@@ -41,6 +41,15 @@ def operator_schema(value: Any) -> Any:
     return value._schema if isinstance(value, require("torch._ops.OpOverload", _FEATURE)) else None
 
 
+def overload_schemas(function: Any) -> list[Any]:
+    """The schemas of a function's overloads. A builtin such as `torch.add` has those of its ATen operator."""
+    if schema := operator_schema(function):
+        return [schema]
+    if not isinstance(function, require("torch._ops.OpOverloadPacket", _FEATURE)):
+        function = getattr(require("torch._ops.ops", _FEATURE).aten, getattr(function, "__name__", "?"), None)
+    return [getattr(function, name)._schema for name in getattr(function, "overloads", tuple)()]
+
+
 HOLD_CUSTOM_OPS = "torch.library.CustomOpDef.__deepcopy__ = lambda op, memo: op  # lets an OpInfo hold a custom_op"
 
 

@@ -1,9 +1,9 @@
 """A sample's call, which can also describe itself in one line and write itself as a script."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opmatrix.engine.call import Call
-from opmatrix.engine.naming import api_name
+from opmatrix.engine.naming import Argument, api_name, named_arguments, torch_attribute, with_values
 from opmatrix.engine.scripts import TensorWriter, arguments_source, tensor_source, tensor_type, to_source
 from opmatrix.internals.tensors import named_tensors, tensors_in
 
@@ -29,6 +29,10 @@ def _named_copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[int, st
 
 def _by_name(names: dict[int, str]) -> TensorWriter:
     return lambda tensor: names.get(id(tensor)) or tensor_source(tensor)
+
+
+def _tensor_names(values: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(name + path for name, value in values.items() for path, _ in tensor_paths(value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +53,34 @@ class SampleCall(Call):
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         return super().__call__(self._changed(tensors) if self.changes else tensors)
 
+    @cached_property
+    def arguments(self) -> dict[str, Argument]:
+        """By the signature's names, with those that the call leaves out."""
+        # An OpInfo's lambda may only pass its arguments on. Its title then names the operator.
+        public = [] if self.api else [torch_attribute(path) for path in (self.title, f"Tensor.{self.title}")]
+        return {one.name: one for one in named_arguments([self.function, *public], self.args, self.kwargs)}
+
+    @cached_property
+    def tensor_names(self) -> tuple[str, ...]:
+        """A name for each of `tensors`, such as `weight` or `tensors[1]`."""
+        return _tensor_names({name: argument.value for name, argument in self.arguments.items()})
+
+    def with_arguments(self, values: Mapping[str, Any]) -> "SampleCall":
+        """The call with other values for some of its `arguments`."""
+        args, kwargs = with_values(list(self.arguments.values()), self.args, self.kwargs, values)
+        return self._keeping_changes(replace(self, args=args, kwargs=kwargs))
+
+    def _keeping_changes(self, other: "SampleCall") -> "SampleCall":
+        """The other call with this one's `changes`, for the tensors that it still has."""
+        by_name = {self.tensor_names[index]: text for index, text in self.changes.items()}
+        names = enumerate(other.tensor_names) if by_name else ()
+        changes = {index: by_name[name] for index, name in names if name in by_name}
+        return replace(other, changes=changes, autocast=self.autocast)
+
     def describe(self, tensors: Sequence[Tensor]) -> str:
         """One line, with each tensor's type in place of its values."""
-        changed = enumerate(self._changed(tensors), 1)
-        numbers = [f"{value} for tensor {place}" for place, value in changed if isinstance(value, float)]
+        changed = enumerate(self._changed(tensors))
+        numbers = [f"{value} for {self.tensor_names[index]}" for index, value in changed if isinstance(value, float)]
         return ", with ".join([self._description(tensors), *numbers])
 
     def source(self, tensors: Sequence[Tensor]) -> list[str]:
@@ -126,7 +154,8 @@ def _call_module(module: torch.nn.Module, args: Any, kwargs: Any, parameters: di
 class ModuleCall(SampleCall):
     """Its tensors are the inputs and then the parameters. Buffers stay in the module, as they do in a user's model."""
 
-    constructor: Callable[[TensorWriter], str]
+    made: Call
+    """The call of the constructor."""
     mode: str
     """`train` or `eval`."""
     device: str
@@ -139,13 +168,40 @@ class ModuleCall(SampleCall):
         module = kind(*made.args, **made.kwargs).to(device, dtype).train(mode == "train")
         if is_lazy := any(map(torch.nn.parameter.is_lazy, module.parameters())):
             module(*called.args, **called.kwargs)
-
-        def constructor(write_tensor: TensorWriter) -> str:
-            return f"torch.nn.{kind.__name__}({arguments_source(made.args, made.kwargs, write_tensor)})"
-
         parameters = {name: copy.copy(parameter) for name, parameter in module.named_parameters()}
         args = (module, tuple(called.args), dict(called.kwargs), parameters)
-        return cls(_call_module, args, constructor=constructor, mode=mode, device=device, dtype=dtype, is_lazy=is_lazy)
+        made = Call(kind, tuple(made.args), dict(made.kwargs))
+        return cls(_call_module, args, made=made, mode=mode, device=device, dtype=dtype, is_lazy=is_lazy)
+
+    def constructor(self, write_tensor: TensorWriter) -> str:
+        made = self.made
+        return f"torch.nn.{made.function.__name__}({arguments_source(made.args, made.kwargs, write_tensor)})"
+
+    @cached_property
+    def _of_constructor(self) -> list[Argument]:
+        return named_arguments([partial(type(self.args[0]).__init__, None)], self.made.args, self.made.kwargs)
+
+    @cached_property
+    def _of_forward(self) -> list[Argument]:
+        return named_arguments([self.args[0].forward], *self.args[1:3])
+
+    @cached_property
+    def arguments(self) -> dict[str, Argument]:
+        """Those of the constructor and those of `forward`."""
+        return {one.name: one for one in (*self._of_constructor, *self._of_forward)}
+
+    @cached_property
+    def tensor_names(self) -> tuple[str, ...]:
+        return (*_tensor_names({one.name: one.value for one in self._of_forward}), *self.args[3])
+
+    def with_arguments(self, values: Mapping[str, Any]) -> "SampleCall":
+        """A new module is built, with new parameters, only if an argument of the constructor changes."""
+        module, args, kwargs, parameters = self.args
+        called = Call(module, *with_values(self._of_forward, args, kwargs, values))
+        if values.keys() <= {one.name for one in self._of_forward}:
+            return self._keeping_changes(replace(self, args=(module, called.args, called.kwargs, parameters)))
+        made = Call(type(module), *with_values(self._of_constructor, self.made.args, self.made.kwargs, values))
+        return self._keeping_changes(self.of(type(module), made, called, self.mode, self.device, self.dtype))
 
     def setup_source(self, tensors: Sequence[Tensor]) -> list[str]:
         lines = [f"module = {self.constructor(tensor_source)}.to({self.device!r}, {self.dtype}).{self.mode}()"]
