@@ -118,7 +118,7 @@ def compare_with_ancestor(key_path, root):
     check(f"funnel: {len(methods)} method_only", methods, set(key["funnel"]["method_only"]))
     for size in (60, 125, 160):
         names = key["sets"][f"top{size}"]
-        matrix = OperatorSet.top(size, pytorch_root=root, device="any").matrix()
+        matrix = OperatorSet.top(size, usage="github", pytorch_root=root, device="any").matrix()
         check(f"top {size}: the operators", {row.name for row in matrix.rows}, set(names))
         share = round(matrix.usage_share, 9)
         check(f"top {size}: {share:.1%} of usage", share, round(key["usage_share"][f"top{size}"], 9))

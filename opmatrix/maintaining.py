@@ -104,7 +104,7 @@ class MaintainerSet(OperatorSet):
         workspace = Workspace(replace(settings, snapshot=(source,)))
         workspace.snapshot = snapshot
         rule = cls._of(workspace, snapshot.measurements)._rule(workspace.measured((), ()))
-        return measured_side(source, snapshot, rule, settings.polyfill, workspace.github_ranking)
+        return measured_side(source, snapshot, rule, settings.polyfill, workspace.built_in_ranking)
 
 
 def diff_of(before: str, after: str, settings: Settings) -> tuple[Diff, list[str]]:

@@ -98,7 +98,7 @@ class Operator:
 
     @property
     def usage(self) -> float:
-        """Its raw count in the ranking; 0 when the ranking lacks it."""
+        """Its count in the ranking, or 0. The default ranking counts uses in a million."""
         return self._workspace.ranking.count(self._name)
 
     def supports(self, transform: str) -> Support:
@@ -267,7 +267,7 @@ class OperatorSet:
         if measured and self.evidence != "declared" and any(map(self.lookup.opinfos, rows.difference(measured))):
             rows, title = set(measured), "those in the snapshot"
         # What the user's own programs call is always selected, in-place operators included.
-        return frozenset(rows.union(self.ranking.counts if workspace.settings.usage else ())), title
+        return frozenset(rows.union(self.ranking.counts if workspace.settings.has_own_usage else ())), title
 
     @property
     def names(self) -> list[str]:

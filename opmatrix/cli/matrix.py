@@ -1,6 +1,7 @@
 """The commands that print the matrix: `summary` counts it, and `report` writes all of it."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -10,6 +11,7 @@ from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit, fail_gate, format_option, output_option
 from opmatrix.maintaining import MaintainerSet
 from opmatrix.model.matrix import Matrix
+from opmatrix.model.transforms import TESTED_TRANSFORMS
 from opmatrix.operators import REPORT_FORMATS, OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.terminal import Terminal
@@ -49,7 +51,8 @@ def _percentage(text: str) -> float:
     "--fail-under",
     type=_percentage,
     metavar="PCT",
-    help="Exit with status 1 if any transform's Yes share of usage, leaving out what is by design, is below this.",
+    help="Exit with status 1 if any transform's Yes share of usage, leaving out what is by design, is below this. "
+    "It looks at the nine that PyTorch tests, unless --transforms names others.",
 )
 @baseline_options("summary")
 @format_option("text", "markdown", "html", "csv", "json")
@@ -78,7 +81,8 @@ def summary(
             page = summary_page(matrix, figures, meanings=layout in ("markdown", "html"))
             text = lay_out(page, layout, Terminal.for_output(output), limit, level=2)
     emit(text, output)
-    shares = _yes_percentages(matrix, baseline) if baseline.path or fail_under else {}
+    gated = matrix.transforms if settings.transforms else TESTED_TRANSFORMS
+    shares = _yes_percentages(matrix, gated, baseline) if baseline.path or fail_under else {}
     # Round first, since 57 of 100 comes to 56.99999999999999% in floating point.
     if fail_under and (missed := {name: share for name, share in shares.items() if round(share, 9) < fail_under}):
         # Rounded down, so that a share that misses never reads as the threshold itself.
@@ -86,18 +90,18 @@ def summary(
         fail_gate(f"The Yes share of usage is under {fail_under:g}%: {listed}.")
 
 
-def _yes_percentages(matrix: Matrix, baseline: Baseline) -> dict[str, float]:
+def _yes_percentages(matrix: Matrix, transforms: Sequence[str], baseline: Baseline) -> dict[str, float]:
     """Each transform's Yes share of the usage that is neither by design nor accepted."""
     shares = matrix.shares()
     calls = [
         (name, (row.name, f"{name}: {verdict.cause}"), verdict.support, shares[row.name] * group.fraction)
         for row in matrix.rows
-        for name in row.cells
+        for name in transforms
         for group in row.calls(name)
         if not (verdict := group.cell.verdict).by_design
     ]
-    accepted = baseline.accept([key for _, key, support, _ in calls if not support], shares, matrix.transforms)
-    yes, counted = dict.fromkeys(matrix.transforms, 0.0), dict.fromkeys(matrix.transforms, 0.0)
+    accepted = baseline.accept([key for _, key, support, _ in calls if not support], shares, transforms)
+    yes, counted = dict.fromkeys(transforms, 0.0), dict.fromkeys(transforms, 0.0)
     for name, key, support, share in calls:
         yes[name] += share if support else 0
         counted[name] += 0 if key in accepted else share

@@ -150,11 +150,11 @@ def _measured_routes(failure: Failure, row: Row, transform: str) -> tuple[str, .
 
 def advise_on(failure: Failure, row: Row, transform: str, polyfills: tuple[str, ...] = ()) -> Advice:
     """For a cell's measured failure, or one of its known issues."""
-    pattern = code_patterns().get(row.name)
+    pattern = code_patterns().get(row.name)  # A pattern is the user's own code, which advice may tell them to edit.
     return advise(
         failure.message,
         cause=failure.reason or failure.cause if failure.cause is Cause.RAISES else failure.cause,
-        operator=row.name,
+        operator=None if pattern else row.name,
         kernel=failure.kernel,
         transform=failure.origin or transform,
         source=pattern.example if pattern else "",

@@ -11,16 +11,24 @@ from opmatrix.system.errors import OpmatrixError
 
 Weight = Literal["calls", "labels"]
 WEIGHTS = get_args(Weight)
+GITHUB = "github"
+MODELS = "models"
+"""The two sources of `--usage` that are not files."""
 
 _GITHUB_TIERS = ((35, 25), (100, 25), (107, 53))
 """How many `torch` and `nn.functional` operators make the top 60, 125 and 160."""
 _INFLATED_ON_GITHUB = frozenset({"t"})  # A text search for `torch.t` also finds `torch.tensor`.
+_MISCOUNTED_ON_GITHUB = _INFLATED_ON_GITHUB | {"mode"}
+"""The count comes from a text search, and these names are everyday words of PyTorch programs. It puts `torch.mode`,
+which none of the shipped models calls, above `cat`. discover_coverage corrects only `t`, and so does `github_ranking`.
+"""
+_MILLION = 1_000_000
 
 
 class Ranking(Struct, frozen=True):
     title: str
     counts: dict[str, float]
-    """Raw counts by row, in the order in which `--top` takes them."""
+    """Counts by row, in the order in which `--top` takes them."""
     weightless: frozenset[str] = frozenset()
     """The rows whose count is known to be wrong. They keep their place, and count for nothing in a share."""
 
@@ -65,3 +73,19 @@ def github_ranking(catalog: Catalog, ignored: Collection[str]) -> Ranking:
     tiers = [*_GITHUB_TIERS, (len(counts), len(counts))]
     order = [row for tier in tiers for row in _split(counts, *tier)]
     return Ranking("PyTorch's GitHub count", {row: counts[row] for row in order}, _INFLATED_ON_GITHUB)
+
+
+def default_ranking(github: Ranking, models: Ranking, ignored: Collection[str]) -> Ranking:
+    """The mean of each operator's shares in the two rankings, as a count of uses in a million.
+
+    Neither would do alone. GitHub's count is older than fused attention, and the models call too few operators.
+    """
+    on_github = {row: count for row, count in github.counts.items() if row not in _MISCOUNTED_ON_GITHUB}
+    in_models = {row: count for row, count in models.counts.items() if row not in ignored}
+    sources = [(counts, total) for counts in (on_github, in_models) if (total := sum(counts.values()))]
+    means = {
+        row: _MILLION * sum(counts.get(row, 0) / total for counts, total in sources) / len(sources)
+        for counts, _ in sources
+        for row in counts
+    }
+    return Ranking.by_count("the GitHub count and current models", means)

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from opmatrix.model.declared import ANY_DEVICE
 from opmatrix.model.names import Names
-from opmatrix.model.ranking import WEIGHTS, Ranking, Weight
+from opmatrix.model.ranking import GITHUB, WEIGHTS, Ranking, Weight
 from opmatrix.model.rule import Evidence
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 
@@ -44,7 +44,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = ()
     usage: Annotated[
         Words,
-        Option("Weigh by a trace, a file of counts, `models` or `github`. Repeatable.", "SOURCE", names_files=True),
+        Option(
+            "Weigh by a trace, a file of counts, `models` or `github` (default: the mean of those two). Repeatable.",
+            "SOURCE",
+            names_files=True,
+        ),
     ] = ()
     weight: Annotated[str, Option("Count calls, or the models and tests that use an operator.", None, WEIGHTS)] = (
         "calls"
@@ -100,6 +104,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     def narrowed_to(self) -> str:
         """What `--top` or `--ops` selects, such as `top 125`. Empty without them."""
         return f"top {self.top}" if self.top is not None else "chosen operators" if self.ops else ""
+
+    @property
+    def has_own_usage(self) -> bool:
+        """Whether `--usage` names programs, and not only PyTorch's count of all that is on GitHub."""
+        return any(source != GITHUB for source in self.usage)
 
     @property
     def with_patterns(self) -> bool:

@@ -12,7 +12,7 @@ from opmatrix.model.faults import failures_behind
 from opmatrix.model.forms import Form, parse_form, shipped_forms
 from opmatrix.model.matrix import CallGroup, Row
 from opmatrix.model.names import Names
-from opmatrix.model.ranking import Ranking
+from opmatrix.model.ranking import GITHUB, MODELS, Ranking
 from opmatrix.model.records import Measurement, Measurements
 from opmatrix.model.rule import CellRule
 from opmatrix.model.transforms import transform_named
@@ -36,13 +36,13 @@ class MeasuredForm(Struct, frozen=True):
     polyfilled: dict[str, Measurement] = {}
 
 
-def chosen_ranking(settings: Settings, names: Names, default: Ranking) -> Ranking:
-    """The ranking that `--usage` and `--weight` ask for, or `default` without them."""
-    if not settings.usage and settings.weight == "calls":
-        return default
+def chosen_ranking(settings: Settings, names: Names, built_in: Ranking) -> Ranking:
+    """The ranking that `--usage` and `--weight` ask for. `built_in` is what `github`, or no source, stands for."""
+    if not settings.has_own_usage and settings.weight == "calls":
+        return built_in
     from opmatrix.rankings.sources import load_ranking
 
-    return load_ranking(settings.usage, settings.weight, names, default)
+    return load_ranking(settings.usage, settings.weight, names, built_in)
 
 
 class _Count(Struct, frozen=True):
@@ -58,9 +58,8 @@ def used_forms(settings: Settings, names: Names) -> UsedForms | None:
 
     Under `--weight labels`, each model adds 1 to an operator, and its forms share that in proportion to their calls.
     """
-    if not settings.usage:
+    if not settings.has_own_usage:
         return None
-    from opmatrix.rankings.sources import GITHUB, MODELS
     from opmatrix.tracer.database import is_database
 
     files = (Path(source) for source in settings.usage if source not in (GITHUB, MODELS))

@@ -20,7 +20,7 @@ from opmatrix.model.exemptions import Exemption, Exemptions, load_exemptions
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.names import Funnel, Names, build_funnel
 from opmatrix.model.patterns import code_patterns
-from opmatrix.model.ranking import Ranking, github_ranking
+from opmatrix.model.ranking import Ranking, default_ranking, github_ranking
 from opmatrix.model.records import Catalog, Measurements, ProbeSettings, SkipLists
 from opmatrix.model.rule import Evidence
 from opmatrix.model.snapshot import (
@@ -101,8 +101,17 @@ class Workspace:
         return Names(self.catalog, also=self.github_ranking.counts)
 
     @cached_property
+    def built_in_ranking(self) -> Ranking:
+        """The default ranking, or with `--usage` the GitHub count, which is one of its sources."""
+        from opmatrix.rankings.sources import models_ranking
+
+        if self.settings.usage:
+            return self.github_ranking
+        return default_ranking(self.github_ranking, models_ranking(self.names), self.exemptions.ignored_in_ranking)
+
+    @cached_property
     def ranking(self) -> Ranking:
-        return chosen_ranking(self.settings, self.names, self.github_ranking)
+        return chosen_ranking(self.settings, self.names, self.built_in_ranking)
 
     @cached_property
     def forms(self) -> UsedForms | None:
@@ -254,7 +263,7 @@ class Workspace:
             inputs += [exemptions.entries, ignored, list(self.exempt_cells)]
         if self.reads_checkout:
             inputs.append(self.skip_lists)
-        if settings.usage:
+        if settings.has_own_usage:
             inputs += [self.ranking.title, self.ranking.counts, sorted(self.ranking.weightless)]
         if any(map(os.path.exists, settings.usage)):
             inputs.append(self.forms)

@@ -9,15 +9,13 @@ import msgspec
 from msgspec import Struct
 
 from opmatrix.model.names import Names, is_metadata
-from opmatrix.model.ranking import Ranking
+from opmatrix.model.ranking import GITHUB, MODELS, Ranking
 from opmatrix.rankings.counts import Counts
 from opmatrix.system.errors import OpmatrixError, did_you_mean, warn
 from opmatrix.system.files import MEGABYTE, read_text, readable, real_path
 from opmatrix.system.package import DATA
 from opmatrix.system.text import first_few, one_line, percent, plural
 
-GITHUB = "github"
-MODELS = "models"
 MODELS_PATH = DATA / "models.json"
 SIZE_LIMIT = 16 * MEGABYTE
 _UNMATCHED_TO_LIST = 20
@@ -44,6 +42,12 @@ def load_models_ranking() -> ModelsRanking:
     return msgspec.json.decode(MODELS_PATH.read_bytes(), type=ModelsRanking)
 
 
+def models_ranking(names: Names) -> Ranking:
+    """The shipped models' calls. Those that this torch has no operator for are left out without a warning."""
+    calls = _added(dict(model.calls) for model in load_models_ranking().architectures.values())
+    return Ranking.by_count(MODELS, _added({row: calls[api]} for api in calls if (row := names.resolve(api))))
+
+
 def load_ranking(sources: Sequence[str], weight: str, names: Names, github: Ranking) -> Ranking:
     """Add up the sources: their calls, or for `labels` the models and tests that use each operator."""
     sources = list(
@@ -51,7 +55,7 @@ def load_ranking(sources: Sequence[str], weight: str, names: Names, github: Rank
     )
     if sources in ([], [GITHUB]):
         if weight == "labels":
-            raise OpmatrixError("the GitHub count does not say which models use an operator. Add `--usage models`.")
+            raise OpmatrixError("the GitHub count does not say which models use an operator. Give `--usage models`.")
         return github
     by_source = {source: _weigh_source(source, weight, names, github) for source in sources}
     if weight == "calls":

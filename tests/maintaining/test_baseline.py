@@ -23,7 +23,7 @@ def snapshots(in_an_empty_folder):
 def test_a_gate_goes_green_and_still_stops_what_is_new_or_worse(cli, gate):
     assert cli(*gate[:-2]).exit_code == 1
     assert cli(*gate, "--update-baseline").exit_code == 0
-    assert BASELINE.read_text(encoding="utf-8").splitlines()[1:] == [f"{gate[0]} | abs | jvp: raises"]
+    assert BASELINE.read_text(encoding="utf-8").splitlines()[1:] == ["# format 2", f"{gate[0]} | abs | jvp: raises"]
     green = cli(*gate)
     assert (green.exit_code, green.stderr) == (0, "")
     for cells in ({"jvp": failed(), "vmap": failed()}, {"jvp": failed("wrong_result")}):
