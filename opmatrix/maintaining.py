@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.names import Names
 from opmatrix.model.patterns import code_patterns
+from opmatrix.model.records import device_type
 from opmatrix.model.snapshot import Snapshot
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from opmatrix.analysis.diff import Compared, Diff
     from opmatrix.analysis.document import ForwardAd
     from opmatrix.analysis.gaps import Gaps
+    from opmatrix.skiplists.patch import Patch
 
 
 class MaintainerSet(OperatorSet):
@@ -86,6 +88,21 @@ class MaintainerSet(OperatorSet):
         strict = Workspace(replace(settings, edges=True)) if retest and not settings.snapshot else workspace
         related = self._of(strict, retest).matrix()
         return audit(matrix, related, workspace.declarations, self.lookup, workspace.skip_lists_in_evidence), matrix
+
+    def patch(self, audit: Audit, matrix: Matrix) -> Patch:
+        """A diff for the test files, which mends the stale and the missing entries of an audit."""
+        from opmatrix.analysis.audit import missing_entries, stale_entries
+
+        workspace = self._workspace
+        if not workspace.reads_checkout:
+            raise OpmatrixError(
+                "--patch needs the test files. Give --pytorch-root DIR, --skip-list FILE or --download."
+            )
+        if audit.evidence != "both":
+            raise OpmatrixError("--patch compares entries with runs, which takes --evidence both, on one device.")
+        stale = stale_entries(audit, workspace.declarations)
+        missing = missing_entries(audit, matrix, workspace.declarations, self.lookup)
+        return workspace.checkout.patch(device_type(audit.device), stale, missing)
 
     def probe(self, shard: tuple[int, int] | None = None) -> Snapshot:
         """Run the transforms on the installed torch. `shard` picks the Kth of N parts of the set."""

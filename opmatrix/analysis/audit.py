@@ -3,22 +3,27 @@
 A skip whose operator passes the probe is not always stale, since PyTorch's test asks for more than the probe does. It
 also runs aliases and in-place variants, error inputs and other strides. `StaleEntries` looks at those too, and gives
 an entry a caveat for each reason why its test would probably still fail.
+
+The reverse holds too. The probe has samples that the test lacks, so a failure needs an entry only if the probe has seen
+the test's own samples fail, when they are run as the test runs them.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.declared import ALIAS_COLUMNS, DEMANDS, INPLACE_COLUMNS, DeclaredRule
+from opmatrix.model.declared import ALIAS_COLUMNS, DEMANDS, INPLACE_COLUMNS, OWN_SAMPLES_PASS, DeclaredRule
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.names import Names
 from opmatrix.model.records import Declaration, OpInfo, SkipLists, device_type, with_variant
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import TRANSFORMS, Transform, transform_named
 from opmatrix.model.verdict import Source, Support, describe_verdict
+from opmatrix.system.text import one_line
 
 _FLAG_CAVEAT = "supports_forward_ad also turns on PyTorch's gradcheck tests, which the probe does not imitate"
 
@@ -58,13 +63,23 @@ class _Origin(Struct, frozen=True):
 
 
 def rows_to_retest(matrix: Matrix, names: Names) -> list[str]:
-    """The rows that pass despite a declared No, with the aliases and in-place variants that PyTorch tests with them."""
-    opinfos = [opinfo for row in matrix.rows if _passing(row) for opinfo in names.op_db_opinfos(row.name)]
+    """The rows whose entries may be stale or missing, and the aliases and in-place variants tested with them."""
+    rows = [
+        row
+        for row in matrix.rows
+        if _passing(row) or (matrix.basis.test_files and any(cell.failure for cell in row.cells.values()))
+    ]
+    opinfos = [opinfo for row in rows for opinfo in names.op_db_opinfos(row.name)]
     return list(dict.fromkeys(row for opinfo in opinfos for row in opinfo.rows))
 
 
 def _passing(row: Row) -> list[str]:
-    return [name for name, cell in row.cells.items() if cell.disagrees and cell.measured and cell.measured.support]
+    return [name for name, cell in _disputed(row).items() if cell.measured and cell.measured.support]
+
+
+def _disputed(row: Row) -> dict[str, Cell]:
+    """The cells in which a run contradicts what one of PyTorch's tests declares."""
+    return {name: cell for name, cell in row.cells.items() if cell.disagrees and transform_named(name).test}
 
 
 class StaleEntries:
@@ -186,6 +201,8 @@ class FailingYes(Struct, frozen=True):
     cause: Cause
     detail: str
     accepted: bool = False
+    missing_entries: tuple[str, ...] = ()
+    """The variants for which PyTorch's own test fails, and so needs an entry. The unnamed variant is empty."""
 
 
 class SkipListLine(Struct, frozen=True):
@@ -232,7 +249,8 @@ class Audit(Struct, frozen=True):
     doubtful_skips: tuple[Candidate, ...] = ()
     """They pass the probe, but PyTorch's test asks for more. They are no findings."""
     judged_as_the_tests: bool = True
-    """False when the measurements do not say what else the tests demand, so that more of `skips_that_pass` is wrong."""
+    """False when the measurements do not say what else the tests demand. Then more of `skips_that_pass` is wrong, and
+    no entry is known to be missing."""
     accepted: int = 0
     """The findings that the baseline holds."""
 
@@ -246,7 +264,8 @@ def audit(matrix: Matrix, related: Matrix, rule: DeclaredRule, names: Names, ski
     """`related` holds the rows that PyTorch tests together with those that pass despite a skip."""
     candidates = list(StaleEntries(rule, names, related).among(matrix))
     stale = tuple(candidate for candidate in candidates if not candidate.caveats)
-    failing = [found for row in matrix.rows for found in _failing(row)]
+    retested = {row.name: row for row in related.rows}
+    failing = [found for row in matrix.rows for found in _failing(row, retested.get(row.name, row), rule, names)]
     entries = skip_lists.entries if skip_lists else ()
     unknown_operators = [
         entry
@@ -271,7 +290,7 @@ def audit(matrix: Matrix, related: Matrix, rule: DeclaredRule, names: Names, ski
         unneeded_exemptions=tuple(cells for row in matrix.rows for cells in _exempt_cells(row, needed=False)),
         remaining_exemptions=tuple(cells for row in matrix.rows for cells in _exempt_cells(row, needed=True)),
         doubtful_skips=tuple(candidate for candidate in candidates if candidate.caveats),
-        judged_as_the_tests=not stale or any(measurement.suite is not None for measurement in measurements),
+        judged_as_the_tests=not measurements or any(measurement.suite is not None for measurement in measurements),
     )
     return with_baseline(found, ())
 
@@ -324,13 +343,63 @@ def _keys(record: _Record) -> list[_Key]:
     return [(record.operator or "any", f"{words} under {name}") for name in record.transforms]
 
 
-def _failing(row: Row) -> Iterator[FailingYes]:
-    groups: dict[Cause, dict[str, str]] = {}
+def _failing(row: Row, retested: Row, rule: DeclaredRule, names: Names) -> Iterator[FailingYes]:
+    groups: dict[tuple[Cause, tuple[str, ...]], dict[str, str]] = {}
     for name, cell in row.cells.items():
-        if cell.disagrees and cell.measured is not None and not (cell.measured.support or cell.verdict.by_design):
-            groups.setdefault(cell.measured.cause, {})[name] = cell.measured.detail
-    for cause, details in groups.items():
-        yield FailingYes(row.name, row.usage, tuple(details), cause, next(iter(details.values())))
+        if cell.measured is None or cell.measured.support is not Support.NO:
+            continue
+        measurement = retested.cells[name].measurement
+        missing = tuple(
+            opinfo.variant
+            for opinfo in names.op_db_opinfos(row.name)
+            if f"{OWN_SAMPLES_PASS} {opinfo.variant}".strip() in ((measurement and measurement.suite) or ())
+            and rule.runs_without_entry(opinfo, transform_named(name))
+        )
+        if missing or (name in _disputed(row) and not cell.verdict.by_design):
+            groups.setdefault((cell.measured.cause, missing), {})[name] = cell.measured.detail
+    for (cause, missing), details in groups.items():
+        yield FailingYes(row.name, row.usage, tuple(details), cause, next(iter(details.values())), False, missing)
+
+
+def stale_entries(audit: Audit, rule: DeclaredRule) -> list[Declaration]:
+    """The entries behind `skips_that_pass`, once for each test that passes. What the baseline accepts is left out."""
+    return [
+        entry
+        for candidate in audit.skips_that_pass
+        for name in ([] if candidate.accepted else candidate.passes)
+        for entry in (
+            match.declaration for match in rule.matches(candidate.operator, transform_named(name)) if match.is_skip
+        )
+        if (entry.file, entry.line, entry.kind, entry.variant or "")
+        == (candidate.file, candidate.line, candidate.kind, candidate.variant)
+    ]
+
+
+def missing_entries(audit: Audit, matrix: Matrix, rule: DeclaredRule, names: Names) -> list[Declaration]:
+    """An xfail for each test that fails. The CPU speaks for every device, and any other device only for itself."""
+    rows, device = {row.name: row for row in matrix.rows}, device_type(audit.device)
+    entries = []
+    for found in audit.yeses_that_fail:
+        opinfos = [opinfo for opinfo in names.op_db_opinfos(found.operator) if opinfo.variant in found.missing_entries]
+        for opinfo, name in product([] if found.accepted else opinfos, found.transforms):
+            test, _ = rule.test_of(opinfo, transform_named(name))
+            measurement = rows[found.operator].cells[name].measurement
+            assert test and measurement and measurement.failure
+            # The cell keeps its worst failure, which need not be the one that the test meets.
+            failure = measurement.failure
+            explains = failure.variant == opinfo.variant and failure.cause is not Cause.WRONG_RESULT
+            entries.append(
+                Declaration(
+                    "xfail",
+                    opinfo.name,
+                    opinfo.variant,
+                    test=test.name,
+                    devices=None if device == "cpu" else (device,),
+                    reason=one_line(failure.message).partition(". ")[0].rstrip(".") if explains else "",
+                    file=test.file,
+                )
+            )
+    return entries
 
 
 def _by_line(entries: list[Declaration], matrix: Matrix, *, knows_variants: bool) -> tuple[SkipListLine, ...]:

@@ -25,7 +25,7 @@ from opmatrix.cli.options import (
 from opmatrix.cli.output import emit, emit_page, fail_gate, format_option, guarding_output, output_option, page_options
 from opmatrix.maintaining import MaintainerSet, diff_of
 from opmatrix.model.snapshot import encode_snapshot, save_snapshot
-from opmatrix.model.transforms import transform_names
+from opmatrix.model.transforms import TESTED_TRANSFORMS, transform_names
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import open_descriptor
@@ -138,6 +138,7 @@ def gaps(settings: Settings, limit: int | None, output_format: str, output: Path
 @click.command(
     epilog=examples(
         "opmatrix audit --pytorch-root ~/pytorch",
+        "opmatrix audit --pytorch-root ~/pytorch --patch | git -C ~/pytorch apply",
         "opmatrix audit --snapshot xpu.json.gz --skip-list test_ops_xpu.py --strict --baseline accepted.txt",
         "opmatrix audit --exemptions ours.toml --top 125",
     )
@@ -145,12 +146,14 @@ def gaps(settings: Settings, limit: int | None, output_format: str, output: Path
 @with_settings(SELECTION, EVIDENCE)
 @click.option("--strict", is_flag=True, help="Exit with status 1 when there is a finding.")
 @click.option("--doubtful", is_flag=True, help="Also list skips that pass the probe, but probably not PyTorch's test.")
+@click.option("--patch", is_flag=True, help="Print a diff that removes stale entries and adds missing ones.")
 @baseline_options("audit")
 @page_options
 def audit(
     settings: Settings,
     strict: bool,
     doubtful: bool,
+    patch: bool,
     baseline: Baseline,
     limit: int | None,
     output_format: str,
@@ -162,16 +165,26 @@ def audit(
     and each other that a skip list or an exemption names.
     """
     from opmatrix.analysis.audit import finding_keys, with_baseline
-    from opmatrix.views.audit import audit_page
+    from opmatrix.views.audit import audit_page, describe_patch
 
+    if patch and output_format != "text":
+        raise OpmatrixError(
+            f"--patch prints a diff, not {output_format}. Drop --format, or name a file such as a.patch."
+        )
     if settings.evidence is None and not settings.any_device:
         settings = replace(settings, evidence="both")
-    found, matrix = MaintainerSet.from_settings(settings).audit()
+    operators = MaintainerSet.from_settings(replace(settings, transforms=settings.transforms or TESTED_TRANSFORMS))
+    found, matrix = operators.audit()
     is_narrowed = settings.narrowed_to or settings.all
     # Lines of the baseline about other rows or columns than this run's are left alone.
     looked_at = [] if settings.transforms else [row.name for row in matrix.rows] if is_narrowed else None
     found = with_baseline(found, baseline.accept(finding_keys(found), looked_at))
-    emit_page(found, audit_page(found, matrix, doubtful=doubtful), output_format, limit, output)
+    if patch:
+        written = operators.patch(found, matrix)
+        emit(written.diff, output)
+        click.echo(describe_patch(written, found), err=True)
+    else:
+        emit_page(found, audit_page(found, matrix, doubtful=doubtful), output_format, limit, output)
     if strict and found.findings:
         fail_gate(f"--strict: {plural(found.findings, 'finding')}.")
 

@@ -171,6 +171,20 @@ class DeclaredRule:
         test = self._test_on(transform, self._device)
         return test, _dtypes_tested(opinfo, transform, test, self._device)
 
+    def runs_without_entry(self, opinfo: OpInfo, transform: Transform) -> bool:
+        """Whether PyTorch's test runs this variant on the device, and expects it to pass."""
+        if not self._test_on(transform, self._device):
+            return False
+        siblings = self._names.op_db_opinfos(opinfo.name)
+        matches = [
+            match
+            for match in self._matches_on(siblings, transform, self._device)
+            if match.active and match.subject in (opinfo.label, transform.test)
+        ]
+        if _skipped(matches, [opinfo]) or _unresolved(matches) or not opinfo.runs_on(self._device):
+            return False
+        return self._tested(matches, [opinfo], transform, self._device).verdict.cause is Cause.TESTED
+
     def names_an_opinfo(self, entry: Declaration) -> bool:
         """Whether an entry matches an OpInfo of this torch, or one that the checkout is known to define."""
         extras = self._skip_lists.extra_variants if self._skip_lists else None
@@ -371,6 +385,7 @@ DEMANDS = {
     "batched_reference_inputs": Demand(("fast_vmap",), "the test runs the reference inputs, and one falls back"),
     "inplace": Demand(_VMAP, "the test runs the in-place variant, which raises or fails to raise"),
     "all_tangents": Demand(_VMAPJVP, "the test gives every floating input a tangent, and that raises"),
+    "finite_samples": Demand(_VMAPJVP, "the test differentiates at inf or NaN, where the probe judges nothing"),
 }
 """`Measurement.suite` holds a key, a space and the variant for each OpInfo that does not meet one."""
 INPLACE_COLUMNS = (*_VMAP, "vjp", "jvp")

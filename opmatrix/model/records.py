@@ -78,6 +78,8 @@ class Declaration(Record, frozen=True):
     reason: str = ""
     file: str = ""
     line: int = 0
+    column: int = 0
+    """Tells the entries of one line apart."""
 
     @property
     def place(self) -> str:

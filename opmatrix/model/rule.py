@@ -54,6 +54,8 @@ class Cell(Struct, frozen=True, omit_defaults=True, gc=False):
         """Whether the declarations say Yes and the run No, or the other way round."""
         if self.measured is None or self.declared is None or (self.measurement and self.measurement.rules):
             return False
+        if self.declared.cause is Cause.NOT_DIFFERENTIABLE:  # PyTorch's test skips it, and so declares nothing.
+            return False
         return {self.measured.support, self.declared.support} == {Support.YES, Support.NO}
 
     @property

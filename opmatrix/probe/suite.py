@@ -50,10 +50,13 @@ def unmet_demands(
 def _unmet(opinfo: Any, device: str, dtype: torch.dtype, columns: set[str]) -> dict[str, str]:
     """For each of these columns, the first key of DEMANDS that the OpInfo does not meet."""
     reseed(device, opinfo.name, opinfo.variant_test_name, "suite")
-    samples = _few(opinfo.sample_inputs_func(opinfo, device, dtype, False), _SAMPLES)
+    drawn = list(opinfo.sample_inputs_func(opinfo, device, dtype, False))
+    samples = _few(drawn, _SAMPLES)
     unmet = [code for sample in samples for code in _plain_calls(opinfo, sample)]
     if opinfo.supports_forward_ad and columns.intersection(DEMANDS["all_tangents"].columns):
         unmet += ["all_tangents" for sample in samples if _refuses_a_tangent(opinfo, sample)]
+        dense = [tensor for sample in drawn for tensor in _tensors(sample) if tensor.layout is torch.strided]
+        unmet += [] if all(tensor.isfinite().all() for tensor in dense) else ["finite_samples"]
     if columns.intersection(DEMANDS["reference_inputs"].columns):
         unmet += _error_inputs(opinfo, device)
         if opinfo.reference_inputs_func:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from opmatrix.catalog.fingerprint import torch_directory
 from opmatrix.model.records import Catalog, Declaration, SkipLists, device_type, minor_version, with_variant
@@ -15,6 +15,9 @@ from opmatrix.system.cache import Cache, digest, source_stamps
 from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.files import read_bytes, readable
 from opmatrix.system.text import first_few, one_line
+
+if TYPE_CHECKING:
+    from opmatrix.skiplists.patch import Patch
 
 T = TypeVar("T")
 _WARNINGS_LIMIT = 5  # Fewer than the command line shows, so that the count of the rest is not cut off.
@@ -40,9 +43,19 @@ class Checkout:
         return self._download() if self._settings.download else _local_root(self._settings)
 
     @cached_property
-    def skip_lists(self) -> SkipLists | None:
+    def test_files(self) -> list[Path]:
         given = [*(locate.test_files(self.root) if self.root else ()), *self._settings.skip_list]
-        files = list({os.path.realpath(path): path for path in given}.values())
+        return list({os.path.realpath(path): path for path in given}.values())
+
+    def patch(self, device: str, stale: Sequence[Declaration], missing: Sequence[Declaration]) -> "Patch":
+        from opmatrix.skiplists.patch import write_patch
+
+        files = {self._label(path): path for path in self.test_files}
+        return write_patch(files, self.root, self._flags, device, stale, missing)
+
+    @cached_property
+    def skip_lists(self) -> SkipLists | None:
+        files = self.test_files
         if not files:
             return None
 

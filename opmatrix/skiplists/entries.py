@@ -226,7 +226,8 @@ class SpecReader(Struct, frozen=True):
                 yield unresolved(self.source, item.doubt, entry)
             else:
                 reason = self.source.reason(spec.node) or entry.reason
-                yield replace(entry, reason=reason, file=self.source.name, line=spec.node.lineno)
+                line, column = spec.node.lineno, spec.node.col_offset
+                yield replace(entry, reason=reason, file=self.source.name, line=line, column=column)
 
     def spec_of(self, item: Element) -> Spec:
         value = item.value

@@ -26,7 +26,7 @@ def read_skip_lists(files: Sequence[Path], flags: Mapping[str, bool], label: Cal
     entries: list[Declaration] = []
     for path in files:
         try:
-            found = _FileReader(path, label(path), flags)
+            found = FileReader(path, label(path), flags)
         except RecursionError:
             raise too_deep(str(path)) from None
         if not found.tests and all(entry.kind == "unresolved" for entry in found.entries):
@@ -45,21 +45,27 @@ def read_skip_lists(files: Sequence[Path], flags: Mapping[str, bool], label: Cal
     )
 
 
-class _FileReader:
-    def __init__(self, path: Path, name: str, flags: Mapping[str, bool]) -> None:
-        self._folder = path.parent
-        self._source = ParsedFile(path, name)
-        self._walker = StatementWalker(self._source, flags)
-        self._walker.walk()
-        methods = [method for method in self._walker.methods.values() if _is_one_of_the_nine(method)]
-        self.entries = list(self._named_entries(methods))
-        self.tests = [self._test(method) for method in methods]
-        self.entries += [replace(unresolved(self._source, node), test=node.attr) for node in self._walker.replaced]
+class FileReader:
+    """The tests and the entries of one file."""
+
+    def __init__(self, path: Path, name: str, flags: Mapping[str, bool], text: str | None = None) -> None:
+        self._path = path
+        self._source = ParsedFile(path, name, text)
+        self.walker = StatementWalker(self._source, flags)
+        self.walker.walk()
+        self.methods = [method for method in self.walker.methods.values() if _is_one_of_the_nine(method)]
+        self.entries = list(self._named_entries(self.methods))
+        self.tests = [self._test(method) for method in self.methods]
+        self.entries += [replace(unresolved(self._source, node), test=node.attr) for node in self.walker.replaced]
+
+    def with_text(self, text: str) -> "FileReader":
+        """Read the file as if it held this text."""
+        return FileReader(self._path, self._source.name, self.walker.flags, text)
 
     def _named_entries(self, methods: Sequence[DecoratedMethod]) -> Iterator[Declaration]:
         """The entries of `skipOps(cls, test, specs)`. They apply even if a fork has given the class another name."""
         defined = {(method.class_name, method.node.name) for method in methods}
-        for entry in self._walker.named_entries:
+        for entry in self.walker.named_entries:
             yield replace(entry, test_class=None) if (entry.test_class, entry.test) in defined else entry
 
     def _test(self, method: DecoratedMethod) -> FoundTest:
@@ -80,11 +86,11 @@ class _FileReader:
                 selected = self._select(test, value)
                 found += [] if selected else [unresolved(source, node)]
                 test = selected or test
-            elif (mark := mark_of(value, self._walker.flags)).kind == "unresolved":
+            elif (mark := mark_of(value, self.walker.flags)).kind == "unresolved":
                 found.append(unresolved(source, node, mark))
             elif mark.kind not in ("tolerance", "other"):
                 found.append(replace(mark, file=source.name, line=node.lineno))
-        body = _BodyReader(self._walker, method.node, self._walker.globals.get(method.class_name), transform)
+        body = _BodyReader(self.walker, method.node, self.walker.globals.get(method.class_name), transform)
         body.read()
         on_the_test = []
         for declaration in found + body.declarations:
@@ -113,7 +119,7 @@ class _FileReader:
         if None in limits or policy not in ("", "supported", "any_one"):
             return None
         dtypes = tuple(dtype for dtype in limits[0] or () if dtype in (limits[-1] or ())) if limits else None
-        operators = None if "op_db" in whole else _lagging_variants(self._folder)
+        operators = None if "op_db" in whole else _lagging_variants(self._path.parent)
         return replace(test, dtypes=dtypes, one_dtype=policy == "any_one", operators=operators)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from opmatrix.skiplists.locate import SIZE_LIMIT
 from opmatrix.system.errors import OpmatrixError
-from opmatrix.system.files import read_text
+from opmatrix.system.files import read_text, unix_lines
 
 NESTING_LIMIT = 100
 Node = ast.expr | ast.stmt
@@ -30,9 +30,10 @@ def too_deep(place: str) -> OpmatrixError:
 
 
 class ParsedFile:
-    def __init__(self, path: Path, name: str = "") -> None:
+    def __init__(self, path: Path, name: str = "", text: str | None = None) -> None:
+        """`text` stands in for what the file holds."""
         self.name = name or str(path)
-        text = read_text(path, "test file", SIZE_LIMIT)
+        text = read_text(path, "test file", SIZE_LIMIT) if text is None else unix_lines(text)
         self.tree = _parse(text, self.name)
         self._lines = text.encode().split(b"\n")  # the tree counts columns in bytes
 
@@ -81,6 +82,11 @@ class ParsedFile:
                 break
             block.append(line)
         return block[::-1]
+
+
+def is_remark(line: str) -> bool:
+    """Whether a line is a comment that may explain an entry: not a ruler, nor an entry that is commented out."""
+    return line.startswith("#") and not (_DISABLED_ENTRY.match(line) or _RULER.search(line))
 
 
 def _is_ruler(comment: str) -> bool:

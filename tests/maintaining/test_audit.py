@@ -61,12 +61,7 @@ def test_text_and_nothing_is_edited(cli, options):
 torch 2.99.0+cpu on cpu, by float32 measurements from snapshot s.json, then declarations from the OpInfos and t.py.
 7 operators (all, and those that entries or exemptions name), with 100% of all usage by PyTorch's GitHub count.
 
-Declared Yes, and fails when run
-operator  cause         transforms
-liar      wrong_result  vjp
-    torch.op(float32[3]): off by one
-
-Skipped or expected to fail, and passes when run
+Stale entries: skipped or expected to fail, and passes when run
 Remove the entry, and run its test to confirm.
 operator  place
 half      t.py:7
@@ -74,6 +69,12 @@ half      t.py:7
 fixed     t.py:6
     Passes vjp, jvpvjp. Declared: xfail for fixed: used to crash. Run:
     t.py::TestOperatorsCPU::test_vjp_fixed_cpu_float32 t.py::TestOperatorsCPU::test_jvpvjp_fixed_cpu_float32
+
+Declared Yes, and fails in a call that PyTorch's test does not check
+The test needs a sample or a stricter check. An xfail would probably be an unexpected success.
+operator  transforms
+liar      vjp
+    torch.op(float32[3]): off by one
 
 Entries that name no OpInfo
 operator    place
@@ -101,8 +102,9 @@ liar      ours.toml:1  No (wrong_result)
 
 6 findings. Nothing was edited.
 --doubtful lists 2 more, which PyTorch's tests probably still need.
-These measurements lack error inputs, reference inputs and strides, which PyTorch's tests try, so some of those skips
-may still be needed. Measure with opmatrix probe --edges.
+--patch prints a diff that mends the entries.
+These measurements lack what PyTorch's tests try beyond a right result, such as error inputs and strides. So some stale
+entries may still be needed, and missing ones are not found. Measure with opmatrix probe --edges.
 """,
     )
 
@@ -265,3 +267,11 @@ def test_a_by_design_entry_is_needed_while_any_of_its_cells_fails(as_json, vmap,
     entry = '[[exempt]]\noperators = ["x"]\ntransforms = ["vmap", "vjp"]\nkind = "by_design"\nreason = "Ours."\n'
     Path("ours.toml").write_text(entry, encoding="utf-8")
     assert len(as_json("audit", "--snapshot", "s.json", "--exemptions", "ours.toml")["unneeded_exemptions"]) == unneeded
+
+
+@pytest.mark.parametrize("files", [[], ["--skip-list", "t.py"]])
+def test_an_opinfo_without_autograd_declares_no_yes(cli, as_json, files):
+    write_snapshot(Path("s.json"), {"x": {"vjp": failed()}}, opinfos=[opinfo("x", supports_autograd=False)])
+    Path("t.py").write_text(source(), encoding="utf-8")
+    assert as_json("audit", "--snapshot", "s.json", *files)["yeses_that_fail"] == []
+    assert cli("audit", "--snapshot", "s.json", *files).stdout.startswith("No test files were read") == (not files)

@@ -22,7 +22,11 @@ def pair(*unused):
 def demands(op, **fields):
     defaults = {"reference_inputs_func": None, "error_inputs_func": None, "inplace_variant": None}
     opinfo = SimpleNamespace(
-        name="op", variant_test_name="v", op=op, sample_inputs_func=pair, supports_forward_ad=True, **defaults | fields
+        name="op",
+        variant_test_name="v",
+        op=op,
+        supports_forward_ad=True,
+        **{"sample_inputs_func": pair} | defaults | fields,
     )
     subjects = SimpleNamespace(device="cpu", variants=lambda row: [(OP_DB, opinfo, torch.float32)])
     return unmet_demands(subjects, "op", TESTED_TRANSFORMS)
@@ -60,6 +64,7 @@ CASES = {
     "batched_reference_inputs": (lambda x, y: torch.histc(x.detach()) + y.sum(), {}),
     "inplace": (torch.add, {"inplace_variant": add_to_copy}),
     "all_tangents": (ConstantWeight.apply, {}),
+    "finite_samples": (torch.neg, {"sample_inputs_func": lambda *unused: [sample(torch.tensor([1, torch.inf]))]}),
 }
 
 

@@ -3,6 +3,7 @@
 import codecs
 
 import pytest
+from msgspec.structs import replace
 
 from opmatrix.skiplists.locate import SIZE_LIMIT
 from opmatrix.skiplists.source import ParsedFile
@@ -30,7 +31,10 @@ CLEAN = source("fails", "fails = {\n    # naïve\n    xfail('a'),\n    skip('b')
 )
 @pytest.mark.filterwarnings("error")
 def test_ordinary_files_give_the_clean_result(read, data):
-    assert read(data) == read(CLEAN)
+    def without_columns(found):
+        return replace(found, entries=[replace(entry, column=0) for entry in found.entries])
+
+    assert without_columns(read(data)) == without_columns(read(CLEAN))
 
 
 @pytest.mark.parametrize(
