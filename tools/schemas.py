@@ -36,7 +36,8 @@ def schema_of(name: str) -> dict[str, Any]:
     if name == "report":
         root["required"].append("operators")
     if name == "summary":
-        del root["properties"]["operators"], parts["OperatorDocument"], parts["CellDocument"]
+        del root["properties"]["operators"], root["properties"]["patterns"]
+        del parts["OperatorDocument"], parts["CellDocument"]
     draft = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": draft, **root, "title": f"opmatrix {name}", "$defs": parts}
 

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from opmatrix.analysis.regressions import CellRun, Method, method_of, run_of, run_verdict
-from opmatrix.model.causes import Cause, describe_trigger
-from opmatrix.model.faults import Fault, known_issues, wrong_results
-from opmatrix.model.matrix import Matrix, Row, Tally
+from opmatrix.model.causes import Cause, Scope, Severity, describe_trigger
+from opmatrix.model.faults import Fault, Kind, all_faults
+from opmatrix.model.matrix import Matrix, PatternTally, Row, Tally
 from opmatrix.model.rule import Cell, Evidence
 from opmatrix.model.verdict import Verdict
 from opmatrix.system.errors import OpmatrixError
@@ -76,10 +76,22 @@ class FaultDocument(Struct, frozen=True):
     """The edge inputs that show it. It is empty when an ordinary call shows it too."""
     call: str
     message: str
+    """This, `call` and the fields below describe the worst place where it shows: `operator` under `transform`."""
+    id: str = ""
+    """What `explain --fault` takes."""
+    kind: Kind | None = None
+    operator: str = ""
+    transform: str = ""
+    scope: Scope | None = None
+    when: str = ""
+    severity: Severity | None = None
+    autograd: bool = False
+    fixed_in: str = ""
+    polyfills: tuple[str, ...] = ()
 
 
 class Document(Struct, frozen=True, kw_only=True):
-    """A report. A summary is the same without `operators`."""
+    """A report. A summary is the same without `operators` and `patterns`."""
 
     schema: int
     torch: str
@@ -98,7 +110,12 @@ class Document(Struct, frozen=True, kw_only=True):
     usage_share: float
     summary: dict[str, Tally]
     known_issues: tuple[FaultDocument, ...] = ()
-    """Every wrong result, then the other failures at edge inputs."""
+    """Those of `faults` that give no error, or that show at edge inputs."""
+    faults: tuple[FaultDocument, ...] = ()
+    """Every fault, worst and most used first."""
+    pattern_summary: PatternTally | None = None
+    patterns: tuple[OperatorDocument, ...] | UnsetType = UNSET
+    """The code patterns, which are in no other count."""
     forward_ad: ForwardAd | UnsetType = UNSET
     operators: tuple[OperatorDocument, ...] | UnsetType = UNSET
 
@@ -109,7 +126,7 @@ class _Header(Struct):
 
 
 def summary_document(matrix: Matrix, forward_ad: ForwardAd | None = None) -> Document:
-    basis = matrix.basis
+    basis, faults = matrix.basis, all_faults(matrix)
     return Document(
         schema=SCHEMA,
         torch=basis.build.version,
@@ -125,18 +142,42 @@ def summary_document(matrix: Matrix, forward_ad: ForwardAd | None = None) -> Doc
         method=method_of(basis),
         usage_share=matrix.usage_share,
         summary=matrix.summary(),
-        known_issues=tuple(map(fault_document, wrong_results(matrix) + known_issues(matrix))),
+        known_issues=tuple(map(fault_document, filter(_is_known_issue, faults))),
+        faults=tuple(map(fault_document, faults)),
+        pattern_summary=matrix.pattern_tally(),
         forward_ad=forward_ad or UNSET,
     )
 
 
+def _is_known_issue(fault: Fault) -> bool:
+    return fault.cause is Cause.WRONG_RESULT or any(found.failure.trigger for found in fault.occurrences)
+
+
 def fault_document(fault: Fault) -> FaultDocument:
-    example, triggers = fault.example.failure, tuple(map(describe_trigger, fault.triggers))
-    return FaultDocument(*fault.root, fault.operators, fault.transforms, triggers, example.call, example.message)
+    example = fault.example
+    return FaultDocument(
+        *fault.root,
+        fault.operators,
+        fault.transforms,
+        tuple(map(describe_trigger, fault.triggers)),
+        example.failure.call,
+        example.failure.message,
+        id=fault.id,
+        kind=fault.kind,
+        operator=example.operator,
+        transform=example.transform,
+        scope=fault.scope,
+        when=fault.when,
+        severity=fault.severity,
+        autograd=fault.autograd,
+        fixed_in=fault.fixed_in,
+        polyfills=example.polyfills,
+    )
 
 
 def report_document(matrix: Matrix) -> Document:
-    return msgspec.structs.replace(summary_document(matrix), operators=tuple(map(_operator_document, matrix.rows)))
+    operators, patterns = (tuple(map(_operator_document, rows)) for rows in (matrix.rows, matrix.patterns))
+    return msgspec.structs.replace(summary_document(matrix), operators=operators, patterns=patterns)
 
 
 def _operator_document(row: Row) -> OperatorDocument:

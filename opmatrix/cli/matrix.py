@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from opmatrix.cli.baseline import Baseline, baseline_options
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
@@ -17,7 +18,7 @@ from opmatrix.project.settings import Settings
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
 from opmatrix.views.layout import lay_out
-from opmatrix.views.summary import summary_csv, summary_page
+from opmatrix.views.summary import SCREEN_WIDTH, summary_csv, summary_page
 
 
 def _percentage(text: str) -> float:
@@ -42,10 +43,8 @@ def _percentage(text: str) -> float:
 @click.option(
     "--limit",
     type=click.IntRange(0),
-    default=10,
-    show_default=True,
     metavar="N",
-    help="Rows in each list of operators; 0 is all.",
+    help="In place of one screen, list N faults of each kind and N operators that lack a Yes; 0 is all.",
 )
 @click.option(
     "--fail-under",
@@ -60,13 +59,13 @@ def _percentage(text: str) -> float:
 def summary(
     settings: Settings,
     forward_ad: bool,
-    limit: int,
+    limit: int | None,
     fail_under: float | None,
     baseline: Baseline,
     output_format: str,
     output: Path | None,
 ) -> None:
-    """Count Yes, No and Unknown for each transform, plainly and weighted by usage."""
+    """Count Yes, No and Unknown for each transform, and name the worst faults, on one screen."""
     operators = MaintainerSet.from_settings(settings)
     matrix = operators.matrix(scripts=False)
     figures = operators.forward_ad() if forward_ad else None
@@ -78,8 +77,11 @@ def summary(
         case "csv":
             text = summary_csv(matrix, figures)
         case layout:
-            page = summary_page(matrix, figures, meanings=layout in ("markdown", "html"))
-            text = lay_out(page, layout, Terminal.for_output(output), limit, level=2)
+            page = summary_page(matrix, figures, limit=limit, meanings=layout in ("markdown", "html"))
+            terminal = Terminal.for_output(output)
+            text = lay_out(
+                page, layout, replace(terminal, width=min(terminal.width, SCREEN_WIDTH)), limit or 0, level=2
+            )
     emit(text, output)
     gated = matrix.transforms if settings.transforms else TESTED_TRANSFORMS
     shares = _yes_percentages(matrix, gated, baseline) if baseline.path or fail_under else {}
@@ -87,7 +89,8 @@ def summary(
     if fail_under and (missed := {name: share for name, share in shares.items() if round(share, 9) < fail_under}):
         # Rounded down, so that a share that misses never reads as the threshold itself.
         listed = ", ".join(f"{name} {math.floor(round(share * 100, 9)) / 100:g}%" for name, share in missed.items())
-        fail_gate(f"The Yes share of usage is under {fail_under:g}%: {listed}.")
+        counted = "The Yes share of usage, with corners as No and without what is by design or in a baseline,"
+        fail_gate(f"{counted} is under {fail_under:g}%: {listed}.")
 
 
 def _yes_percentages(matrix: Matrix, transforms: Sequence[str], baseline: Baseline) -> dict[str, float]:

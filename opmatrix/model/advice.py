@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from opmatrix.model.causes import Cause
+from opmatrix.model.faults import Fault
 from opmatrix.model.matrix import Row
 from opmatrix.model.messages import classify, message_of
 from opmatrix.model.patterns import code_patterns
@@ -151,6 +152,8 @@ def _measured_routes(failure: Failure, row: Row, transform: str) -> tuple[str, .
 def advise_on(failure: Failure, row: Row, transform: str, polyfills: tuple[str, ...] = ()) -> Advice:
     """For a cell's measured failure, or one of its known issues."""
     pattern = code_patterns().get(row.name)  # A pattern is the user's own code, which advice may tell them to edit.
+    if failure.reason is Cause.NOT_DIFFERENTIABLE:
+        return advise(cause=Cause.NOT_DIFFERENTIABLE)
     return advise(
         failure.message,
         cause=failure.reason or failure.cause if failure.cause is Cause.RAISES else failure.cause,
@@ -162,6 +165,14 @@ def advise_on(failure: Failure, row: Row, transform: str, polyfills: tuple[str, 
         trigger=failure.trigger,
         routes=_measured_routes(failure, row, transform),
     )
+
+
+def advise_on_fault(fault: Fault, row: Row) -> Advice | None:
+    """For a fault's example, which lies in `row`. Of the faults that no run has shown, only a missing formula has any."""
+    example = fault.example
+    if example.measured or fault.cause is Cause.NO_FORWARD_AD:
+        return advise_on(example.failure, row, example.transform)
+    return None
 
 
 def advise_on_cell(cell: Cell, row: Row, transform: str) -> Advice | None:

@@ -140,7 +140,8 @@ class Fault(Struct, frozen=True):
 
         def order(one: Occurrence) -> tuple[object, ...]:
             at_an_edge = bool(one.failure.trigger)
-            return one.rank, at_an_edge, positions[one.operator], not one.selected, complexity(one.transform)
+            place = positions[one.operator], not one.selected, complexity(one.transform)
+            return not one.measured, one.rank, at_an_edge, *place
 
         return cls(found, min(found, key=order))
 
@@ -258,11 +259,23 @@ def occurrences_in_row(row: Row) -> Iterator[Occurrence]:
             yield from (replace(found, traced=True) for found in _listed(row, transform, group.cell))
 
 
+def worst_in(row: Row, transform: str, fast: str = "") -> Occurrence | None:
+    """The worst that a cell holds, together with the `fast_` column that is folded into it."""
+    found = [one for name in filter(None, (transform, fast)) for one in _listed(row, name, row.cells[name])]
+    return min(found, key=lambda one: one.rank, default=None)
+
+
+def count_faults(faults: Iterable[Fault]) -> int:
+    """The number that every view gives. What is by design is nothing to mend, and so is left out."""
+    return sum(fault.kind is not Kind.BY_DESIGN for fault in faults)
+
+
 def _listed(row: Row, transform: str, cell: Cell) -> Iterator[Occurrence]:
     verdict, measurement = cell.verdict, cell.measurement
     if verdict.support is Support.NO and cell.failure is None:
         for failure in failures_behind(row, transform, cell).values():
-            yield Occurrence(row.name, transform, failure, by_design=verdict.by_design, measured=False)
+            declared = replace(failure, message=verdict.detail, call="", repro="", partial=verdict.partial)
+            yield Occurrence(row.name, transform, declared, by_design=verdict.by_design, measured=False)
     if measurement is None:
         return
     for failure in measurement.failures:

@@ -1,10 +1,11 @@
 """The decided matrix, from which every view is drawn."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Scope
 from opmatrix.model.declared import ANY_DEVICE
 from opmatrix.model.records import LAST_RESORT, Build, ProbeSettings
 from opmatrix.model.rule import Cell, Evidence
@@ -37,15 +38,25 @@ class Basis(Struct, frozen=True):
 
 
 def describe_basis(basis: Basis) -> str:
-    """One sentence on what a matrix rests on: torch, device and evidence."""
-    device = "any device" if basis.device == ANY_DEVICE else basis.device
-    files = f"from the OpInfos and {', '.join(basis.test_files)}" if basis.test_files else "from the OpInfos alone"
-    origin = basis.measured if basis.shipped else f"from {basis.measured}"
-    measured = f"{basis.dtype} measurements {origin if basis.measured else ''}".strip()
-    declared = f"declarations {files}"
-    evidence = {"declared": declared, "measured": measured, "both": f"{measured}, then {declared}"}[basis.evidence]
-    polyfill = " with opmatrix.polyfill()" if basis.settings.polyfill else ""
-    return f"torch {basis.build.version} on {device}{polyfill}, by {evidence}."
+    """What a matrix rests on, such as `torch 2.13.0, measured on the CPU in float32`, with a full stop."""
+    device = {ANY_DEVICE: "any device", "cpu": "the CPU"}.get(basis.device, basis.device)
+    torch = f"torch {basis.build.version}" + (" with opmatrix.polyfill()" if basis.settings.polyfill else "")
+    files = ", ".join(basis.test_files)
+    if basis.evidence == "declared":
+        return f"{torch} on {device}, as declared in PyTorch's OpInfos{f' and {files}' if files else ''}, with no run."
+    is_shipped = basis.shipped or basis.snapshots == (basis.build.release,)
+    origin = "results shipped with opmatrix" if is_shipped else basis.measured
+    measured = f"{torch}, measured on {device} in {basis.dtype}" + (f" ({origin})." if origin else ".")
+    return f"{measured} Where no run decides, {files} may." if files and basis.evidence == "both" else measured
+
+
+def fold_columns(transforms: Iterable[str]) -> dict[str, str]:
+    """The columns that a reader sees, each with the `fast_` column that is folded into it, or with an empty name."""
+    parsed = list(map(transform_named, transforms))
+    plain = {transform.column for transform in parsed if not transform.forbids_fallback}
+    fast = {transform.runner: transform.name for transform in parsed if transform.forbids_fallback}
+    shown = (transform for transform in parsed if not (transform.forbids_fallback and transform.runner in plain))
+    return {transform.name: fast.get(transform.column, "") for transform in shown}
 
 
 def remedy_for(cause: Cause, basis: Basis) -> str:
@@ -73,6 +84,14 @@ class CallGroup(Struct, frozen=True):
     cell: Cell
     call: str = ""
     """The most used form among them. Empty for the calls that were not replayed, which take the operator's cell."""
+
+    @property
+    def usually_works(self) -> bool:
+        """Whether a usual call gives the right result. A call that was replayed is known to fail, corner or not."""
+        verdict = self.cell.verdict
+        return not verdict.drops_derivative and bool(
+            verdict.support or (verdict.scope is Scope.CORNER and not self.call)
+        )
 
 
 class Row(Struct, frozen=True):
@@ -126,6 +145,14 @@ class Tally(Struct, frozen=True):
     """The part of `usage.no` that is by design."""
     usage_by_operator: float = 1.0
     """The share of usage that took its operator's cell, because no replay of its form decided it."""
+    corner: int = 0
+    """The No cells under which every usual call works, less those by design."""
+    unscoped: int = 0
+    """The No cells of which it was not measured whether a usual call fails, less those by design."""
+    slow: int | None = None
+    """The Yes cells whose `fast_` column says No. None if that column was not selected."""
+    usage_usual: float | None = None
+    """The share of usage whose usual calls work: Yes and corners, less derivatives that are silently zero."""
 
 
 class PatternTally(Struct, frozen=True):
@@ -168,7 +195,8 @@ class Matrix(Struct, frozen=True):
         return [row for row in self.rows if row.cells[transform].verdict.support is support]
 
     def summary(self) -> dict[str, Tally]:
-        return {transform: self._tally(transform) for transform in self.transforms}
+        folded = fold_columns(self.transforms)
+        return {transform: self._tally(transform, folded.get(transform, "")) for transform in self.transforms}
 
     def pattern_tally(self) -> PatternTally | None:
         """None unless the patterns were measured under one of the selected transforms that allows a loop."""
@@ -187,15 +215,17 @@ class Matrix(Struct, frozen=True):
             ),
         )
 
-    def _tally(self, transform: str) -> Tally:
+    def _tally(self, transform: str, fast: str) -> Tally:
         cells = [row.cells[transform] for row in self.rows]
         counts = Counter(cell.verdict.support for cell in cells)
         refused = [cell.verdict for cell in cells if cell.verdict.support is Support.NO]
         by_design = sum(verdict.by_design for verdict in refused)
         partial = sum(verdict.partial and not verdict.by_design for verdict in refused)
+        scopes = Counter(verdict.scope for verdict in refused if not verdict.by_design)
+        slow = [row for row in self.rows_with(fast, Support.NO) if row.cells[transform].verdict.support] if fast else []
         weighted = self.weighted
         usage = dict.fromkeys(Support, 0.0)
-        total = usage_by_design = usage_by_operator = 0.0
+        total = usage_by_design = usage_by_operator = usage_usual = 0.0
         for row in self.rows:
             for group in row.calls(transform):
                 weight, verdict = group.fraction * (row.weight if weighted else 1), group.cell.verdict
@@ -203,6 +233,7 @@ class Matrix(Struct, frozen=True):
                 usage[verdict.support] += weight
                 usage_by_design += weight if verdict.by_design else 0
                 usage_by_operator += 0 if group.call else weight
+                usage_usual += weight if group.usually_works else 0
         total = total or 1
         return Tally(
             counts[Support.YES],
@@ -216,4 +247,8 @@ class Matrix(Struct, frozen=True):
             always=len(refused) - by_design - partial,
             usage_by_design=usage_by_design / total,
             usage_by_operator=usage_by_operator / total,
+            corner=scopes[Scope.CORNER],
+            unscoped=scopes[None],
+            slow=len(slow) if fast else None,
+            usage_usual=usage_usual / total,
         )

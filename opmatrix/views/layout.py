@@ -31,6 +31,7 @@ from opmatrix.views.page import (
 
 _Row = TypeVar("_Row")
 _LABEL_WIDTH = 9
+_NARROWEST_PROSE = 40
 _HTML_HEAD = """<!doctype html>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width">
@@ -111,6 +112,8 @@ def _text(block: Block, terminal: Terminal, limit: int, depth: int) -> str:
 
 
 def _text_table(columns: list[Column], rows: list[list[str]], terminal: Terminal, split: int = 0) -> str:
+    if any(column.kind == "prose" for column in columns):
+        return _prose_table(rows, terminal)
     header = [column.name for column in columns]
     align = "".join("r" if column.kind == "number" else "l" for column in columns)
     unbounded = replace(terminal, width=sys.maxsize, colour=False)
@@ -127,6 +130,21 @@ def _text_table(columns: list[Column], rows: list[list[str]], terminal: Terminal
     for line, row in zip(lines, rows, strict=True):
         blocks += [line, terminal.paint(terminal.wrap(row[-1], indent=4), "dim")] if row[-1] else [line]
     return "\n".join(blocks)
+
+
+def _prose_table(rows: list[list[str]], terminal: Terminal) -> str:
+    """Each row's remark stands at the right edge of its first line, or in a narrow terminal after its text."""
+    indent = max(len(label) for label, _, _ in rows) + 2
+    edge = min(terminal.width, max(indent + len(text) + 2 + len(remark) for _, text, remark in rows))
+    lines = []
+    for label, text, remark in rows:
+        room = terminal.width - len(remark) - 2 if remark else terminal.width
+        if remark and room - indent < _NARROWEST_PROSE:
+            text, remark, room = f"{text} ({remark})", "", terminal.width
+        first, *rest = replace(terminal, width=room).wrap(text, label=label.ljust(indent)).split("\n")
+        first = (first.ljust(edge - len(remark)) + one_line(remark)).rstrip()
+        lines += [terminal.paint(label, "bold" if label else "") + first[len(label) :], *rest]
+    return "\n".join(lines)
 
 
 def page_markdown(page: Page, limit: int = 0, level: int = 1) -> str:

@@ -63,8 +63,11 @@ class Facts(Struct, frozen=True):
 
 class Column(Struct, frozen=True):
     name: str
-    kind: Literal["text", "code", "number", "detail"] = "text"
-    """A `detail` column comes last, and is too long to align: a terminal puts it under its row."""
+    kind: Literal["text", "code", "number", "detail", "prose"] = "text"
+    """A `detail` column comes last, and is too long to align: a terminal puts it under its row.
+
+    A `prose` column is the middle one of three. A terminal wraps it between a label and a remark, with no header.
+    """
 
 
 class Table(Struct, frozen=True):

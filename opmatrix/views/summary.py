@@ -1,38 +1,60 @@
-"""The summary: totals for each transform, the wrong results, and the most used operators that lack a Yes."""
+"""The summary: on one screen, the totals of each transform and the worst faults of the most used operators."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
 
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Severity, describe_trigger
-from opmatrix.model.faults import Fault, known_issues, wrong_results
-from opmatrix.model.matrix import Matrix, Row, Tally, describe_basis
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.faults import Fault, Kind, all_faults, count_faults
+from opmatrix.model.matrix import Matrix, Row, Tally, describe_basis, fold_columns
 from opmatrix.model.rule import Cell, measured_verdict
 from opmatrix.model.snapshot import Snapshot
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support, describe_verdict
+from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import csv_text, first_few, percent, plural
-from opmatrix.views.page import Block, Bullets, Column, Page, Section, Table, Text, lines
+from opmatrix.views.layout import page_text
+from opmatrix.views.page import Block, Bullets, Code, Column, Page, Section, Table, Text, lines, with_code
 from opmatrix.views.wording import (
+    AUTOGRAD_TOO,
+    KIND_HEADINGS,
+    FaultWords,
     advice_on_unknowns,
-    code_list,
+    describe_effect,
     describe_selection,
     describe_usage,
     describe_weighing,
+    fault_words,
+    func_name,
+    listed,
     name_transforms,
+    short_operator,
+    simplest_transforms,
+    under,
 )
 
 if TYPE_CHECKING:
     from opmatrix.analysis.document import ForwardAd
 
+SCREEN_WIDTH = 100
+SCREEN_LINES = 32
+_FEWEST_FAULT_LINES = 8
+"""With very many transforms, the summary grows past one screen and still shows this many."""
 _OUTCOMES = (Support.YES, *FAILURES_WORST_FIRST, Support.UNKNOWN)
 _NAMES_IN_A_NOTE = 5
-_OPERATORS_OF_A_FAULT = 3
+_NAMES_IN_A_LINE = 3
+_URGENT = (Kind.WRONG_VALUE, Kind.CRASH, Kind.NAN, Kind.FAILS, Kind.DECLARED)
+_ALWAYS_SHOWN = (*_URGENT, Kind.SLOW, Kind.CORNER_VALUE, Kind.CORNER)
+_CORNERS = (Kind.CORNER_VALUE, Kind.CORNER, Kind.CONSTANT_INPUT)
+"""These share one label, so each of their lines says what happens."""
+_POLYFILL_KEY = "Polyfill: it works inside `with opmatrix.polyfill():`."
+_FAULT_COLUMNS = (Column("Kind"), Column("Fault", "prose"), Column("What helps"))
 
 
 class Shortfall(Struct, frozen=True):
@@ -61,13 +83,13 @@ def _shortfall(row: Row, share: float) -> Shortfall:
         fraction = max(fraction, sum(group.fraction for group in lacking))
         for verdict in dict.fromkeys(describe_verdict(group.cell.verdict) for group in lacking):
             by_verdict.setdefault(verdict, []).append(transform)
-    listed = (f"{verdict}: {name_transforms(group, row.cells)}" for verdict, group in by_verdict.items())
-    return Shortfall(row.name, share * fraction, "; ".join(listed))
+    words = (f"{verdict}: {name_transforms(group, row.cells)}" for verdict, group in by_verdict.items())
+    return Shortfall(row.name, share * fraction, "; ".join(words))
 
 
 def remarks(matrix: Matrix) -> list[str]:
-    """The sentences under the totals, on what the counts do not show."""
-    return [*_remarks_on_operators(matrix), *_remarks_on_cells(matrix), *advice_on_unknowns(matrix)]
+    """Sentences on what neither the counts nor the faults show, the most needed first."""
+    return [*advice_on_unknowns(matrix), *_remarks_on_operators(matrix), *_remarks_on_cells(matrix)]
 
 
 def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
@@ -81,24 +103,17 @@ def _remarks_on_operators(matrix: Matrix) -> Iterator[str]:
             name for name in rows_where(lambda cell: cell.verdict.support is Support.NO) if name not in failing
         ]
     weightless = [row.name for row in matrix.rows if not row.weight] if matrix.weighted else []
-    with_issues = {name for fault in known_issues(matrix) for name in fault.operators}
     found = {
-        "Autograd silently gives 0, though the true derivative is not zero": rows_where(
-            lambda cell: cell.verdict.drops_derivative
-        ),
-        "Known issues at edge inputs, which opmatrix explain shows": [
-            row.name for row in matrix.rows if row.name in with_issues
-        ],
-        "No only for arguments that none of these calls has": unaffected,
-        "No here, and Yes with opmatrix.polyfill()": rows_where(lambda cell: cell.polyfills),
         "Yes by an override, although the run fails": rows_where(lambda cell: cell.overrides_failure),
         "Yes under a condition, which opmatrix explain states": rows_where(
             lambda cell: cell.verdict.conditions and cell.verdict.support
         ),
-        "Yes with nothing to differentiate": rows_where(lambda cell: cell.verdict.cause is Cause.NOT_DIFFERENTIABLE),
+        "No only for arguments that none of these calls has": unaffected,
         "In the counts, but with no weight in the usage shares": weightless,
     }
-    return (f"{remark}: {first_few(names, _NAMES_IN_A_NOTE)}." for remark, names in found.items() if names)
+    return (
+        f"{remark}: {first_few(names, _NAMES_IN_A_NOTE, short_operator)}." for remark, names in found.items() if names
+    )
 
 
 def _remarks_on_cells(matrix: Matrix) -> Iterator[str]:
@@ -124,36 +139,56 @@ def forward_ad_rows(figures: ForwardAd | None) -> list[tuple[str, int]]:
     ]
 
 
+def _tells_corners(summary: Mapping[str, Tally]) -> bool:
+    """False for declarations and for older snapshots, which do not say whether a No hits a usual call."""
+    return any(tally.no > tally.by_design + tally.unscoped for tally in summary.values()) or not any(
+        tally.unscoped for tally in summary.values()
+    )
+
+
 def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Table:
-    """The counts and shares of each transform. A column in brackets is part of the one before it."""
-    tallies = summary.values()
-    counts: dict[str, Sequence[str | int]] = {
-        "Yes": [tally.yes for tally in tallies],
-        "(exempt)": [tally.exempt for tally in tallies],
-        "No": [tally.no for tally in tallies],
-        "(always)": [tally.always for tally in tallies],
-        "(some args)": [tally.partial for tally in tallies],
-        "(by design)": [tally.by_design for tally in tallies],
-        "Unknown": [tally.unknown for tally in tallies],
+    """The counts of each transform, and the share of usage that works. A column in brackets is part of the one before."""
+    names = list(fold_columns(summary))
+    tallies, tells_corners = [summary[name] for name in names], _tells_corners(summary)
+
+    def share(tally: Tally) -> str:
+        works = percent(tally.usage.yes if not tells_corners or tally.usage_usual is None else tally.usage_usual)
+        return f"{works} ({percent(tally.usage.unknown)} unknown)" if tally.usage.unknown else works
+
+    has_slow = any(tally.slow is not None for tally in tallies)
+    columns: dict[Column, Sequence[Text | int]] = {
+        Column("Transform"): list(map(_transform_label, names)),
+        Column("Meaning"): [transform_named(name).meaning for name in names if meanings],
+        Column("Yes", "number"): [tally.yes for tally in tallies],
+        Column("(slow)", "number"): ["-" if tally.slow is None else tally.slow for tally in tallies if has_slow],
+        Column("No", "number"): [tally.no for tally in tallies],
+        Column("(corner)", "number"): [tally.corner for tally in tallies if tells_corners],
+        Column("(by design)", "number"): [tally.by_design for tally in tallies],
+        Column("Unknown", "number"): [tally.unknown for tally in tallies],
+        Column("Usual calls that work" if tells_corners else "Yes by usage", "number"): list(map(share, tallies)),
     }
-    shares = {
-        "Yes usage": [tally.usage.yes for tally in tallies],
-        "No usage": [tally.usage.no for tally in tallies],
-        "(by design)": [tally.usage_by_design for tally in tallies],
-        "Unknown usage": [tally.usage.unknown for tally in tallies],
+    filled = {column: values for column, values in columns.items() if values}
+    return Table(list(filled), list(zip(*filled.values(), strict=True)), whole=True, split=len(filled) - 1)
+
+
+def _transform_label(name: str) -> Text:
+    """torch.func's name, and in brackets the one that the JSON and PyTorch's tests use, if that differs."""
+    spoken = (
+        (Code(func_name(name)), " with no loop") if transform_named(name).forbids_fallback else (Code(func_name(name)),)
+    )
+    return spoken if func_name(name) == name else (*spoken, " (", Code(name), ")")
+
+
+def legend(summary: Mapping[str, Tally]) -> str:
+    """What the totals' words mean, as far as the table uses them."""
+    tallies, tells_corners = summary.values(), _tells_corners(summary)
+    sentences = {
+        "Usual calls have default options or come from real models; their share is weighted by usage.": tells_corners,
+        "Corner: usual calls work, and some other call fails.": any(tally.corner for tally in tallies),
+        "This evidence does not say whether a No hits usual calls or only rare ones.": not tells_corners,
+        "Slow: vmap loops over the batch.": any(tally.slow for tally in tallies),
     }
-    columns = [(Column("Transform", "code"), list[str | int](summary))]
-    if meanings:
-        columns.append((Column("Meaning"), [transform_named(name).meaning for name in summary]))
-    columns += [(Column(name, "number"), list(row)) for name, row in counts.items() if name != "(exempt)" or any(row)]
-    split = len(columns)
-    columns += [
-        (Column(name, "number"), list(map(percent, row)))
-        for name, row in shares.items()
-        if name in ("Yes usage", "No usage") or any(row)
-    ]
-    header, values = zip(*columns, strict=True)
-    return Table(header, list(zip(*values, strict=True)), whole=True, split=split)
+    return " ".join(sentence for sentence, holds in sentences.items() if holds)
 
 
 def heading(matrix: Matrix) -> Section:
@@ -161,33 +196,171 @@ def heading(matrix: Matrix) -> Section:
     return lines(describe_basis(matrix.basis), describe_selection(matrix), describe_weighing(matrix))
 
 
-def _wrong_row(fault: Fault) -> list[Text]:
-    """A wrong result, with the simplest transform and one input that show it."""
-    example = fault.example
-    trigger = f", with {describe_trigger(example.failure.trigger)}" if example.failure.trigger else ""
-    operators = code_list(fault.operators, _OPERATORS_OF_A_FAULT)
-    return [example.transform, "dtype" if fault.severity is Severity.DTYPE else "result", (*operators, trigger)]
+def describe_patterns(matrix: Matrix) -> str:
+    """Such as `2 of 24 work; 24 with opmatrix.polyfill()`, or nothing if no code pattern was measured."""
+    tally = matrix.pattern_tally()
+    if tally is None:
+        return ""
+    loops = f", {tally.in_a_loop} of them in a loop" if tally.in_a_loop else ""
+    if tally.with_polyfill is None or matrix.basis.settings.polyfill:
+        return f"{tally.work} of {tally.total} work{loops}"
+    return f"{tally.work} of {tally.total} work; {tally.with_polyfill} with opmatrix.polyfill(){loops}"
 
 
-def _findings(matrix: Matrix, forward_ad: ForwardAd | None) -> list[Block]:
+class _Line(Struct):
+    """Faults that differ only in their operators, and so share a line."""
+
+    faults: list[Fault]
+    words: FaultWords
+    operators: list[str]
+
+    @property
+    def kind(self) -> Kind:
+        return self.faults[0].kind
+
+    def text(self) -> Text:
+        words, example = self.words, self.faults[0].example
+        needs_verb = self.kind in _CORNERS or example.failure.reason is Cause.NOT_DIFFERENTIABLE
+        verb = f" {describe_effect(example, several=len(self.operators) > 1)}" if needs_verb else ""
+        condition = (", ", *words.condition) if words.condition else ()
+        mark = f" ({AUTOGRAD_TOO})" if words.autograd else ""
+        return (*listed(self.operators, _NAMES_IN_A_LINE), f"{verb} ", *words.under, *condition, mark)
+
+
+def _fault_lines(faults: Sequence[Fault], most: int) -> list[_Line]:
+    """The lines in the order of the faults, up to `most` of each kind. 0 makes them all."""
+    found: list[_Line] = []
+    with_room: dict[object, _Line] = {}
+    counts = Counter[Kind]()
+    for fault in faults:
+        if fault.kind is Kind.BY_DESIGN or 0 < most <= counts[fault.kind]:
+            continue
+        words = fault_words(fault)
+        key = (fault.rank, describe_effect(fault.example), words.under, words.condition, words.helps, words.autograd)
+        line = with_room.get(key)
+        operators = list(dict.fromkeys([*(line.operators if line else ()), *words.operators]))
+        if line and len(operators) <= _NAMES_IN_A_LINE:
+            line.faults.append(fault)
+            line.operators = operators
+        else:
+            with_room[key] = _Line([fault], words, list(words.operators))
+            found.append(with_room[key])
+            counts[fault.kind] += 1
+    return found
+
+
+def _by_claim(candidates: Sequence[_Line]) -> list[_Line]:
+    """The order in which lines get a place: one of each main kind, then what stops a usual call, then the rest.
+
+    Within each stage the kinds take turns, so that many wrong values do not hide that something fails.
+    """
+    by_kind = {kind: [line for line in candidates if line.kind is kind] for kind in Kind}
+    stages = [
+        [by_kind[kind][:1] for kind in _ALWAYS_SHOWN],
+        [by_kind[kind][1:] for kind in _URGENT],
+        [by_kind[kind][kind in _ALWAYS_SHOWN :] for kind in Kind if kind not in _URGENT],
+    ]
+    return [line for stage in stages for turn in zip_longest(*stage) for line in turn if line]
+
+
+def _fault_table(shown: Sequence[_Line], last_rows: Sequence[Sequence[Text]]) -> Table:
+    rows: list[Sequence[Text]] = []
+    previous = ""
+    for line in shown:
+        label = KIND_HEADINGS[Kind.CORNER if line.kind in _CORNERS else line.kind]
+        rows.append(["" if label == previous else label, line.text(), ", ".join(line.words.helps)])
+        previous = label
+    return Table(_FAULT_COLUMNS, [*rows, *last_rows], whole=True)
+
+
+def _last_rows(matrix: Matrix, faults: Sequence[Fault]) -> list[Sequence[Text]]:
+    """A line for all that is by design, and one for the code patterns."""
+    places = [found for fault in faults if fault.kind is Kind.BY_DESIGN for found in fault.occurrences]
+    refusing = {found.operator for found in places}
+    rows: list[Sequence[Text]] = []
+    if places:
+        names = [short_operator(row.name) for row in matrix.rows if row.name in refusing]
+        some = ", some only for certain arguments" if any(found.failure.partial for found in places) else ""
+        where = under(simplest_transforms(found.transform for found in places))
+        text = (*listed(names, _NAMES_IN_A_LINE), " ", *where, some if names[1:] else some.replace("some ", ""))
+        rows.append([KIND_HEADINGS[Kind.BY_DESIGN], text, ""])
+    if patterns := describe_patterns(matrix):
+        rows.append(["Code patterns", f"such as branching on a tensor: {patterns}", ""])
+    return rows
+
+
+def _footer(faults: Sequence[Fault], shown: Sequence[_Line]) -> Text:
+    """How many faults are left out, and where to read on."""
+    ids = {fault.id for line in shown for fault in line.faults}
+    hidden = [fault for fault in faults if fault.id not in ids]
+    if not count_faults(faults):
+        return ""
+    wrong = sum(fault.is_wrong_result for fault in hidden)
+    more = plural(count_faults(hidden), "more fault") + (f" ({wrong:,} with wrong values)" if wrong else "")
+    explain = Code(f"opmatrix explain {short_operator(faults[0].example.operator)}")
+    return (*((f"{more}: ", Code("opmatrix report"), ". ") if count_faults(hidden) else ()), "Details: ", explain)
+
+
+def _height(*blocks: Block | None) -> int:
+    """How many lines blocks take on the screen, with the blank line before the next."""
+    text = page_text(Page("", blocks), Terminal(SCREEN_WIDTH))
+    return text.count("\n") + 1 if text.strip() else 0
+
+
+def _findings(matrix: Matrix, key: str, room: int) -> list[Block]:
+    """As many faults, and then remarks, as fit in `room` lines. `key` explains the totals."""
+    faults, notes = all_faults(matrix), remarks(matrix)
+    asked_for = [fault for fault in faults if fault.example.selected or fault.is_wrong_result]
+    candidates, last_rows = _fault_lines(asked_for, _FEWEST_FAULT_LINES + 4), _last_rows(matrix, faults)
+    needed = advice_on_unknowns(matrix)[:1]
+
+    def ending(shown: Sequence[_Line], notes: Sequence[str]) -> Block:
+        helps = any("polyfill" in line.words.helps for line in shown)
+        return lines(with_code(f"{key} {_POLYFILL_KEY}" if helps else key), *notes, _footer(faults, shown))
+
+    claims = _by_claim(candidates)
+    longest_ending = lines(f"{key} {_POLYFILL_KEY}", *needed, _footer(faults, []))
+    left = max(room - _height(longest_ending) + 1, _FEWEST_FAULT_LINES)
+    chosen: list[_Line] = []
+    for line in claims:
+        with_it = [other for other in candidates if other is line or any(other is kept for kept in chosen)]
+        if _height(_fault_table(with_it, last_rows)) > left:
+            break
+        chosen = with_it
+    table = _fault_table(chosen, last_rows)
+    while len(notes) > len(needed) and _height(table, ending(chosen, notes)) - 1 > room:
+        notes.pop()
+    return [table, ending(chosen, notes)]
+
+
+def _lists(matrix: Matrix, key: str, limit: int) -> list[Block]:
+    """The long form: up to `limit` lines of each kind of fault, the operators that lack a Yes, and every remark."""
+    faults = all_faults(matrix)
+    shown = _fault_lines(faults, limit)
     rows = [[found.name, describe_usage(found.share), found.verdicts] for found in shortfalls(matrix)]
-    title = "Calls" if matrix.by_call else "Operators"
     return [
-        Table(["Forward AD", Column("Operators", "number")], forward_ad_rows(forward_ad), whole=True),
+        _fault_table(shown, _last_rows(matrix, faults)),
         Section(
-            "Silently wrong results", [Table(["Under", "Wrong", "In"], list(map(_wrong_row, wrong_results(matrix))))]
-        ),
-        Section(
-            f"{title} that are No or Unknown, most used first",
+            f"{'Calls' if matrix.by_call else 'Operators'} that are No or Unknown, most used first",
             [Table([Column("Operator", "code"), Column("Usage", "number"), "Verdict"], rows)],
         ),
+        Bullets(remarks(matrix)),
+        lines(key, _footer(faults, shown)),
     ]
 
 
-def summary_page(matrix: Matrix, forward_ad: ForwardAd | None = None, *, meanings: bool = False) -> Page:
-    totals = totals_table(matrix.summary(), meanings=meanings)
-    blocks = [heading(matrix), totals, *_findings(matrix, forward_ad), Bullets(remarks(matrix))]
-    return Page("Function transform support", blocks)
+def summary_page(
+    matrix: Matrix, forward_ad: ForwardAd | None = None, *, limit: int | None = None, meanings: bool = False
+) -> Page:
+    """One screen, or with a `limit` the long form. The figures on forward AD come on top of either."""
+    if not matrix.rows:
+        return Page("Function transform support", [heading(matrix)])
+    summary = matrix.summary()
+    top = [heading(matrix), totals_table(summary, meanings=meanings)]
+    room = SCREEN_LINES - _height(heading(matrix), totals_table(summary))
+    rest = _findings(matrix, legend(summary), room) if limit is None else _lists(matrix, legend(summary), limit)
+    figures = Table(["Forward AD", Column("Operators", "number")], forward_ad_rows(forward_ad), whole=True)
+    return Page("Function transform support", [*top, figures, *rest])
 
 
 def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
@@ -199,7 +372,8 @@ def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
         whole |= {f"forward_ad_{name}": count for name, count in msgspec.structs.asdict(forward_ad).items()}
     first = ["yes", "no", "unknown", "exempt", "disagreements"]
     last = ["always", "partial", "by_design", "usage_by_design", "usage_by_operator"]
-    header = ["transform", *first, "usage_yes", "usage_no", "usage_unknown", *whole, *last, "polyfill"]
+    added = ["corner", "unscoped", "slow", "usage_usual"]
+    header = ["transform", *first, "usage_yes", "usage_no", "usage_unknown", *whole, *last, "polyfill", *added]
     rows = [
         [
             name,
@@ -208,6 +382,7 @@ def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
             *whole.values(),
             *(getattr(tally, field) for field in last),
             str(basis.settings.polyfill).lower(),
+            *(getattr(tally, field) for field in added),
         ]
         for name, tally in matrix.summary().items()
     ]
@@ -216,8 +391,7 @@ def summary_csv(matrix: Matrix, forward_ad: ForwardAd | None = None) -> str:
 
 def summary_context(matrix: Matrix) -> dict[str, object]:
     """The variables of totals.md.j2 and summary.md.j2, which report.md.j2 has too. docs/commands.md lists them."""
-    lacking, summary, notes = shortfalls(matrix), matrix.summary(), remarks(matrix)
-    wrong = list(dict.fromkeys(name for fault in wrong_results(matrix) for name in fault.operators))
+    lacking, summary = shortfalls(matrix), matrix.summary()
     return {
         "basis": matrix.basis,
         "rests_on": describe_basis(matrix.basis),
@@ -227,10 +401,11 @@ def summary_context(matrix: Matrix) -> dict[str, object]:
         "summary": summary,
         "shortfalls": lacking,
         "shortfall_count": len(lacking),
-        "notes": [f"Silently wrong results: {first_few(wrong, _NAMES_IN_A_NOTE)}.", *notes] if wrong else notes,
+        "legend": legend(summary),
+        "notes": remarks(matrix),
         "forward_ad": [],  # The manual of 0.1 gave this name to templates. A report has no such figures.
         "weighing": describe_weighing(matrix),
-        "findings": _findings(matrix, None),
+        "findings": _findings(matrix, "", SCREEN_LINES)[:1],
     }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 
-from opmatrix.model.causes import Cause, describe_trigger
+from opmatrix.model.causes import Cause, Scope, describe_trigger
 from opmatrix.model.faults import Fault, Kind, Occurrence, builds_on, complexity
 from opmatrix.model.matrix import Basis, Matrix, remedy_for
 from opmatrix.model.records import Failure
@@ -113,7 +113,7 @@ class FaultWords(Struct, frozen=True):
     verb: str
     """Such as `raises` or `give wrong values`."""
     under: Phrase
-    """Such as `in forward mode`, or `under vmap`. It leaves out the transforms that build on those named."""
+    """Such as `in forward mode`, or `under vmap`. It names only the simplest of the selected transforms."""
     condition: Phrase
     """Such as "when `max_norm` is set". It is empty if every call fails."""
     also: tuple[str, ...]
@@ -143,8 +143,9 @@ def fault_words(fault: Fault) -> FaultWords:
     example, alike = fault.example, fault.like_example()
 
     def transforms_of(operator: str) -> list[str]:
-        places = sorted(alike.occurrences, key=lambda found: (not found.selected, complexity(found.transform)))
-        return simplest_transforms(found.transform for found in places if found.operator == operator)
+        places = [found for found in alike.occurrences if found.operator == operator]
+        names = [found.transform for found in places if found.selected] or [found.transform for found in places]
+        return simplest_transforms(sorted(names, key=complexity))
 
     simplest = transforms_of(example.operator)
     others = [name for name in alike.operators if name != example.operator and {*simplest} <= {*transforms_of(name)}]
@@ -152,7 +153,7 @@ def fault_words(fault: Fault) -> FaultWords:
     helps = {f"fixed in {fault.fixed_in}": fault.fixed_in, "polyfill": example.polyfills}
     return FaultWords(
         operators=tuple(map(short_operator, named)),
-        verb=_VERBS[example.effect][bool(others)],
+        verb=describe_effect(example, several=bool(others)),
         under=under(simplest),
         condition=describe_condition(example.failure),
         also=tuple(short_operator(name) for name in fault.operators if name not in named),
@@ -164,22 +165,30 @@ def fault_words(fault: Fault) -> FaultWords:
     )
 
 
+def describe_effect(found: Occurrence, several: bool = False) -> str:
+    """What one operator does there, such as `raises`, or what several do."""
+    if found.measured and found.failure.reason is Cause.NOT_DIFFERENTIABLE:
+        return f"silently {'have' if several else 'has'} a zero derivative"
+    return _VERBS[found.effect][several]
+
+
 def describe_condition(failure: Failure) -> Phrase:
     """When a call fails. A run that established no condition gives only the edge input, or that some call passed."""
     if failure.when:
         return ("when ", *with_code(failure.when))
     if failure.trigger:
         return (f"with {describe_trigger(failure.trigger)}",)
-    return ("for some arguments",) if failure.partial else ()
+    if failure.scope is Scope.CORNER:
+        return ("for some unusual arguments",)
+    return ("for some arguments",) if failure.partial and failure.scope is None else ()
 
 
 def fault_advice(fault: Fault, matrix: Matrix) -> tuple[str, ...]:
     """Sentences on how to get around a fault, with code in backticks. `FaultWords.helps` has the polyfill."""
-    from opmatrix.model.advice import advise_on  # Its table is slow to read, and a summary needs none.
+    from opmatrix.model.advice import advise_on_fault  # Its table is slow to read, and a summary needs none.
 
-    example = fault.example
-    row = next(row for row in matrix.rows if row.name == example.operator)
-    return advise_on(example.failure, row, example.transform).sentences if example.measured else ()
+    advice = advise_on_fault(fault, next(row for row in matrix.rows if row.name == fault.example.operator))
+    return advice.sentences if advice else ()
 
 
 def repro_command(fault: Fault, basis: Basis | None = None) -> str:
@@ -252,10 +261,15 @@ def listed(names: Sequence[str], most: int = 0) -> Phrase:
 
 def describe_selection(matrix: Matrix) -> str:
     """One sentence on which operators a matrix holds, and how much of all usage they are."""
-    operators = f"{plural(len(matrix.rows), 'operator')} ({matrix.basis.selection})"
+    basis, count = matrix.basis, len(matrix.rows)
+    operators = f"{plural(count, 'operator')} ({basis.selection})"
+    if basis.selection == f"top {count}":
+        operators = f"The {count:,} most used operators" if count > 1 else "The most used operator"
+    if not count:
+        return f"{operators}."
     if not matrix.weighted:
-        return f"{operators}, weighted equally, since {matrix.basis.ranking} gives them no weight."
-    return f"{operators}, with {percent(matrix.usage_share)} of all usage by {matrix.basis.ranking}."
+        return f"{operators}, weighted equally, since {basis.ranking} gives them no weight."
+    return f"{operators}: {percent(matrix.usage_share)} of all usage, ranked by {basis.ranking}."
 
 
 def describe_call(call: str, message: str) -> str:
