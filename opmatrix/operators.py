@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Self, Unpack
 
-    from opmatrix.analysis.explanation import Explanation
+    from opmatrix.analysis.explanation import Answer
     from opmatrix.views.explanation import Explained
 
 Transforms = str | Iterable[str]
@@ -412,7 +412,7 @@ class OperatorSet:
 
         return report_csv(matrix) if format == "csv" else report_markdown(matrix, path)
 
-    def explanation(self, text: str, transforms: Transforms = ()) -> Explanation:
+    def explanation(self, text: str, transforms: Transforms = ()) -> Answer:
         """All the evidence for any operator, kernel or message, under this set's options."""
         from opmatrix.analysis.explanation import build_explanation
         from opmatrix.analysis.history import load_releases
@@ -484,7 +484,7 @@ def explain(subject: str | BaseException, transforms: Transforms = (), **options
     >>> print(explain("aten::_cdist_forward", "jvp", snapshot="2.13.0"))
     The kernel is aten::_cdist_forward.
     ...
-    jvp (forward mode): No (raises)
+    - cdist raises in forward mode
     ...
     """
     if isinstance(subject, BaseException):

@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.analysis.document import SCHEMA
 from opmatrix.analysis.history import Release
 from opmatrix.analysis.question import Question
 from opmatrix.model.advice import advise_on, advise_on_cell, describe_polyfills
-from opmatrix.model.causes import Cause, describe_trigger
+from opmatrix.model.causes import Cause, Scope, Severity, describe_trigger
 from opmatrix.model.declared import ANY_DEVICE, DeclarationMatch, DeclaredRule
-from opmatrix.model.faults import Fault, group_faults, occurrences_of
+from opmatrix.model.faults import Fault, Kind, Occurrence, group_faults, occurrences_in_row
 from opmatrix.model.matrix import Basis, Matrix, Row, describe_basis, remedy_for
 from opmatrix.model.names import Names
+from opmatrix.model.patterns import Pattern, code_patterns
 from opmatrix.model.records import Catalog, Measurements, OpInfo, device_type, with_variant
 from opmatrix.model.rule import Evidence, describe_samples, measured_verdict
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Source, Support, Verdict
+from opmatrix.system.errors import OpmatrixError
 
 
 class ExemptionNote(Struct, frozen=True):
@@ -58,7 +61,7 @@ class CellEvidence(Struct, frozen=True):
 
 
 class FailureEvidence(Struct, frozen=True):
-    """One fault at one kind of input, with every transform that shows it there."""
+    """One fault, with its worst call, and every transform that shows it."""
 
     cause: Cause
     trigger: str
@@ -71,6 +74,17 @@ class FailureEvidence(Struct, frozen=True):
     advice: tuple[str, ...]
     transforms: tuple[str, ...] = ()
     """Wrong results and known issues are listed for columns that were not selected too."""
+    id: str = ""
+    """What `--fault` takes."""
+    kind: Kind | None = None
+    transform: str = ""
+    """The transform that `repro` runs."""
+    scope: Scope | None = None
+    when: str = ""
+    severity: Severity | None = None
+    autograd: bool = False
+    fixed_in: str = ""
+    polyfills: tuple[str, ...] = ()
 
 
 class OpInfoNote(Struct, frozen=True):
@@ -98,6 +112,8 @@ class OperatorEvidence(Struct, frozen=True):
     cells: dict[str, CellEvidence]
     failures: tuple[FailureEvidence, ...]
     """Worst first."""
+    pattern: Pattern | None = None
+    """Set if the row is a code pattern, and not an operator."""
 
 
 class Explanation(Struct, frozen=True):
@@ -123,6 +139,35 @@ class Explanation(Struct, frozen=True):
     platform: str
 
 
+class Answer(Struct, frozen=True):
+    """An explanation, with the matrix and the faults that it was made from, which the views put into words."""
+
+    explanation: Explanation
+    matrix: Matrix
+    faults: tuple[Fault, ...]
+    """Those that a run has shown, one for each of the operator's `failures`."""
+    is_one_fault: bool = False
+
+    @property
+    def operator(self) -> OperatorEvidence | None:
+        return self.explanation.operator
+
+    def only(self, fault_id: str) -> "Answer":
+        """The same with one fault alone."""
+        operator, wanted = self.operator, fault_id.strip().lower()
+        if operator is None:
+            raise OpmatrixError("--fault needs one operator, and this message names none. Run it without --fault.")
+        faults = tuple(fault for fault in self.faults if fault.id == wanted)
+        if not faults:
+            others = f"It has {', '.join(fault.id for fault in self.faults)}" if self.faults else "It has none here"
+            raise OpmatrixError(
+                f"{operator.name} has no fault {fault_id!r} on torch {self.explanation.torch}. {others}. "
+                "The fault may show under other --transforms, with --edges, or in another release's --snapshot."
+            )
+        operator = replace(operator, failures=tuple(failure for failure in operator.failures if failure.id == wanted))
+        return Answer(replace(self.explanation, operator=operator), self.matrix, faults, is_one_fault=True)
+
+
 def build_explanation(
     question: Question,
     matrix: Matrix,
@@ -130,21 +175,31 @@ def build_explanation(
     names: Names,
     declarations: DeclaredRule,
     releases: Sequence[Release],
-) -> Explanation:
+) -> Answer:
     """`matrix` holds the question's subject alone, or no row."""
     basis = matrix.basis
     operator = None
+    faults: tuple[Fault, ...] = ()
     for row in matrix.rows:
         notes = tuple(_opinfo_note(opinfo, basis.device) for opinfo in names.opinfos(row.name))
         history = {release.version: release.cells(row.name) for release in releases}
         cells = {name: _cell_evidence(row, name, basis, history, declarations, notes) for name in row.cells}
         apis = tuple(api.name for api in catalog.apis if api.operator == row.name)
-        namesakes = _namesakes(row.name, names)
+        faults = _measured_faults(row)
         operator = OperatorEvidence(
-            row.name, apis, namesakes, row.usage, matrix.usage_share, basis.ranking, notes, cells, _failures(row)
+            row.name,
+            apis,
+            _namesakes(row.name, names),
+            row.usage,
+            matrix.usage_share,
+            basis.ranking,
+            notes,
+            cells,
+            tuple(_failure_evidence(fault, row) for fault in faults),
+            pattern=code_patterns().get(row.name),
         )
     asked_by_name = question.kernel is None and question.obstacle is None
-    return Explanation(
+    explanation = Explanation(
         SCHEMA,
         basis.build.version,
         basis.device,
@@ -163,6 +218,7 @@ def build_explanation(
         basis.build.commit,
         basis.build.platform,
     )
+    return Answer(explanation, matrix, faults)
 
 
 def _advice(question: Question, operator: OperatorEvidence | None) -> tuple[str, ...]:
@@ -178,36 +234,43 @@ def _advice(question: Question, operator: OperatorEvidence | None) -> tuple[str,
     return (*polyfills, *question.advice.sentences)
 
 
-def _failures(row: Row) -> tuple[FailureEvidence, ...]:
-    """The operator's faults, with an entry for each kind of input that shows one."""
-    selected = [found for name, cell in row.cells.items() for found in occurrences_of(row.name, name, cell)]
-    others = [
-        found
-        for name, cell in row.other_cells.items()
-        for found in occurrences_of(row.name, name, cell)
-        if found.failure.trigger or found.failure.cause is Cause.WRONG_RESULT
+def _measured_faults(row: Row) -> tuple[Fault, ...]:
+    """The row's faults that a run has shown, and also those that an exemption keeps off every list."""
+    exempted = [
+        Occurrence(row.name, name, cell.measurement.failure)
+        for name, cell in row.cells.items()
+        if cell.verdict.source is Source.EXEMPTION and cell.measurement and cell.measurement.failure
     ]
-    entries = []
-    for fault in group_faults(selected + others):
-        for trigger in dict.fromkeys(found.failure.trigger for found in fault.occurrences):
-            shown = [found for found in fault.occurrences if found.failure.trigger == trigger]
-            # The script is to be one of a selected transform, if the fault shows under any.
-            example = Fault.of(tuple(found for found in shown if found in selected) or tuple(shown)).example
-            failure = example.failure
-            entries.append(
-                FailureEvidence(
-                    failure.cause,
-                    describe_trigger(trigger),
-                    failure.call,
-                    failure.message,
-                    failure.expected,
-                    failure.actual,
-                    failure.repro,
-                    advise_on(failure, row, example.transform, example.polyfills).sentences,
-                    tuple(found.transform for found in shown),
-                )
-            )
-    return tuple(entries)
+    faults = []
+    for fault in group_faults(found for found in (*occurrences_in_row(row), *exempted) if found.measured):
+        # The script is to be one of a selected transform, if the fault shows under any.
+        selected = [found for found in fault.occurrences if found.selected]
+        faults.append(Fault(fault.occurrences, Fault.of(selected).example) if selected else fault)
+    return tuple(sorted(faults, key=lambda fault: fault.rank))
+
+
+def _failure_evidence(fault: Fault, row: Row) -> FailureEvidence:
+    example, failure = fault.example, fault.example.failure
+    return FailureEvidence(
+        failure.cause,
+        describe_trigger(failure.trigger),
+        failure.call,
+        failure.message,
+        failure.expected,
+        failure.actual,
+        failure.repro,
+        advise_on(failure, row, example.transform, example.polyfills).sentences,
+        tuple(dict.fromkeys(found.transform for found in fault.occurrences)),
+        id=fault.id,
+        kind=fault.kind,
+        transform=example.transform,
+        scope=fault.scope,
+        when=fault.when,
+        severity=fault.severity,
+        autograd=fault.autograd,
+        fixed_in=fault.fixed_in,
+        polyfills=example.polyfills,
+    )
 
 
 def _namesakes(row: str, names: Names) -> tuple[str, ...]:

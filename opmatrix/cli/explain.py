@@ -23,6 +23,7 @@ PASTE_LIMIT = MEGABYTE
         "opmatrix explain aten::_cdist_backward",
         "opmatrix explain 'Batching rule not implemented for aten::item'",
         "python train.py 2>&1 | opmatrix explain -",
+        "opmatrix explain 'jvp(sdpa)'",
         "opmatrix explain index_fill --transforms vmap --repro > repro.py",
         "opmatrix explain triangular_solve --transforms jvp --repro --format markdown",
     )
@@ -32,27 +33,27 @@ PASTE_LIMIT = MEGABYTE
 @click.option(
     "--repro",
     is_flag=True,
-    help="Print a script that needs only torch for each failure; with --format markdown, as a bug report.",
+    help="Print a script that needs only torch for each fault; with --format markdown, as a bug report.",
 )
+@click.option("--fault", metavar="ID", help="Keep only the fault with this id, which explain and report print.")
 @format_option("text", "markdown", "json")
 @output_option
-def command(words: tuple[str, ...], settings: Settings, repro: bool, output_format: str, output: Path | None) -> None:
-    """Show each transform's verdict and evidence, known issues, advice, and each shipped release's verdict.
+def command(
+    words: tuple[str, ...], settings: Settings, repro: bool, fault: str | None, output_format: str, output: Path | None
+) -> None:
+    """Say what happens to an operator's usual call, list its faults with what helps, and give the evidence.
 
-    NAME is an operator in any spelling, an ATen kernel, a pasted error, warning or traceback, or `-` for stdin.
+    NAME is an operator in any spelling, a code pattern, an ATen kernel, a pasted error, warning or traceback, or `-`
+    for stdin.
     """
     operators = OperatorSet.from_settings(settings)
-    if repro and operators.evidence == "declared":
-        raise OpmatrixError("--repro needs measurements, and the evidence here is declared. Add --evidence both.")
-    explanation = operators.explanation(_read_stdin() if words == ("-",) else readable(" ".join(words)))
-    if not repro or output_format == "json":
-        emit_page(explanation, explanation_page(explanation), output_format, 0, output)
-    elif explanation.operator is None:
-        raise OpmatrixError("--repro needs one operator, and this message names none. Run it without --repro first.")
-    elif output_format == "markdown":
-        emit_page(explanation, bug_report(explanation, explanation.operator), output_format, 0, output)
+    answer = operators.explanation(_read_stdin() if words == ("-",) else readable(" ".join(words)))
+    answer = answer if fault is None else answer.only(fault)
+    if repro and output_format == "text":
+        emit(repro_scripts(answer), output)
     else:
-        emit(repro_scripts(explanation, explanation.operator), output)
+        page = bug_report(answer) if repro and output_format == "markdown" else explanation_page(answer)
+        emit_page(answer.explanation, page, output_format, 0, output)
 
 
 def _read_stdin() -> str:

@@ -128,7 +128,7 @@ def _yes_percentages(matrix: Matrix, transforms: Sequence[str], baseline: Baseli
 @format_option(*REPORT_FORMATS)
 @output_option
 def report(settings: Settings, template: Path | None, output_format: str, output: Path | None) -> None:
-    """Write the whole matrix, with a reason for every No and Unknown."""
+    """Write every fault, with its call, its condition and what helps, and the whole matrix."""
     if template and output_format != "html" and not click.get_current_context().params["output_format"]:
         output_format = "markdown"  # A template may write any kind of file, so the ending of -o does not count.
     emit(OperatorSet.from_settings(settings).report(output_format, template=template), output)

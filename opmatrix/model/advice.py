@@ -168,8 +168,10 @@ def advise_on(failure: Failure, row: Row, transform: str, polyfills: tuple[str, 
 
 
 def advise_on_fault(fault: Fault, row: Row) -> Advice | None:
-    """For a fault's example, which lies in `row`. Of the faults that no run has shown, only a missing formula has any."""
-    example = fault.example
+    """For a fault's example, which lies in `row`. Of what is only declared, a missing formula alone has any."""
+    example, reverse = fault.example, row.cells.get("vjp")
+    if example.failure.reason is Cause.NO_FORWARD_AD and reverse and reverse.verdict.support is Support.NO:
+        return advise(cause=Cause.NO_DERIVATIVE, operator=row.name)  # Reverse mode is no way out here.
     if example.measured or fault.cause is Cause.NO_FORWARD_AD:
         return advise_on(example.failure, row, example.transform)
     return None

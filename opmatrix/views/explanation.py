@@ -6,6 +6,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from opmatrix.analysis.explanation import (
+    Answer,
     CellEvidence,
     DeclarationNote,
     ExemptionNote,
@@ -13,12 +14,13 @@ from opmatrix.analysis.explanation import (
     OperatorEvidence,
     OpInfoNote,
 )
-from opmatrix.model.advice import UNTRIED
-from opmatrix.model.causes import Cause
+from opmatrix.model.advice import UNTRIED, advise_on_fault
+from opmatrix.model.causes import Cause, Scope
+from opmatrix.model.faults import Fault, Kind, Occurrence, group_faults, is_corner, occurrences_in_row, worst_in
+from opmatrix.model.matrix import Row, fold_columns
 from opmatrix.model.records import OP_DB, with_variant
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.verdict import Support, Verdict, describe_verdict
-from opmatrix.system.errors import OpmatrixError
+from opmatrix.model.verdict import Source, Support, Verdict, describe_verdict
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import first_few, json_text
 from opmatrix.views.layout import page_html, page_markdown, page_text
@@ -42,26 +44,47 @@ from opmatrix.views.page import (
     with_code,
 )
 from opmatrix.views.repro import bug_report, repro_scripts
-from opmatrix.views.wording import CAUSE_WORDS, describe_call, describe_count, describe_share
+from opmatrix.views.wording import (
+    NO_LOOP,
+    describe_count,
+    describe_effect,
+    describe_help,
+    describe_share,
+    fault_words,
+    func_names,
+    listed,
+    repro_command,
+)
 
 _STYLES: dict[Support, Style] = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
 _CANDIDATES_SHOWN = 12
+_BUT = ", but some other call does not"
+_SCOPES = {
+    Scope.ALWAYS: "every call",
+    Scope.COMMON: "a usual call, though not every call",
+    Scope.CORNER: "no usual call",
+}
 
 
-def explanation_page(explanation: Explanation) -> Page:
+def explanation_page(answer: Answer) -> Page:
+    """What happens to a usual call, then the faults, and last the evidence."""
+    explanation, operator = answer.explanation, answer.operator
     blocks = list(_question_blocks(explanation))
-    operator = explanation.operator
     if operator is None:
         return Page("Explanation", blocks)
+    [row] = answer.matrix.rows
     common = _common(operator)
-    blocks += [_heading(explanation, operator, common), _known_issues(operator)]
-    blocks += [_cell_block(name, cell, common) for name, cell in operator.cells.items()]
-    blocks += [_cell_advice(operator, explanation.advice if explanation.obstacle else ()), *_release_blocks(operator)]
-    if any(failure.repro for failure in operator.failures):
-        blocks.append(
-            Paragraph("Add --repro for a script that shows each failure, and --format markdown for a bug report.")
-        )
-    return Page(("Explanation of ", Code(operator.name)), blocks)
+    return Page(
+        ("Explanation of ", Code(operator.name)),
+        [
+            *blocks,
+            Section(Code(operator.name), [_pattern_facts(operator), lines(*_usual_call(row, operator))]),
+            _faults(answer, row),
+            _background(explanation, operator, common),
+            *_cell_blocks(operator, common),
+            *_release_blocks(operator),
+        ],
+    )
 
 
 def _question_blocks(explanation: Explanation) -> Iterator[Block]:
@@ -87,31 +110,77 @@ def _question_blocks(explanation: Explanation) -> Iterator[Block]:
         )
 
 
-def _known_issues(operator: OperatorEvidence) -> Block:
-    """What the cells below do not show: failures at edge inputs, and wrong results in other columns."""
-    items = []
-    for failure in operator.failures:
-        if transforms := [name for name in failure.transforms if failure.trigger or name not in operator.cells]:
-            style: Style = "red" if failure.cause is Cause.WRONG_RESULT else ""
-            what = Styled(CAUSE_WORDS[failure.cause].meaning.capitalize(), style)
-            where = f" under {', '.join(transforms)}, with {failure.trigger or 'an ordinary call'}"
-            items.append(Item((what, where), [describe_call(failure.call, failure.message)]))
-    return Section("Known issues", [Bullets(items)])
+def _pattern_facts(operator: OperatorEvidence) -> Block | None:
+    pattern = operator.pattern
+    return pattern and Facts([("pattern", with_code(pattern.meaning)), ("example", Code(pattern.example))])
 
 
-def _cell_advice(operator: OperatorEvidence, given: tuple[str, ...]) -> Block:
-    """Each sentence of advice once, under the transforms that it is for. It leaves out those `given` above."""
-    owners: dict[str, list[str]] = {}
-    advised = [((name,), cell.advice) for name, cell in operator.cells.items()]
-    for transforms, sentences in advised + [(failure.transforms, failure.advice) for failure in operator.failures]:
-        for sentence in sentences:
-            owners.setdefault(sentence, []).extend(transforms)
-    groups: dict[str, list[Text]] = {}
-    for sentence, names in owners.items():
-        if sentence not in given:
-            groups.setdefault(", ".join(dict.fromkeys(names)), []).append(with_code(sentence))
-    skeletons = dict.fromkeys(cell.advice_code for cell in operator.cells.values() if not given)
-    return Section("Advice", [Bullets([Item(*group) for group in groups.items()]), *map(Listing, skeletons)])
+def _usual_call(row: Row, operator: OperatorEvidence) -> list[Text]:
+    """A sentence for each thing that happens to a usual call, worst first, with the transforms under which it does."""
+    subject = "This code" if operator.pattern else "A usual call"
+    groups: dict[tuple[tuple[int, ...], Styled, str], list[str]] = {}
+    for name, fast in fold_columns(row.cells).items():
+        verdict, worst = row.cells[name].verdict, worst_in(row, name, fast)
+        if worst and not is_corner(worst.failure):
+            start, end = _what_fails(worst, subject)
+            key = (0, *worst.rank), Styled(start, "yellow" if worst.kind is Kind.SLOW else "red"), end
+        elif verdict.support is Support.UNKNOWN:
+            key = (3, 0, 0), Styled("Nothing is known", "yellow"), ""
+        else:
+            end = f", given {' and '.join(verdict.conditions)}" if verdict.conditions else ""
+            end += ", in a loop" if verdict.in_a_loop else ""
+            end += ", with nothing to differentiate" if verdict.cause is Cause.NOT_DIFFERENTIABLE else ""
+            end += ", by an exemption" if verdict.exempt else ""
+            end += ", by PyTorch's tests" if verdict.source is Source.DECLARED else ""
+            key = (2 if worst else 1, 0, 0), Styled(f"{subject} works", "green"), end + (_BUT if worst else "")
+        groups.setdefault(key, []).append(name)
+    ordered = sorted(groups.items(), key=lambda pair: pair[0][0])
+    return [(start, " under ", *listed(func_names(names)), *with_code(f"{end}.")) for (_, start, end), names in ordered]
+
+
+def _what_fails(worst: Occurrence, subject: str) -> tuple[str, str]:
+    """The words before and after the transforms."""
+    failure = worst.failure
+    end = ", by design" if worst.by_design else ""
+    if not worst.measured:
+        only_fast = transform_named(worst.transform).forbids_fallback
+        return f"It {describe_effect(worst)}", (NO_LOOP if only_fast else "") + end
+    if failure.scope is None and failure.partial:
+        return f"At least one call {describe_effect(worst)}", f"{end}; this evidence does not say whether usual ones do"
+    return f"{subject} {describe_effect(worst)}", end + (f" when {failure.when}" if failure.when else "")
+
+
+def _faults(answer: Answer, row: Row) -> Block:
+    """Each fault once. Advice that a pasted message has already got is left out."""
+    given = answer.explanation.advice if answer.explanation.obstacle else ()
+    declared = [fault for fault in group_faults(occurrences_in_row(row)) if not fault.example.measured]
+    items, skeletons = [], []
+    for fault in [*answer.faults, *([] if answer.is_one_fault else declared)]:
+        words, advice = fault_words(fault), advise_on_fault(fault, row)
+        helps = [*describe_help(fault), *(line for line in (advice.sentences if advice else ()) if line not in given)]
+        command = repro_command(fault, answer.matrix.basis) if fault.example.failure.repro else ""
+        facts: list[Text] = [
+            _describe_scope(fault),
+            ("Call: ", Code(words.call)) if words.call else "",
+            f"Result: {words.message}" if fault.example.measured else words.message,
+            f"Shows under: {', '.join(words.transforms)}" if words.transforms[1:] else "",
+            *map(with_code, helps),
+            ("Script: ", Code(command)) if command else "",
+        ]
+        items.append(Item(words.sentence, list(filter(None, facts))))
+        skeletons += [advice.code] if advice and not given else []
+    return Section("Faults, worst first", [Bullets(items), *map(Listing, dict.fromkeys(skeletons))])
+
+
+def _describe_scope(fault: Fault) -> str:
+    """How far a fault reaches, and how bad it is, by the names that the JSON has."""
+    sentences = [
+        f"Scope: {fault.scope} ({_SCOPES[fault.scope]})." if fault.scope else "",
+        f"Severity: {fault.severity}, with no error." if fault.severity else "",
+        "By design." if fault.kind is Kind.BY_DESIGN else "",
+        "Ordinary autograd fails in the same way, so it is no gap of torch.func." if fault.autograd else "",
+    ]
+    return " ".join(filter(None, sentences))
 
 
 class _Common(Struct, frozen=True):
@@ -124,7 +193,7 @@ class _Common(Struct, frozen=True):
 
 def _common(operator: OperatorEvidence) -> _Common:
     cells = list(operator.cells.values())
-    declared = [cell.declared for cell in cells if cell.measured]
+    declared = [cell.declared for name, cell in operator.cells.items() if cell.measured and transform_named(name).test]
     unknowns = [verdict for verdict in declared if verdict and verdict.support is Support.UNKNOWN]
     everywhere = [note for note in cells[0].declarations if all(note in cell.declarations for cell in cells)]
     return _Common(
@@ -137,9 +206,11 @@ def _declaration_fact(note: DeclarationNote) -> tuple[str, str]:
     return "no skip" if harmless else "active" if note.active else "inactive", note.description
 
 
-def _heading(explanation: Explanation, operator: OperatorEvidence, common: _Common) -> Block:
+def _background(explanation: Explanation, operator: OperatorEvidence, common: _Common) -> Block:
     usage = f"{describe_count(operator.usage)} by {operator.ranking}, {describe_share(operator.usage_share)} of all"
     declared_unknown = common.declared_unknown
+    if operator.pattern:
+        return Section("Evidence", [Facts([("rests on", explanation.rests_on)])])
     facts = [
         ("APIs", ", ".join(operator.apis)),
         ("usage", usage if operator.usage else f"not in {operator.ranking}"),
@@ -153,7 +224,7 @@ def _heading(explanation: Explanation, operator: OperatorEvidence, common: _Comm
         ),
         *map(_declaration_fact, common.declarations),
     ]
-    return Section(Code(operator.name), [Facts(facts)])
+    return Section("Evidence", [Facts(facts)])
 
 
 def _describe_opinfo(opinfo: OpInfoNote, row: str, device: str) -> str:
@@ -166,30 +237,41 @@ def _describe_opinfo(opinfo: OpInfoNote, row: str, device: str) -> str:
     return f"{label}; claims {claims}" if opinfo.origin == OP_DB else label
 
 
-def _cell_block(transform: str, cell: CellEvidence, common: _Common) -> Block:
-    verdict = cell.verdict
-    facts = []
-    if entry := cell.exemption:
-        facts.append(("exemption", _describe_exemption(entry, cell)))
-    if measured := cell.measured:
+def _cell_blocks(operator: OperatorEvidence, common: _Common) -> Iterator[Block]:
+    """A block for each verdict. Columns with the very same evidence share one."""
+    groups: dict[tuple[Styled, tuple[tuple[str, str], ...]], list[str]] = {}
+    for name, cell in operator.cells.items():
+        label = Styled(describe_verdict(cell.verdict), _STYLES[cell.verdict.support])
+        groups.setdefault((label, _cell_facts(name, operator, common)), []).append(name)
+    for (label, facts), names in groups.items():
+        title = ", ".join(names) if names[1:] else f"{names[0]} ({transform_named(names[0]).meaning})"
+        yield Section((f"{title}: ", label), [Facts(facts)])
+
+
+def _cell_facts(transform: str, operator: OperatorEvidence, common: _Common) -> tuple[tuple[str, str], ...]:
+    cell = operator.cells[transform]
+    verdict, measured, declared = cell.verdict, cell.measured, cell.declared
+    facts = [("exemption", _describe_exemption(cell.exemption, cell) if cell.exemption else "")]
+    if measured:
+        is_stated_above = any(measured.detail.endswith(failure.message) for failure in operator.failures)
         facts += [
-            ("measured", _with_detail(measured)),
+            ("measured", "" if is_stated_above else _with_detail(measured)),
             ("samples", "" if measured.cause is Cause.PASSED else cell.samples),  # The detail of a pass has them.
             ("kernels", ", ".join(measured.kernels)),
             ("needs", ", ".join(measured.conditions)),
             ("polyfill", "works with opmatrix.polyfill()" if cell.polyfills else ""),
         ]
-    if declared := cell.declared:
+    has_no_test = declared and declared.support is Support.UNKNOWN and not transform_named(transform).test
+    if declared and not (measured and (has_no_test or operator.pattern)):
         facts.append(("declared", "" if declared == common.declared_unknown else _with_detail(declared)))
         facts += [
             _declaration_fact(note) for note in cell.declarations if note not in (*cell.quoted, *common.declarations)
         ]
-    if verdict.support is Support.UNKNOWN and not entry and verdict not in (measured, declared):
+    if verdict.support is Support.UNKNOWN and not cell.exemption and verdict not in (measured, declared):
         facts.append(("why", verdict.detail))
     facts.append(("note", "The declarations and the run disagree; the run decides." if cell.disagrees else ""))
     facts.append(("to decide", cell.remedy))
-    label = Styled(describe_verdict(verdict), _STYLES[verdict.support])
-    return Section((f"{transform} ({transform_named(transform).meaning}): ", label), [Facts(facts)])
+    return tuple(fact for fact in facts if fact[1])
 
 
 def _describe_exemption(entry: ExemptionNote, cell: CellEvidence) -> str:
@@ -208,12 +290,17 @@ def _with_detail(verdict: Verdict) -> str:
 
 
 def _release_blocks(operator: OperatorEvidence) -> Iterator[Block]:
-    history = {name: cell.releases for name, cell in operator.cells.items()}
-    if not any(verdict for releases in history.values() for verdict in releases.values()):
+    """The columns in which some shipped release says No."""
+    history = {
+        name: cell.releases
+        for name, cell in operator.cells.items()
+        if any(verdict and verdict.support is Support.NO for verdict in cell.releases.values())
+    }
+    if not history:
         return
     rows = [[name, *map(_in_a_word, releases.values())] for name, releases in history.items()]
-    versions = list(next(iter(history.values())))
-    yield Table(["transform", *versions], rows, "In each shipped torch release, measured on the CPU, exemptions aside:")
+    note = "The columns that are No in a shipped torch release, measured on the CPU, exemptions aside:"
+    yield Table(["transform", *next(iter(history.values()))], rows, note)
     changes: dict[str, list[str]] = {}
     for name, releases in history.items():
         for change in _changes(releases):
@@ -235,7 +322,7 @@ def _changes(releases: dict[str, Verdict | None]) -> Iterator[str]:
     ]
     for (_, before), (version, after) in pairwise(decided):
         if before is not after:
-            yield f"{'Fixed' if after else 'Regressed'} in {version}"
+            yield f"Turns {'Yes' if after else 'No'} in {version}"
 
 
 class Explained(str):
@@ -246,42 +333,35 @@ class Explained(str):
     'It works with `opmatrix.polyfill()`, as measured (rule: cdist).'
     """
 
-    _explanation: Explanation
+    _answer: Answer
 
     @classmethod
-    def of(cls, explanation: Explanation) -> "Explained":
-        text = cls(page_text(explanation_page(explanation), Terminal()))
-        text._explanation = explanation
+    def of(cls, answer: Answer) -> "Explained":
+        text = cls(page_text(explanation_page(answer), Terminal()))
+        text._answer = answer
         return text
 
     @property
     def advice(self) -> list[str]:
         """What to do about it, in sentences."""
-        return list(self._explanation.advice)
+        return list(self._answer.explanation.advice)
 
     def to_json(self) -> str:
-        return json_text(self._explanation)
+        return json_text(self._answer.explanation)
 
     def to_markdown(self) -> str:
-        return page_markdown(explanation_page(self._explanation))
+        return page_markdown(explanation_page(self._answer))
 
-    def repro(self) -> str:
-        """A script for each measured failure, which needs only torch."""
-        return repro_scripts(self._explanation, self._measured_operator())
+    def repro(self, fault: str | None = None) -> str:
+        """A script for each measured fault, or for the one with this id. It needs only torch."""
+        return repro_scripts(self._answer if fault is None else self._answer.only(fault))
 
-    def bug_report(self) -> str:
-        """Markdown with the versions, the script, and the expected and actual result of each failure."""
-        return page_markdown(bug_report(self._explanation, self._measured_operator()))
-
-    def _measured_operator(self) -> OperatorEvidence:
-        if self._explanation.evidence == "declared":
-            raise OpmatrixError('a script needs measurements, and the evidence here is declared. Give evidence="both".')
-        if self._explanation.operator is None:
-            raise OpmatrixError("a script needs one operator, and this message names none.")
-        return self._explanation.operator
+    def bug_report(self, fault: str | None = None) -> str:
+        """Markdown with the versions, the script, and the expected and actual result of each fault, or of one."""
+        return page_markdown(bug_report(self._answer if fault is None else self._answer.only(fault)))
 
     def _repr_html_(self) -> str:
-        return page_html(explanation_page(self._explanation))
+        return page_html(explanation_page(self._answer))
 
     def __repr__(self) -> str:
         return str(self)

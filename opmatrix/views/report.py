@@ -1,43 +1,74 @@
-"""The whole matrix as Markdown, which leads with what fails, or as CSV."""
+"""The whole matrix as Markdown, which states each fault once, or as CSV."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from opmatrix.analysis.document import CellDocument, cell_document
-from opmatrix.model.causes import describe_trigger
-from opmatrix.model.faults import Fault, known_issues, wrong_results
-from opmatrix.model.matrix import Matrix, Row
+from opmatrix.analysis.document import CellDocument, cell_document, fault_document
+from opmatrix.model.causes import Cause, Scope
+from opmatrix.model.faults import Fault, Kind, Occurrence, all_faults, count_faults, occurrences_in_row, worst_in
+from opmatrix.model.matrix import Matrix, Row, fold_columns
+from opmatrix.model.records import LAST_RESORT
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.verdict import Source, Support, Verdict, describe_verdict, verdict_notes
-from opmatrix.system.text import csv_text, first_few, plural
-from opmatrix.views.page import Bullets, Code, Column, Section, Styled, Table, Text
-from opmatrix.views.summary import summary_context
+from opmatrix.model.verdict import Source, Support, Verdict, describe_verdict
+from opmatrix.system.text import csv_text, plural
+from opmatrix.views.page import (
+    Block,
+    Bullets,
+    Code,
+    Column,
+    Item,
+    Paragraph,
+    Section,
+    Styled,
+    Table,
+    Text,
+    parts,
+    with_code,
+)
+from opmatrix.views.summary import describe_patterns, summary_context
 from opmatrix.views.templating import render
 from opmatrix.views.wording import (
     CAUSE_WORDS,
+    KIND_HEADINGS,
+    KIND_MEANINGS,
+    NO_LOOP,
     code_list,
-    describe_count,
+    describe_condition,
     describe_disagreement,
+    describe_help,
+    describe_usage,
+    fault_advice,
+    fault_words,
+    func_name,
+    func_names,
+    listed,
     name_transforms,
-    without_implied,
+    repro_command,
+    short_operator,
+    simplest_transforms,
 )
 
 _CSV_HEADER = (
     *("operator", "usage", "transform", "support", "source", "cause"),
     *("partial", "disagrees", "kernels", "conditions", "detail", "by_design", "edges", "issues", "polyfill"),
+    *("scope", "when", "severity", "autograd", "fixed_in"),
 )
-_TRANSFORMS_OF_A_FAULT = 4
-_FIRST_COLUMNS = (Column("Operator", "code"), Column("Uses", "number"))
-_NOTE_MEANINGS = {
-    "partial": "fails for some arguments only",
-    "by design": "cannot or will not be supported",
-    "conditional": "works on the condition that its reason gives",
-    "known issue": "works for ordinary calls, and fails at some edge inputs",
-    "derivative silently 0": "autograd takes the result for a constant, which it is not",
+_OTHERS_NAMED = 8
+_WRONG = (Kind.WRONG_VALUE, Kind.CORNER_VALUE)
+_FOLDED = (Kind.CORNER, Kind.CONSTANT_INPUT, Kind.DTYPE)
+"""These are many, and few readers meet one, so each gets a line of a closed table."""
+_QUALIFIERS = {
+    Kind.WRONG_VALUE: "wrong value",
+    Kind.CRASH: "crash",
+    Kind.NAN: "NaN",
+    Kind.DECLARED: "declared",
+    Kind.SLOW: "slow",
+    Kind.CORNER_VALUE: "wrong in a corner",
+    Kind.BY_DESIGN: "by design",
 }
 
 
@@ -66,74 +97,191 @@ class OperatorView(Struct, frozen=True):
 
 
 def report_markdown(matrix: Matrix, template: Path | None = None) -> str:
-    shares = matrix.shares()
+    shares, faults = matrix.shares(), all_faults(matrix)
     operators = [_view(row, shares[row.name]) for row in matrix.rows]
     causes = {cell.verdict.cause for row in matrix.rows for cell in row.cells.values() if not cell.verdict.support}
-    failing = [row for row in matrix.rows if not all(cell.verdict.support for cell in row.cells.values())]
-    failing_names = {row.name for row in failing}
-    passing = [row for row in matrix.rows if row.name not in failing_names]
-    edge_note = "Ordinary calls decide a cell. These failures show only at edge inputs."
+    failing = {row.name for row in matrix.rows if not all(cell.verdict.support for cell in row.cells.values())}
+    wrong = {found.operator for fault in faults for found in fault.occurrences if found.effect is Kind.WRONG_VALUE}
+    passing = [row for row in matrix.rows if row.name not in failing and row.name not in wrong]
+    sections = {kind: _section(kind, [fault for fault in faults if fault.kind is kind], matrix) for kind in Kind}
+    table = _matrix_table([row for row in matrix.rows if row.name in failing or row.name in wrong], matrix)
     context = summary_context(matrix) | {
         "operators": operators,
         "causes": {str(cause): words.meaning for cause, words in CAUSE_WORDS.items() if cause in causes},
-        "failing": [operator for operator in operators if operator.name in failing_names],
-        "wrong_results": [Section("Silently wrong results", [_faults(wrong_results(matrix))])],
-        "failures": [Section("Operators that are No or Unknown", [_failures(failing, matrix), _legend(failing)])],
-        "known_issues": [Section("Other known issues", [_faults(known_issues(matrix), edge_note)])],
+        "failing": [operator for operator in operators if operator.name in failing],
+        "faults": list(map(fault_document, faults)),
+        "fault_sections": [_overview(faults), *sections.values(), _unknowns(matrix)],
+        "wrong_results": [sections[kind] for kind in _WRONG],
+        "known_issues": [sections[kind] for kind in _FOLDED],
+        "failures": [Section("Operators with a No, an Unknown or a wrong value", [table])],
         "passing": [Section(f"Yes throughout: {plural(len(passing), 'operator')}", [_passing(passing)], folded=True)],
+        "patterns": [_patterns(matrix)],
     }
     return render("report.md.j2", context, override=template)
 
 
-def _faults(faults: Sequence[Fault], note: str = "") -> Table:
-    def row(fault: Fault) -> list[Text]:
-        transforms = first_few(without_implied(fault.transforms), _TRANSFORMS_OF_A_FAULT)
-        inputs = "; ".join(map(describe_trigger, fault.triggers)) or "ordinary calls"
-        failure = fault.example.failure
-        example = (Code(failure.call), f": {failure.message}") if failure.call else failure.message
-        return [code_list(fault.operators), transforms, inputs, example]
-
-    return Table(["Operators", "Under", "With", Column("Example", "detail")], list(map(row, faults)), note)
-
-
-def _uses(row: Row) -> str:
-    return describe_count(row.usage) if row.usage else "-"
+def _overview(faults: Sequence[Fault]) -> Block:
+    if not (count := count_faults(faults)):
+        return Paragraph("")
+    wrong = sum(fault.is_wrong_result for fault in faults)
+    return Paragraph(
+        f"{plural(count, 'fault')}, {wrong or 'none'} with wrong values, worst and most used first. A fault is one "
+        "thing to mend in PyTorch. It can show under several operators and transforms, and at an edge input of a "
+        "Yes, so the table above counts differently."
+    )
 
 
-def _failures(rows: Sequence[Row], matrix: Matrix) -> Table:
-    def label(verdict: Verdict) -> Text:
-        return Styled(describe_verdict(verdict), "" if verdict.support else "bold")
+def _section(kind: Kind, faults: Sequence[Fault], matrix: Matrix) -> Section:
+    if not faults:
+        return Section("", [])
+    if kind is Kind.BY_DESIGN:
+        return Section(KIND_HEADINGS[kind], [Paragraph(KIND_MEANINGS[kind]), _by_design(faults, matrix)])
+    title, meaning = f"{KIND_HEADINGS[kind]} ({len(faults):,})", Paragraph(KIND_MEANINGS[kind])
+    if kind not in _FOLDED:
+        return Section(title, [meaning, Bullets([_fault_item(fault, matrix) for fault in faults])])
+    how = Paragraph(with_code("`opmatrix explain OPERATOR --fault ID --repro` prints a fault's script."))
+    columns = ["Fault", Column("Call", "code"), "What helps", Column("ID", "code")]
+    rows: list[list[Text]] = []
+    for fault in faults:
+        words = fault_words(fault)
+        also = ("; also in ", *listed(words.also, _OTHERS_NAMED)) if words.also else ()
+        helps = ", ".join(words.helps) or next(iter(fault_advice(fault, matrix)), "")
+        rows.append([(*words.sentence, *also), words.call, with_code(helps), fault.id])
+    return Section(title, [Section("Show them", [meaning, Table(columns, rows), how], folded=True)])
 
-    cells = [[row.name, _uses(row), *(label(cell.verdict) for cell in row.cells.values())] for row in rows]
-    return Table([*_FIRST_COLUMNS, *matrix.transforms], cells, "Most used first.")
+
+def _fault_item(fault: Fault, matrix: Matrix) -> Item:
+    words, command = fault_words(fault), repro_command(fault, matrix.basis)
+    others = [*words.operators[2:], *words.also]
+    # Advice is a way around the fault, which nobody needs who can upgrade or switch the polyfill on.
+    helps = describe_help(fault) or fault_advice(fault, matrix)
+    facts: list[Text] = [
+        (Code(words.call), f": {words.message}") if words.call else words.message,
+        ("Also in ", *listed(others, _OTHERS_NAMED), ".") if others else "",
+        with_code(" ".join(helps)) if helps else "",
+        ("Script: ", Code(command)) if command else "",
+    ]
+    return Item(words.sentence, list(filter(None, facts)))
 
 
-def _legend(rows: Sequence[Row]) -> Bullets:
-    used = {note for row in rows for cell in row.cells.values() for note in verdict_notes(cell.verdict)}
-    meanings = {str(cause): words.meaning for cause, words in CAUSE_WORDS.items()} | _NOTE_MEANINGS
-    return Bullets([(Code(note), f": {meaning}") for note, meaning in meanings.items() if note in used])
+def _grouped(places: Iterable[tuple[str, str, Text]]) -> Bullets:
+    """From operator, transform and reason, a line for each reason and set of transforms, with its operators."""
+    transforms: dict[tuple[Text, str], list[str]] = {}
+    for operator, transform, reason in places:
+        transforms.setdefault((reason, operator), []).append(transform)
+    operators: dict[tuple[Text, tuple[str, ...]], list[str]] = {}
+    for (reason, operator), names in transforms.items():
+        operators.setdefault((reason, tuple(func_names(names))), []).append(short_operator(operator))
+    return Bullets(
+        [
+            (*listed(names), " under ", *listed(where), ": ", *parts(reason))
+            for (reason, where), names in operators.items()
+        ]
+    )
 
 
-def _passing(rows: Sequence[Row]) -> Table:
-    return Table([*_FIRST_COLUMNS, "Remarks"], [[row.name, _uses(row), _remarks(row)] for row in rows])
+def _by_design(faults: Sequence[Fault], matrix: Matrix) -> Bullets:
+    rows = {row.name: row for row in matrix.rows}
+
+    def reason(found: Occurrence) -> Text:
+        exemption = rows[found.operator].cells[found.transform].exemption
+        condition = describe_condition(found.failure)
+        link = (" See ", Code(exemption.link)) if exemption and exemption.link else ()
+        only = (" Only ", *condition, ".") if condition else ()
+        return (exemption.reason if exemption else found.failure.message, *only, *link)
+
+    positions = {name: position for position, name in enumerate(rows)}
+    places = [found for fault in faults for found in fault.occurrences]
+    places.sort(key=lambda found: (positions[found.operator], matrix.transforms.index(found.transform)))
+    return _grouped((found.operator, found.transform, reason(found)) for found in places)
 
 
-def _remarks(row: Row) -> str:
+def _unknowns(matrix: Matrix) -> Section:
+    cells = ((row.name, name, cell.verdict) for row in matrix.rows for name, cell in row.cells.items())
+    places = ((row, name, verdict.detail) for row, name, verdict in cells if verdict.support is Support.UNKNOWN)
+    return Section("Unknown", [_grouped(places)])
+
+
+def _cell_label(row: Row, transform: str, fast: str) -> Text:
+    """Yes, No or Unknown, as the totals count the cell, and in brackets the worst that it holds."""
+    verdict, worst = row.cells[transform].verdict, worst_in(row, transform, fast)
+    notes = [_QUALIFIERS[worst.kind]] if worst and worst.kind in _QUALIFIERS else []
+    if verdict.scope is Scope.CORNER and not notes:
+        notes = ["corner"]
+    if verdict.support and fast and row.cells[fast].verdict.support is Support.NO:
+        is_rare = row.cells[fast].verdict.scope is Scope.CORNER
+        notes = [note for note in notes if note not in ("slow", "declared")] + [
+            "slow in a corner" if is_rare else "slow"
+        ]
+    label = verdict.support.label + (f" ({', '.join(notes)})" if notes else "")
+    hits_usual_calls = worst and worst.rank < (list(Kind).index(Kind.SLOW), 0)
+    return Styled(label, "bold" if hits_usual_calls else "")
+
+
+def _matrix_table(rows: Sequence[Row], matrix: Matrix) -> Table:
+    columns = fold_columns(matrix.transforms)
+    header: list[Column | str] = [Column("Operator", "code"), Column("Usage", "number"), *map(_column_name, columns)]
+    shares = matrix.shares()
+    cells: list[list[Text]] = [
+        [
+            short_operator(row.name),
+            describe_usage(shares[row.name]),
+            *(_cell_label(row, *pair) for pair in columns.items()),
+        ]
+        for row in rows
+    ]
+    elsewhere = [_wrong_elsewhere(row) for row in rows]
+    if any(elsewhere):
+        header.append("Wrong value also under")
+        cells = [[*line, names] for line, names in zip(cells, elsewhere, strict=True)]
+    return Table(header, cells, "Most used first. Usage is the operator's share within this selection.")
+
+
+def _column_name(transform: str) -> str:
+    return func_name(transform) + (NO_LOOP if transform_named(transform).forbids_fallback else "")
+
+
+def _wrong_elsewhere(row: Row) -> str:
+    """Where a row has a wrong value that its cells in the table do not show."""
+    wrong = [found for found in occurrences_in_row(row) if found.effect is Kind.WRONG_VALUE]
+    if any(found.selected and not found.traced for found in wrong):
+        return ""
+    return ", ".join(simplest_transforms(found.transform for found in wrong))
+
+
+def _passing(rows: Sequence[Row]) -> Bullets:
+    """The operators that are Yes in every column, grouped by what qualifies that."""
     groups: dict[str, list[str]] = {}
-    for transform, cell in row.cells.items():
-        verdict = cell.verdict
-        needs = [f"needs: {condition}" for condition in verdict.conditions]
-        notes = (
-            [f"exempt: {verdict.detail.rstrip('.')}"]
-            if verdict.exempt
-            else verdict_notes(replace(verdict, conditions=()))
+    for row in rows:
+        verdicts = [cell.verdict for cell in row.cells.values()]
+        notes = [
+            *(f"given {condition}" for verdict in verdicts for condition in verdict.conditions),
+            *(f"by an exemption ({verdict.detail.rstrip('.')})" for verdict in verdicts if verdict.exempt),
+            *("with nothing to differentiate" for verdict in verdicts if verdict.cause is Cause.NOT_DIFFERENTIABLE),
+            *("apart from a fault above" for _ in occurrences_in_row(row)),
+        ]
+        groups.setdefault(", ".join(dict.fromkeys(notes)), []).append(short_operator(row.name))
+    return Bullets(
+        [(f"Yes, {notes}: " if notes else "Yes: ", *code_list(names)) for notes, names in sorted(groups.items())]
+    )
+
+
+def _patterns(matrix: Matrix) -> Section:
+    if not (tally := describe_patterns(matrix)):
+        return Section("", [])
+    rows: list[list[Text]] = []
+    for row in matrix.patterns:
+        cells = {name: row.cells[name] for name in fold_columns(row.cells) if row.cells[name].measurement}
+        failing = {name: cell for name, cell in cells.items() if not cell.verdict.support}
+        rules = [cell.polyfills for cell in failing.values()]
+        loops = any(LAST_RESORT in one for one in rules) or any(cell.verdict.in_a_loop for cell in cells.values())
+        helped = (
+            "" if not (rules or loops) else "still fails" if not all(rules) else "works in a loop" if loops else "works"
         )
-        for note in notes + needs:
-            groups.setdefault(note, []).append(transform)
-    derivatives = [name for name in row.cells if transform_named(name).differentiates]
-    return "; ".join(
-        note if group in (list(row.cells), derivatives) else f"{note} ({name_transforms(group, row.cells)})"
-        for note, group in groups.items()
+        rows.append([row.name, ", ".join(simplest_transforms(failing)) or "-", helped])
+    note = f"Ways of writing code, which are in no count above: {tally}. opmatrix explain takes their names."
+    return Section(
+        "Code patterns", [Table([Column("Pattern", "code"), "Fails under", "With the polyfill"], rows, note)]
     )
 
 
@@ -175,9 +323,12 @@ def report_csv(matrix: Matrix) -> str:
     """A line for each cell, which is the shape that filters and pivot tables want."""
     polyfill = str(matrix.basis.settings.polyfill).lower()
     cells = [(row, name, cell) for row in matrix.rows for name, cell in row.cells.items()]
-    return csv_text(
-        [_CSV_HEADER, *([row.name, row.usage, name, *_fields(cell), polyfill] for row, name, cell in cells)]
-    )
+    lines = ([row.name, row.usage, name, *_fields(cell), polyfill, *_traits(cell.verdict)] for row, name, cell in cells)
+    return csv_text([_CSV_HEADER, *lines])
+
+
+def _traits(verdict: Verdict) -> list[str]:
+    return [verdict.scope or "", verdict.when, verdict.severity or "", str(verdict.autograd).lower(), verdict.fixed_in]
 
 
 def _fields(cell: Cell) -> list[str]:

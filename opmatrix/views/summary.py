@@ -24,6 +24,7 @@ from opmatrix.views.page import Block, Bullets, Code, Column, Page, Section, Tab
 from opmatrix.views.wording import (
     AUTOGRAD_TOO,
     KIND_HEADINGS,
+    NO_LOOP,
     FaultWords,
     advice_on_unknowns,
     describe_effect,
@@ -147,7 +148,7 @@ def _tells_corners(summary: Mapping[str, Tally]) -> bool:
 
 
 def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Table:
-    """The counts of each transform, and the share of usage that works. A column in brackets is part of the one before."""
+    """The counts of each transform, and the share that works. A column in brackets is part of the one before it."""
     names = list(fold_columns(summary))
     tallies, tells_corners = [summary[name] for name in names], _tells_corners(summary)
 
@@ -173,9 +174,7 @@ def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Tab
 
 def _transform_label(name: str) -> Text:
     """torch.func's name, and in brackets the one that the JSON and PyTorch's tests use, if that differs."""
-    spoken = (
-        (Code(func_name(name)), " with no loop") if transform_named(name).forbids_fallback else (Code(func_name(name)),)
-    )
+    spoken = (Code(func_name(name)), NO_LOOP) if transform_named(name).forbids_fallback else (Code(func_name(name)),)
     return spoken if func_name(name) == name else (*spoken, " (", Code(name), ")")
 
 
@@ -191,9 +190,9 @@ def legend(summary: Mapping[str, Tally]) -> str:
     return " ".join(sentence for sentence, holds in sentences.items() if holds)
 
 
-def heading(matrix: Matrix) -> Section:
+def heading(matrix: Matrix, start: str = "") -> Section:
     """The lines that name the torch, the evidence and the selection."""
-    return lines(describe_basis(matrix.basis), describe_selection(matrix), describe_weighing(matrix))
+    return lines(start + describe_basis(matrix.basis), describe_selection(matrix), describe_weighing(matrix))
 
 
 def describe_patterns(matrix: Matrix) -> str:
@@ -250,7 +249,7 @@ def _fault_lines(faults: Sequence[Fault], most: int) -> list[_Line]:
 
 
 def _by_claim(candidates: Sequence[_Line]) -> list[_Line]:
-    """The order in which lines get a place: one of each main kind, then what stops a usual call, then the rest.
+    """The order in which lines get a place: one of each main kind, then what hits a usual call, then the rest.
 
     Within each stage the kinds take turns, so that many wrong values do not hide that something fails.
     """
@@ -258,7 +257,8 @@ def _by_claim(candidates: Sequence[_Line]) -> list[_Line]:
     stages = [
         [by_kind[kind][:1] for kind in _ALWAYS_SHOWN],
         [by_kind[kind][1:] for kind in _URGENT],
-        [by_kind[kind][kind in _ALWAYS_SHOWN :] for kind in Kind if kind not in _URGENT],
+        [by_kind[Kind.SLOW][1:]],
+        [by_kind[Kind.CORNER_VALUE][1:], by_kind[Kind.CORNER][1:], by_kind[Kind.DTYPE], by_kind[Kind.CONSTANT_INPUT]],
     ]
     return [line for stage in stages for turn in zip_longest(*stage) for line in turn if line]
 
@@ -353,11 +353,11 @@ def summary_page(
     matrix: Matrix, forward_ad: ForwardAd | None = None, *, limit: int | None = None, meanings: bool = False
 ) -> Page:
     """One screen, or with a `limit` the long form. The figures on forward AD come on top of either."""
+    head, summary = heading(matrix, "torch.func on "), matrix.summary()
     if not matrix.rows:
-        return Page("Function transform support", [heading(matrix)])
-    summary = matrix.summary()
-    top = [heading(matrix), totals_table(summary, meanings=meanings)]
-    room = SCREEN_LINES - _height(heading(matrix), totals_table(summary))
+        return Page("Function transform support", [head])
+    top = [head, totals_table(summary, meanings=meanings)]
+    room = SCREEN_LINES - _height(head, totals_table(summary))
     rest = _findings(matrix, legend(summary), room) if limit is None else _lists(matrix, legend(summary), limit)
     figures = Table(["Forward AD", Column("Operators", "number")], forward_ad_rows(forward_ad), whole=True)
     return Page("Function transform support", [*top, figures, *rest])

@@ -9,7 +9,7 @@ from msgspec import Struct
 from opmatrix.model.causes import Cause, Scope, describe_trigger
 from opmatrix.model.faults import Fault, Kind, Occurrence, builds_on, complexity
 from opmatrix.model.matrix import Basis, Matrix, remedy_for
-from opmatrix.model.records import Failure
+from opmatrix.model.records import LAST_RESORT, Failure
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import TRANSFORMS, Step, composition, transform_named
 from opmatrix.model.verdict import Source, Support
@@ -98,6 +98,8 @@ _VERBS = {
 }
 """For each `Occurrence.effect`, what one operator does, and what several do."""
 _NAMES_IN_A_TITLE = 2
+NO_LOOP = " with no loop"
+"""What follows the name of a `fast_` column where it is not folded into its parent."""
 AUTOGRAD_TOO = "ordinary autograd too"
 """The mark of a fault that is no gap of `torch.func`."""
 
@@ -151,14 +153,16 @@ def fault_words(fault: Fault) -> FaultWords:
     others = [name for name in alike.operators if name != example.operator and {*simplest} <= {*transforms_of(name)}]
     named = [example.operator, *others]
     helps = {f"fixed in {fault.fixed_in}": fault.fixed_in, "polyfill": example.polyfills}
+    # A test that forbids the fallback says nothing of whether the call works with it.
+    only_fast = not example.measured and transform_named(example.transform).forbids_fallback
     return FaultWords(
         operators=tuple(map(short_operator, named)),
         verb=describe_effect(example, several=bool(others)),
-        under=under(simplest),
+        under=(*under(simplest), NO_LOOP) if only_fast else under(simplest),
         condition=describe_condition(example.failure),
         also=tuple(short_operator(name) for name in fault.operators if name not in named),
         transforms=tuple(func_names(fault.transforms)),
-        call=example.failure.call,
+        call=example.failure.call.replace("torch.nn.functional.", "F."),
         message=example.failure.message,
         helps=tuple(words for words, holds in helps.items() if holds),
         autograd=fault.autograd,
@@ -176,6 +180,8 @@ def describe_condition(failure: Failure) -> Phrase:
     """When a call fails. A run that established no condition gives only the edge input, or that some call passed."""
     if failure.when:
         return ("when ", *with_code(failure.when))
+    if failure.trigger == "constant_input":
+        return ("by an input that autograd treats as a constant",)
     if failure.trigger:
         return (f"with {describe_trigger(failure.trigger)}",)
     if failure.scope is Scope.CORNER:
@@ -184,11 +190,21 @@ def describe_condition(failure: Failure) -> Phrase:
 
 
 def fault_advice(fault: Fault, matrix: Matrix) -> tuple[str, ...]:
-    """Sentences on how to get around a fault, with code in backticks. `FaultWords.helps` has the polyfill."""
-    from opmatrix.model.advice import advise_on_fault  # Its table is slow to read, and a summary needs none.
+    """Sentences on how to get around a fault, with code in backticks, unless the table has only general advice."""
+    from opmatrix.model.advice import GENERAL, advise_on_fault  # Its table is slow to read, and a summary needs none.
 
     advice = advise_on_fault(fault, next(row for row in matrix.rows if row.name == fault.example.operator))
-    return advice.sentences if advice else ()
+    return advice.sentences if advice and advice.topic != GENERAL else ()
+
+
+def describe_help(fault: Fault) -> list[str]:
+    """Sentences on the release and the polyfill, with code in backticks. Each says only what a run has shown."""
+    rules = fault.example.polyfills
+    slowly = ", in a loop" if LAST_RESORT in rules else ""
+    return [
+        *([f"Fixed in torch {fault.fixed_in}."] if fault.fixed_in else []),
+        *([f"It works inside `with opmatrix.polyfill():`{slowly}."] if rules else []),
+    ]
 
 
 def repro_command(fault: Fault, basis: Basis | None = None) -> str:
