@@ -177,7 +177,7 @@ def fault_document(fault: Fault) -> FaultDocument:
 
 def report_document(matrix: Matrix) -> Document:
     operators, patterns = (tuple(map(_operator_document, rows)) for rows in (matrix.rows, matrix.patterns))
-    return msgspec.structs.replace(summary_document(matrix), operators=operators, patterns=patterns)
+    return msgspec.structs.replace(summary_document(matrix), operators=operators, patterns=patterns or UNSET)
 
 
 def _operator_document(row: Row) -> OperatorDocument:

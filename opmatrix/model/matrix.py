@@ -47,7 +47,7 @@ def describe_basis(basis: Basis) -> str:
     is_shipped = basis.shipped or basis.snapshots == (basis.build.release,)
     origin = "results shipped with opmatrix" if is_shipped else basis.measured
     measured = f"{torch}, measured on {device} in {basis.dtype}" + (f" ({origin})." if origin else ".")
-    return f"{measured} Where no run decides, {files} may." if files and basis.evidence == "both" else measured
+    return f"{measured} Cells without a run follow {files}." if files and basis.evidence == "both" else measured
 
 
 def fold_columns(transforms: Iterable[str]) -> dict[str, str]:

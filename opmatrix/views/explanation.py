@@ -18,7 +18,7 @@ from opmatrix.model.advice import UNTRIED, advise_on_fault
 from opmatrix.model.causes import Cause, Scope
 from opmatrix.model.faults import Fault, Kind, Occurrence, group_faults, is_corner, occurrences_in_row, worst_in
 from opmatrix.model.matrix import Row, fold_columns
-from opmatrix.model.records import OP_DB, with_variant
+from opmatrix.model.records import LAST_RESORT, OP_DB, with_variant
 from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Source, Support, Verdict, describe_verdict
 from opmatrix.system.terminal import Terminal
@@ -46,14 +46,12 @@ from opmatrix.views.page import (
 from opmatrix.views.repro import bug_report, repro_scripts
 from opmatrix.views.wording import (
     NO_LOOP,
-    describe_count,
     describe_effect,
     describe_help,
     describe_share,
     fault_words,
     func_names,
     listed,
-    repro_command,
 )
 
 _STYLES: dict[Support, Style] = {Support.YES: "green", Support.NO: "red", Support.UNKNOWN: "yellow"}
@@ -158,14 +156,13 @@ def _faults(answer: Answer, row: Row) -> Block:
     for fault in [*answer.faults, *([] if answer.is_one_fault else declared)]:
         words, advice = fault_words(fault), advise_on_fault(fault, row)
         helps = [*describe_help(fault), *(line for line in (advice.sentences if advice else ()) if line not in given)]
-        command = repro_command(fault, answer.matrix.basis) if fault.example.failure.repro else ""
         facts: list[Text] = [
             _describe_scope(fault),
             ("Call: ", Code(words.call)) if words.call else "",
             f"Result: {words.message}" if fault.example.measured else words.message,
             f"Shows under: {', '.join(words.transforms)}" if words.transforms[1:] else "",
             *map(with_code, helps),
-            ("Script: ", Code(command)) if command else "",
+            ("For its script, add ", Code(f"--fault {fault.id} --repro")) if fault.example.failure.repro else "",
         ]
         items.append(Item(words.sentence, list(filter(None, facts))))
         skeletons += [advice.code] if advice and not given else []
@@ -207,7 +204,7 @@ def _declaration_fact(note: DeclarationNote) -> tuple[str, str]:
 
 
 def _background(explanation: Explanation, operator: OperatorEvidence, common: _Common) -> Block:
-    usage = f"{describe_count(operator.usage)} by {operator.ranking}, {describe_share(operator.usage_share)} of all"
+    usage = f"{describe_share(operator.usage_share)} of all, ranked by {operator.ranking}"
     declared_unknown = common.declared_unknown
     if operator.pattern:
         return Section("Evidence", [Facts([("rests on", explanation.rests_on)])])
@@ -253,13 +250,16 @@ def _cell_facts(transform: str, operator: OperatorEvidence, common: _Common) -> 
     verdict, measured, declared = cell.verdict, cell.measured, cell.declared
     facts = [("exemption", _describe_exemption(cell.exemption, cell) if cell.exemption else "")]
     if measured:
-        is_stated_above = any(measured.detail.endswith(failure.message) for failure in operator.failures)
+        in_a_loop = ", in a loop" if LAST_RESORT in cell.polyfills else ""
+        is_stated_above = not measured.support and any(
+            measured.detail.endswith(one.message) for one in operator.failures
+        )
         facts += [
             ("measured", "" if is_stated_above else _with_detail(measured)),
             ("samples", "" if measured.cause is Cause.PASSED else cell.samples),  # The detail of a pass has them.
             ("kernels", ", ".join(measured.kernels)),
             ("needs", ", ".join(measured.conditions)),
-            ("polyfill", "works with opmatrix.polyfill()" if cell.polyfills else ""),
+            ("polyfill", f"works with opmatrix.polyfill(){in_a_loop}" if cell.polyfills else ""),
         ]
     has_no_test = declared and declared.support is Support.UNKNOWN and not transform_named(transform).test
     if declared and not (measured and (has_no_test or operator.pattern)):

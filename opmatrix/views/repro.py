@@ -18,8 +18,8 @@ def repro_scripts(answer: Answer) -> str:
     for fault in faults:
         failure = fault.example.failure
         comments = [plain(fault_words(fault).sentence), f"Seen on {_where(answer)}."]
-        comments += [f"Expected: {failure.expected}", f"Actual: {failure.actual}"] if failure.expected else []
         comments += [f"--fault {fault.id} prints this script alone."] if faults[1:] else []
+        comments += [f"Expected: {failure.expected}", f"Actual: {failure.actual}"] if failure.expected else []
         lines = [f"# {one_line(comment)}" for comment in comments]
         scripts.append("\n".join([*lines, failure.repro.strip("\n") or _NO_SCRIPT]))
     return "\n\n\n".join(scripts or [f"# {one_line(_nothing(answer))}"]) + "\n"
@@ -70,7 +70,7 @@ def _asked_for(answer: Answer) -> list[Fault]:
 
 
 def _where(answer: Answer) -> str:
-    return f"torch {answer.explanation.torch}, {answer.explanation.device}"
+    return f"torch {answer.explanation.torch}, device {answer.explanation.device}"
 
 
 def _releases(fault: Fault, operator: OperatorEvidence) -> str:

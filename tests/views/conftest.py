@@ -46,7 +46,13 @@ def small_snapshot(version="2.99.0+cpu", **changes):
 
 
 @pytest.fixture
-def small(tmp_path, monkeypatch):
+def made_up_usage(monkeypatch):
+    """Ranks by the made-up snapshot's counts alone. The default would blend the shipped models in."""
+    monkeypatch.setenv("OPMATRIX_USAGE", "github")
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch, made_up_usage):
     """Makes an empty folder current, and returns the name of the small snapshot in it."""
     monkeypatch.chdir(tmp_path)
     save_snapshot(small_snapshot(), tmp_path / "small.json")

@@ -35,37 +35,40 @@ def test_every_piece_of_evidence_and_each_release(view):
         view("explain", "torch.cdist", "--transforms", "vmap,jvp"),
         """\
 cdist
-  APIs      torch.cdist
-  usage     80 by PyTorch's GitHub count, 8.0% of all
-  OpInfo    cdist from op_db; claims supports_autograd
-  rests on  torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the
-            OpInfos and test_ops.py.
+  A usual call raises under jvp.
+  A usual call works under vmap.
 
-vmap (batching, by any means): Yes
-  measured   Yes: 3 samples in float32: 3 passed.
-  declared   Yes: test_vmap_exhaustive runs it, with no skip (test_ops.py:10).
-
-jvp (forward mode): No (raises)
-  measured   No (raises): torch.cdist(a, b): NotImplementedError: Trying to use forward AD with _cdist_forward that does
-             not support it
-  samples    1 sample in float32: 1 failed
-  kernels    aten::_cdist_forward
-  declared   No (no_forward_ad): The OpInfo of cdist has supports_autograd without supports_forward_ad.
-
-Advice
-  - jvp
+Faults, worst first
+  - cdist raises in forward mode
+    - Call: torch.cdist(a, b)
+    - Result: NotImplementedError: Trying to use forward AD with _cdist_forward that does not support it
     - Use reverse mode, such as `jacrev` for `jacfwd`, and confirm the result with `opmatrix check`.
     - Or write the operator out with simpler ones.
+    - For its script, add --fault 395a68 --repro
 
-In each shipped torch release, measured on the CPU, exemptions aside:
+Evidence
+  APIs      torch.cdist
+  usage     8.0% of all, ranked by PyTorch's GitHub count
+  OpInfo    cdist from op_db; claims supports_autograd
+  rests on  torch 2.99.0+cpu, measured on the CPU in float32 (snapshot small.json). Cells without a run follow
+            test_ops.py.
+
+vmap (batching, by any means): Yes
+  measured  Yes: 3 samples in float32: 3 passed.
+  declared  Yes: test_vmap_exhaustive runs it, with no skip (test_ops.py:10).
+
+jvp (forward mode): No (raises)
+  samples   1 sample in float32: 1 failed
+  kernels   aten::_cdist_forward
+  declared  No (no_forward_ad): The OpInfo of cdist has supports_autograd without supports_forward_ad.
+
+The columns that are No in a shipped torch release, measured on the CPU, exemptions aside:
 transform  2.9.0        2.10.0  2.11.0
 vmap       Yes          Yes     No (crash)
 jvp        No (raises)  Yes     Yes
 
-Regressed in 2.11.0: vmap.
-Fixed in 2.10.0: jvp.
-
-Add --repro for a script that shows each failure, and --format markdown for a bug report.
+Turns No in 2.11.0: vmap.
+Turns Yes in 2.10.0: jvp.
 """,
     )
 
@@ -84,36 +87,42 @@ may come from  why
 histc          seen under fast_vmap
 
 histc
+  A usual call falls back to a loop under vmap.
+
+Faults, worst first
+  - histc falls back to a loop under vmap
+    - Call: torch.histc(float32[3])
+    - Result: fell back for aten::histc
+    - For its script, add --fault 98a72e --repro
+
+Evidence
   APIs      torch.histc
-  usage     40 by PyTorch's GitHub count, 4.0% of all
+  usage     4.0% of all, ranked by PyTorch's GitHub count
   OpInfo    histc from op_db; claims no autograd
-  rests on  torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the
-            OpInfos and test_ops.py.
+  rests on  torch 2.99.0+cpu, measured on the CPU in float32 (snapshot small.json). Cells without a run follow
+            test_ops.py.
 
 fast_vmap (batching without the per-sample fallback): No (fallback)
-  measured   No (fallback): torch.histc(float32[3]): fell back for aten::histc
-  samples    1 sample in float32: 1 failed
-  kernels    aten::histc
-  declared   No (xfail): xfail for histc (test_ops.py:21)
+  samples   1 sample in float32: 1 failed
+  kernels   aten::histc
+  declared  No (xfail): xfail for histc (test_ops.py:21)
 
-In each shipped torch release, measured on the CPU, exemptions aside:
+The columns that are No in a shipped torch release, measured on the CPU, exemptions aside:
 transform  2.9.0          2.10.0         2.11.0
 fast_vmap  No (fallback)  No (fallback)  No (fallback)
-
-Add --repro for a script that shows each failure, and --format markdown for a bug report.
 """,
     )
 
 
 def test_inactive_declarations_are_shown_as_such(view):
-    assert "  inactive   xfail for cat on cuda (test_ops.py:22): flaky | <b>\n" in view("explain", "cat")
+    assert "  inactive  xfail for cat on cuda (test_ops.py:22): flaky | <b>\n" in view("explain", "cat")
 
 
 def test_an_exemption_shows_its_place_and_what_it_hides(view):
     text = view("explain", "nonzero", "--transforms", "vmap")
     assert "exemption  by design: " in text
     assert "(exemptions.toml:" in text
-    assert "measured   No (raises): torch.nonzero" in text
+    assert "Call: torch.nonzero" in text
 
 
 def test_an_overruled_exemption_says_so(ask):
@@ -125,7 +134,7 @@ def test_an_overruled_exemption_says_so(ask):
 
 
 def test_conditions_and_remedies(view):
-    assert '  needs      randomness="different"' in view("explain", "F.gelu")
+    assert 'works under vmap, given randomness="different".' in view("explain", "F.gelu")
     assert "  to decide  give samples with --opinfos" in view("explain", "smm")
 
 
@@ -234,7 +243,8 @@ def test_repro_prints_only_python(view):
     assert_expected_inline(
         view("explain", "index_fill", "--repro"),
         """\
-# --- index_fill under vmap, fast_vmap: runs, and silently gives a wrong result (torch 2.99.0+cpu on cpu)
+# index_fill gives a wrong value under vmap
+# Seen on torch 2.99.0+cpu, device cpu.
 import torch
 print('wrong')
 """,
@@ -244,7 +254,7 @@ print('wrong')
 def test_repro_of_an_exempt_no_a_missing_script_and_no_failure(view):
     assert view("explain", "nonzero", "--repro").endswith("\nimport torch\n")
     assert "# The probe could not write a script" in view("explain", "nn.LSTM", "--repro")
-    assert view("explain", "cat", "--repro").startswith("# cat has no measured No under vjp,")
+    assert view("explain", "cat", "--repro").startswith("# cat has no measured fault under grad,")
 
 
 def test_a_variant_for_another_device_is_named_once(cli, tmp_path):
@@ -369,26 +379,20 @@ def with_issues():
     }
 
 
-def test_known_issues_lead_with_wrong_results_from_any_column(ask_about):
+def test_faults_come_worst_first_from_any_column(ask_about):
     text = ask_about(with_issues(), "cat", "--transforms", "vmap")
-    assert_expected_inline(
-        text.split("\n\n")[1],
-        """\
-Known issues
-  - Runs, and silently gives a wrong result under jvp, with an exact zero in the input
-    - cat(a): misses
-  - Runs, and silently gives a wrong result under jvpjvp, with an ordinary call
-    - cat(c): is off
-  - Raises an error under vmap, with a 0-d tensor
-    - cat(b): RuntimeError: no""",
-    )
+    assert [line for line in text.splitlines() if line.startswith("  - ")] == [
+        "  - cat gives a wrong value under jvp(jvp)",
+        "  - cat gives a wrong value in forward mode with an exact zero in the input",
+        "  - cat raises under vmap with a 0-d tensor",
+    ]
 
 
 def test_a_bug_report(ask_about):
     assert_expected_inline(
         ask_about(with_issues(), "cat", "--transforms", "jvp", "--repro", "--format", "markdown"),
         """\
-# `cat` under jvp, with an exact zero in the input: runs, and silently gives a wrong result
+# `cat` gives a wrong value in forward mode with an exact zero in the input
 
 ```python
 print(1)
@@ -407,7 +411,7 @@ print(1)
 """,
     )
     assert "# Expected: 1.0\n# Actual: nan\nprint(1)" in ask_about(with_issues(), "cat", "--repro")
-    assert "give --transforms jvp,jvpjvp,vmap" in ask_about(with_issues(), "cat", "--transforms", "grad", "--repro")
+    assert "give --transforms jvpjvp,jvp,vmap" in ask_about(with_issues(), "cat", "--transforms", "grad", "--repro")
 
 
 def test_a_polyfill_is_offered_only_where_it_was_measured_to_work(ask_about):

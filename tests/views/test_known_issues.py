@@ -17,6 +17,7 @@ from opmatrix.views.layout import page_text
 from opmatrix.views.summary import summary_page
 from tests.builders import at_edges, failed, issue, passed, write_snapshot
 
+pytestmark = pytest.mark.usefixtures("made_up_usage")
 PROMOTED = issue(trigger="zero_dim", root="promotion", expected="torch.float32")
 CELLS = {
     "add": {"jvp": at_edges(PROMOTED)},
@@ -35,37 +36,35 @@ def show(cli, tmp_path, monkeypatch):
     return lambda *arguments: cli(*arguments, "--snapshot", "s.json", "--transforms", "jvp").stdout
 
 
-def test_the_summary_has_a_row_for_each_cause_also_from_other_columns(show):
-    text = " ".join(show("summary").split())
-    assert "Silently wrong results Under Wrong In jvpjvp result det jvp dtype add, mul, with a 0-d tensor" in text
-    assert text.index("Silently wrong") < text.index("No or Unknown")
-    assert "at edge inputs, which opmatrix explain shows: mul." in text
-    assert "though the true derivative is not zero: bessel." in text
-    assert "Measured without edge inputs: 1 cell." in text
-
-
-def test_the_report_leads_with_what_fails_and_folds_the_rest(show):
-    text = show("report")
-    headings = [line for line in text.splitlines() if line.startswith(("## ", "<details>"))]
-    assert headings == [
-        "## Silently wrong results",
-        "## Operators that are No or Unknown",
-        "<details><summary>Yes throughout: 5 operators</summary>",
-        "## Reasons",
-        "## Other known issues",
+def test_the_summary_has_a_line_for_each_fault_and_for_wrong_values_of_other_columns(show):
+    assert show("summary").split("\n\n")[2].splitlines() == [
+        "Wrong values  det under jvp(jvp)",
+        "              bessel silently has a zero derivative in forward mode (ordinary autograd too)",
+        "Fails         histc in forward mode",
+        "Corners       mul raises in forward mode, with a sparse input",
+        "Wrong dtypes  add and mul in forward mode, with a 0-d tensor",
     ]
-    for line in ("| `argmax` | 2 | nothing to differentiate |", "| `bessel` | 1 | derivative silently 0 |"):
-        assert line in text
+    assert "Measured without edge inputs: 1 cell." in show("summary")
 
 
-def test_lines_that_say_nothing_are_dropped(cli, tmp_path):
+def test_an_operator_with_a_wrong_value_is_not_yes_throughout(show):
+    failing, _, passing = show("report").partition("<details><summary>Yes throughout: 3 operators")
+    assert "| `det` | 15.0% | Yes | jvp(jvp) |" in failing
+    assert "| `bessel` | 5.0% | **Yes (wrong value)** |  |" in failing
+    assert [line for line in passing.splitlines() if line.startswith("- ")] == [
+        "- Yes, apart from a fault above: `add`, `mul`",
+        "- Yes, with nothing to differentiate: `argmax`",
+    ]
+
+
+def test_sections_that_say_nothing_are_dropped(cli, tmp_path):
     path = write_snapshot(tmp_path / "s.json", {"cat": {"jvp": passed(edges=True)}}, usage={"cat": 1})
     text = cli("report", "--snapshot", path, "--transforms", "jvp").stdout
-    assert [line for line in text.splitlines() if line.startswith(("## ", "- "))] == []
+    assert [line for line in text.splitlines() if line.startswith(("## ", "- "))] == ["- Yes: `cat`"]
 
 
 def test_missing_usage_is_not_zero(show):
-    assert "histc - No (raises)" in " ".join(show("summary").split())
+    assert "histc - No (raises)" in " ".join(show("summary", "--limit", "0").split())
     assert "| `histc` | - |" in show("report")
 
 
@@ -74,10 +73,16 @@ def test_json_and_csv(show):
     cell = report["operators"][0]["cells"]["jvp"]
     assert (cell["support"], cell["by_design"], cell["edges"]) == ("yes", False, True)
     detail = "torch.op(float32[3]): differs by 1"
-    assert cell["issues"] == [
-        {"cause": "wrong_result", "trigger": "a 0-d tensor", "detail": detail, "root": "promotion"}
+    [found] = cell["issues"]
+    assert (found["trigger"], found["detail"], found["root"]) == ("a 0-d tensor", detail, "promotion")
+    assert [(fault["kind"], fault["operator"]) for fault in report["faults"]] == [
+        ("wrong_value", "det"),
+        ("wrong_value", "bessel"),
+        ("fails", "histc"),
+        ("corner", "mul"),
+        ("dtype", "add"),
     ]
-    assert [root["operators"] for root in report["known_issues"]] == [["det"], ["add", "mul"], ["mul"]]
+    assert [root["operators"] for root in report["known_issues"]] == [["det"], ["bessel"], ["mul"], ["add", "mul"]]
     lines = list(csv.DictReader(show("report", "--format", "csv").splitlines()))
     assert lines[1]["issues"] == "wrong_result: a 0-d tensor; raises: a sparse input"
 
@@ -101,12 +106,12 @@ def test_calls_weigh_by_their_own_forms(tmp_path, monkeypatch):
         "to": [MeasuredForm("x.to(int64)", 30, {"vmap": passed()})],
     }
     monkeypatch.setattr(Workspace, "measured_forms", lambda *_: forms)
-    operators = OperatorSet.from_names(cells, snapshot=path)
+    operators = OperatorSet.from_names(cells, snapshot=path, usage="github")
     matrix = operators.matrix("vmap")
     gaps = find_gaps(matrix, operators.lookup, ())
     assert [(gap.operators, gap.unlocks) for gap in gaps.gaps] == [(("histc",), 0.2), (("index",), 0.1)]
     assert gaps.usage_by_operator == summary_document(matrix).summary["vmap"].usage_by_operator == 0.2
-    text = " ".join(page_text(summary_page(matrix), Terminal()).split())
+    text = " ".join(page_text(summary_page(matrix, limit=0), Terminal()).split())
     assert "20.0% could not be replayed" in text
     assert "histc 20.0% No (raises): vmap index 10.0% No (raises): vmap -" in text
     assert "No only for arguments that none of these calls has: to." in text

@@ -16,7 +16,7 @@ def explained(cli, *arguments):
 
 @pytest.mark.torch_release(*shipped_releases())
 def test_summary_needs_nothing_prepared_and_says_that_it_was_shipped(cli):
-    document = json.loads(cli("summary", "--top", "125", "--format", "json").stdout)
+    document = json.loads(cli("summary", "--top", "125", "--usage", "github", "--format", "json").stdout)
     assert document["measured"].startswith("shipped")
     assert round(document["usage_share"], 3) == 0.949
     assert sum(tally["unknown"] for tally in document["summary"].values()) <= 0.01 * 125 * 9

@@ -3,6 +3,7 @@ import html
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,82 +28,78 @@ def test_markdown(view):
         """\
 # Function transform support in torch 2.99.0+cpu
 
-torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the OpInfos and test_ops.py.
-7 operators (top 7), with 100% of all usage by PyTorch's GitHub count.
+torch 2.99.0+cpu, measured on the CPU in float32 (snapshot small.json). Cells without a run follow test_ops.py.
+The 7 most used operators: 100% of all usage, ranked by PyTorch's GitHub count.
 
-| Transform | Meaning | Yes | No | (always) | (some args) | (by design) | Unknown | Yes usage | No usage | (by design) | Unknown usage |
-| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: |
-| `vmap` | batching, by any means | 4 | 2 | 0 | 1 | 1 | 1 | 82.0% | 16.0% | 10.0% | 2.0% |
-| `fast_vmap` | batching without the per-sample fallback | 4 | 2 | 1 | 1 | 0 | 1 | 88.0% | 10.0% | 0% | 2.0% |
-| `jvp` | forward mode | 5 | 1 | 1 | 0 | 0 | 1 | 90.0% | 8.0% | 0% | 2.0% |
+| Transform | Meaning | Yes | (slow) | No | (by design) | Unknown | Yes by usage |
+| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |
+| `vmap` | batching, by any means | 4 | 1 | 2 | 1 | 1 | 82.0% (2.0% unknown) |
+| `jvp` | forward mode | 5 | - | 1 | 0 | 1 | 90.0% (2.0% unknown) |
 
-- Silently wrong results: index_fill.
-- Yes under a condition, which opmatrix explain states: nn.functional.gelu.
+This evidence does not say whether a No hits usual calls or only rare ones. Slow: vmap loops over the batch.
+
+- 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
+- Yes under a condition, which opmatrix explain states: F.gelu.
 - Measured without edge inputs: 13 cells. opmatrix probe --edges tries them.
 - Declarations and runs disagree on 3 cells; opmatrix audit lists them.
-- 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 
-## Silently wrong results
+3 faults, 1 with wrong values, worst and most used first. A fault is one thing to mend in PyTorch. It can show under several operators and transforms, and at an edge input of a Yes, so the table above counts differently.
 
-| Operators | Under | With | Example |
-| --- | --- | --- | --- |
-| `index_fill` | vmap | ordinary calls | `torch.op(float32[3])`: differs from a loop by 2.5 |
+## Wrong values (1)
 
-## Operators that are No or Unknown
+The call returns a wrong number or shape, or a derivative of zero, with no error.
 
-Most used first.
+- `index_fill` gives a wrong value under `vmap`
+  - `torch.op(float32[3])`: differs from a loop by 2.5
+  - Do not use this result, and confirm any change with `opmatrix check`. Compute the same values with other operators. If the formula is your own, test it with `torch.autograd.gradcheck(..., check_forward_ad=True)`.
+  - Script: `opmatrix explain index_fill --transforms vmap --snapshot small.json --fault 9fbcd3 --repro`
 
-| Operator | Uses | vmap | fast_vmap | jvp |
-| --- | ---: | --- | --- | --- |
-| `nonzero` | 100 | **No (raises, by design)** | Yes | Yes |
-| `cdist` | 80 | Yes | Yes | **No (raises)** |
-| `index_fill` | 60 | **No (wrong_result, partial)** | **No (wrong_result, partial)** | Yes |
-| `histc` | 40 | Yes | **No (fallback)** | Yes |
-| `smm` | 20 | **Unknown (no_opinfo)** | **Unknown (no_opinfo)** | **Unknown (no_opinfo)** |
+## Fails (1)
 
-- `wrong_result`: runs, and silently gives a wrong result
-- `raises`: raises an error
-- `fallback`: works only through the slow per-sample fallback
-- `no_opinfo`: has no OpInfo, so no samples
-- `partial`: fails for some arguments only
-- `by design`: cannot or will not be supported
+The call works without the transform, and raises an error under it.
+
+- `cdist` raises in forward mode
+  - `torch.cdist(a, b)`: NotImplementedError: Trying to use forward AD with \\_cdist_forward that does not support it
+  - Use reverse mode, such as `jacrev` for `jacfwd`, and confirm the result with `opmatrix check`. Or write the operator out with simpler ones.
+  - Script: `opmatrix explain cdist --transforms jvp --snapshot small.json --fault 395a68 --repro`
+
+## Slow (1)
+
+The result is right, but a kernel has no batching rule, so vmap loops over the batch.
+
+- `histc` falls back to a loop under `vmap`
+  - `torch.histc(float32[3])`: fell back for aten::histc
+  - Where this call takes much of the time, compute the same values with other operators, or call it on the whole batch outside vmap.
+  - Script: `opmatrix explain histc --transforms fast_vmap --snapshot small.json --fault 98a72e --repro`
+
+## By design
+
+The transform cannot or will not support the call, and says so with an error.
+
+- `nonzero` under `vmap`: The output's shape depends on the data, so the results for a batch cannot be stacked.
+
+## Unknown
+
+- `smm` under `vmap` and `jvp`: PyTorch has no OpInfo for it, so there are no samples to run.
+
+## Operators with a No, an Unknown or a wrong value
+
+Most used first. Usage is the operator's share within this selection.
+
+| Operator | Usage | vmap | jvp |
+| --- | ---: | --- | --- |
+| `nonzero` | 10.0% | No (by design) | Yes |
+| `cdist` | 8.0% | Yes | **No** |
+| `index_fill` | 6.0% | **No (wrong value)** | Yes |
+| `histc` | 4.0% | Yes (slow) | Yes |
+| `smm` | 2.0% | Unknown | Unknown |
 
 <details><summary>Yes throughout: 2 operators</summary>
 
-| Operator | Uses | Remarks |
-| --- | ---: | --- |
-| `cat` | 500 |  |
-| `nn.functional.gelu` | 200 | needs: randomness="different" (vmap) |
+- Yes: `cat`
+- Yes, given randomness="different": `F.gelu`
 
 </details>
-
-## Reasons
-
-### `nonzero`
-
-- **No (raises, by design)** under vmap: torch.nonzero(float32\\[3\\]): RuntimeError: vmap: We do not support batching operators that can output dynamic shape. By design: The output's shape depends on the data, so the results for a batch cannot be stacked.
-  - Declared Yes, but measured No: test_vmap_exhaustive runs it, with no skip (test_ops.py:10).
-
-### `cdist`
-
-- **No (raises)** under jvp: torch.cdist(a, b): NotImplementedError: Trying to use forward AD with \\_cdist_forward that does not support it
-  - Kernels: `aten::_cdist_forward`
-
-### `index_fill`
-
-- **No (wrong_result, partial)** under vmap: torch.op(float32\\[3\\]): differs from a loop by 2.5
-  - Declared Yes, but measured No: test_vmap_exhaustive runs it, with no skip (test_ops.py:10).
-- **No (wrong_result, partial)** under fast_vmap: torch.op(float32\\[3\\]): differs from a loop by 2.5
-  - Declared Yes, but measured No: test_op_has_batch_rule runs it, with no skip (test_ops.py:10).
-
-### `histc`
-
-- **No (fallback)** under fast_vmap: torch.histc(float32\\[3\\]): fell back for aten::histc
-  - Kernels: `aten::histc`
-
-### `smm`
-
-- **Unknown (no_opinfo)** under all 3 transforms: PyTorch has no OpInfo for it, so there are no samples to run.
 """,
     )
 
@@ -111,9 +108,9 @@ def test_csv(view):
     assert_expected_inline(
         view("report", "--ops", "histc,index_fill", "--transforms", "fast_vmap", "--format", "csv"),
         """\
-operator,usage,transform,support,source,cause,partial,disagrees,kernels,conditions,detail,by_design,edges,issues,polyfill
-index_fill,60,fast_vmap,no,measured,wrong_result,true,true,,,torch.op(float32[3]): differs from a loop by 2.5,false,false,,false
-histc,40,fast_vmap,no,measured,fallback,false,false,aten::histc,,torch.histc(float32[3]): fell back for aten::histc,false,false,,false
+operator,usage,transform,support,source,cause,partial,disagrees,kernels,conditions,detail,by_design,edges,issues,polyfill,scope,when,severity,autograd,fixed_in
+index_fill,60,fast_vmap,no,measured,wrong_result,true,true,,,torch.op(float32[3]): differs from a loop by 2.5,false,false,,false,,,value,false,
+histc,40,fast_vmap,no,measured,fallback,false,false,aten::histc,,torch.histc(float32[3]): fell back for aten::histc,false,false,,false,,,,false,
 """,
     )
 
@@ -134,6 +131,12 @@ def test_json_cell(view):
         "issues": [],
         "drops_derivative": False,
         "root": "fallback of aten::histc",
+        "scope": None,
+        "when": "",
+        "severity": None,
+        "autograd": False,
+        "fixed_in": "",
+        "in_a_loop": False,
         "edges": False,
         "run": {"support": "no", "cause": "fallback"},
     }
@@ -144,9 +147,10 @@ def test_every_no_and_unknown_has_a_reason(view, evidence):
     options = ["--ops", "*", "--evidence", evidence]
     operators = json.loads(view("report", *options, "--format", "json"))["operators"]
     page = html.unescape(cmarkgfm.github_flavored_markdown_to_html(view("report", *options)))
-    details = [cell["detail"] for each in operators for cell in each["cells"].values() if cell["support"] != "yes"]
-    assert len(details) > 9
-    assert all(detail and detail in page for detail in details)
+    cells = [cell for each in operators for cell in each["cells"].values() if cell["support"] != "yes"]
+    reasons = [cell["detail"].rpartition("By design: ")[2].replace("torch.nn.functional.", "F.") for cell in cells]
+    assert len(reasons) > 9
+    assert [reason for reason in reasons if not reason or reason not in re.sub("</?code>", "", page)] == []
 
 
 def test_names_and_reasons_stay_text(cli, tmp_path):
@@ -154,7 +158,7 @@ def test_names_and_reasons_stay_text(cli, tmp_path):
     options = ["--snapshot", path, "--ops", "*", "--transforms", "vmap"]
     page = cmarkgfm.github_flavored_markdown_to_html(cli("report", *options).stdout)
     assert "<td><code>__add__</code></td>" in page
-    assert "<td><code>=a|b</code></td>" in page
+    assert "<code>=a|b</code>" in page
     assert "<script" not in page
     assert "<a " not in page
     assert AWKWARD in html.unescape(page.replace("<code>", "").replace("</code>", ""))

@@ -10,19 +10,20 @@ from expecttest import assert_expected_inline
 
 from tests.builders import failed, write_snapshot
 
+pytestmark = pytest.mark.usefixtures("made_up_usage")
+
 
 def test_text(view):
     assert_expected_inline(
         view("summary", "--top", "7", "--transforms", "vmap,fast_vmap,jvp", "--forward-ad"),
         """\
-torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the OpInfos and
-test_ops.py.
-7 operators (top 7), with 100% of all usage by PyTorch's GitHub count.
+torch.func on torch 2.99.0+cpu, measured on the CPU in float32 (snapshot small.json). Cells without
+a run follow test_ops.py.
+The 7 most used operators: 100% of all usage, ranked by PyTorch's GitHub count.
 
-Transform  Yes  No  (always)  (some args)  (by design)  Unknown  Yes usage  No usage  (by design)  Unknown usage
-vmap         4   2         0            1            1        1      82.0%     16.0%        10.0%           2.0%
-fast_vmap    4   2         1            1            0        1      88.0%     10.0%           0%           2.0%
-jvp          5   1         1            0            0        1      90.0%      8.0%           0%           2.0%
+Transform  Yes  (slow)  No  (by design)  Unknown          Yes by usage
+vmap         4       1   2            1        1  82.0% (2.0% unknown)
+jvp          5       -   1            0        1  90.0% (2.0% unknown)
 
 Forward AD                                  Operators
 OpInfo-tested operators                             6
@@ -34,22 +35,19 @@ with forward AD, Unknown under jvp                  0
 with forward AD, Yes under jvp                      4
 with forward AD, Yes or Unknown (coverage)          4
 
-Silently wrong results
-Under  Wrong   In
-vmap   result  index_fill
+Wrong values  index_fill under vmap
+Fails         cdist in forward mode
+Slow          histc under vmap
+By design     nonzero under vmap
 
-Operators that are No or Unknown, most used first
-Operator    Usage  Verdict
-nonzero     10.0%  No (raises, by design): vmap
-cdist        8.0%  No (raises): jvp
-index_fill   6.0%  No (wrong_result, partial): vmap, fast_vmap
-histc        4.0%  No (fallback): fast_vmap
-smm          2.0%  Unknown (no_opinfo): all 3 transforms
-
-- Yes under a condition, which opmatrix explain states: nn.functional.gelu.
-- Measured without edge inputs: 13 cells. opmatrix probe --edges tries them.
-- Declarations and runs disagree on 3 cells; opmatrix audit lists them.
-- 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
+This evidence does not say whether a No hits usual calls or only rare ones. Slow: vmap loops over
+the batch.
+3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with
+opmatrix check.
+Yes under a condition, which opmatrix explain states: F.gelu.
+Measured without edge inputs: 13 cells. opmatrix probe --edges tries them.
+Declarations and runs disagree on 3 cells; opmatrix audit lists them.
+Details: opmatrix explain index_fill
 """,
     )
 
@@ -63,14 +61,14 @@ def test_markdown(view):
         """\
 ## Function transform support
 
-torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then declarations from the OpInfos and test_ops.py.
+torch.func on torch 2.99.0+cpu, measured on the CPU in float32 (snapshot small.json). Cells without a run follow test_ops.py.
 
-7 operators (top 7), with 100% of all usage by PyTorch's GitHub count.
+The 7 most used operators: 100% of all usage, ranked by PyTorch's GitHub count.
 
-| Transform | Meaning | Yes | No | (always) | (some args) | (by design) | Unknown | Yes usage | No usage | (by design) | Unknown usage |
-| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: |
-| `vmap` | batching, by any means | 4 | 2 | 0 | 1 | 1 | 1 | 82.0% | 16.0% | 10.0% | 2.0% |
-| `jvp` | forward mode | 5 | 1 | 1 | 0 | 0 | 1 | 90.0% | 8.0% | 0% | 2.0% |
+| Transform | Meaning | Yes | No | (by design) | Unknown | Yes by usage |
+| --- | --- | ---: | ---: | ---: | ---: | ---: |
+| `vmap` | batching, by any means | 4 | 2 | 1 | 1 | 82.0% (2.0% unknown) |
+| `jvp` | forward mode | 5 | 1 | 0 | 1 | 90.0% (2.0% unknown) |
 
 | Forward AD | Operators |
 | --- | ---: |
@@ -83,11 +81,11 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then 
 | with forward AD, Yes under jvp | 4 |
 | with forward AD, Yes or Unknown (coverage) | 4 |
 
-### Silently wrong results
-
-| Under | Wrong | In |
+| Kind | Fault | What helps |
 | --- | --- | --- |
-| vmap | result | `index_fill` |
+| Wrong values | `index_fill` under `vmap` |  |
+| Fails | `cdist` in forward mode |  |
+| By design | `nonzero` under `vmap` |  |
 
 ### Operators that are No or Unknown, most used first
 
@@ -98,10 +96,14 @@ torch 2.99.0+cpu on cpu, by float32 measurements from snapshot small.json, then 
 
 (2 of 4 rows; --limit 0 lists all)
 
-- Yes under a condition, which opmatrix explain states: nn.functional.gelu.
+- 2 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
+- Yes under a condition, which opmatrix explain states: F.gelu.
 - Measured without edge inputs: 9 cells. opmatrix probe --edges tries them.
 - Declarations and runs disagree on 2 cells; opmatrix audit lists them.
-- 2 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
+
+This evidence does not say whether a No hits usual calls or only rare ones.
+
+Details: `opmatrix explain index_fill`
 """,
     )
     assert cmarkgfm.github_flavored_markdown_to_html(text).count("<table>") == 4
@@ -142,7 +144,7 @@ def test_limit(view):
 
 
 def test_in_place_rows_and_modules_weigh_the_same_when_unranked(view):
-    text = view("summary", "--ops", "Tensor.add_,torch.nn.LSTM")
+    text = view("summary", "--ops", "Tensor.add_,torch.nn.LSTM", "--limit", "0")
     assert "weighted equally" in text
     assert "add_      50.0%  Unknown (untested): jvp" in text
     assert "nn.LSTM   50.0%  No (raises): vmap" in text
@@ -170,8 +172,8 @@ def test_bad_threshold(cli, small, threshold):
 
 def test_shares_never_round_to_all_or_nothing(cli, tmp_path):
     path = write_snapshot(tmp_path / "s.json", {"cat": {}, "abs": {"jvp": failed()}}, usage={"cat": 10**6, "abs": 1})
-    result = cli("summary", "--snapshot", path, "--transforms", "jvp", "--fail-under", "100")
-    assert "99.9%      0.1%" in result.stdout
+    result = cli("summary", "--snapshot", path, "--transforms", "jvp", "--fail-under", "100", "--limit", "0")
+    assert "  99.9%\n" in result.stdout
     assert "abs       <0.1%" in result.stdout
     assert "jvp 99.99%" in result.stderr
 
