@@ -140,7 +140,7 @@ def forward_ad_rows(figures: ForwardAd | None) -> list[tuple[str, int]]:
     ]
 
 
-def _tells_corners(summary: Mapping[str, Tally]) -> bool:
+def tells_corners(summary: Mapping[str, Tally]) -> bool:
     """False for declarations and for older snapshots, which do not say whether a No hits a usual call."""
     return any(tally.no > tally.by_design + tally.unscoped for tally in summary.values()) or not any(
         tally.unscoped for tally in summary.values()
@@ -150,10 +150,10 @@ def _tells_corners(summary: Mapping[str, Tally]) -> bool:
 def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Table:
     """The counts of each transform, and the share that works. A column in brackets is part of the one before it."""
     names = list(fold_columns(summary))
-    tallies, tells_corners = [summary[name] for name in names], _tells_corners(summary)
+    tallies, has_scope = [summary[name] for name in names], tells_corners(summary)
 
     def share(tally: Tally) -> str:
-        works = percent(tally.usage.yes if not tells_corners or tally.usage_usual is None else tally.usage_usual)
+        works = percent(tally.usage.yes if not has_scope or tally.usage_usual is None else tally.usage_usual)
         return f"{works} ({percent(tally.usage.unknown)} unknown)" if tally.usage.unknown else works
 
     has_slow = any(tally.slow is not None for tally in tallies)
@@ -163,10 +163,10 @@ def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Tab
         Column("Yes", "number"): [tally.yes for tally in tallies],
         Column("(slow)", "number"): ["-" if tally.slow is None else tally.slow for tally in tallies if has_slow],
         Column("No", "number"): [tally.no for tally in tallies],
-        Column("(corner)", "number"): [tally.corner for tally in tallies if tells_corners],
+        Column("(corner)", "number"): [tally.corner for tally in tallies if has_scope],
         Column("(by design)", "number"): [tally.by_design for tally in tallies],
         Column("Unknown", "number"): [tally.unknown for tally in tallies],
-        Column("Usual calls that work" if tells_corners else "Yes by usage", "number"): list(map(share, tallies)),
+        Column("Usual calls that work" if has_scope else "Yes by usage", "number"): list(map(share, tallies)),
     }
     filled = {column: values for column, values in columns.items() if values}
     return Table(list(filled), list(zip(*filled.values(), strict=True)), whole=True, split=len(filled) - 1)
@@ -180,11 +180,11 @@ def _transform_label(name: str) -> Text:
 
 def legend(summary: Mapping[str, Tally]) -> str:
     """What the totals' words mean, as far as the table uses them."""
-    tallies, tells_corners = summary.values(), _tells_corners(summary)
+    tallies, has_scope = summary.values(), tells_corners(summary)
     sentences = {
-        "Usual calls have default options or come from real models; their share is weighted by usage.": tells_corners,
+        "Usual calls have default options or come from real models; their share is weighted by usage.": has_scope,
         "Corner: usual calls work, and some other call fails.": any(tally.corner for tally in tallies),
-        "This evidence does not say whether a No hits usual calls or only rare ones.": not tells_corners,
+        "This evidence does not say whether a No hits usual calls or only rare ones.": not has_scope,
         "Slow: vmap loops over the batch.": any(tally.slow for tally in tallies),
     }
     return " ".join(sentence for sentence, holds in sentences.items() if holds)

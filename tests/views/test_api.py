@@ -26,7 +26,7 @@ class TestOperators(TestCase):
 
 @pytest.fixture
 def named(small):
-    return lambda *names: OperatorSet.from_names(names, snapshot=small)
+    return lambda *names: OperatorSet.from_names(names, snapshot=small, usage="github")
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_every_option_is_a_typed_keyword():
 
 
 def test_operator(small):
-    operator = Operator("torch.cdist", snapshot=Path(small))
+    operator = Operator("torch.cdist", snapshot=Path(small), usage="github")
     assert (operator.name, operator.usage, repr(operator)) == ("cdist", 80, "Operator('cdist')")
     assert [each.supports_forward_ad for each in operator.opinfos] == [False]
     assert operator.supports("vmap")
@@ -70,32 +70,35 @@ def test_operator(small):
 
 
 def test_only_yes_is_true(small):
-    assert not Operator("cdist", snapshot=small).supports("jvp")
-    assert not Operator("smm", snapshot=small).supports("jvp")
+    assert not Operator("cdist", snapshot=small, usage="github").supports("jvp")
+    assert not Operator("smm", snapshot=small, usage="github").supports("jvp")
 
 
 def test_options_are_keywords(small):
-    assert Operator("nonzero", snapshot=small).verdict("vmap").by_design
-    assert not Operator("nonzero", snapshot=small, no_exemptions=True).verdict("vmap").by_design
-    assert Operator("cat", snapshot=small, evidence="declared", device="cuda").verdict("jvp").cause == "xfail"
+    assert Operator("nonzero", snapshot=small, usage="github").verdict("vmap").by_design
+    assert not Operator("nonzero", snapshot=small, usage="github", no_exemptions=True).verdict("vmap").by_design
+    assert (
+        Operator("cat", snapshot=small, usage="github", evidence="declared", device="cuda").verdict("jvp").cause
+        == "xfail"
+    )
 
 
 def test_an_edited_file_is_read_again(small):
     for word in ("no", "unknown"):
         entry = f'[[exempt]]\noperators = ["cat"]\ntransforms = ["jvp"]\nreason = "r"\nsupport = "{word}"\n'
         Path("own.toml").write_text(entry, encoding="utf-8")
-        assert Operator("cat", snapshot=small, exemptions="own.toml").supports("jvp") == word
+        assert Operator("cat", snapshot=small, usage="github", exemptions="own.toml").supports("jvp") == word
 
 
 def test_an_edited_checkout_is_read_again(small):
     (folder := Path("pytorch/test/functorch")).mkdir(parents=True)
     for entries, support in (("", "yes"), ("xfail('cat')", "no")):
         (folder / "test_ops.py").write_text(TEST_FILE % entries, encoding="utf-8")
-        assert Operator("cat", snapshot=small, pytorch_root="pytorch").supports("jvp") == support
+        assert Operator("cat", snapshot=small, usage="github", pytorch_root="pytorch").supports("jvp") == support
 
 
 def test_both_sets_of_names_work(small):
-    cdist = Operator("cdist", snapshot=small)
+    cdist = Operator("cdist", snapshot=small, usage="github")
     assert [cdist.supports(name) for name in ("grad", "vmap(grad)", "jvp", "vmap(hessian)")] == [
         "yes",
         "yes",
@@ -107,13 +110,17 @@ def test_both_sets_of_names_work(small):
 
 @pytest.mark.parametrize("output_format", ["markdown", "html", "csv", "json"])
 def test_a_report_is_the_commands(small, view, output_format):
-    report = OperatorSet.top(5, snapshot=small).report(output_format, ["vmap", "jvp"])
+    report = OperatorSet.top(5, snapshot=small, usage="github").report(output_format, ["vmap", "jvp"])
     assert report == view("report", "--top", "5", "--transforms", "vmap,jvp", "--format", output_format)
 
 
 def test_explanations_and_scripts_are_the_commands(small, view, releases):
-    operator = Operator("index_fill", snapshot=small)
-    assert operator.explain() == explain("torch.index_fill", snapshot=small) == view("explain", "index_fill")
+    operator = Operator("index_fill", snapshot=small, usage="github")
+    assert (
+        operator.explain()
+        == explain("torch.index_fill", snapshot=small, usage="github")
+        == view("explain", "index_fill")
+    )
     assert operator.explain("vmap").to_json() == view("explain", "index_fill", "--transforms=vmap", "--format=json")
     assert operator.repro() == view("explain", "index_fill", "--repro")
     assert operator.explain().bug_report() == view("explain", "index_fill", "--repro", "--format", "markdown")
@@ -122,7 +129,7 @@ def test_explanations_and_scripts_are_the_commands(small, view, releases):
 
 def test_a_caught_error_is_explained(small, releases):
     error = NotImplementedError("Trying to use forward AD with _cdist_forward that does not support it")
-    explained = explain(error, snapshot=small)
+    explained = explain(error, snapshot=small, usage="github")
     document = json.loads(explained.to_json())
     assert document["operator"]["name"] == "cdist"
     assert explained.advice == document["advice"] != []
@@ -139,22 +146,24 @@ def test_issues_come_from_every_measured_column(tmp_path):
 
 def test_operators_share_their_work(small, matrices):
     for transform in ("vmap", "jvp", "vmap"):
-        Operator("cat", snapshot=small).supports(transform)
-    assert [operator.supports("vjp") for operator in OperatorSet.top(3, snapshot=small)] == [Support.YES] * 3
+        Operator("cat", snapshot=small, usage="github").supports(transform)
+    assert [operator.supports("vjp") for operator in OperatorSet.top(3, snapshot=small, usage="github")] == [
+        Support.YES
+    ] * 3
     assert matrices == [(1, 9), (3, 1)]
 
 
 def test_selections(small, named):
-    assert OperatorSet.top(3, snapshot=small).names == ["cat", "nn.functional.gelu", "nonzero"]
-    assert OperatorSet.top("1+1", snapshot=small).usage_share == 0.7
+    assert OperatorSet.top(3, snapshot=small, usage="github").names == ["cat", "nn.functional.gelu", "nonzero"]
+    assert OperatorSet.top("1+1", snapshot=small, usage="github").usage_share == 0.7
     assert named("c*", "F.gelu", "torch.cat").names == ["cat", "nn.functional.gelu", "cdist"]
-    assert OperatorSet.from_names("cat, add_", snapshot=small).names == ["cat", "add_"]
-    assert "add" in OperatorSet.all(snapshot=small)
-    assert "add_" not in OperatorSet.all(snapshot=small)
+    assert OperatorSet.from_names("cat, add_", snapshot=small, usage="github").names == ["cat", "add_"]
+    assert "add" in OperatorSet.all(snapshot=small, usage="github")
+    assert "add_" not in OperatorSet.all(snapshot=small, usage="github")
 
 
 def test_query_and_filter(small, named):
-    top = OperatorSet.top(7, snapshot=small)
+    top = OperatorSet.top(7, snapshot=small, usage="github")
     groups = top.query("fast_vmap")
     assert {support: len(group) for support, group in groups.items()} == {"yes": 4, "no": 2, "unknown": 1}
     assert top.query("jvp", Support.NO) == {Support.NO: named("cdist")}
@@ -163,7 +172,7 @@ def test_query_and_filter(small, named):
 
 
 def test_summary_agrees_with_the_command(small, view):
-    summary = OperatorSet.top(7, snapshot=small).summary(["vmap", "jvp"])
+    summary = OperatorSet.top(7, snapshot=small, usage="github").summary(["vmap", "jvp"])
     printed = json.loads(view("summary", "--top", "7", "--format", "json"))["summary"]["vmap"]
     assert (summary["vmap"].yes, summary["vmap"].usage.no) == (printed["yes"], printed["usage"]["no"])
     assert_expected_inline(
@@ -184,7 +193,7 @@ def test_set_operations(small, named):
     assert not left <= right
     assert OperatorSet(list(left)) == OperatorSet() | left == left
     assert len({left, named("cdist", "cat")}) == 1
-    assert Operator("torch.cat", snapshot=small) in left
+    assert Operator("torch.cat", snapshot=small, usage="github") in left
     assert ("torch.cat" in left, "nonsense" in left, 3 in left) == (True, False, False)
     assert (left - left).summary()["vmap"].yes == 0
     with pytest.raises(TypeError):
@@ -192,7 +201,7 @@ def test_set_operations(small, named):
 
 
 def test_different_options_do_not_mix(small, named):
-    other = OperatorSet.from_names("cat", snapshot=small, no_exemptions=True)
+    other = OperatorSet.from_names("cat", snapshot=small, usage="github", no_exemptions=True)
     assert other != named("cat")
     assert set(other).isdisjoint(named("cat"))
     with pytest.raises(OpmatrixError, match="different options"):
@@ -202,19 +211,35 @@ def test_different_options_do_not_mix(small, named):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda small: Operator("cdsit", snapshot=small), OpmatrixError, "Did you mean cdist"),
-        (lambda small: Operator("cat", snapshot=small).supports("vmpa"), OpmatrixError, "Did you mean vmap"),
+        (lambda small: Operator("cdsit", snapshot=small, usage="github"), OpmatrixError, "Did you mean cdist"),
+        (
+            lambda small: Operator("cat", snapshot=small, usage="github").supports("vmpa"),
+            OpmatrixError,
+            "Did you mean vmap",
+        ),
         (lambda small: Operator("cat", snapshots=small), TypeError, "Did you mean snapshot"),
-        (lambda small: Operator("cat", snapshot=small, evidence="all"), OpmatrixError, "evidence"),
-        (lambda small: Operator("cat", snapshot=small, exemptions=3), OpmatrixError, "exemptions"),
-        (lambda small: Operator("cat", snapshot=small, weight="heavy"), OpmatrixError, "calls"),
-        (lambda small: Operator("cat", snapshot=small, jobs=0), OpmatrixError, "above 0"),
-        (lambda small: Operator(len, snapshot=small), TypeError, "is a string"),
+        (lambda small: Operator("cat", snapshot=small, usage="github", evidence="all"), OpmatrixError, "evidence"),
+        (lambda small: Operator("cat", snapshot=small, usage="github", exemptions=3), OpmatrixError, "exemptions"),
+        (lambda small: Operator("cat", snapshot=small, usage="github", weight="heavy"), OpmatrixError, "calls"),
+        (lambda small: Operator("cat", snapshot=small, usage="github", jobs=0), OpmatrixError, "above 0"),
+        (lambda small: Operator(len, snapshot=small, usage="github"), TypeError, "is a string"),
         (lambda small: OperatorSet(["cat"]), TypeError, "from_names"),
-        (lambda small: OperatorSet.top(1, snapshot=small).report("pdf"), OpmatrixError, "Choose from markdown"),
-        (lambda small: Operator("cat", snapshot=small, evidence="declared").repro(), OpmatrixError, "measurements"),
-        (lambda small: OperatorSet.top(0, snapshot=small), OpmatrixError, "positive"),
-        (lambda small: OperatorSet.top(1, snapshot=small).query("jvp", "maybe"), OpmatrixError, "not a support"),
+        (
+            lambda small: OperatorSet.top(1, snapshot=small, usage="github").report("pdf"),
+            OpmatrixError,
+            "Choose from markdown",
+        ),
+        (
+            lambda small: Operator("cat", snapshot=small, usage="github", evidence="declared").repro(),
+            OpmatrixError,
+            "measurements",
+        ),
+        (lambda small: OperatorSet.top(0, snapshot=small, usage="github"), OpmatrixError, "positive"),
+        (
+            lambda small: OperatorSet.top(1, snapshot=small, usage="github").query("jvp", "maybe"),
+            OpmatrixError,
+            "not a support",
+        ),
     ],
 )
 def test_bad_arguments(small, call, error, message):
