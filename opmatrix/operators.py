@@ -1,56 +1,40 @@
-"""`Operator` and `OperatorSet`: from torch's APIs to a matrix. The Python API and every command go through them.
+"""The Python API: `Operator`, `OperatorSet` and `explain`. The commands go through them too.
 
-1. The catalog lists torch's APIs and its OpInfos. An operator is a row of the matrix. It answers for all the APIs that
-   are one function (`torch.abs` and `Tensor.abs`), and its OpInfos are those that have its name or alias. `lookup`
-   finds the operator for any spelling.
-2. A set selects operators (`_select`): by name, by usage, or as all the public ones.
-3. The set decides its matrix (`_decide`). It asks the workspace for the evidence, which is the measurements of the
-   OpInfos' samples, PyTorch's declarations about the OpInfos, and the exemptions. Then it puts each operator under
-   each transform to the cell rule, which is in `model/rule.py`.
-4. Summaries, reports and explanations are read from matrices. `maintaining.py` adds gaps, audits and diffs.
+`selection.py` has the way from torch's APIs to a matrix. This file adds the questions that are put to a matrix, and the
+set operations. `maintaining.py` adds gaps, audits and diffs.
 
-The workspace only fetches and caches inputs. Methods import their views when called, since start-up is most of the
-time that a warm command takes. The public members are those that docs/python-api.md lists.
+Methods import their views when called, since start-up is most of the time that a warm command takes. The public members
+are those that docs/python-api.md lists.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Basis, Matrix, Row, Tally
-from opmatrix.model.names import Names
-from opmatrix.model.patterns import code_patterns, find_pattern
-from opmatrix.model.ranking import Ranking
+from opmatrix.model.matrix import Tally
+from opmatrix.model.patterns import find_pattern
 from opmatrix.model.records import OpInfo
-from opmatrix.model.rule import CellRule, Evidence, known_issue
-from opmatrix.model.snapshot import columns_for, columns_of, missing_shards
-from opmatrix.model.transforms import TESTED_TRANSFORMS, transform_named, transform_names
+from opmatrix.model.rule import known_issue
+from opmatrix.model.transforms import TESTED_TRANSFORMS, transform_named
 from opmatrix.model.verdict import KnownIssue, Support, Verdict
-from opmatrix.project.measuring import Measured, without_scripts
 from opmatrix.project.settings import Options, Settings, settings_from
-from opmatrix.project.usage import MeasuredForm, call_groups
 from opmatrix.project.workspace import Workspace, shared_workspace
+from opmatrix.selection import CHOSEN, Selection, Transforms
 from opmatrix.system.errors import OpmatrixError, suggest_choices
-from opmatrix.system.files import readable
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import comma_separated, json_text
 
 if TYPE_CHECKING:
     from os import PathLike
 
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
     from opmatrix.analysis.explanation import Answer
     from opmatrix.views.explanation import Explained
 
-Transforms = str | Iterable[str]
-_CHOSEN = "chosen operators"
 REPORT_FORMATS = ("markdown", "html", "csv", "json")
 
 
@@ -162,7 +146,7 @@ class Summary(dict[str, Tally]):
         return page_text(Page("", [totals_table(self)]), Terminal()).rstrip("\n")
 
 
-class OperatorSet:
+class OperatorSet(Selection):
     """An immutable set of operators that were made with the same options. It iterates most used first.
 
     >>> operators = OperatorSet.from_names("cat, nonzero, cdist", snapshot="2.13.0")
@@ -172,15 +156,12 @@ class OperatorSet:
     2
     """
 
-    _selectors: Settings | None = None
-    """The `top`, `all` or `ops` that select the operators. It is None for a set that was given its operators."""
-
     def __init__(self, operators: Iterable[Operator] = ()) -> None:
         members = list(operators)
         if not all(isinstance(member, Operator) for member in members):
             raise TypeError("OperatorSet takes Operators. For names, use OperatorSet.from_names().")
         self._workspace = _common([member._workspace for member in members])
-        self._selection = frozenset(member.name for member in members), _CHOSEN
+        self._selection = frozenset(member.name for member in members), CHOSEN
 
     @classmethod
     def all(cls, **options: Unpack[Options]) -> OperatorSet:
@@ -211,78 +192,6 @@ class OperatorSet:
         patterns = comma_separated([names]) if isinstance(names, str) else map(_checked, names)
         return cls._of(workspace, workspace.names.select(patterns))
 
-    @classmethod
-    def from_settings(cls, settings: Settings) -> Self:
-        """What a command's options select. Nothing is read until it is needed, so a cached matrix needs no catalog."""
-        made = cls.__new__(cls)
-        made._workspace, made._selectors = Workspace(settings), settings
-        return made
-
-    @classmethod
-    def _selected(cls, workspace: Workspace, selectors: Settings) -> OperatorSet:
-        made = cls._of(workspace, ())
-        made._selectors, made._selection = selectors, made._select(selectors)
-        return made
-
-    @classmethod
-    def _of(cls, workspace: Workspace, rows: Iterable[str], title: str = _CHOSEN) -> Self:
-        made = cls.__new__(cls)
-        made._workspace, made._selection = workspace, (frozenset(rows), title)
-        return made
-
-    # Selecting
-
-    @property
-    def lookup(self) -> Names:
-        """Every operator of this torch, by any spelling of its APIs, with its OpInfos."""
-        return self._workspace.names
-
-    @property
-    def ranking(self) -> Ranking:
-        """How much each operator is used."""
-        return self._workspace.ranking
-
-    @cached_property
-    def _selection(self) -> tuple[frozenset[str], str]:
-        return self._select(self._selectors or Settings())
-
-    @property
-    def _rows(self) -> frozenset[str]:
-        return self._selection[0]
-
-    def _select(self, selectors: Settings) -> tuple[frozenset[str], str]:
-        """The rows that `top`, `all` or `ops` stands for, or else the default ones, and a few words that name them."""
-        workspace = self._workspace
-        if selectors.narrowed_to:
-            return selectors.select(self.lookup, self.ranking), selectors.narrowed_to
-        # The funnel leads from all overridable APIs to the public, out-of-place ones. A library's OpInfos join them.
-        rows = {api.operator for api in workspace.funnel.cared_about}
-        rows |= {info.name for info in workspace.catalog.opinfos if info.origin in workspace.probe_settings.opinfos}
-        title = f"all that are public by {workspace.funnel.public_by}"
-        if selectors.all:
-            return frozenset(rows), title
-        # A snapshot of a few operators selects those. But what a missing shard held is to show as Unknown.
-        snapshot = workspace.snapshot
-        measured = snapshot.measurements if snapshot and not missing_shards(snapshot) else {}
-        if measured and self.evidence != "declared" and any(map(self.lookup.opinfos, rows.difference(measured))):
-            rows, title = set(measured), "those in the snapshot"
-        # What the user's own programs call is always selected, in-place operators included.
-        return frozenset(rows.union(self.ranking.counts if workspace.settings.has_own_usage else ())), title
-
-    @property
-    def names(self) -> list[str]:
-        """The operators' names, most used first."""
-        return self.ranking.most_used_first(self._rows) if self._rows else []
-
-    @property
-    def usage_share(self) -> float:
-        """The set's share of all usage in the ranking, from 0 to 1."""
-        return self.ranking.share(self.names) if self._rows else 0.0
-
-    def with_rows(self, rows: Iterable[str]) -> OperatorSet:
-        """Another set with the same options."""
-        return self._of(self._workspace, rows)
-
     def filter(self, predicate: Callable[[Operator], object]) -> OperatorSet:
         """The operators for which `predicate` is true.
 
@@ -303,74 +212,6 @@ class OperatorSet:
         wanted = list(map(_support, [supports] if isinstance(supports, str) else supports))
         matrix = self.matrix(name, scripts=False)
         return {support: self.with_rows(row.name for row in matrix.rows_with(name, support)) for support in wanted}
-
-    # Deciding
-
-    @property
-    def evidence(self) -> Evidence:
-        """Whether measurements, declarations or both decide the cells."""
-        return self._workspace.evidence
-
-    def matrix(self, transforms: Transforms = (), *, scripts: bool = True) -> Matrix:
-        """Every operator's cell under each transform. What is neither shipped nor cached is probed.
-
-        Reproduction scripts are most of a matrix's size, so a caller that shows none can leave them out.
-        """
-        workspace, selectors = self._workspace, self._selectors
-        named = _names(transforms) or workspace.named_transforms
-
-        def decide() -> Matrix:
-            return self._decide(named or workspace.transforms, scripts=scripts)
-
-        if selectors is None:
-            return decide()
-        by_docs = workspace.reads_checkout and not selectors.narrowed_to
-        public = sorted(workspace.checkout.documented or ()) if by_docs else None
-        question = (selectors.top, selectors.all, selectors.ops, public, named, scripts)
-        return workspace.cached("matrix", question, Matrix, decide)
-
-    def _decide(self, transforms: Sequence[str], known: Measured | None = None, *, scripts: bool = True) -> Matrix:
-        """Fetch the evidence, and apply the cell rule. With `known` measurements, nothing is probed."""
-        workspace, rows = self._workspace, self.names
-        self._rule(Measured())  # This reads the exemptions and the test files, so a bad one shows before a long probe.
-        patterns = list(code_patterns()) if known or (self._selectors and self._selectors.with_patterns) else []
-        # Where measurements are stored, the patterns alone are no reason to start a probe.
-        measured = known or workspace.measured(rows if workspace.stored else rows + patterns, transforms)
-        replay = workspace.prober.run if workspace.may_probe and known is None else None
-        forms = workspace.measured_forms(rows, transforms, measured, replay)
-        rule = self._rule(measured if scripts else without_scripts(measured, rows + patterns))
-        skip_lists, settings = workspace.skip_lists_in_evidence, workspace.probe_settings
-        basis = Basis(
-            workspace.catalog.build,
-            settings.device,
-            settings.dtype,
-            self.evidence,
-            selection=self._selection[1],
-            ranking=self.ranking.title,
-            measured=measured.origin,
-            test_files=skip_lists.files if skip_lists else (),
-            settings=settings,
-            opmatrix=measured.opmatrix,
-            shipped=measured.shipped,
-            snapshots=tuple(map(readable, workspace.settings.snapshot)),
-        )
-        decided = tuple(_decide_row(row, transforms, rule, self.ranking, (forms or {}).get(row, ())) for row in rows)
-        beside = tuple(_decide_row(row, transforms, rule, self.ranking) for row in patterns if row in rule.measurements)
-        return Matrix(basis, tuple(transforms), decided, self.usage_share, by_call=forms is not None, patterns=beside)
-
-    def _rule(self, measured: Measured) -> CellRule:
-        declarations, exemptions = self._workspace.declarations, self._workspace.exempt_cells
-        return CellRule(
-            self.lookup, self.evidence, declarations, measured.measurements, exemptions, measured.polyfilled
-        )
-
-    def _whole_matrix(self, matrix: Matrix) -> Matrix:
-        """Every operator, in the columns of `matrix` and all others that are measured already."""
-        shown = matrix.rows if self._workspace.stored else matrix.rows + matrix.patterns
-        measured = self._workspace.measured([row.name for row in shown], matrix.transforms)
-        others = [name for name in columns_of(measured.measurements) if name not in columns_for(matrix.transforms)]
-        everything = self._of(self._workspace, self.lookup.rows, "every operator")
-        return everything._decide([*matrix.transforms, *others], measured)
 
     # Reading the matrix
 
@@ -500,43 +341,10 @@ def _explained(operators: OperatorSet, text: str, transforms: Transforms) -> Exp
     return Explained.of(operators.explanation(text, transforms))
 
 
-def _decide_row(
-    name: str, transforms: Sequence[str], rule: CellRule, ranking: Ranking, forms: Sequence[MeasuredForm] = ()
-) -> Row:
-    """One operator's cells. `forms` are the ways in which a trace saw it called."""
-    from opmatrix.model.advice import right_columns
-
-    if name in code_patterns() and rule.evidence == "both":
-        rule = replace(rule, evidence="measured")  # PyTorch declares nothing about a pattern.
-    selected = columns_for(transforms)
-    row = Row(
-        name,
-        ranking.count(name),
-        ranking.weight(name),
-        rule.names.has_opinfo(name),
-        cells={transform: rule.cell(name, transform_named(transform)) for transform in transforms},
-        other_cells={
-            column: rule.cell(name, transform_named(column))
-            for column, run in rule.measurements.get(name, {}).items()
-            if column not in selected
-            and (run.issues or (run.failure and run.failure.cause in (Cause.WRONG_RESULT, Cause.CRASH)))
-        },
-        right_columns=right_columns(rule.measurements.get(name, {})),
-        variants=rule.names.variants(name),
-        alias_of=next((opinfo.name for opinfo in rule.names.opinfos(name) if name in opinfo.aliases), ""),
-    )
-    return replace(row, groups=call_groups(row, rule, forms)) if forms and row.weight else row
-
-
 def _checked(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f'an operator\'s name is a string such as "cat" or "F.gelu", not a {type(name).__name__}')
     return name
-
-
-def _names(transforms: Transforms) -> tuple[str, ...]:
-    words = comma_separated([transforms]) if isinstance(transforms, str) else list(transforms)
-    return transform_names(words) if words else ()
 
 
 def _support(word: Support | str) -> Support:

@@ -1,6 +1,6 @@
 """Fetches the inputs of a run: the catalog, measurements, exemptions, rankings and test files.
 
-It selects nothing and decides nothing. `OperatorSet` does both, and the import contract keeps commands from here.
+It selects nothing and decides nothing. `Selection` does both, and the import contract keeps commands from here.
 """
 
 import os
@@ -249,7 +249,7 @@ class Workspace:
         their warnings show again.
         """
         settings = self.settings
-        files = (PACKAGE / "operators.py", PACKAGE / "maintaining.py", bundled("exemptions.toml"))
+        files = (*sorted(PACKAGE.glob("*.py")), bundled("exemptions.toml"))
         inputs: list[object] = [source_stamps(*_DECIDING_FOLDERS), *map(_stamp, files)]
         if not settings.snapshot:
             inputs.append(self.installation.key if settings.imports or settings.opinfos else torch_fingerprint())

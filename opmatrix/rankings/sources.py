@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from opmatrix.model.names import Names, is_metadata
 from opmatrix.model.ranking import GITHUB, MODELS, Ranking
-from opmatrix.rankings.counts import Counts
+from opmatrix.rankings.counts import Counts, read_json_counts
 from opmatrix.system.errors import OpmatrixError, did_you_mean, warn
 from opmatrix.system.files import MEGABYTE, read_text, readable, real_path
 from opmatrix.system.package import DATA
@@ -121,7 +121,6 @@ def _read(source: str, names: Names, github: Ranking) -> Mapping[str, Counts]:
 
 def _read_file(path: Path, source: str, names: Names) -> Counts:
     from opmatrix.rankings import profiler
-    from opmatrix.rankings.json_counts import read_json_counts
     from opmatrix.rankings.tables import read_table
 
     if path.is_dir() or profiler.is_chrome_trace(path):
