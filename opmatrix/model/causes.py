@@ -167,6 +167,7 @@ class Trigger(Struct, frozen=True):
 TRIGGERS = {
     "zero": Trigger(Family.VALUES, "an exact zero in the input"),
     "all_zero": Trigger(Family.VALUES, "an input of zeros"),
+    "zero_target": Trigger(Family.VALUES, "zeros that stay zero in a target or second argument"),
     "ties": Trigger(Family.VALUES, "equal values in the input"),
     "whole_numbers": Trigger(Family.VALUES, "whole numbers in the input"),
     "identity": Trigger(Family.VALUES, "an identity matrix"),
@@ -182,6 +183,7 @@ TRIGGERS = {
     "real_and_complex": Trigger(Family.DTYPES, "a real argument beside a complex one"),
     "real_and_integer": Trigger(Family.DTYPES, "an integer argument beside a floating one"),
     "complex": Trigger(Family.DTYPES, "complex inputs"),
+    "conjugate_view": Trigger(Family.DTYPES, "a conjugate view passed to the transform"),
     "autocast": Trigger(Family.DTYPES, "autocast"),
     "transposed": Trigger(Family.LAYOUTS, "a transposed input"),
     "channels_last": Trigger(Family.LAYOUTS, "a channels-last input"),

@@ -10,6 +10,7 @@ reported as faults. `known_issues.py` decides which edges run under which transf
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from opmatrix.engine.compare import SINGLE, all_finite, compare, compare_types, 
 from opmatrix.engine.directions import is_hermitian, structures_of
 from opmatrix.engine.problem import Problem, Tensors, merged
 from opmatrix.internals.tensors import inexact, is_inexact
+from opmatrix.probe.calls import SampleCall
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.samples import Sample
 
@@ -26,6 +28,8 @@ Edge = tuple[str, Callable[[], Sample | None]]
 """A key of TRIGGERS, and a function that makes the changed sample. Most edges are never tried, so that is lazy."""
 _MOST_INPUTS = 3
 _FLOATS = (torch.float32, torch.float64)
+_RUNS_ON_META: WeakKeyDictionary[SampleCall, bool] = WeakKeyDictionary()
+"""Whether the meta device takes a sample's own call. Meta kernels are slow, and each edge of the sample asks."""
 
 
 def _inputs(sample: Sample) -> list[int]:
@@ -90,12 +94,23 @@ def _in_structure(sample: Sample, change: Callable[[Tensor], Tensor], indices: l
     return edge if keeps_structure(sample, edge) else None
 
 
+def _with_lasting_zeros(sample: Sample, index: int) -> Sample:
+    """Zeros in every other place of one input, as in a one-hot target.
+
+    They come from a `relu` inside the function, so no direction moves them. A target's domain ends at zero, where
+    finite differences of a plain zero would step outside it and prove nothing.
+    """
+    signed = sample.mapped(lambda x: _scaled(x.abs(), [1, -1]), [index])
+    return _changed_inside(signed, {index: "{}.relu()"})
+
+
 def value_edges(sample: Sample) -> Iterator[Edge]:
     floats = _floats(sample)
     for index in floats[1:2]:
         own, other = sample.first[index], sample.first[floats[0]]
         if own.shape[-1:] == other.shape[-1:] and (own.min() < 0 or other.min() >= 0):  # keep a positive input positive
             yield "ties", partial(sample.with_input, index, sample.first[floats[0]], sample.second[floats[0]])
+        yield "zero_target", partial(_with_lasting_zeros, sample, index)
     for trigger, change in _VALUES:
         for indices in _each_and_all(floats):
             yield trigger, partial(_in_structure, sample, change, indices)
@@ -125,9 +140,14 @@ def _with_leading_dim(sample: Sample, index: int, size: int) -> Sample:
     return sample.with_input(index, first, second)
 
 
-def _equal_sizes(sample: Sample, size: int, longer: int | None) -> Sample:
-    """A sample whose sizes are all equal. The input at `longer`, if any, also gets another dimension."""
+def _equal_sizes(sample: Sample, size: int, longer: int | None = None, shorter: int | None = None) -> Sample:
+    """A sample whose sizes are all equal. The input at `longer` gains a dimension, and that at `shorter` loses one.
+
+    Some operators tell a vector from a matrix by comparing shapes, and a batch of the same size then misleads them.
+    """
     square = sample.mapped(partial(_resized, size))
+    if shorter is not None:
+        square = square.mapped(lambda x: x[..., 0], [shorter])
     return square if longer is None else _with_leading_dim(square, longer, size)
 
 
@@ -158,6 +178,8 @@ def shape_edges(sample: Sample) -> Iterator[Edge]:
     for size in () if sample.parameter_count else (2, 3):
         for longer in [*(inputs[::-1] if len(inputs) > 1 else ()), None]:
             yield "equal_sizes", partial(_equal_sizes, sample, size, longer)
+        for shorter in inputs[1:2]:
+            yield "equal_sizes", partial(_equal_sizes, sample, size, shorter=shorter)
 
 
 def _complex(sample: Sample, indices: list[int]) -> Sample:
@@ -189,8 +211,16 @@ def _in_integers(sample: Sample, index: int) -> Sample:
     return replace(whole, differentiable=tuple(other for other in sample.differentiable if other != index))
 
 
+def _conjugate_views(sample: Sample, indices: list[int]) -> Sample:
+    """Complex inputs that are conjugate views before the transform sees them. Their tangents are not."""
+    return _complex(sample, _all_floats(sample)).mapped(lambda x: x.conj_physical().conj(), indices)
+
+
 def dtype_edges(sample: Sample) -> Iterator[Edge]:
     floats, everything = _floats(sample), _all_floats(sample)
+    inexact_inputs = [index for index in _inputs(sample) if index in floats or sample.first[index].is_complex()]
+    if inexact_inputs and not _ignores_dtypes(sample):
+        yield "conjugate_view", partial(_conjugate_views, sample, inexact_inputs)
     if not floats or _ignores_dtypes(sample):
         return
     autocast = replace(sample.call, autocast=((sample.first[0].device.type, torch.bfloat16),))
@@ -244,7 +274,11 @@ def is_well_formed(original: Sample, changed: Sample) -> bool:
     def runs(sample: Sample) -> bool:
         return attempt(lambda: sample.call([tensor.to("meta") for tensor in sample.first]) is None) is not None
 
-    return len(original.first) == 1 or runs(changed) or not runs(original)
+    if len(original.first) == 1:
+        return True
+    if original.call not in _RUNS_ON_META:
+        _RUNS_ON_META[original.call] = runs(original)
+    return not _RUNS_ON_META[original.call] or runs(changed)
 
 
 def _respects_dtypes(original: PreparedSample, sample: Sample) -> bool:
@@ -287,6 +321,12 @@ def uses_its_arguments(original: PreparedSample, sample: Sample) -> bool:
     (index,) = changed
     expanded = with_input(index, inputs[index].expand(problem.inputs[index].shape).contiguous())
     return expanded is not None and not (problem.has_values and compare_values(outputs, expanded, SINGLE).different)
+
+
+def loses_outputs(original: Problem, changed: Problem) -> bool:
+    """Whether nothing is left to judge, or less than before. Some outputs are always empty, as in `lstsq`."""
+    before, after = (sum(not output.numel() for output in problem.outputs) for problem in (original, changed))
+    return after > before or after == len(changed.outputs)
 
 
 def leaves_domain(original: Problem, changed: Problem) -> bool:

@@ -9,7 +9,7 @@ counts only if the unchanged sample passes, so that a known issue never repeats 
 import base64
 import contextlib
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice, zip_longest
@@ -32,7 +32,7 @@ from opmatrix.probe.ways import Steps, differentiates
 
 _COLUMNS = {
     Family.VALUES: ("vjp jvp jvpvjp vjpvjp vjpjvp", "jvpjvp"),
-    Family.SHAPES: ("vmap vjp jvp vmapvjp", "vmapjvp"),
+    Family.SHAPES: ("vmap vjp jvp vmapvjp", "vmapjvp jacrev jacfwd"),
     Family.DTYPES: ("vmap vjp jvp", "jvpvjp vmapvjp"),
     Family.LAYOUTS: ("vmap vjp jvp vmapvjp", ""),
     Family.ARGUMENTS: ("jvp vjp", ""),
@@ -42,10 +42,12 @@ _STEPS = {
     family: [[transform_named(name).steps for name in names.split()] for names in both]
     for family, both in _COLUMNS.items()
 }
-_TRIES = {"zero": 4, "equal_sizes": 5, "zero_dim": 4, "complex": 3, "sparse": 1, "autocast": 1, "transposed": 1}
+_TRIES = {"zero": 4, "equal_sizes": 5, "zero_dim": 4, "complex": 3}
+_TRIES |= dict.fromkeys(("sparse", "autocast", "transposed", "conjugate_view", "zero_target"), 1)
 _USUAL_TRIES = 2
 """How many valid edges of one trigger a variant gets under all its columns."""
-_FIRST_ORDER_TRIES = {"more_dims": 8, "whole_numbers": 10, "sparse": 2, "transposed": 2}
+_FIRST_ORDER_TRIES = {"more_dims": 8, "equal_sizes": 8, "whole_numbers": 10, "zero_target": 3}
+_FIRST_ORDER_TRIES |= dict.fromkeys(("sparse", "transposed", "conjugate_view"), 2)
 _USUAL_FIRST_ORDER_TRIES = 5
 """How many it gets under a single step, which costs far less."""
 _MANY_KERNELS = 12
@@ -88,7 +90,7 @@ class EdgeRun:
 
 
 class EdgeSearch:
-    def __init__(self, runs: Sequence[SampleRun], families: Collection[Family]) -> None:
+    def __init__(self, runs: Iterable[SampleRun], families: Collection[Family]) -> None:
         self._runs = runs
         self._families = families
         self._found: dict[Steps, list[tuple[str, Found]]] = {}
@@ -150,7 +152,7 @@ def _valid_edges(runs: Sequence[SampleRun], families: Collection[Family]) -> Ite
             start = turn % len(listed)
             by_trigger.setdefault(trigger, []).append(listed[start:] + listed[:start])
     is_unary = is_pointwise and all(len(run.sample.first) == 1 for run in runs)  # its samples are all alike
-    is_linear = all(map(_is_locally_linear, runs[:_MOST_SAMPLES]))
+    is_linear = Family.VALUES in families and all(map(_is_locally_linear, runs[:_MOST_SAMPLES]))
     for trigger, lists in by_trigger.items():
         gets_one_try = len(kernels) > _MANY_KERNELS or (is_linear and TRIGGERS[trigger].family is Family.VALUES)
         if trigger in skipped or TRIGGERS[trigger].family not in families:
@@ -207,7 +209,7 @@ def _edge_run(
     except (WorkerDied, OutOfMemory):
         return None
     problem = run.prepared.problem
-    if not all(output.numel() for output in problem.outputs) or attempt(edges.factors_degenerate_matrix, problem):
+    if edges.loses_outputs(original.prepared.problem, problem) or attempt(edges.factors_degenerate_matrix, problem):
         return None
     is_outside = attempt(edges.leaves_domain, original.prepared.problem, problem)
     if is_outside:

@@ -22,7 +22,7 @@ from opmatrix.probe.patterns import pattern_runs
 from opmatrix.probe.protocol import HANG, RULES_REACHED, Task, Watch, WorkerDied, unmeasured
 from opmatrix.probe.sample_run import SampleOutcome, SampleRun, batching_inside
 from opmatrix.probe.samples import Sample, draw_samples
-from opmatrix.probe.subjects import Subjects
+from opmatrix.probe.subjects import Subjects, variations
 from opmatrix.probe.suite import unmet_demands
 from opmatrix.probe.ways import Steps
 
@@ -53,7 +53,10 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
     @cache
     def samples(differentiates: bool) -> _Samples:
         runs, trouble = _sample_runs(subjects, task.row, differentiates, settings, watch)
-        return _Samples(runs, trouble, EdgeSearch(runs, families))
+        # Making edges is costly, so leave out those that no column would try.
+        tried = families if differentiates else families - {Family.VALUES, Family.ARGUMENTS}
+        bases = (run for run in runs if not run.sample.is_variation and (not differentiates or run.differentiable))
+        return _Samples(runs, trouble, EdgeSearch(bases, tried))
 
     if task.transforms == [RULES_REACHED]:
         reached = {rule for kind in (False, True) for run in samples(kind).runs for rule in run.rules_reached(kind)}
@@ -102,10 +105,11 @@ def _sample_runs(
             trouble = f"drawing them {'hung' if death.ending == HANG else 'ended the process'}"
         else:
             deep = range(len(samples)) if settings.thorough else _deep_samples(samples)
-            runs += [
+            own = [
                 SampleRun(subject, sample, f"{place}, sample {index}", settings, watch, index in deep, index)
                 for index, sample in enumerate(samples)
             ]
+            runs += own if is_form(row) else [*own, *variations(own)]
     return runs, trouble
 
 

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 from opmatrix.engine import reference_checks, scripts
 from opmatrix.engine.call import attempt, raise_if_out_of_memory
@@ -16,7 +17,6 @@ from opmatrix.engine.judge import Judge
 from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.scripts import tuple_source
-from opmatrix.engine.steps import jacobian_entries
 from opmatrix.internals.tracing import KernelCall, record_kernels
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Reason, Reference
 from opmatrix.model.messages import brief
@@ -28,13 +28,11 @@ from opmatrix.probe.samples import ProbeSubject, Sample, reseed
 from opmatrix.probe.ways import Steps, Way, Ways, differentiates
 
 _RANDOMNESS = 'randomness="different"'
-_SAME_SHAPE = "every member's result has the same shape"
 _WRITTEN = "the tensors that it writes to are batched"
 _MESSAGE_WIDTH = 300
-_MOST_JACOBIAN_ENTRIES = 500_000
 _WRITES_TO_AN_ARGUMENT = "will be updated in place"  # from torch's error message
 _ONE_DIRECTION = {Step.GRAD: Step.VJP, Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
-_COSTLY_STEPS = {Step.JACREV, Step.JACFWD, Step.COMPILE, Step.EXPORT}
+_COSTLY_STEPS = {Step.COMPILE, Step.EXPORT}
 _UNDER_DERIVATIVES = [(Step.VMAP, Step.JVP, Step.VJP), (Step.VJP, Step.JVP)]
 _UNINFORMATIVE = (Reason.LOOP_FAILS, Reason.ALIKE)
 
@@ -82,6 +80,8 @@ def simpler_than(steps: Steps) -> list[Steps]:
     unbatched = tuple(step for step in steps if step not in BATCHING_STEPS)
     # Batching inside a derivative is measured on other samples: see `batching_inside`.
     candidates = [one_direction, unbatched if batching_inside(steps) else steps[1:]]
+    if steps[0] in _COSTLY_STEPS:
+        candidates = [steps[1:]]
     return [
         simpler for simpler in dict.fromkeys(candidates) if simpler and simpler != steps and simpler[0] is not Step.LOSS
     ]
@@ -144,7 +144,7 @@ class SampleRun:
         self.watch.begin(f"{self.place}, {stage}")
 
     def covers(self, steps: Steps) -> bool:
-        """Whether this sample runs under these steps. Full Jacobians and compilers are slow, so only deep ones do."""
+        """Whether this sample runs under these steps. Compilers are slow, so only deep ones do."""
         return self.deep or _COSTLY_STEPS.isdisjoint(steps)
 
     def outcome(self, steps: Steps) -> SampleOutcome:
@@ -208,12 +208,8 @@ class SampleRun:
 
     def _judged(self, prepared: PreparedSample, steps: Steps) -> Iterator[tuple[Way, Judgement]]:
         ways = self._ways.setdefault(prepared, Ways(prepared, self.deep, self.settings.compile_backend, self.turn))
-        is_costly = not _COSTLY_STEPS.isdisjoint(steps)
-        for way in ways.of(steps):
-            if jacobian_entries(way.problem) <= _MOST_JACOBIAN_ENTRIES:
-                yield way, self._judge(way.problem)
-                if is_costly:
-                    return
+        for way in islice(ways.of(steps), None if _COSTLY_STEPS.isdisjoint(steps) else 1):
+            yield way, self._judge(way.problem)
 
     def _apply(self, prepared: PreparedSample, steps: Steps) -> SampleOutcome:
         batches = not BATCHING_STEPS.isdisjoint(steps)
@@ -229,13 +225,15 @@ class SampleRun:
             if failure and first_way_passed and _WRITES_TO_AN_ARGUMENT in str(failure.error):
                 conditions[_WRITTEN] = True  # `prepare` missed this write, since it changed no value
                 continue
-            conditions[_SAME_SHAPE] = conditions.get(_SAME_SHAPE) or way.is_ragged
+            if failure and way.is_ragged and failure.reason is None:  # the fallback could not stack the results
+                judgement = replace(judgement, failure=replace(failure, reason=Cause.DATA_DEPENDENT), fallback=None)
             judgements.append(judgement)
             failed_runs += self._failures(judgement, steps, way.context)
         if not judgements:
-            reason = Reason.NO_REFERENCE if _COSTLY_STEPS.isdisjoint(steps) else Reason.TOO_LARGE
-            return SampleOutcome(Cause.UNTESTED, reason)
+            return SampleOutcome(Cause.UNTESTED, Reason.NO_REFERENCE)
         held = tuple(condition for condition, holds in conditions.items() if holds and batches)
+        if Step.COMPILE in steps and self.settings.compile_backend:
+            held += (f'backend="{self.settings.compile_backend}"',)
         return _added_up(judgements, failed_runs, held)
 
     def _constant(self, prepared: PreparedSample, steps: Steps) -> SampleOutcome:

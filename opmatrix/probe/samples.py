@@ -18,7 +18,7 @@ from torch import Tensor
 from opmatrix.engine.problem import Tensors, merged
 from opmatrix.internals.tensors import attributes, is_inexact
 from opmatrix.model.records import ProbeSettings, device_type
-from opmatrix.probe.calls import SampleCall
+from opmatrix.probe.calls import ModuleCall, SampleCall
 
 _LARGE_MAGNITUDE = 100.0
 
@@ -64,6 +64,8 @@ class Sample:
     """How many of the tensors, at the end, are a module's parameters."""
     is_ordinary: bool = True
     """False for an edge input, which is transformed in fewer ways."""
+    is_variation: bool = False
+    """True for a sample made from another, with a Boolean option flipped or with tensors for a factory's numbers."""
     written: frozenset[int] = frozenset()
     """Inputs that the original sample wrote to. At an edge input such as zeros, the write may not show."""
     has_values: bool = True
@@ -117,6 +119,29 @@ def paired_with_itself(call: SampleCall) -> Sample:
     """A sample for a call that cannot be drawn again. Its second draw is derived from the first."""
     draw = Draw((), [tensor.detach() for tensor in call.tensors], lambda: call)
     return _paired(draw, draw)
+
+
+def with_call(sample: Sample, call: SampleCall) -> Sample:
+    """The sample for another version of its call. Each tensor that is still there keeps its values and its role."""
+    fresh = paired_with_itself(call)
+    count = len(call.args[3]) if isinstance(call, ModuleCall) else 0
+    first, second, places = list(fresh.first), list(fresh.second), {}
+    old = {name: index for index, name in enumerate(sample.call.tensor_names)}
+    for index, name in enumerate(call.tensor_names):
+        if name in old and (index < len(first) - count or sample.first[old[name]].shape == first[index].shape):
+            first[index], second[index], places[old[name]] = sample.first[old[name]], sample.second[old[name]], index
+    marked = {places[index] for index in sample.differentiable if index in places}
+    if not sample.parameter_count or len(sample.first) - 1 in sample.differentiable:
+        marked.update(range(len(first) - count, len(first)))
+    return replace(
+        sample,
+        call=call,
+        first=tuple(first),
+        second=tuple(second),
+        differentiable=tuple(sorted(marked)),
+        parameter_count=count,
+        written=frozenset(places[index] for index in sample.written if index in places),
+    )
 
 
 def _paired(one: Draw, other: Draw) -> Sample:

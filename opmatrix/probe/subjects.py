@@ -1,9 +1,11 @@
-"""What there is to probe for a row: its OpInfos, its module in both modes, and the calls that models make."""
+"""What there is to probe for a row: its OpInfos, its module in both modes, models' calls, and variations of those."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from opmatrix.catalog.sources import (
     live_opinfos,
     naming_users_line,
 )
+from opmatrix.engine.call import attempt
 from opmatrix.engine.naming import dtype_name, torch_attribute
 from opmatrix.engine.scripts import CONSTRUCTOR
 from opmatrix.internals import opinfos
@@ -26,13 +29,23 @@ from opmatrix.model.forms import is_form
 from opmatrix.model.records import KNOWN_DEVICES, OP_DB, OWN_SAMPLES, ProbeSettings, device_type
 from opmatrix.probe.calls import ModuleCall, SampleCall
 from opmatrix.probe.forms import form_subject, model_subject
-from opmatrix.probe.samples import Draw, ProbeSubject, novel
+from opmatrix.probe.prepare import PreparedSample
+from opmatrix.probe.protocol import WorkerDied
+from opmatrix.probe.sample_run import SampleRun
+from opmatrix.probe.samples import Draw, ProbeSubject, Sample, novel, paired_with_itself, with_call
 
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
 _FORMS = 3
 _HUGE = 1e6
 _COMMON_CALLS = "common calls"
+_MOST_FLIPS_TRIED = 30
+_MOST_FOR_KERNELS = 3
+_NEVER_FLIPPED = re.compile(
+    r"hermitian|unitriangular|assume_unique|is_coalesced|unsafe|(\w+_)?is_causal|requires_grad|pin_memory|non_blocking|_\w+"
+)
+"""Options that promise something about the input, which a flip would make untrue, or compute nothing, or are private."""
+_FACTORY_OF_A_TENSOR = re.compile(r"new_\w+|\w+_like")
 
 
 class Subjects:
@@ -57,7 +70,7 @@ class Subjects:
                 yield replace(subject, in_domain=tested.in_domain if tested else None)
             return
         subjects = [*self._of_opinfos(row), *self._of_module(row)]
-        if subjects and subjects[0].dtype in FLOATING_DTYPES:
+        if subjects and torch_attribute(self._settings.dtype) in FLOATING_DTYPES:
             subjects += self._of_model_calls(row, subjects[0])
         yield from subjects
         if subjects and (traced := model_subject(row, subjects[0].dtype, self.device)):
@@ -196,6 +209,81 @@ def _with_plain_ints(calls: Sequence[SampleCall]) -> Iterator[SampleCall]:
         with contextlib.suppress(Exception):  # most operators have no such overload
             call([tensor.detach().clone() for tensor in call.tensors])
             yield call
+
+
+def variations(runs: Sequence[SampleRun]) -> list[SampleRun]:
+    """Further runs for one variant, for arguments that its samples never vary."""
+    valid = [run for run in runs if isinstance(run.prepared, PreparedSample)]
+    with_tensors = (_variation(run, "tensors for numbers", _with_tensors_for_numbers) for run in valid)
+    return [*_flips(valid), *islice(filter(None, with_tensors), 1)]
+
+
+def _variation(run: SampleRun, name: str, change: Callable[[SampleRun], Sample | None]) -> SampleRun | None:
+    """The run with a changed sample, or None if that is no valid call."""
+    try:
+        run.begin(name)
+        sample = attempt(change, run)
+    except WorkerDied:
+        return None
+    if sample is None:
+        return None
+    other = replace(run, sample=replace(sample, is_variation=True), place=f"{run.place}, {name}", deep=False)
+    return other if isinstance(other.prepared, PreparedSample) else None
+
+
+def _flips(runs: Sequence[SampleRun]) -> Iterator[SampleRun]:
+    """Samples with one Boolean option flipped, where no sample has that value or the flip picks other kernels.
+
+    Whether it does may depend on the other arguments, as a fused kernel needs no dropout. So each sample is tried.
+    """
+    usable = [run for run in runs if all(tensor.numel() for tensor in run.sample.first)]
+    options = [
+        (run, name, argument.value)
+        for run in sorted(usable, key=lambda run: not run.deep)
+        for name, argument in run.sample.call.arguments.items()
+        if isinstance(argument.value, bool) and not _NEVER_FLIPPED.fullmatch(name)
+    ]
+    values = {(name, value) for _, name, value in options}
+    kernels = set(map(_kernel_names, usable)) if options else set()
+    left = _MOST_FOR_KERNELS
+    for run, name, value in options[:_MOST_FLIPS_TRIED]:
+        if flipped := _variation(run, f"{name} flipped", partial(_with_option, name, not value)):
+            names, is_new_value = _kernel_names(flipped), (name, not value) not in values
+            if is_new_value or (left and names not in kernels):
+                left -= not is_new_value
+                values.add((name, not value))
+                kernels.add(names)
+                yield flipped
+
+
+def _with_option(name: str, value: bool, run: SampleRun) -> Sample:
+    return with_call(run.sample, run.sample.call.with_arguments({name: value}))
+
+
+def _kernel_names(run: SampleRun) -> frozenset[str]:
+    try:
+        return frozenset(call.name for call in run.kernels("kernels of an option") if not call.is_bookkeeping)
+    except WorkerDied:
+        return frozenset()
+
+
+def _with_tensors_for_numbers(run: SampleRun) -> Sample | None:
+    """A factory's sample with 0-d tensors for the floats that it fills in, as in `full(size, x)` or `tensor([x, y])`.
+
+    PyTorch has such samples for some factories only, and without them the others would pass for having nothing to
+    transform.
+    """
+    call, dtype, device = run.sample.call, run.subject.dtype, run.settings.device
+
+    def tensors_for(value: Any) -> Any:
+        if isinstance(value, list):
+            return [tensors_for(item) for item in value]
+        return torch.tensor(value, dtype=dtype, device=device) if type(value) is float else value
+
+    if isinstance(call, ModuleCall) or (call.tensors and not _FACTORY_OF_A_TENSOR.fullmatch(run.subject.row)):
+        return None
+    changed = replace(call, args=tuple(map(tensors_for, call.args)))
+    return paired_with_itself(changed) if len(changed.tensors) > len(call.tensors) else None
 
 
 def _remember_constructor(kind: type, /, *args: Any, **kwargs: Any) -> Any:

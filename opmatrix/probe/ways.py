@@ -11,7 +11,7 @@ from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import compare_types
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.problem import Problem, Tensors
-from opmatrix.engine.steps import Vmap, bind
+from opmatrix.engine.steps import Vmap, bind, jacobian_entries
 from opmatrix.model.transforms import BATCHING_STEPS, FORWARD_STEPS, REVERSE_STEPS, Level, Step
 from opmatrix.probe.prepare import PreparedSample
 
@@ -20,6 +20,8 @@ Indices = tuple[int, ...]
 _ROLES = {"x": "tensor", "u": "cotangent", "t": "tangent"}
 _LARGEST_BATCH = 6
 _MOST_ALONE = 4
+_MOST_JACOBIAN_ENTRIES = 20_000
+_ONE_ROW_OR_COLUMN = {Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Way:
     words: tuple[str, ...] = ()
     """How it differs from batching or differentiating everything, for the message of a failure."""
     is_ragged: bool = False
-    """Whether the two draws give results of different shapes, which not even a loop can stack."""
+    """Whether the members of the batch give results of different shapes, which a loop can compute but not stack."""
 
     @property
     def context(self) -> str:
@@ -47,6 +49,11 @@ class Way:
 
 def differentiates(step: Step) -> bool:
     return step in FORWARD_STEPS or step in REVERSE_STEPS
+
+
+def _has_usable_jacobian(problem: Problem) -> bool:
+    """Whether it is quick to build, and has no empty block. The transforms refuse those whatever the operator is."""
+    return jacobian_entries(problem) <= _MOST_JACOBIAN_ENTRIES and all(block.numel() for block in problem.templates)
 
 
 def _named(problem: Problem, indices: Iterable[int]) -> str:
@@ -125,7 +132,15 @@ class Ways:
         # As in PyTorch's tests, the vectors of inner steps are differentiated too.
         wrt = wrt or (*inner.wrt, *range(count - len(inner.added), count))
         problem = bind(Level(step, wrt=wrt, randomness=self._randomness, backend=self.backend)).apply(inner)
+        if step in _ONE_ROW_OR_COLUMN and not _has_usable_jacobian(problem):
+            return self._part_of_jacobian(_ONE_ROW_OR_COLUMN[step], below, wrt)
         return replace(below, problem=problem, second=below.second + tangents_at(problem.inputs[count:], seed=-7))
+
+    def _part_of_jacobian(self, step: Step, below: Way, wrt: Indices) -> Way:
+        """What `jacrev` and `jacfwd` do, for two cotangents or tangents in place of one for every element."""
+        single = self._applied(step, below, wrt)
+        vectors = range(len(below.problem.inputs), len(single.problem.inputs))
+        return replace(self._batched(single, Batching(frozenset(vectors))), words=below.words)
 
     @property
     def _weights(self) -> Indices:
@@ -154,7 +169,10 @@ class Ways:
     def _batchings(self, problem: Problem) -> Iterator[Batching]:
         sets = list(dict.fromkeys([frozenset(range(len(problem.inputs))), *self._groups(problem)]))
         if not self.prepared.sample.is_ordinary:
-            yield from map(Batching, [sets[0], sets[-1]] if problem.step else sets)
+            # If an edge has made all sizes equal, the batch gets that size too.
+            lengths = {length for tensor in problem.plain.inputs for length in tensor.shape if length > 1}
+            size = 3 if lengths == {3} else 2
+            yield from (Batching(batched, size=size) for batched in ([sets[0], sets[-1]] if problem.step else sets))
             return
         for turn, batched in enumerate(sets, self.turn):
             # Runs of a derivative are slow, so there the samples alternate between the first and the last dimension.
@@ -192,7 +210,9 @@ class Ways:
             second = first.at([other if index in batched else own for index, (own, other) in pairs])
             outputs = attempt(lambda: (first.outputs, second.outputs))
             is_ragged = outputs is not None and not compare_types(*outputs).same
-            self._members[first, batched] = (first if outputs is None or is_ragged else second, is_ragged)
+            # A user's ragged batch raises, so it must run. At an edge, that error would be blamed on the edge.
+            is_usable = outputs is not None and (self.prepared.sample.is_ordinary or not is_ragged)
+            self._members[first, batched] = (second, is_ragged) if is_usable else (first, False)
         return self._members[first, batched]
 
     def _batched(self, below: Way, batching: Batching) -> Way:
@@ -203,7 +223,8 @@ class Ways:
         for index in sorted(batched):
             rank = first.inputs[index].dim()
             dim = {"first": 0, "middle": (rank + 1) // 2 if rank > 1 else 0, "last": rank}[place]
-            batch[index] = (torch.stack([member.inputs[index] for member in members], dim), dim)
+            stacked = torch.stack([member.inputs[index] for member in members], dim)
+            batch[index] = (stacked.conj_physical().conj() if first.inputs[index].is_conj() else stacked, dim)
             others[index] = batch[index][0].roll(1, dim) if batch[index][0].layout == torch.strided else batch[index][0]
         words = list(below.words)
         if len(batched) < len(first.inputs) or place != "first":
@@ -212,5 +233,7 @@ class Ways:
             words.append(f"{which} batched{along}")
         if size != 2:
             words.append(f"a batch of {size}")
+        if is_ragged:
+            words.append("results of different shapes")
         problem = Vmap(batch, {"randomness": self._randomness}, members=members).apply(first)
         return Way(problem, tuple(others), tuple(words), is_ragged or below.is_ragged)

@@ -66,9 +66,13 @@ def _mismatch(snapshot: Snapshot, wanted: ProbeSettings) -> str:
     for field in wanted.__struct_fields__:
         if getattr(wanted, field) == getattr(held, field) or field == "polyfill":
             continue
-        if field != "compile_backend" or any(Step.COMPILE in transform_named(name).steps for name in snapshot.columns):
+        if field != "compile_backend" or any(map(_compiles, snapshot.columns)):
             return f"with {field} {getattr(held, field)!r}, not {getattr(wanted, field)!r}"
     return "without --polyfill" if wanted.polyfill and snapshot.polyfilled is None else ""
+
+
+def _compiles(column: str) -> bool:
+    return Step.COMPILE in transform_named(column).steps
 
 
 def _device(spelling: str) -> str:
@@ -87,11 +91,23 @@ def _dtype(spelling: str) -> str:
 
 
 def shipped_for(build: Build, settings: ProbeSettings) -> Snapshot | None:
-    """The shipped snapshot of that very release and commit, measured with these settings."""
+    """The shipped snapshot of that very release and commit, measured with these settings.
+
+    Its compiled columns serve unless the settings name another backend. Each of their cells says which one it had.
+    """
     if build.release not in shipped_releases():
         return None
     snapshot = load_shipped(build.release)
+    backend = snapshot.settings.compile_backend
+    if settings.compile_backend not in ("", backend):
+        measurements, polyfilled = map(_without_compile, (snapshot.measurements, snapshot.polyfilled or {}))
+        snapshot = replace(snapshot, measurements=measurements, polyfilled=polyfilled)
+    settings = replace(settings, compile_backend=backend)
     return snapshot if snapshot.catalog.build.commit == build.commit and not _mismatch(snapshot, settings) else None
+
+
+def _without_compile(measurements: Measurements) -> Measurements:
+    return {row: {name: cells[name] for name in cells if not _compiles(name)} for row, cells in measurements.items()}
 
 
 def from_snapshot(snapshot: Snapshot, origin: str, polyfill: bool) -> Measured:
@@ -156,9 +172,8 @@ class Prober(Struct, frozen=True):
         for plain, edges in ((measurements, self.settings.edges), (forms, False)):
             # A rule may act only at the input or the choice of batched arguments that fails, which that pass lacks.
             touched = {
-                key: list(cells)
+                key: [name for name, cell in cells.items() if key in reached or cell.failure or cell.has_wrong_result]
                 for key, cells in plain.items()
-                if key in reached or any(cell.failure or cell.has_wrong_result for cell in cells.values())
             }
             found |= with_rules(self.run(touched, edges=edges))
         return found | with_rules(self.run({name: list(cells) for name, cells in patterns.items()}))

@@ -70,6 +70,8 @@ _FUNCTIONAL: dict[str, MakeCalls] = {
 FUNCTIONS: dict[str, MakeCalls] = {
     **{f"nn.functional.{name}": calls for name, calls in _FUNCTIONAL.items()},
     "cdist": lambda make: [call(make(3, 2), make(26, 2))],  # above 25 rows, it multiplies matrices
+    "bincount": lambda make: [call(make.indices(50, 3))],  # so few values that the samples' maxima differ
+    "linalg.lstsq": lambda make: [call(make(4, 2), make(4)), call(make(4, 2), make(4, 3))],
 }
 
 
