@@ -11,7 +11,7 @@ from torch.func import jacrev
 from opmatrix.internals import dispatch
 from opmatrix.internals.tensors import with_tensors
 from opmatrix.polyfills.batching import with_batch_of, with_rank
-from opmatrix.polyfills.calls import batched_unevenly, forward_mode, forward_or_second_order
+from opmatrix.polyfills.calls import batched_unevenly, called_from, forward_mode, forward_or_second_order
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp
 from opmatrix.polyfills.rule import Rule
 
@@ -72,9 +72,12 @@ def backward_of_expanded(upstream: Tensor, a: Tensor, *rest: Any) -> Any:
     return dispatch.cdist_backward(upstream, a.expand(*upstream.shape[:-2], -1, -1), *rest)
 
 
-@cdist.differentiates_backward(
-    "_cdist_backward", "x1 x2 p", when=lambda *args: not _broadcasts(*args) and forward_or_second_order(*args)
-)
+def _needs_formula(*args: Any) -> bool:
+    """An expanded tensor no longer shows that it comes from a `vjp` that has returned."""
+    return not _broadcasts(*args) and (forward_or_second_order(*args) or called_from(backward_of_expanded))
+
+
+@cdist.differentiates_backward("_cdist_backward", "x1 x2 p", when=_needs_formula)
 def _between_each_pair(a: Tensor, b: Tensor, p: float) -> Tensor:
     return _length(a[..., None, :] - b[..., None, :, :], p)
 

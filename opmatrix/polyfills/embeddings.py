@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opmatrix.polyfills.batching import offset_indices
 from opmatrix.polyfills.calls import (
+    batch_levels,
     batched,
     batched_innermost,
     called_from,
@@ -51,7 +52,7 @@ def _is_served(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) 
     include_last_offset = options[4]
     if include_last_offset and offsets.is_cpu and not known_to_hold(lambda: offsets[-1] == len(indices), offsets):
         return False
-    return called_from(F.embedding_bag)
+    return called_from(F.embedding_bag) and not called_from(by_torchs_fallback)
 
 
 def _can_fold(weight: Tensor, indices: Tensor, offsets: Tensor, scale_grad_by_freq: bool, *options: Any) -> bool:
@@ -123,6 +124,16 @@ def reduce_bags(
     if mode == _MEAN:
         result = result / bags.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags)).clamp_min(1)[:, None]
     return result[:count]
+
+
+def _falls_back_to_another_level(*args: Any) -> bool:
+    return batched_innermost(*args) and len(batch_levels(args)) > 1 and not called_from(by_torchs_fallback)
+
+
+@embedding_bag.redirects("embedding_bag.padding_idx", when=_falls_back_to_another_level)
+def by_torchs_fallback(*args: Any) -> Any:
+    """The fallback stacks all four results of each sample, so the rules must not serve the calls that it makes."""
+    return torch.ops.aten.embedding_bag.padding_idx(*args)
 
 
 def _max_norm_case(values: Values) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.func import grad
 
 from opmatrix.polyfills.batching import offset_indices
-from opmatrix.polyfills.calls import batched, batched_innermost, differentiated, known_to_hold, values_in_batch
+from opmatrix.polyfills.calls import batch_levels, batched, batched_innermost, differentiated, known_to_hold, values_in_batch
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp, try_vmap, try_vmap_grad
 from opmatrix.polyfills.rule import Rule
 
@@ -94,6 +94,31 @@ index_select = Rule("index_select", "index_select with a 0-d index is wrong unde
 @index_select.redirects("index_select", when=lambda x, dim, index: index.dim() == 0 and batched(x, index))
 def select_by_scalar(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return x.index_select(dim, index[None])
+
+
+def _assignment_case(values: Values) -> None:
+    def assign(x: Tensor, index: Tensor) -> Tensor:
+        return x.clone().index_put_((index,), x[:2] + 1)
+
+    x, indices = values(2, 2, 4), torch.arange(4).view(2, 2)
+    expected = torch.stack([torch.stack([assign(row, at) for row in rows]) for rows, at in zip(x, indices, strict=True)])
+    expect_equal(torch.vmap(torch.vmap(assign, (0, None)))(x, indices), expected)
+
+
+index_put = Rule(
+    "index_put", "`x[index] = value` with a batched index is wrong under two levels of vmap.", _assignment_case
+)
+
+
+def _misplaces_the_batch(x: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool) -> bool:
+    levels = batch_levels(x)
+    is_involved = len(levels) > 1 or any(index is None for index in indices)
+    return is_involved and batched(indices) and batch_levels(indices, value) <= levels
+
+
+@index_put.redirects("index_put_", when=_misplaces_the_batch)
+def assign_through_a_copy(x: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool) -> Tensor:
+    return x.copy_(torch.ops.aten.index_put(x, indices, value, accumulate))
 
 
 def _select_scatter_case(values: Values) -> None:

@@ -134,7 +134,7 @@ def packed(cell: Cell, data: Tensor, sizes: Tensor, *options: Any) -> Any:
 
 
 def _tangent_fails(x: Tensor, *args: Any) -> bool:
-    """An accelerator's kernels have no forward mode. The CPU's cells write in place, which a batch of tangents breaks."""
+    """An accelerator's kernels have no forward mode. The CPU's cells write in place, which batched tangents break."""
     return (not x.is_cpu or bool(dispatch.vmap_sizes())) and forward_mode(x, *args)
 
 

@@ -212,6 +212,8 @@ CALLS = {
     ),
     "embedding, max_norm": Call(lambda w, at: F.embedding(at, in_place("mul_")(w, at[0] * 0 + 1), max_norm=1.0), lambda d: (d(4, 2), d.indices(4, 3)), ..., {1: (4,)}),
     **{f"cdist, {p}": Call(lambda a, b, p=p: torch.cdist(a, b, p), lambda d: (d(3, 2), d(2, 2))) for p in (1, 2, 3, math.inf)},
+    "cdist, broadcast": Call(lambda a, b: torch.cdist(a, b, 3), lambda d: (d(3, 2), d(2, 2, 2))),
+    "cdist, by the one that broadcasts": Call(lambda a, b: torch.cdist(a, b, 3), lambda d: (d(2, 3, 2), d(2, 2)), (0,)),
     "cdist, by matmul": Call(lambda a, b: torch.cdist(a, b, compute_mode="use_mm_for_euclid_dist"), lambda d: (d.plain(3, 2), d.plain(2, 2))),
     **{f"pdist, {p}": Call(lambda x, p=p: F.pdist(x, p), lambda d: (d(3, 2),)) for p in (1, 2)},
     **{loss.__name__: Call(loss, lambda d: (d(2, 3), d(2, 3))) for loss in (F.mse_loss, F.huber_loss, F.smooth_l1_loss)},
@@ -233,8 +235,9 @@ CALLS = {
         lambda x, t, frames, lengths: F.ctc_loss(x.log_softmax(2), t, frames, lengths, zero_infinity=True),
         lambda d: (*ctc_inputs(d), d.indices(3, 2) + 1, d.indices(3, 2)), indices={2: (5, -1), 3: (3, -1)},
     ),
+    # The CPU kernel misreads targets that lie end to end with a stride, so the loop needs them contiguous.
     "ctc_loss, end to end": Call(
-        lambda x, t, lengths: F.ctc_loss(x.log_softmax(2), t[:3], torch.tensor([4, 4]), lengths, reduction="sum"),
+        lambda x, t, lengths: F.ctc_loss(x.log_softmax(2), t[:3].contiguous(), torch.tensor([4, 4]), lengths, reduction="sum"),
         lambda d: (d.plain(4, 2, 3), d.indices(2, 3) + 1, d.distinct(2, 2) + 1), indices={2: (0,)},
     ),
     **{f"channels-last {name}": Call(lambda x, name=name: getattr(x, name)(memory_format=torch.channels_last), lambda d: (d.uniform(1, 2, 2, 3),), ...) for name in CASTS},
@@ -270,6 +273,7 @@ CALLS = {
     "index_fill, a number": Call(lambda x, at: x.index_fill(1, at, 2.0), lambda d: (d(2, 3), d.indices(6, 2) - 3), indices={1: (3, -4)}),
     "masked_fill": Call(torch.masked_fill, lambda d: (d(2, 3), d.mask(3), d())),
     "masked_scatter": Call(torch.masked_scatter, lambda d: (d(4), d.distinct(4, 4) < 2, d.unused(d(3), 2)), indices={1: (True,)}),
+    "index_put_": Call(lambda x, at, value: in_place("mul_")(x, at[0] * 0 + torch.ones_like(value[0])).index_put_((at,), value), lambda d: (d(4, 2), d.distinct(4, 2), d(2, 2)), indices={1: (4,)}),
     "index_select": Call(lambda x, at: x.index_select(-1, at), lambda d: (d(3, 3), d.indices(3))),
     "select_scatter": Call(lambda x, y: x.select_scatter(y, 1, -1), lambda d: (d.unused(d(2, 3), (0, 2)), d(2))),
     "unfold": Call(lambda x: x.unfold(0, 2, 1), lambda d: (d(4),)),

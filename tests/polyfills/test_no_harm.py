@@ -267,7 +267,10 @@ def test_what_the_operator_refuses_is_refused_also_after_a_good_call(name):
         expected = observe(partial(loop_like_vmap, function, batch, in_dims))
         run = observe(partial(vmap(function, in_dims), *batch))
         if not expected.error and not run.error:
-            assert_close(list(run.value), expected.value, equal_nan=True)
+            # In a loop, addbmm_ resizes a target that is too small. Under vmap it is left to torch, which cannot.
+            resized = [x.shape for x in run.value] != [x.shape for x in expected.value]
+            reference = plainly(partial(vmap(function, in_dims), *batch)) if resized else expected
+            assert_close(list(run.value), list(reference.value), equal_nan=True)
         elif not (expected.error and run.error):
             # A fault that torch's own batching rule has is no harm. The rules must not add one.
             assert bool(plainly(partial(vmap(function, in_dims), *batch)).error) == bool(run.error), (
@@ -277,3 +280,16 @@ def test_what_the_operator_refuses_is_refused_also_after_a_good_call(name):
         if call.constant is not ... and expected.error:
             derivative = partial(tangent_at, name, samples[-1])
             assert observe(derivative).error or not plainly(derivative).error, samples
+
+
+@pytest.mark.parametrize("before", [(), (slice(None),)])
+@pytest.mark.parametrize("sizes", [(2, 2), (2, 3)])
+def test_an_assignment_by_an_index_that_only_the_outer_vmap_maps_over(before, sizes):
+    def assign(x, index):
+        x = x.clone()
+        x[(*before, index)] = x[(*before, slice(2))] * 2
+        return (x,)
+
+    x, indices = Draw("ordinary", 0)(*sizes, 4, 5), torch.tensor([[0, 1], [3, 2]])
+    expected = loop(lambda rows, index: loop(assign, [(row, index) for row in rows]), list(zip(x, indices, strict=True)))
+    assert_close(list(vmap(vmap(assign, (0, None)))(x, indices)), expected)

@@ -105,6 +105,15 @@ def with_random_draws():
     assert not torch.equal(*draws(q.expand(2, 2, 3, 4)))
 
 
+def with_a_last_offset_that_closes_only_some_samples():
+    tables, at, offsets = draw(2, 4, 2), torch.tensor([0, 1, 2, 3]), torch.tensor([[0, 2, 4], [0, 1, 3]])
+
+    def bags(table, offsets):
+        return F.embedding_bag(at, table, offsets, mode="max", include_last_offset=True)
+
+    like_a_loop(lambda table: vmap(bags, (None, 0))(table, offsets), tables)
+
+
 def with_strided_biases():
     x, weights = draw(3, 2, 4), dict.fromkeys(("q_proj_weight", "k_proj_weight", "v_proj_weight"), draw(4, 4))
 
@@ -138,7 +147,7 @@ def off_the_cpu():
 SPECIAL_CALLS = [
     under_autocast, with_half_inputs_and_float32_weights, with_shared_running_statistics, with_zero_derivatives,
     with_tangents_for_the_function_that_vjp_returns, with_complex_powers, with_random_draws, with_strided_biases, off_the_cpu,
-    with_the_fused_lstm,
+    with_the_fused_lstm, with_a_last_offset_that_closes_only_some_samples,
 ]  # fmt: skip
 
 

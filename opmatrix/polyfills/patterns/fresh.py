@@ -6,7 +6,7 @@ from that line need a batch, and the function starts over. Only those lines pay 
 same function remembers them. A tensor that existed before the call is never batched; a write to it needs the last
 resort.
 
-The watcher also mends calls that are too common to patch for every program: indexing by a mask, and `torch.tensor`.
+The watcher also mends calls that are too common to patch for every program: writing by a mask, and `torch.tensor`.
 """
 
 import sys
@@ -25,7 +25,7 @@ from opmatrix.polyfills.cases import try_vmap
 from opmatrix.polyfills.patterns import runs
 from opmatrix.polyfills.patterns.autograd_calls import inner_autograd
 from opmatrix.polyfills.patterns.functions import adapted_functions, call_custom_operator
-from opmatrix.polyfills.patterns.reads import read_and_split, without_masks
+from opmatrix.polyfills.patterns.reads import has_batched_mask, read_and_split, with_flags_read
 from opmatrix.polyfills.rule import Rule
 
 fresh_tensors = Rule(
@@ -106,10 +106,9 @@ class WatchMode(TorchFunctionMode):
 
     def _mended(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
-        if name in ("__getitem__", "__setitem__") and read_and_split.is_on and _has_batched_mask(args[1]):
+        if name in ("__getitem__", "__setitem__") and read_and_split.is_on and has_batched_mask(args[1]):
             read_and_split.note_use()
-            _check_mask_shapes(*args[:2])
-            return _assign(*args) if name == "__setitem__" else args[0][without_masks(args[1])]
+            return _assign(*args) if name == "__setitem__" else args[0][with_flags_read(args[1])]
         if kwargs.get("out") is not None and fresh_tensors.is_on and batched([args, kwargs]):
             fresh_tensors.note_use()
             return _through_a_copy(function, *args, **kwargs)
@@ -174,44 +173,24 @@ class WatchMode(TorchFunctionMode):
 
 
 def _batched_at(tensor: Tensor, batches: list[int]) -> Tensor:
-    """A copy with the same strides. Its tangent gets those batches too."""
+    """A copy that is laid out as a clone of one sample would be. Its tangent gets those batches too."""
+    with levels.plainly():
+        strides = torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()
     like = dispatch.batched_true(batches, tensor.device)
-    return like.new_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
-
-
-def _has_batched_mask(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return batched([part for part in parts if isinstance(part, Tensor) and part.dtype is torch.bool])
+    return like.new_empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
 
 
 def _assign(tensor: Tensor, index: Any, value: Any) -> None:
-    """`tensor[index] = value` by a scatter, since torch's rule for `index_put` mixes up the batches of nested vmaps."""
-    if isinstance(index, Tensor) and isinstance(value, int | float):  # the samples need not agree on a count
+    """`tensor[index] = value` for an index with a batched mask, as a scatter to the positions that it selects."""
+    is_one_mask = isinstance(index, Tensor) and index.shape == tensor.shape[: index.dim()]
+    if is_one_mask and isinstance(value, int | float):  # the samples need not agree on a count
         tensor.masked_fill_(index.reshape(index.shape + (1,) * (tensor.dim() - index.dim())), value)
         return
     if not isinstance(value, Tensor):
         value = torch.tensor(value, dtype=tensor.dtype, device=tensor.device)
-    positions = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)[without_masks(index)]
+    positions = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)[with_flags_read(index)]
     values = (value.to(tensor) if value.numel() == 1 else value).expand(positions.shape)
     tensor.copy_(tensor.flatten().scatter(0, positions.flatten(), values.flatten()).view(tensor.shape))
-
-
-def _check_mask_shapes(tensor: Tensor, index: Any) -> None:
-    """Raise torch's error for a mask of the wrong shape, which its positions would not show."""
-    parts = index if isinstance(index, tuple) else (index,)
-    masks = [part for part in parts if isinstance(part, Tensor) and part.dtype is torch.bool]
-    spans = [_span(part) for part in parts]
-    for position, part in enumerate(parts):
-        after_ellipsis = any(earlier is Ellipsis for earlier in parts[:position])
-        start = tensor.dim() - sum(spans[position:]) if after_ellipsis else sum(spans[:position])
-        if any(part is mask for mask in masks) and tensor.shape[start : start + part.dim()] != part.shape:
-            raise IndexError(f"a mask of shape {list(part.shape)} does not fit a tensor of shape {list(tensor.shape)}")
-
-
-def _span(part: Any) -> int:
-    if isinstance(part, Tensor) and part.dtype is torch.bool:
-        return part.dim()
-    return 0 if part is None or part is Ellipsis or isinstance(part, bool) else 1
 
 
 def _through_a_copy(function: Callable[..., Any], *args: Any, out: Any, **kwargs: Any) -> Any:

@@ -140,16 +140,35 @@ def masked_select(tensor: Tensor, mask: Tensor) -> Tensor:
     return tensor.flatten()[nonzero(mask.flatten())[:, 0]]
 
 
-def without_masks(index: Any) -> Any:
-    """An index with each batched mask replaced by the positions that it selects."""
-    parts: list[Any] = []
-    for part in index if isinstance(index, tuple) else (index,):
-        is_mask = isinstance(part, Tensor) and part.dtype is torch.bool and _is_batched(part)
-        if is_mask and part.dim() == 0:
-            parts.append(is_nonzero(part))
+def _is_batched_mask(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dtype is torch.bool and _is_batched(part)
+
+
+def has_batched_mask(index: Any) -> bool:
+    return any(map(_is_batched_mask, index if isinstance(index, tuple) else (index,)))
+
+
+def with_flags_read(index: Any) -> Any:
+    """An index with each batched 0-d mask replaced by its value."""
+    if isinstance(index, tuple):
+        return tuple(map(with_flags_read, index))
+    return is_nonzero(index) if _is_batched_mask(index) and index.dim() == 0 else index
+
+
+@read_and_split.redirects("index.Tensor", when=lambda x, indices: has_batched_mask(tuple(indices)))
+def select_by_mask(tensor: Tensor, indices: list[Tensor | None]) -> Any:
+    """Each mask is replaced by the positions that it selects. None stands for a whole dimension."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype is not torch.bool:
+            positions.append(index)
+        elif index.dim() == 0:  # The dimension that it adds is lost by now, but the watcher sees the whole index.
+            stop(thread.frames[-1].root, reason="a 0-d mask is used as an index")
+        elif tensor.shape[len(positions) : len(positions) + index.dim()] != index.shape:
+            raise IndexError(f"a mask of shape {list(index.shape)} does not fit a tensor of shape {list(tensor.shape)}")
         else:
-            parts += nonzero_columns(part) if is_mask else [part]
-    return tuple(parts)
+            positions += nonzero_columns(index)
+    return torch.ops.aten.index(tensor, positions)
 
 
 @read_and_split.redirects("one_hot", when=_is_batched)

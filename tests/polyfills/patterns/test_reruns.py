@@ -448,3 +448,20 @@ def test_a_discarded_run_takes_nothing_from_a_generator(draw):
         return vmap(function, randomness="same")(X) if pattern is branch else function(X[0]).expand(6, 4)
 
     assert_close(drawn(branch), drawn(torch.sin))
+
+
+def test_the_users_except_does_not_see_torchs_error_for_a_mask():
+    def total(x):
+        try:
+            return x[x > 0].sum()
+        except Exception:
+            return x.sum() * 0
+
+    assert_close(vmap(total)(X), loop(total, X))
+
+
+def test_a_fresh_tensor_has_no_gaps_where_the_batch_was():
+    def resized(x):
+        return x.clone().resize_(2, 2)
+
+    assert_close(vmap(resized, 1)(X.T.contiguous()), loop(resized, X))
