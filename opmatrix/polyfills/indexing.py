@@ -7,7 +7,14 @@ from torch import Tensor
 from torch.func import grad
 
 from opmatrix.polyfills.batching import offset_indices
-from opmatrix.polyfills.calls import batch_levels, batched, batched_innermost, differentiated, known_to_hold, values_in_batch
+from opmatrix.polyfills.calls import (
+    batch_levels,
+    batched,
+    batched_innermost,
+    differentiated,
+    known_to_hold,
+    values_in_batch,
+)
 from opmatrix.polyfills.cases import Values, expect_equal, try_jvp, try_vmap, try_vmap_grad
 from opmatrix.polyfills.rule import Rule
 
@@ -101,7 +108,9 @@ def _assignment_case(values: Values) -> None:
         return x.clone().index_put_((index,), x[:2] + 1)
 
     x, indices = values(2, 2, 4), torch.arange(4).view(2, 2)
-    expected = torch.stack([torch.stack([assign(row, at) for row in rows]) for rows, at in zip(x, indices, strict=True)])
+    expected = torch.stack(
+        [torch.stack([assign(row, at) for row in rows]) for rows, at in zip(x, indices, strict=True)]
+    )
     expect_equal(torch.vmap(torch.vmap(assign, (0, None)))(x, indices), expected)
 
 

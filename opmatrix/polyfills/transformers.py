@@ -41,8 +41,18 @@ def _as_bias(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return torch.where(mask, 0.0, -math.inf).to(dtype) if mask is not None and mask.dtype == torch.bool else mask
 
 
+def _dropped(weights: Tensor, dropout_p: float) -> Tensor:
+    return F.dropout(weights, dropout_p) if dropout_p else weights
+
+
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     if query.dim() > 2 and key.dim() > 2 and value.dim() > 2:  # with grouped queries, keys have fewer heads
         heads = query.size(-3)
@@ -55,14 +65,14 @@ def _attend(
         future = torch.full((query.size(-2), key.size(-2)), -math.inf, dtype=query.dtype, device=query.device).triu(1)
         bias = future if bias is None else bias + future
     if bias is None:
-        return (query @ key.mT).softmax(-1) @ value
+        return _dropped((query @ key.mT).softmax(-1), dropout_p) @ value
     # A key that no query may see can hold anything, as in a cache made by `torch.empty`. A query that may see no key
     # gives zeros. Both are replaced first, so that no derivative meets a NaN.
     hidden = torch.atleast_2d(bias) == -math.inf
     unseen, blind = hidden.all(-2)[..., None], hidden.all(-1, keepdim=True)
     scores = query @ torch.where(unseen, 0.0, key).mT + bias
     weights = torch.where(hidden, torch.where(blind, 0.0, -math.inf), scores).softmax(-1)
-    return torch.where(blind, 0.0, weights @ torch.where(unseen, 0.0, value))
+    return torch.where(blind, 0.0, _dropped(weights, dropout_p) @ torch.where(unseen, 0.0, value))
 
 
 def _dropout_fails(query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: float, *_: Any, **__: Any) -> bool:
@@ -94,6 +104,18 @@ def _draws_for_shared_scores(
 @attention.intercepts(_ATTENTION, when=_draws_for_shared_scores)
 def with_a_batch_of_scores(overload: dispatch.Overload, query: Tensor, *args: Any, **options: Any) -> Any:
     return overload.operator(with_own_noise(query), *args, **options)
+
+
+def _draws_at_two_levels(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, *_: Any, **__: Any) -> bool:
+    """An innermost vmap takes the operator apart below itself, where its dropout loses the outer batch."""
+    return p > 0 and query.is_cpu and len(dispatch.levels_that_draw_apart()) > 1
+
+
+@attention.rewrites(_ATTENTION, when=_draws_at_two_levels, checked_with={"dropout_p": 0.0})
+def with_own_dropout(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, causal: bool, scale: float | None, enable_gqa: bool
+) -> Tensor:
+    return _attend(query, key, value, mask, causal, scale, p)
 
 
 def _tangent_meets_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, *_: Any, **__: Any) -> bool:

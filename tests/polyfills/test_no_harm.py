@@ -291,5 +291,7 @@ def test_an_assignment_by_an_index_that_only_the_outer_vmap_maps_over(before, si
         return (x,)
 
     x, indices = Draw("ordinary", 0)(*sizes, 4, 5), torch.tensor([[0, 1], [3, 2]])
-    expected = loop(lambda rows, index: loop(assign, [(row, index) for row in rows]), list(zip(x, indices, strict=True)))
+    expected = loop(
+        lambda rows, index: loop(assign, [(row, index) for row in rows]), list(zip(x, indices, strict=True))
+    )
     assert_close(list(vmap(vmap(assign, (0, None)))(x, indices)), expected)

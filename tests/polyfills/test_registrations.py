@@ -103,6 +103,7 @@ def with_random_draws():
     q = draw(2, 3, 4)
     draws = vmap(lambda v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5), randomness="different")
     assert not torch.equal(*draws(q.expand(2, 2, 3, 4)))
+    assert not torch.equal(*vmap(draws, randomness="different")(q.expand(2, 2, 2, 3, 4)))
 
 
 def with_a_last_offset_that_closes_only_some_samples():
