@@ -19,7 +19,8 @@ NOTE [torch.compile]
 A compiled graph holds whatever kernels ran when it was traced, and neither Dynamo's guards nor AOTAutograd's disk cache
 know that ours were among them. But every graph that contains a transform has a guard on the open transforms. Inside a
 block, new guards also check the selected rules, and guards that were made outside fail. Graphs without a transform
-have no such guard, and are reused. The selected rules also become part of the key of the disk cache.
+have no such guard, and are reused, but one that calls a replaced function, such as `F.batch_norm`, is compiled once
+more for all blocks. The selected rules also become part of the key of the disk cache.
 
 Dynamo knows many of torch's functions by identity, from tables that it builds once. If it built them in a block, they
 would hold the stand-ins for good. So the first block loads Dynamo before it replaces anything, as `grad` would load it.

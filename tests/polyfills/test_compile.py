@@ -66,16 +66,19 @@ def test_a_graph_is_used_only_under_the_rules_that_it_was_compiled_with():
                 assert_close(compiled(POINTS), right)
 
 
-def test_a_graph_without_a_transform_is_not_compiled_again():
+@pytest.mark.parametrize(("norm", "compilations"), [(torch.nn.LayerNorm, 1), (torch.nn.BatchNorm1d, 2)])
+def test_a_graph_without_a_transform_is_reused_unless_it_calls_a_function_that_blocks_replace(norm, compilations):
     graphs = []
-    layers = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.ReLU(inplace=True))
+    layers = torch.nn.Sequential(norm(2), torch.nn.ReLU(inplace=True))
     compiled = torch.compile(
         lambda x: layers(x).double().pow(2), backend=lambda graph, _: graphs.append(graph) or graph
     )
     expected = compiled(POINTS)
-    with polyfill():
+    for _ in range(2):
+        with polyfill():
+            assert_close(compiled(POINTS), expected)
         assert_close(compiled(POINTS), expected)
-    assert len(graphs) == 1
+    assert len(graphs) == compilations
 
 
 def test_the_rules_hold_in_a_transform_that_the_compiler_gives_up_on():
