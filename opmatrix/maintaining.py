@@ -144,4 +144,5 @@ def diff_of(before: str, after: str, settings: Settings) -> tuple[Diff, list[str
     names = Names(new.catalog if new.catalog.apis else old.catalog, also=old.rows | new.rows)
     ranking = chosen_ranking(settings, names, diff.joint_ranking(old, new))
     rows = settings.select(names, ranking) if settings.narrowed_to else diff.default_rows(old, new)
-    return diff.compare(old, new, rows, settings.transforms, ranking)
+    patterns = new.patterns if settings.with_patterns else ()
+    return diff.compare(old, new, {*rows, *patterns}, settings.transforms, ranking)

@@ -6,7 +6,15 @@ from msgspec import Struct, UnsetType
 from msgspec.structs import replace
 
 from opmatrix.analysis.document import CellDocument, decode_report, is_report
-from opmatrix.analysis.regressions import CellChange, CellRun, ChangeKind, Method, cell_change, run_of, run_verdict
+from opmatrix.analysis.regressions import (
+    CellChange,
+    CellRun,
+    ChangeKind,
+    Method,
+    cell_change,
+    detailed_run_of,
+    run_verdict,
+)
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import Build, Catalog, ProbeSettings
@@ -58,6 +66,8 @@ class Compared(Struct, frozen=True):
     ranking: Ranking
     catalog: Catalog
     """The APIs and OpInfos of its torch. A saved report has an empty catalog."""
+    patterns: Sequence[str] = ()
+    """The code patterns that it has measured. `cell` gives theirs too, but they are in no count of operators."""
 
 
 class Change(Struct, frozen=True):
@@ -74,6 +84,12 @@ class Change(Struct, frozen=True):
     fixed_issues: tuple[KnownIssue, ...] = ()
     root: str = ""
     """The root of the fault that was fixed, or else of the one that `after` shows."""
+    ordinary: ChangeKind | None = None
+    """The change for ordinary calls. It is None if only known issues have changed."""
+    found_issues: tuple[KnownIssue, ...] = ()
+    """The new known issues that are no regression, since their calls were not seen to work before."""
+    changed_issues: tuple[KnownIssue, ...] = ()
+    """The known issues whose inputs failed before too, in another way."""
 
     @property
     def baseline_keys(self) -> list[tuple[str, str]]:
@@ -145,13 +161,14 @@ def measured_side(source: str, snapshot: Snapshot, rule: CellRule, polyfill: boo
         if row in rule.measurements and column not in rule.measurements[row]:
             return None
         cell = by_runs.cell(row, transform_named(column))
-        if cell.unexempted.source is Source.NONE:
+        if cell.unexempted.source is Source.NONE and row not in snapshot.patterns:
             cell = rule.cell(row, transform_named(column))
-        return ComparedCell(cell.verdict if cell.verdict.by_design else run_verdict(cell), run_of(cell))
+        return ComparedCell(cell.verdict if cell.verdict.by_design else run_verdict(cell), detailed_run_of(cell))
 
     rows, variants = frozenset(snapshot.measurements), _variants(names)
     without_opinfo = names.rows.difference(variants)
-    return Compared(side, rows, snapshot.columns, decide, variants, without_opinfo, ranking, snapshot.catalog)
+    rest = (ranking, snapshot.catalog, list(snapshot.patterns))
+    return Compared(side, rows, snapshot.columns, decide, variants, without_opinfo, *rest)
 
 
 def _variants(names: Names) -> dict[str, tuple[str, ...]]:
@@ -228,7 +245,10 @@ def _rows_of(side: Compared, other: Compared) -> frozenset[str]:
 def compare(
     before: Compared, after: Compared, rows: Collection[str], transforms: Sequence[str], ranking: Ranking
 ) -> tuple[Diff, list[str]]:
-    """The diff of these rows, and those of them that both sides hold. No `transforms` means all that both hold."""
+    """The diff of these rows, and those of them that both sides hold. No `transforms` means all that both hold.
+
+    A code pattern among the rows is compared if both sides have measured it.
+    """
     first, second = before.side, after.side
     if first.evidence != second.evidence:
         warn(f"the sides' evidence differs ({first.evidence}, {second.evidence}), which alone can change cells.")
@@ -243,13 +263,15 @@ def compare(
 
     changes: dict[ChangeKind, list[Change]] = {kind: [] for kind in ChangeKind}
     supports: dict[str, list[tuple[float, Support, Support]]] = {transform: [] for transform in columns}
-    for row in common:
+    patterns = [name for name in after.patterns if name in before.patterns and name in rows]
+    for row in (*common, *patterns):
         old_variants = before.variants.get(row)
         new_variants = set(after.variants.get(row, ())).difference(old_variants) if old_variants else set()
         for transform, column in columns.items():
             old, new = before.cell(row, column), after.cell(row, column)
             if old and new:
-                supports[transform].append((ranking.weight(row), old.run.support, new.run.support))
+                if row not in patterns:
+                    supports[transform].append((ranking.weight(row), old.run.support, new.run.support))
                 if change := cell_change(old.run, new.run, (first.method, second.method), new_variants):
                     changes[change.kind].append(_change(row, transform, ranking.count(row), old, new, change))
     if second.method.stricter_than(first.method) and changes[ChangeKind.FOUND]:
@@ -268,7 +290,7 @@ def compare(
         changed=(*changes[ChangeKind.FOUND], *changes[ChangeKind.CHANGED]),
         added=_one_sided(after, new_rows - old_rows, columns, ranking),
         removed=_one_sided(before, old_rows - new_rows, columns, ranking),
-    ), common
+    ), [*common, *patterns]
 
 
 def _common_columns(before: Compared, after: Compared, transforms: Sequence[str]) -> dict[str, str]:
@@ -303,6 +325,9 @@ def _change(row: str, transform: str, usage: float, old: ComparedCell, new: Comp
         issues(new, change.new_triggers),
         issues(old, change.fixed_triggers),
         old.verdict.root if change.kind is ChangeKind.FIXED else new.verdict.root,
+        change.ordinary,
+        issues(new, change.triggers(ChangeKind.FOUND)),
+        issues(new, change.triggers(ChangeKind.CHANGED)),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from opmatrix.analysis.regressions import CellRun, Method, method_of, run_of, run_verdict
+from opmatrix.analysis.regressions import CellRun, Method, detailed_run_of, method_of, run_verdict
 from opmatrix.model.causes import Cause, Scope, Severity, describe_trigger
 from opmatrix.model.faults import Fault, Kind, all_faults
 from opmatrix.model.matrix import Matrix, PatternTally, Row, Tally
@@ -188,7 +188,7 @@ def _operator_document(row: Row) -> OperatorDocument:
 
 
 def cell_document(cell: Cell) -> CellDocument:
-    run, below = run_of(cell), run_verdict(cell)
+    run, below = detailed_run_of(cell), run_verdict(cell)
     covered = below.source is not cell.verdict.source
     return CellDocument(
         **msgspec.structs.asdict(cell.verdict),

@@ -199,7 +199,7 @@ def audit(
 @click.argument("before", metavar="A")
 @click.argument("after", metavar="B")
 @with_settings(SELECTION, ("evidence", "polyfill"), EXEMPTIONS, CACHE)
-@click.option("--fail-on-regression", is_flag=True, help="Exit with status 1 when a cell has regressed.")
+@click.option("--fail-on-regression", is_flag=True, help="Exit with status 1 when there is a regression.")
 @baseline_options("diff")
 @page_options
 def diff(
@@ -212,17 +212,20 @@ def diff(
     output_format: str,
     output: Path | None,
 ) -> None:
-    """Show what was fixed, regressed, added and removed from A to B, most used first.
+    """Write release notes from A to B: each fault that is new or fixed, worst and most used first.
 
     Each is a snapshot, a saved `report --format json`, or the version of a shipped torch release. They may be of two
-    devices. Runs are compared, whatever exemptions say. A new operator, a new variant or a stricter probe is no
-    regression.
+    devices. Runs are compared, whatever exemptions say. A call that failed already, a new operator or variant, and what
+    only a stricter probe finds are no regressions. As text, the notes are cut to 100 lines unless --limit is given.
     """
-    from opmatrix.views.diff import diff_page
+    from opmatrix.views.diff import diff_page, fitting_limit, regressions
 
     found, operators = diff_of(before, after, settings)
     keys = [key for change in found.regressed for key in change.baseline_keys]
     found = found.with_baseline(baseline.accept(keys, operators, found.summary))
-    emit_page(found, diff_page(found), output_format, limit, output)
+    page = diff_page(found)
+    if limit is None and output_format == "text":
+        limit = fitting_limit(page, Terminal.for_output(output))
+    emit_page(found, page, output_format, limit, output)
     if fail_on_regression and found.regressed:
-        fail_gate(f"--fail-on-regression: {plural(len(found.regressed), 'cell')} regressed.")
+        fail_gate(f"--fail-on-regression: {regressions(found)}.")

@@ -1,76 +1,112 @@
-"""A diff as release notes: corrected results first."""
+"""A diff as release notes: a line for each fault that came or went, regressions first."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.analysis.diff import Change, Diff, OneSided, Side
+from opmatrix.analysis.regressions import ChangeKind
 from opmatrix.model.causes import Cause
-from opmatrix.model.faults import badness, complexity
+from opmatrix.model.faults import Fault, Kind, Occurrence, group_faults
+from opmatrix.model.records import Failure
 from opmatrix.model.transforms import transform_named
-from opmatrix.model.verdict import Support, describe_verdict
-from opmatrix.system.text import percent, plural
-from opmatrix.views.page import Bullets, Code, Column, Item, Page, Section, Table, Text, lines
-from opmatrix.views.wording import CAUSE_WORDS, code_list, without_implied
-
-_OPERATORS_IN_A_NOTE = 12
-_CORRECTED, _REGRESSED, _WORKS, _FASTER, _FOUND, _OTHER, _ACCEPTED = _TITLES = (
-    "Corrected results",
-    "Regressions",
-    "Now supported",
-    "No longer through the slow fallback",
-    "Newly found, and no regression",
-    "Other changes",
-    "Regressions that the baseline accepts",
+from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict
+from opmatrix.system.terminal import Terminal
+from opmatrix.system.text import plural
+from opmatrix.views.layout import page_text
+from opmatrix.views.page import Bullets, Item, Page, Section, Text, lines
+from opmatrix.views.wording import (
+    AUTOGRAD_TOO,
+    CAUSE_WORDS,
+    FaultWords,
+    Phrase,
+    fault_words,
+    listed,
+    short_operator,
+    simplest_transforms,
+    under,
 )
-_INTRODUCTIONS = {
-    _CORRECTED: "These gave a wrong answer and no error.",
-    _FOUND: "The earlier side did not look here: the variant is new, or its probe was less strict or did not decide.",
-}
+
+_LINES_AS_TEXT = 100
+_OPERATORS_IN_A_NOTE = 6
+
+
+class _Heading(Struct, frozen=True):
+    title: str
+    counted: tuple[str, str]
+    """How the opening sentence counts one of its notes, and several."""
+    introduction: str = ""
+    is_fix: bool = False
+
+
+_REGRESSED, _CORRECTED, _WORKS, _FASTER, _STILL, _FOUND, _OTHER, _ACCEPTED = _HEADINGS = (
+    _Heading("Regressions", ("regression", "regressions")),
+    _Heading("Corrected results", ("corrected result", "corrected results"), is_fix=True),
+    _Heading("Now working", ("fixed error", "fixed errors"), is_fix=True),
+    _Heading("Faster under vmap", ("fallback removed", "fallbacks removed"), is_fix=True),
+    _Heading("Still failing, in another way", ("changed failure", "changed failures")),
+    _Heading(
+        "Newly found, and no regression",
+        ("newly found fault", "newly found faults"),
+        "These calls failed before too, or did not exist, or were not tried.",
+    ),
+    _Heading("Other changes", ("other change", "other changes")),
+    _Heading("Regressions that the baseline accepts", ("accepted regression", "accepted regressions")),
+)
 
 
 class _Note(Struct, frozen=True):
-    """One bullet: the same change to one fault, in however many operators and columns."""
+    """What happened to one fault, in however many operators and columns."""
 
-    title: str
-    cause: Cause
-    root: str
-    """The operator stands in for the root where no run has failed, as for a timeout or a declared No."""
-    what: str = ""
-    at_edges: bool = False
+    text: Phrase
+    example: str = ""
+    faults: int = 1
+    """The kernels that no longer fall back share a note."""
 
 
-class _Place(Struct, frozen=True):
-    change: Change
-    example: str
-    trigger: str = ""
+class _Moves(Struct):
+    """The changes that go under one heading."""
+
+    failures: list[Occurrence] = []
+    """The failures that came, or under a heading of fixes those that went."""
+    verdicts: list[Change] = []
+    """The changes that no failure explains, such as a time-out."""
 
 
 def diff_page(diff: Diff) -> Page:
-    groups: dict[_Note, list[_Place]] = {}
-    kinds = {_WORKS: diff.fixed, _REGRESSED: diff.regressed, _OTHER: diff.changed, _ACCEPTED: diff.accepted}
-    for title, changes in kinds.items():
-        for change in _without_fast_repeats(changes):
-            for note, place in _notes(change, _FOUND if change.newly_found else title):
-                groups.setdefault(note, []).append(place)
-    notes = sorted(groups, key=lambda note: badness(note.cause))
+    notes = _notes(diff)
+    totals = {heading: sum(note.faults for note in found) for heading, found in notes.items()}
+    counts = [f"{total:,} {heading.counted[total > 1]}" for heading, total in totals.items() if total]
+    differs = counts or diff.added or diff.removed
+    outcome = f"{plural(diff.compared, 'operator')} compared" + (f": {', '.join(counts)}." if counts else ".")
     sections = [
-        Section(title, [lines(_INTRODUCTIONS.get(title, "")), Bullets(items, cut=True)])
-        for title in _TITLES
-        if (items := [_item(note, groups[note]) for note in notes if note.title == title])
+        Section(heading.title, [lines(heading.introduction), Bullets([_item(note, heading) for note in found], True)])
+        for heading, found in notes.items()
+        if found
     ]
-    differs = bool(groups or diff.added or diff.removed)
+    removed = [short_operator(operator.operator) for operator in diff.removed]
     return Page(
         f"What changed from {_name(diff.before, diff.after)} to {_name(diff.after, diff.before)}",
         [
-            lines(f"Before: {_describe(diff.before)}", f"After: {_describe(diff.after)}", _outcome(diff)),
+            lines(f"From {_describe(diff.before)} to {_describe(diff.after)}.", outcome),
             *sections,
-            Section("Added", [Bullets([_one_sided(operator) for operator in diff.added], cut=True)]),
-            Section("Removed", [Bullets([Code(operator.operator) for operator in diff.removed], cut=True)]),
-            Section("By transform", [_shifts(diff)]) if differs else lines("No differences."),
+            Section("New operators", [Bullets([_added(operator) for operator in diff.added], cut=True)]),
+            Section("Removed operators", [Bullets([listed(removed)] if removed else [])]),
+            lines("" if differs else "No differences."),
         ],
     )
+
+
+def fitting_limit(page: Page, terminal: Terminal) -> int:
+    """The most notes under each heading with which the text is short enough to be read through."""
+    limits = range(_LINES_AS_TEXT // 2, 0, -1)
+    return next((limit for limit in limits if page_text(page, terminal, limit).count("\n") <= _LINES_AS_TEXT), 1)
+
+
+def regressions(diff: Diff) -> str:
+    """Such as `2 regressions, in 11 cells`."""
+    return f"{plural(len(_notes(diff)[_REGRESSED]), 'regression')}, in {plural(len(diff.regressed), 'cell')}"
 
 
 def _name(side: Side, other: Side) -> str:
@@ -80,84 +116,152 @@ def _name(side: Side, other: Side) -> str:
 
 
 def _describe(side: Side) -> str:
-    dtype = f" in {side.dtype}" if side.dtype and side.evidence != "declared" else ""
-    polyfill = " with opmatrix.polyfill()" if side.polyfill else ""
-    return f"{side.source} (torch {side.torch} on {side.device}{dtype}{polyfill}, evidence: {side.evidence})"
-
-
-def _outcome(diff: Diff) -> str:
-    found = sum(change.newly_found for change in diff.changed)
-    counts = {
-        "fixed": len(diff.fixed),
-        "regressed": len(diff.regressed),
-        "accepted": len(diff.accepted),
-        "newly found": found,
-        "otherwise changed": len(diff.changed) - found,
-    }
-    listed = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
-    return f"Compared {plural(diff.compared, 'operator')}." + (f" Cells: {listed}." if listed else "")
-
-
-def _without_fast_repeats(changes: Sequence[Change]) -> list[Change]:
-    """Leave out the change of a `fast_` cell if its plain cell has changed in the same way."""
-    causes = {(change.operator, change.transform): change.after.cause for change in changes}
-    return [
-        change
-        for change in changes
-        if not (transform := transform_named(change.transform)).forbids_fallback
-        or causes.get((change.operator, transform.runner)) is not change.after.cause
+    release = side.torch.partition("+")[0]
+    facts = [
+        "" if side.source == release else side.source,
+        side.device,
+        "as declared" if side.evidence == "declared" else side.dtype,
+        "with opmatrix.polyfill()" if side.polyfill else "",
     ]
+    return f"torch {release} ({', '.join(filter(None, facts))})"
 
 
-def _notes(change: Change, title: str) -> Iterator[tuple[_Note, _Place]]:
-    """A note on the cell itself if it moved, and one on each known issue that came or went."""
-    before, after, root = change.before, change.after, change.root or change.operator
-    if (before.support, before.cause, before.partial) != (after.support, after.cause, after.partial):
-        if title == _WORKS:
-            yield _Note(_title_of_fix(before.cause), before.cause, root), _Place(change, f"Was: {before.detail}")
-        else:
-            was, now = (describe_verdict(replace(verdict, conditions=(), issues=())) for verdict in (before, after))
-            what = f"from {was} to {now}" + (", in a new variant" if change.new_variant else "")
-            yield _Note(title, after.cause, root, what), _Place(change, f"Now: {after.detail}")
-    for issue in change.new_issues:
-        what = CAUSE_WORDS[issue.cause].meaning
-        note = _Note(_FOUND if title == _WORKS else title, issue.cause, issue.root or change.operator, what, True)
-        yield note, _Place(change, f"Now: {issue.detail}", issue.trigger)
-    for issue in change.fixed_issues:
-        note = _Note(_title_of_fix(issue.cause), issue.cause, issue.root or change.operator, at_edges=True)
-        yield note, _Place(change, f"Was: {issue.detail}", issue.trigger)
+def _notes(diff: Diff) -> dict[_Heading, list[_Note]]:
+    moves = {heading: _Moves() for heading in _HEADINGS}
+    changes = [(change, _ACCEPTED) for change in diff.accepted]
+    changes += [(change, _REGRESSED) for change in (*diff.regressed, *diff.fixed, *diff.changed)]
+    for change, if_regressed in sorted(changes, key=lambda pair: -pair[0].usage):
+        for heading, failing in _moves_in(change, if_regressed):
+            if failing:
+                moves[heading].failures.append(_occurrence(change, failing))
+            else:
+                moves[heading].verdicts.append(change)
+    regressed = {(found.operator, found.failure.root) for found in moves[_REGRESSED].failures}
+    moves[_FOUND].failures = [
+        one for one in moves[_FOUND].failures if (one.operator, one.failure.root) not in regressed
+    ]
+    unmended = {place for change, _ in changes for place in _failing_otherwise(change)}
+    return {
+        heading: [
+            *(_fault_note(fault, heading, unmended) for fault in _faults(found.failures, heading)),
+            *_verdict_notes(found.verdicts),
+        ]
+        for heading, found in moves.items()
+    }
 
 
-def _title_of_fix(cause: Cause) -> str:
+def _failing_otherwise(change: Change) -> list[tuple[str, str]]:
+    """The operator and the root of each earlier known issue whose inputs now fail in another way."""
+    causes = {issue.trigger: issue.cause for issue in change.after.issues}
+    replaced = (issue for issue in change.before.issues if causes.get(issue.trigger, issue.cause) is not issue.cause)
+    return [(change.operator, issue.root) for issue in replaced]
+
+
+def _faults(occurrences: Sequence[Occurrence], heading: _Heading) -> list[Fault]:
+    """The faults of one heading, with those joined that a single sentence states.
+
+    An error's root names its operator and its outermost step. So one change in PyTorch often has several roots.
+    """
+
+    def same_error(fault: Fault, words: FaultWords) -> object:
+        operator = fault.example.operator.removeprefix("nn.functional.")
+        return words.under, "" if heading is _FASTER else fault.root[1].removesuffix(operator)
+
+    def joined(faults: list[Fault], key: Callable[[Fault, FaultWords], object]) -> list[Fault]:
+        groups: dict[object, list[Occurrence]] = {}
+        for fault in faults:
+            words = fault_words(fault)
+            groups.setdefault((fault.rank, words.condition, key(fault, words)), []).extend(fault.occurrences)
+        return list(map(Fault.of, groups.values()))
+
+    return joined(joined(group_faults(occurrences), lambda _, words: words.operators), same_error)
+
+
+def _moves_in(change: Change, if_regressed: _Heading) -> Iterator[tuple[_Heading, Verdict | KnownIssue | None]]:
+    """Each part of a cell's change: its heading, and the failure that came or went, if there is one."""
+    before, after = (verdict if verdict.support is Support.NO else None for verdict in (change.before, change.after))
+    match change.ordinary:
+        case ChangeKind.FIXED:
+            yield _heading_of_fix(change.before.cause), before
+        case ChangeKind.REGRESSED:
+            yield if_regressed, after
+        case ChangeKind.FOUND:
+            yield _FOUND if after else _OTHER, after
+        case ChangeKind.CHANGED:
+            yield _STILL if after else _OTHER, after
+    yield from ((if_regressed, issue) for issue in change.new_issues if issue not in change.found_issues)
+    yield from ((_FOUND, issue) for issue in change.found_issues)
+    yield from ((_heading_of_fix(issue.cause), issue) for issue in change.fixed_issues)
+    yield from ((_STILL, issue) for issue in change.changed_issues)
+
+
+def _heading_of_fix(cause: Cause) -> _Heading:
     return {Cause.WRONG_RESULT: _CORRECTED, Cause.FALLBACK: _FASTER}.get(cause, _WORKS)
 
 
-def _item(note: _Note, places: Sequence[_Place]) -> Item:
-    operators = list(dict.fromkeys(place.change.operator for place in places))
-    transforms = sorted(dict.fromkeys(place.change.transform for place in places), key=complexity)
-    inputs = f"with {' or '.join(dict.fromkeys(place.trigger for place in places))}" if note.at_edges else ""
-    what = " ".join(filter(None, [note.what, inputs]))
-    under = f" under {', '.join(without_implied(transforms))}"
-    text = (*code_list(operators, _OPERATORS_IN_A_NOTE), under, f": {what}." if what else ".")
-    return Item(text, [places[0].example])
+def _occurrence(change: Change, failing: Verdict | KnownIssue) -> Occurrence:
+    """A verdict or a known issue as a place where a fault shows. A saved report holds no more of its failure."""
+    traits = {name: getattr(failing, name) for name in ("scope", "when", "severity", "autograd")}
+    failure = Failure(failing.cause, failing.detail, root=failing.root or change.operator, **traits)
+    if isinstance(failing, KnownIssue):
+        return Occurrence(change.operator, change.transform, replace(failure, trigger=failing.trigger))
+    failure = replace(failure, partial=failing.partial)
+    measured = failing.source is Source.MEASURED
+    return Occurrence(change.operator, change.transform, failure, by_design=failing.by_design, measured=measured)
 
 
-def _one_sided(operator: OneSided) -> Text:
-    return Code(operator.operator), f": {_verdicts(operator.cells)}."
-
-
-def _verdicts(cells: Mapping[str, Support]) -> str:
-    lacking = {support: [name for name in cells if cells[name] is support] for support in (Support.NO, Support.UNKNOWN)}
-    listed = (
-        f"{support.label} under {', '.join(without_implied(names))}" for support, names in lacking.items() if names
+def _fault_note(fault: Fault, heading: _Heading, unmended: set[tuple[str, str]]) -> _Note:
+    words = fault_words(fault)
+    adverb = "no longer " if heading.is_fix else "" if heading is _FOUND else "now "
+    # In "is now declared No", the adverb goes after the verb.
+    first, _, rest = words.verb.partition(" ")
+    verb = f"{first} {adverb}{rest}" if first in ("is", "are") else adverb + words.verb
+    marks = {AUTOGRAD_TOO: words.autograd, "by design": fault.kind is Kind.BY_DESIGN and not heading.is_fix}
+    marked = ", ".join(mark for mark, holds in marks.items() if holds)
+    in_part = heading.is_fix and any((operator, fault.root[1]) in unmended for operator in fault.operators)
+    text = (
+        *listed(words.operators, _OPERATORS_IN_A_NOTE),
+        f" {verb} ",
+        *words.under,
+        *((" ", *words.condition) if words.condition else ()),
+        f" ({marked})." if marked else ".",
+        *((" Also ", *listed(words.also, _OPERATORS_IN_A_NOTE), ".") if words.also else ()),
+        " Other inputs now fail in another way." if in_part else "",
     )
-    return "; ".join(listed) or "Yes throughout"
+    kernels = {found.failure.root for found in fault.occurrences}
+    return _Note(text, words.message, len(kernels) if heading is _FASTER else 1)
 
 
-def _shifts(diff: Diff) -> Table:
-    numbers = [Column(name, "number") for name in ("fixed", "regressed", "Yes usage before", "Yes usage after")]
-    rows: list[list[Text | int]] = [
-        [name, shift.fixed, shift.regressed, percent(shift.yes_usage_before), percent(shift.yes_usage_after)]
-        for name, shift in diff.summary.items()
-    ]
-    return Table([Column("transform", "code"), *numbers], rows, whole=True)
+def _verdict_notes(changes: Sequence[Change]) -> Iterator[_Note]:
+    """A note for each verdict that is no failure, and that some cells have moved to."""
+    groups: dict[tuple[Support, Support, Cause], list[Change]] = {}
+    for change in changes:
+        groups.setdefault((change.before.support, change.after.support, change.after.cause), []).append(change)
+    for (before, after, cause), group in groups.items():
+        operators = list(dict.fromkeys(short_operator(change.operator) for change in group))
+        where = under(simplest_transforms(change.transform for change in group))
+        move = f"from {before.label} to {after.label}" if before is not after else "now"
+        what = f": {move} ({CAUSE_WORDS[cause].meaning})."
+        if before is Support.NO and after is Support.YES:
+            what = ": no sample fails any more, but the earlier script still does."
+        yield _Note((*listed(operators, _OPERATORS_IN_A_NOTE), " ", *where, what), group[0].after.detail)
+
+
+def _item(note: _Note, heading: _Heading) -> Item:
+    """A call that fails in a new way is shown under its note."""
+    return Item(note.text, [note.example] if note.example and heading in (_REGRESSED, _STILL) else [])
+
+
+def _added(operator: OneSided) -> Text:
+    def where(transforms: Iterable[str]) -> Phrase:
+        return under(simplest_transforms(transforms))
+
+    failing = [name for name, support in operator.cells.items() if support is Support.NO]
+    slow = [name for name in failing if transform_named(name).runner not in failing]
+    lacking = {
+        "No ": [name for name in failing if name not in slow],
+        "slow ": slow,
+        "Unknown ": [name for name, support in operator.cells.items() if support is Support.UNKNOWN],
+    }
+    parts = [part for word, names in lacking.items() if names for part in ("; ", word, *where(names))]
+    return (*listed([short_operator(operator.operator)]), *((": ", *parts[1:]) if parts else ()))

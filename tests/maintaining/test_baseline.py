@@ -35,7 +35,7 @@ def test_accepted_regressions_stay_in_the_output(cli, as_json):
     cli(*DIFF, "--update-baseline")
     document = as_json(*DIFF)
     assert (document["regressed"], [change["operator"] for change in document["accepted"]]) == ([], ["abs"])
-    assert "Regressions that the baseline accepts\n  - abs under jvp" in cli(*DIFF).stdout
+    assert "Regressions that the baseline accepts\n  - abs now raises" in cli(*DIFF).stdout
 
 
 def test_an_update_keeps_comments_and_what_it_did_not_look_at(cli):

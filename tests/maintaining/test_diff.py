@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from expecttest import assert_expected_inline
 
+from opmatrix.model.patterns import code_patterns
 from opmatrix.model.records import Measurement
 from opmatrix.system.package import PACKAGE
-from tests.builders import failed, opinfo, write_snapshot
+from tests.builders import failed, opinfo, passed, write_snapshot
 
 USAGE = {"cat": 50, "solve": 30, "histc": 10, "nn.functional.gelu": 5, "slow": 3, "old": 1, "new": 1}
 SLOW = failed("fallback", "vmap loops.", ["aten::histc"])
@@ -40,41 +41,26 @@ def test_text(cli):
     assert_expected_inline(
         cli("diff", "a.json", "b.json.gz").stdout,
         """\
-Before: a.json (torch 2.98.0 on cpu in float32, evidence: both)
-After: b.json.gz (torch 2.99.0+cpu on xpu in float32, evidence: both)
-Compared 5 operators. Cells: 3 fixed, 2 regressed.
+From torch 2.98.0 (a.json, cpu, float32) to torch 2.99.0 (b.json.gz, xpu, float32).
+5 operators compared: 2 regressions, 1 fixed error, 1 fallback removed.
 
 Regressions
-  - nn.functional.gelu under vmap: from Yes to No (wrong_result).
-    - Now: torch.op(float32[3]): off by one
-  - slow under vjp: from Yes to Unknown (timeout).
-    - Now: It hung.
+  - F.gelu now gives a wrong value under vmap.
+    - torch.op(float32[3]): off by one
+  - slow under grad: from Yes to Unknown (the run timed out).
+    - It hung.
 
-Now supported
-  - solve under jvp, vmapjvp.
-    - Was: torch.op(float32[3]): RuntimeError: no
+Now working
+  - solve no longer raises in forward mode.
 
-No longer through the slow fallback
-  - histc under fast_vmap.
-    - Was: torch.op(float32[3]): vmap loops.
+Faster under vmap
+  - histc no longer falls back to a loop under vmap.
 
-Added
-  - new: No under jvp.
+New operators
+  - new: No in forward mode
 
-Removed
+Removed operators
   - old
-
-By transform
-transform     fixed  regressed  Yes usage before  Yes usage after
-vjp               0          1              100%            96.9%
-vmap              0          1              100%            94.9%
-fast_vmap         1          0             89.8%             100%
-vmapvjp           0          0              100%             100%
-fast_vmapvjp      0          0              100%             100%
-jvp               1          0             69.4%             100%
-vmapjvp           1          0             69.4%             100%
-fast_vmapjvp      0          0              100%             100%
-jvpvjp            0          0              100%             100%
 """,
     )
 
@@ -90,7 +76,7 @@ def test_reports_and_snapshots_compare_alike(cli, as_json):
 
 def test_the_gate(cli):
     result = cli("diff", "a.json", "b.json.gz", "--fail-on-regression")
-    assert (result.exit_code, result.stderr) == (1, "--fail-on-regression: 2 cells regressed.\n")
+    assert (result.exit_code, result.stderr) == (1, "--fail-on-regression: 2 regressions, in 2 cells.\n")
     assert cli("diff", "a.json", "b.json.gz", "--fail-on-regression", "--ops", "cat,new,old").exit_code == 0
     assert cli("diff", "a.json", "b.json.gz", "--fail-on-regression", "--transforms", "jvp").exit_code == 0
     same = cli("diff", "a.json", "a.json", "--fail-on-regression")
@@ -121,6 +107,30 @@ def test_forward_mode_of_triangular_solve_was_fixed_between_shipped_releases(as_
     assert [each["before"]["cause"] for each in fixed if each["operator"] == "triangular_solve"] == ["wrong_result"]
 
 
+def test_the_notes_fit_in_100_lines_unless_a_limit_is_given(cli):
+    names = [f"op{number}" for number in range(120)]
+    before, after = (
+        {name: {"jvp": failed(message=name)} if broken(name) else {} for name in names}
+        for broken in (lambda name: name < "op3", lambda name: name >= "op3")
+    )
+    write_snapshot(Path("one.json"), before)
+    write_snapshot(Path("two.json"), after)
+    notes = cli("diff", "one.json", "two.json").stdout
+    assert 90 < len(notes.splitlines()) <= 100 and "120 operators compared: 77 regressions, 43 fixed errors." in notes
+    assert len(cli("diff", "one.json", "two.json", "--limit", "0").stdout.splitlines()) > 200
+
+
+def test_a_code_pattern_can_regress_but_is_no_operator(cli, as_json):
+    name = next(iter(code_patterns()))
+    for path, cell in (("one.json", passed()), ("two.json", failed())):
+        write_snapshot(Path(path), {"x": {}}, patterns={name: {"vmap": cell}})
+    document = as_json("diff", "one.json", "two.json")
+    assert (document["compared"], changes(document)["regressed"]) == (1, [(name, "vmap")])
+    assert as_json("diff", "one.json", "two.json", "--ops", "x")["regressed"] == []
+    write_snapshot(Path("older.json"), {"x": {}})
+    assert cli("diff", "older.json", "two.json").stdout.endswith("No differences.\n")
+
+
 def test_usage_orders_and_selects(as_json):
     Path("mine.csv").write_text("operator,count\nhistc,9\nsolve,1\n", encoding="utf-8")
     assert changes(as_json("diff", "a.json", "b.json.gz", "--usage", "mine.csv"))["fixed"][0] == ("histc", "fast_vmap")
@@ -146,7 +156,7 @@ def test_sides_with_little_in_common(cli):
     result = cli("diff", "part.json", "a.json", "--ops", "new")
     assert "lacks shard 2/2" in result.stderr and "no operator in common" in result.stderr
     assert "hessian" not in result.stderr
-    assert result.stdout.split("\n\n")[1] == "Removed\n  - new"
+    assert result.stdout.split("\n\n")[1] == "Removed operators\n  - new\n"
     assert "hessian: not in both sides" in cli("diff", "part.json", "a.json", "--transforms", "jvp,hessian").stderr
 
 

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from opmatrix.analysis.regressions import CellRun, Method, cell_change
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Scope, Severity
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.snapshot import save_snapshot
 from opmatrix.model.verdict import Source, Support
@@ -67,6 +67,54 @@ def outcome(request, cli):
 )
 def test_kinds_of_change(outcome, before, after, expected):
     save("a.json", before)
+    save("b.json", after, version="2.99.0")
+    assert outcome() == expected
+
+
+def edges(*issues, passing=""):
+    return replace(at_edges(*issues), edges_passed=passing)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (edges(passing="aaabbb"), edges(issue("raises", edge="bbb")), "regressed"),
+        (edges(passing="aaa"), edges(issue("raises", edge="bbb")), "found"),
+        (edges(passing="aaa"), edges(issue(edge="bbb")), "found"),
+        (edges(issue("raises", edge="aaa")), edges(issue(edge="aaa")), "regressed"),
+        (edges(issue("raises", edge="aaa")), edges(issue(edge="aaa", severity=Severity.DTYPE)), "changed"),
+        (edges(issue(edge="aaa")), edges(issue("raises", edge="aaa")), "changed"),
+        (edges(issue(edge="aaa"), passing="bbb"), edges(issue("raises", edge="bbb")), "regressed"),
+        (edges(issue(edge="aaa"), passing="bbb"), edges(issue(edge="bbb")), "regressed"),
+        (edges(issue(edge="aaa")), edges(passing="aaa"), "fixed"),
+        (edges(issue(edge="aaa")), edges(passing="bbb"), ""),
+        (failed(passed=2, scope=Scope.CORNER), failed(passed=1, scope=Scope.COMMON), "regressed"),
+        (failed(passed=1, scope=Scope.COMMON), failed(passed=2, scope=Scope.CORNER), "changed"),
+        (failed(), failed("wrong_result", severity=Severity.DTYPE), "changed"),
+    ],
+)
+def test_only_a_call_that_worked_can_regress(outcome, before, after, expected):
+    save("a.json", before, opmatrix="0.3.0")
+    save("b.json", after, opmatrix="0.3.0", version="2.99.0")
+    assert outcome() == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "settings", "expected"),
+    [
+        (passed(edges=True), at_edges(issue(fails_on=("2.98.0",))), {}, "found"),
+        (passed(edges=True), at_edges(issue(fails_on=("2.98.0",))), {"imports": ("ours",)}, "regressed"),
+        (edges(), edges(issue(edge="aaa", passes_on=("2.98.0",))), {}, "regressed"),
+        (passed(), failed(passed=3, fails_on=("2.98.0",)), {}, "found"),
+        (passed(), failed(passed=1, fails_on=("2.98.0",)), {}, "regressed"),
+        (DOUBT, failed(passes_on=("2.98.0",)), {}, "regressed"),
+        (failed(passes_on=("2.99.0",)), passed(), {}, "fixed"),
+        (failed(fails_on=("2.99.0",)), passed(), {}, "changed"),
+        (at_edges(issue(fails_on=("2.99.0",))), passed(edges=True), {}, ""),
+    ],
+)
+def test_a_script_that_was_run_on_the_other_release_decides(outcome, before, after, settings, expected):
+    save("a.json", before, **settings)
     save("b.json", after, version="2.99.0")
     assert outcome() == expected
 
@@ -155,7 +203,7 @@ def test_the_exempt_cells_of_a_report_of_the_first_release_are_left_out(cli):
     for sides in ((report, "b.json"), ("b.json", report)):
         result = cli("diff", *sides, "--ops", "nonzero", "--transforms", "vmap")
         assert "holds no run for 2 exempt cells" in result.stderr
-        assert result.stdout.endswith("Compared 1 operator.\n\nNo differences.\n")
+        assert result.stdout.endswith("1 operator compared.\n\nNo differences.\n")
 
 
 def test_a_report_of_the_first_release_is_compared(cli):
@@ -163,7 +211,7 @@ def test_a_report_of_the_first_release_is_compared(cli):
     write_snapshot(Path("b.json"), {"histc": {"fast_vmap": failed()}}, version="3.0.0")
     result = cli("diff", report, "b.json", "--fail-on-regression")
     assert result.exit_code == 1
-    assert "histc under fast_vmap: from No (fallback) to No (raises)." in result.stdout
+    assert "Regressions\n  - histc now raises under vmap." in result.stdout
 
 
 def test_a_report_of_the_first_release_takes_its_variants_from_the_shipped_one(cli, tmp_path, monkeypatch):
@@ -196,18 +244,26 @@ def test_any_transform_is_a_column(as_json):
     assert regressed("--transforms", "grad") == ["grad"]
 
 
-def test_release_notes_lead_with_corrected_results_and_name_a_cause_once(cli):
-    wrong = failed("wrong_result", "gives 1 instead of 2", root="lu")
-    before = {"cat": {}, "det": {"jvp": wrong}, "solve": {"jvp": wrong, "vjp": at_edges(issue())}}
+def test_release_notes_lead_with_regressions_and_state_a_fault_once(cli):
+    wrong, singular = failed("wrong_result", root="lu"), issue(trigger="singular", root="lu")
+    det = {"jvp": replace(wrong, edges=True, issues=(singular,))}
+    before = {"cat": {}, "det": det, "solve": {"jvp": wrong}, "take": {}}
+    after = {
+        "cat": {"vmap": failed(root="batching, no, cat"), "vmapjvp": failed(root="derivative, no, cat")},
+        "det": {"jvp": at_edges(issue("raises", "singular"))},
+        "solve": {},
+        "take": {"jvp": failed("wrong_result")},
+    }
     write_snapshot(Path("a.json"), before, version="2.98.0")
-    write_snapshot(Path("b.json"), {"cat": {"vmap": failed()}, "det": {}, "solve": {"vjp": passed(edges=True)}})
+    write_snapshot(Path("b.json"), after)
     notes = cli("diff", "a.json", "b.json", "--format", "markdown").stdout.splitlines()
     assert [line for line in notes if line.startswith(("#", "-"))] == [
         "# What changed from torch 2.98.0 to torch 2.99.0",
-        "## Corrected results",
-        "- `det`, `solve` under jvp.",
-        "- `solve` under vjp: with an exact zero in the input.",
         "## Regressions",
-        "- `cat` under vmap: from Yes to No (raises).",
-        "## By transform",
+        "- `take` now gives a wrong value in forward mode.",
+        "- `cat` now raises under `vmap`.",
+        "## Corrected results",
+        "- `det` and `solve` no longer give wrong values in forward mode. Other inputs now fail in another way.",
+        "## Still failing, in another way",
+        "- `det` now raises in forward mode with a singular matrix.",
     ]
