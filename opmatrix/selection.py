@@ -133,7 +133,7 @@ class Selection:
         Reproduction scripts are most of a matrix's size, so a caller that shows none can leave them out.
         """
         workspace, selectors = self._workspace, self._selectors
-        named = _names(transforms) or workspace.named_transforms
+        named = _named_transforms(transforms) or workspace.named_transforms
 
         def decide() -> Matrix:
             return self._decide(named or workspace.transforms, scripts=scripts)
@@ -217,6 +217,6 @@ def _decide_row(
     return replace(row, groups=call_groups(row, rule, forms)) if forms and row.weight else row
 
 
-def _names(transforms: Transforms) -> tuple[str, ...]:
+def _named_transforms(transforms: Transforms) -> tuple[str, ...]:
     words = comma_separated([transforms]) if isinstance(transforms, str) else list(transforms)
     return transform_names(words) if words else ()

@@ -44,9 +44,8 @@ def apis_lines(document: ApisDocument) -> str:
     if document.list not in ("need-opinfo", "ranking"):
         return "".join(f"{one_line(row.name)}\n" for row in document.names)
     width = max((len(row.name) for row in document.names), default=0)
-    return "".join(
-        f"{one_line(row.name):{width}}  {round(row.usage, 3 if row.usage < 100 else None)}\n" for row in document.names
-    )
+    counts = [(one_line(row.name), round(row.usage, 3 if row.usage < 100 else None)) for row in document.names]
+    return "".join(f"{name:{width}}  {count}\n" for name, count in counts)
 
 
 def apis_csv(document: ApisDocument) -> str:

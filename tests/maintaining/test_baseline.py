@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.builders import failed, write_snapshot
+from tests.builders import failed, passed, write_snapshot
 
 DIFF = ["diff", "a.json", "b.json", "--fail-on-regression", "--baseline", "ok.txt"]
 SUMMARY = ["summary", "--snapshot", "b.json", "--fail-under", "100", "--baseline", "ok.txt"]
@@ -66,3 +66,34 @@ def test_bad_baselines(cli):
     result = cli(*DIFF[:-1], "a.json", "--update-baseline")
     assert (result.exit_code, "a.json:1: not a line of a baseline" in result.stderr) == (2, True)
     assert Path("a.json").read_bytes() == snapshot
+
+
+OLD = "# Findings that opmatrix's gates accept: gate | operator | finding  # your reason\n"
+
+
+def test_a_baseline_of_0_2_keeps_its_ranking(cli, as_json):
+    """`mode` is first on GitHub, and not in the default ranking."""
+    write_snapshot(Path("b.json"), {"mode": {"jvp": failed()}, "cat": {"vjp": failed()}}, usage={"mode": 2, "cat": 1})
+    BASELINE.write_text(f"{OLD}summary | mode | jvp: raises\n", encoding="utf-8")
+    gate = [*SUMMARY, "--top", "1"]
+    for extra in ([], ["--update-baseline"], []):
+        assert as_json(*gate, *extra)["ranking"] == "PyTorch's GitHub count"
+    assert cli(*gate, "--usage", "models").exit_code == 1
+    BASELINE.write_text(f"{OLD}# format 2\n", encoding="utf-8")
+    assert "under 100%: vjp 0%" in cli(*gate).stderr
+
+
+def test_a_baseline_of_0_2_keeps_its_columns(cli):
+    write_snapshot(Path("a.json"), {"abs": {"jacrev": passed(), "hessian": passed()}})
+    write_snapshot(Path("b.json"), {"abs": {"jacrev": failed(), "hessian": failed()}})
+    BASELINE.write_text(OLD, encoding="utf-8")
+    assert [cli(*DIFF, *extra).exit_code for extra in ([], ["--update-baseline"], ["--transforms=jacrev"])] == [0, 0, 1]
+    assert BASELINE.read_text(encoding="utf-8") == OLD
+    for line in ("diff | cat | hessian: raises", "# format 2"):
+        BASELINE.write_text(OLD + line, encoding="utf-8")
+        assert cli(*DIFF).exit_code == 1
+
+
+def test_fail_under_keeps_its_nine_columns_unless_others_are_named(cli):
+    write_snapshot(Path("b.json"), {"abs": {"hessian": failed()}})
+    assert [cli(*SUMMARY[:-2], *extra).exit_code for extra in ([], ["--transforms", "vjp,hessian"])] == [0, 1]

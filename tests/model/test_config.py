@@ -12,9 +12,8 @@ BASE = '[tool.opmatrix]\nsnapshot = "s é.json"\n'
 @pytest.fixture
 def project(cli, tmp_path, monkeypatch):
     """Runs `report` in a subfolder of a project that has the given pyproject.toml."""
-    write_snapshot(
-        tmp_path / "s é.json", {"cat": {}, "abs": {"jvp": failed()}, "neg": {}}, usage={"cat": 3, "abs": 2, "neg": 1}
-    )
+    usage = {"cat": 9, "abs": 8, "neg": 1}
+    write_snapshot(tmp_path / "s é.json", {"cat": {}, "abs": {"jvp": failed()}, "neg": {}}, usage=usage)
     (tmp_path / "src").mkdir()
     monkeypatch.chdir(tmp_path / "src")
 

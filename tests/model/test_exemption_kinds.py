@@ -112,7 +112,7 @@ def test_what_has_no_samples_takes_the_exemptions_word(tmp_path):
 def test_the_gate_leaves_out_what_is_by_design(cli, tmp_path, threshold, status):
     cells = {"cat": {}, "abs": {"vmap": failed()}, "nonzero": {"vmap": failed(message=DYNAMIC)}}
     path = write_snapshot(tmp_path / "s.json", cells, usage={"cat": 3, "abs": 1, "nonzero": 6})
-    assert cli("summary", "--snapshot", path, "--fail-under", threshold).exit_code == status
+    assert cli("summary", "--snapshot", path, "--usage", "github", "--fail-under", threshold).exit_code == status
     assert cli("summary", "--snapshot", path, "--ops", "nonzero", "--fail-under", 100).exit_code == 0
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from opmatrix.model.ranking import Ranking, github_ranking
+from opmatrix import OperatorSet
+from opmatrix.model.ranking import Ranking, default_ranking, github_ranking
 from opmatrix.system.errors import OpmatrixError
 from tests.builders import catalog
 
@@ -31,6 +32,27 @@ def test_t_is_selected_but_weighs_nothing():
     assert (GITHUB.count("t"), GITHUB.weight("t"), GITHUB.share(["t"])) == (5000, 0, 0)
     assert GITHUB.share(GITHUB.counts) == 1
     assert GITHUB.most_used_first(["unranked", "t", "op1", "op0"]) == ["op0", "op1", "t", "unranked"]
+
+
+def test_the_default_is_the_mean_of_two_shares_less_the_miscounts():
+    github = github_ranking(catalog([], {"t": 900, "mode": 800, "cat": 30, "max": 10, "load": 5}), {"load"})
+    models = Ranking.by_count("models", {"view": 5, "cat": 4, "t": 1, "load": 7})
+    default = default_ranking(github, models, {"load"})
+    assert default.top(9) == ["cat", "view", "max", "t"]
+    assert [default.share([row]) for row in default.counts] == pytest.approx([0.575, 0.25, 0.125, 0.05])
+
+
+def test_the_default_needs_only_one_source():
+    models = Ranking.by_count("models", {"cat": 3, "abs": 1})
+    assert default_ranking(github_ranking(catalog([]), ()), models, ()).counts == {"cat": 750_000, "abs": 250_000}
+
+
+def test_the_top_125_is_of_today_and_github_gives_the_old_one():
+    today, old = (OperatorSet.top(125, snapshot="2.13.0", usage=usage) for usage in (None, "github"))
+    assert all(name in today and name not in old for name in ("sdpa", "F.gelu", "F.silu"))
+    assert all(name in old and name not in today for name in ("t", "mode"))
+    assert old.names == OperatorSet.top("100+25", snapshot="2.13.0", usage="github").names
+    assert (old.names[2], old.matrix("vmap").by_call) == ("mode", False)
 
 
 def test_a_split_may_leave_one_side_empty():

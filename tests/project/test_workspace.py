@@ -141,7 +141,7 @@ def test_the_whole_matrix_holds_all_that_is_at_hand():
     write_snapshot(Path("s.json"), {"cat": {"hessian": passed(edges=True, issues=(issue(),))}, "abs": {}})
     operators = OperatorSet.from_names("abs", snapshot="s.json")
     whole = operators._whole_matrix(operators.matrix("grad"))
-    assert [row.name for row in whole.rows] == ["abs", "cat"]
+    assert [row.name for row in whole.rows] == ["cat", "abs"]
     assert (whole.transforms[:2], whole.transforms[-1]) == (("grad", "vmap"), "hessian")
 
 

@@ -29,7 +29,7 @@ def apis(cli, tmp_path):
     )
     catalog = msgspec.structs.replace(made.catalog, apis=listed)
     save_snapshot(msgspec.structs.replace(made, catalog=catalog), tmp_path / "s.json")
-    return lambda *arguments: cli("apis", "--snapshot", tmp_path / "s.json", *arguments)
+    return lambda *arguments: cli("apis", "--snapshot", tmp_path / "s.json", "--usage", "github", *arguments)
 
 
 def test_funnel(apis):
