@@ -178,9 +178,9 @@ def test_summary_agrees_with_the_command(small, view):
     assert_expected_inline(
         str(summary),
         """\
-Transform  Yes  No  (always)  (some args)  (by design)  Unknown  Yes usage  No usage  (by design)  Unknown usage
-vmap         4   2         0            1            1        1      82.0%     16.0%        10.0%           2.0%
-jvp          5   1         1            0            0        1      90.0%      8.0%           0%           2.0%""",
+Transform  Yes  No  (by design)  Unknown          Yes by usage
+vmap         4   2            1        1  82.0% (2.0% unknown)
+jvp          5   1            0        1  90.0% (2.0% unknown)""",
     )
 
 

@@ -10,7 +10,7 @@ from tests import builders
 
 
 @pytest.fixture
-def apis(cli, tmp_path):
+def apis(cli, tmp_path, made_up_usage):
     opinfos = [builders.opinfo("abs", inplace=("abs_",)), builders.opinfo("view"), builders.opinfo("t")]
     opinfos.append(builders.opinfo("own", origin="opmatrix"))
     usage = {"t": 900, "zeros": 70, "rare": 1, "abs": 50, "own": 20, "load": 99}
