@@ -401,7 +401,6 @@ def summary_context(matrix: Matrix) -> dict[str, object]:
         "summary": summary,
         "shortfalls": lacking,
         "shortfall_count": len(lacking),
-        "legend": legend(summary),
         "notes": remarks(matrix),
         "forward_ad": [],  # The manual of 0.1 gave this name to templates. A report has no such figures.
         "weighing": describe_weighing(matrix),

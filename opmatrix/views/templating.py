@@ -10,7 +10,7 @@ from opmatrix.system.files import MEGABYTE, read_text
 from opmatrix.system.package import bundled
 from opmatrix.system.text import code_span, markdown_text, one_line, percent, plural
 from opmatrix.views.layout import blocks_markdown
-from opmatrix.views.summary import totals_table
+from opmatrix.views.summary import legend, totals_table
 from opmatrix.views.wording import describe_share
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ def _environment(override: Path | None, loaded: set[str], html: bool) -> "jinja2
         share=describe_share,
         plural=plural,
         totals=lambda summary: totals_table(summary, meanings=True),
+        legend=legend,
         markdown=lambda blocks, level=2: blocks_markdown(blocks, level=level).rstrip("\n"),
         code=lambda value: code_span(str(value)),
         text=lambda value: markdown_text(str(value)),
