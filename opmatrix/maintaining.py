@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from opmatrix.analysis.audit import Audit
     from opmatrix.analysis.diff import Compared, Diff
     from opmatrix.analysis.document import ForwardAd
-    from opmatrix.analysis.gaps import Gaps
     from opmatrix.skiplists.patch import Patch
+    from opmatrix.views.gaps import WordedGaps
 
 
 class MaintainerSet(OperatorSet):
@@ -60,17 +60,20 @@ class MaintainerSet(OperatorSet):
         tested = narrow(self._workspace.funnel, self._rows).tested
         return forward_ad_figures(tested, self.lookup, self.matrix("jvp", scripts=False))
 
-    def gaps(self) -> tuple[Gaps, Matrix]:
+    def gaps(self, *, include_fixed: bool = False) -> tuple[WordedGaps, Matrix]:
         """What to implement next, and the matrix that it was read from."""
-        from opmatrix.analysis.gaps import Gaps, find_gaps
+        from opmatrix.analysis.gaps import find_gaps
+        from opmatrix.views.gaps import WordedGaps, worded
 
         workspace, matrix = self._workspace, self.matrix(scripts=False)
         need_no_opinfo = sorted(workspace.exemptions.need_no_opinfo)
 
-        def find() -> Gaps:
-            return find_gaps(matrix, self.lookup, need_no_opinfo, workspace.catalog.composite_kernels)
+        def find() -> WordedGaps:
+            composite = workspace.catalog.composite_kernels
+            gaps, faults = find_gaps(matrix, self.lookup, need_no_opinfo, composite, include_fixed=include_fixed)
+            return worded(gaps, faults, matrix)
 
-        return workspace.cached_from(matrix, Gaps, find, need_no_opinfo), matrix
+        return workspace.cached_from(matrix, WordedGaps, find, (need_no_opinfo, include_fixed)), matrix
 
     def audit(self) -> tuple[Audit, Matrix]:
         """Where declarations, exemptions and runs disagree, and the matrix that it was read from."""

@@ -189,9 +189,10 @@ def _saved_side(source: str, data: bytes) -> Compared:
     if report.method is None and build.release in shipped_releases():
         names = Names(load_shipped(build.release).catalog)
         variants = {row.name: names.variants(row.name) for row in operators}
+    patterns = report.patterns or ()
     saved = {
         (row.name, transform_named(name).column): _saved_cell(cell)
-        for row in operators
+        for row in (*operators, *patterns)
         for name, cell in row.cells.items()
     }
     cells = {key: cell for key, cell in saved.items() if cell.run.source is not Source.EXEMPTION}
@@ -207,6 +208,7 @@ def _saved_side(source: str, data: bytes) -> Compared:
         without_opinfo=frozenset(row.name for row in operators if not row.has_opinfo),
         ranking=replace(ranking, weightless=frozenset(row.name for row in operators if row.weight == 0)),
         catalog=Catalog(build, (), (), {}, (), ()),
+        patterns=[row.name for row in patterns],
     )
 
 

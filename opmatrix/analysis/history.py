@@ -1,4 +1,4 @@
-"""The measurements of the shipped torch releases, and which of them has fixed a fault or removed its operator."""
+"""The measurements of the shipped torch releases, and what a later one has done about a failure."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -8,12 +8,13 @@ import msgspec
 from msgspec import Struct
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.faults import Occurrence, Root, badness, root_of
-from opmatrix.model.records import Failure, Measurement, Measurements, minor_version
-from opmatrix.model.snapshot import load_shipped, shipped_path, shipped_releases, upgraded
-from opmatrix.model.transforms import transform_named
+from opmatrix.model.faults import LACKING_IN_A_KERNEL, Occurrence, Root, root_of
+from opmatrix.model.records import Measurement, Measurements, minor_version
+from opmatrix.model.snapshot import shipped_path, shipped_releases, upgraded
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import read_json
+
+_OF_ONE_KERNEL = (*LACKING_IN_A_KERNEL, Cause.FALLBACK)
 
 
 class _Skimmed(msgspec.Struct):
@@ -35,16 +36,8 @@ class Release:
         cells = msgspec.json.decode(self._rows[row], type=dict[str, Measurement]) if row in self._rows else {}
         return upgraded({row: cells})[row]
 
-    @cached_property
-    def roots(self) -> set[Root]:
-        """The root of each fault that the release has."""
-        failing = self.mentioning('"cause"').values()
-        return {root_of(failure) for cells in failing for run in cells.values() for failure in run.failures}
-
-    @cached_property
-    def operators(self) -> set[str]:
-        """The operators that the release has OpInfos for."""
-        return {row for opinfo in load_shipped(self.version).catalog.opinfos for row in opinfo.rows}
+    def has(self, operator: str) -> bool:
+        return operator in self._rows
 
     def mentioning(self, text: str) -> Measurements:
         """The operators in whose measurements `text` occurs."""
@@ -65,74 +58,40 @@ class Later(Struct, frozen=True):
 
 
 class History:
-    """The shipped releases from that of `version` on."""
+    """What the shipped releases after `version` have done about its failures.
 
-    def __init__(self, version: str) -> None:
+    A fix is read from the failure itself, where `python -m tools.cross_check` has stored how its script fared.
+    """
+
+    def __init__(self, version: str, occurrences: Iterable[Occurrence]) -> None:
         self._version = minor_version(version)
+        # A kernel that has gained a rule or a formula has it in every cell, also in those that have no script for it.
+        self._supplied: dict[Root, str] = {
+            root_of(found.failure): found.failure.fixed_in
+            for found in occurrences
+            if found.failure.fixed_in and (found.failure.reason or found.failure.cause) in _OF_ONE_KERNEL
+        }
 
     @cached_property
     def _releases(self) -> list[Release]:
-        releases = list(load_releases())
-        earlier = sum(minor_version(release.version) <= self._version for release in releases)
-        return releases[max(earlier - 1, 0) :]
+        """The release of `version`, or the last before it, and all that follow."""
+        versions = shipped_releases()
+        earlier = sum(minor_version(version) <= self._version for version in versions)
+        return list(map(Release, versions[max(earlier - 1, 0) :])) if earlier < len(versions) else []
+
+    def of(self, found: Occurrence) -> Later | None:
+        """The release that has fixed this failure, or has removed its operator."""
+        if fixed_in := found.failure.fixed_in or self._supplied.get(root_of(found.failure)):
+            return Later(found.operator, "fixed", fixed_in)
+        releases = self._releases
+        if not releases or not releases[0].has(found.operator) or releases[-1].has(found.operator):
+            return None
+        return Later(found.operator, "removed", next(one.version for one in releases if not one.has(found.operator)))
 
     def later(self, occurrences: Iterable[Occurrence]) -> tuple[Later, ...]:
         """An entry for each operator in which a later release has fixed all of these failures, or which it removed."""
-        by_operator: dict[str, list[Occurrence]] = {}
+        by_operator: dict[str, list[Later | None]] = {}
         for found in occurrences:
-            by_operator.setdefault(found.operator, []).append(found)
-        return tuple(later for operator, group in by_operator.items() if (later := self._later(operator, group)))
-
-    def _later(self, operator: str, occurrences: list[Occurrence]) -> Later | None:
-        # A failure that the shipped CPU run does not have, such as one on another device, cannot be followed.
-        if len(self._releases) < 2:
-            return None
-        first, *later_releases = self._releases
-        if not all(_repeat_of(found, run) for found, run in _runs(first, operator, occurrences)):
-            return None
-        later = None
-        for release in reversed(later_releases):
-            if self._is_fixed(release, operator, occurrences):
-                later = Later(operator, "fixed", release.version)
-            elif not release.cells(operator) and operator not in release.operators:
-                later = Later(operator, "removed", release.version)
-            else:
-                break
-        return later
-
-    def _is_fixed(self, release: Release, operator: str, occurrences: list[Occurrence]) -> bool:
-        """Whether the release has looked for these failures, and has found none of them.
-
-        Two faults can meet in one call, which goes on failing after one of them is fixed. Such a call is left out.
-        A root that the earlier release did not have is no proof of a second fault, since it may only be a new name.
-        """
-        gone = []
-        for found, run in _runs(release, operator, occurrences):
-            repeat = _repeat_of(found, run)
-            if repeat is None:
-                gone.append(_rules_out(found, run))
-            elif root_of(repeat) == root_of(found.failure) or root_of(repeat) not in self._releases[0].roots:
-                return False
-        return bool(gone) and all(gone)
-
-
-def _runs(release: Release, operator: str, occurrences: list[Occurrence]) -> list[tuple[Occurrence, Measurement]]:
-    """Each occurrence with the release's measurement of the same cell, which is empty if there is none."""
-    cells = release.cells(operator)
-    return [(found, cells.get(transform_named(found.transform).column, Measurement())) for found in occurrences]
-
-
-def _repeat_of(found: Occurrence, run: Measurement) -> Failure | None:
-    """The run's failure of the same kind at the same inputs, if it has one."""
-    wanted = found.failure
-    return next((seen for seen in run.failures if (seen.cause, seen.trigger) == (wanted.cause, wanted.trigger)), None)
-
-
-def _rules_out(found: Occurrence, run: Measurement) -> bool:
-    """Whether a run would have shown this failure: it tried such inputs, and no failure as bad could hide it."""
-    if found.failure.trigger and not run.edges:
-        return False
-    if run.failure is None:
-        return bool(run.passed) and not (run.in_doubt or run.timed_out)
-    milder = badness(run.failure.cause) > badness(found.failure.cause)
-    return milder and bool(run.passed or run.failure.cause is Cause.FALLBACK)
+            by_operator.setdefault(found.operator, []).append(self.of(found))
+        done = (filter(None, entries) for entries in by_operator.values() if all(entries))
+        return tuple(max(entries, key=lambda entry: minor_version(entry.release)) for entries in done)

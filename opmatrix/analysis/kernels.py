@@ -1,8 +1,14 @@
-"""From an ATen kernel's name to the operators that are named after it."""
+"""PyTorch's kernels: the operators that are named after one, and the source files in which a fault is mended."""
 
 import re
 
+from msgspec import Struct
+
+from opmatrix.model.causes import Cause, Severity
+from opmatrix.model.faults import Fault, Occurrence, complexity
 from opmatrix.model.names import Names, aten_base_name, parse_kernel, without_overload
+from opmatrix.model.records import MODULE_DB, OP_DB, OWN_SAMPLES
+from opmatrix.model.transforms import Step, transform_named
 
 _PASS = re.compile(r"_(?:double_backward|backward|forward|jvp)(?:_.*)?$")
 _BACKEND = re.compile(
@@ -44,6 +50,18 @@ FAMILIES = {
     r"cummaxmin": ("cummax", "cummin"),
     r"trilinear": ("bilinear",),
 }
+_BATCHING_RULES = "aten/src/ATen/functorch/BatchRules*.cpp"
+_DECOMPOSITIONS = "aten/src/ATen/functorch/BatchRulesDecompositions.cpp"
+_FORMULAS = "tools/autograd/derivatives.yaml"
+_FILES = {
+    Cause.NO_BATCHING_RULE: _BATCHING_RULES,
+    Cause.NO_FORWARD_AD: _FORMULAS,
+    Cause.NO_DERIVATIVE: _FORMULAS,
+    Cause.NOT_DIFFERENTIABLE: _FORMULAS,
+    Cause.MISSING_KERNEL: "aten/src/ATen/native/native_functions.yaml",
+}
+_OTHER_TESTS = {"vjpvjp": "test_vjpvjp", "vjpvmap": "test_vjpvmap"}
+"""The tests that PyTorch has for columns whose declarations are not read."""
 
 
 def as_kernel(spelling: str) -> str | None:
@@ -101,3 +119,45 @@ def _is_functional(row: str) -> bool:
 
 def _is_internal(row: str) -> bool:
     return bool(_PASS.search(row) or (_BACKEND.match(row) and not row.startswith("__")))
+
+
+def files_to_change(found: Occurrence, need: Cause, names: Names, *, composite: bool = False) -> tuple[str, ...]:
+    """Where in PyTorch's source the work on a failure starts. It is empty where the evidence points nowhere."""
+    failure = found.failure
+    if any(opinfo.origin not in (OP_DB, MODULE_DB, OWN_SAMPLES) for opinfo in names.opinfos(found.operator)):
+        return ()  # a library's own operator
+    if failure.severity is Severity.DTYPE or failure.trigger == "sparse":
+        return ()  # No single rule promotes types or takes sparse tensors.
+    if composite:
+        return (_DECOMPOSITIONS,)
+    if file := _FILES.get(need) or _FILES.get(failure.reason or need):
+        return (file,)
+    # The simplest transform that fails says which rule is at fault. If that one batches, the derivative alone works.
+    transform = transform_named(failure.origin or found.transform)
+    if not {Step.COMPILE, Step.EXPORT, Step.FUNCTIONALIZE}.isdisjoint(transform.steps):
+        return ()
+    batches = transform.batched or not {Step.JACREV, Step.JACFWD}.isdisjoint(transform.steps)
+    return (*([_BATCHING_RULES] if batches else []), *([_FORMULAS] if transform.differentiates else []))
+
+
+class CoveringTest(Struct, frozen=True):
+    arguments: str
+    """What pytest takes in a checkout of PyTorch."""
+    needs_sample: bool
+    """Whether the failing call is an edge input or one of opmatrix's own samples, which PyTorch's OpInfo lacks."""
+
+
+def covering_test(fault: Fault, names: Names) -> CoveringTest | None:
+    """PyTorch's simplest test of an operator and a transform in which a fault shows."""
+    places = sorted(
+        fault.occurrences, key=lambda one: (one.operator != fault.example.operator, complexity(one.transform))
+    )
+    for found in places:
+        transform = transform_named(found.transform)
+        test, opinfos = transform.test or _OTHER_TESTS.get(transform.column), names.op_db_opinfos(found.operator)
+        if test and opinfos:
+            file = "test_vmap.py" if transform.steps == (Step.VMAP,) else "test_ops.py"
+            is_ours = found.failure.variant not in [opinfo.variant for opinfo in opinfos] and found.measured
+            arguments = f"test/functorch/{file} -k {test}_{opinfos[0].name.replace('.', '_')}"
+            return CoveringTest(arguments, is_ours or bool(found.failure.trigger))
+    return None

@@ -122,17 +122,20 @@ def _parse_shard(text: str) -> tuple[int, int]:
     )
 )
 @with_settings(SELECTION, EVIDENCE)
+@click.option("--include-fixed", is_flag=True, help="Also list what a later torch release has fixed or removed.")
 @page_options
-def gaps(settings: Settings, limit: int | None, output_format: str, output: Path | None) -> None:
-    """Say what to implement next.
+def gaps(settings: Settings, include_fixed: bool, limit: int | None, output_format: str, output: Path | None) -> None:
+    """Say what to implement next, where in PyTorch the work goes, and which test covers it.
 
-    Groups the No cells by the missing kernel or formula, and ranks each by the usage that fixing it would unlock.
-    Wrong results come first. What is by design is left out, and what a later release has fixed is marked.
+    The worst kinds of fault come first, and within a kind those whose fix unlocks the most usage. What is by design is
+    left out, and so is what a later release has fixed. As text it shows the first 5 of each kind; --limit changes that.
     """
-    from opmatrix.views.gaps import gaps_page
+    from opmatrix.views.gaps import FAULTS_OF_A_KIND, gaps_page
 
-    found, matrix = MaintainerSet.from_settings(settings).gaps()
-    emit_page(found, gaps_page(found, matrix), output_format, limit, output)
+    found, matrix = MaintainerSet.from_settings(settings).gaps(include_fixed=include_fixed)
+    if limit is None and output_format == "text":
+        limit = FAULTS_OF_A_KIND
+    emit_page(found.gaps, gaps_page(found, matrix), output_format, limit, output)
 
 
 @click.command(

@@ -1,102 +1,141 @@
-"""The gaps as a page."""
+"""The gaps as a list of work: each fault with what it needs, where that goes in PyTorch, and its test."""
 
 import json
 from collections.abc import Sequence
 from functools import cache
 
-from opmatrix.analysis.gaps import Gap, Gaps, IssueGap
+from msgspec import Struct
+
+from opmatrix.analysis.gaps import Gap, Gaps, IssueGap, Missing
 from opmatrix.analysis.history import Later
-from opmatrix.model.causes import Cause
+from opmatrix.analysis.kernels import CoveringTest
+from opmatrix.model.faults import LACKING_IN_A_KERNEL, Fault, Kind
 from opmatrix.model.matrix import Matrix
 from opmatrix.system.package import DATA
-from opmatrix.system.text import first_few, plural
-from opmatrix.views.page import Column, Page, Section, Table, lines
+from opmatrix.system.text import plural
+from opmatrix.views.page import Bullets, Code, Column, Item, Page, Section, Table, lines
 from opmatrix.views.summary import heading
-from opmatrix.views.wording import CAUSE_WORDS, advice_on_unknowns, describe_call, describe_count, without_implied
+from opmatrix.views.wording import (
+    CAUSE_WORDS,
+    KIND_HEADINGS,
+    Phrase,
+    advice_on_unknowns,
+    describe_usage,
+    fault_words,
+    listed,
+    repro_command,
+    short_operator,
+)
 
-_NAMES_IN_A_CELL = 5
-_SHARES = (Column("unlocks", "number"), Column("total", "number"))
-_COLUMNS = (Column("needs"), Column("in", "code"), Column("detail", "detail"))
+FAULTS_OF_A_KIND = 5
+"""How many the text shows, unless `--limit` is given."""
+_NAMES_IN_A_LINE = 4
+_USUAL = (Kind.WRONG_VALUE, Kind.CRASH, Kind.NAN, Kind.FAILS, Kind.DECLARED, Kind.SLOW)
+_UNUSUAL = "Corners, constant inputs and dtypes"
 
 
-def gaps_page(gaps: Gaps, matrix: Matrix) -> Page:
-    wrong = [gap for gap in gaps.gaps if any(missing.cause is Cause.WRONG_RESULT for missing in gap.missing)]
-    wrong_rows = list(map(_gap_row, wrong))
-    other_rows = []
-    for gap in gaps.known_issues:
-        if gap.issue.cause is Cause.WRONG_RESULT:
-            wrong_rows.append(["-", "-", *_issue_row(gap)])
-        else:
-            other_rows.append(_issue_row(gap))
+class _Entry(Struct, frozen=True):
+    kind: Kind
+    title: Phrase
+    details: tuple[Phrase, ...]
+
+
+class WordedGaps(Struct, frozen=True):
+    """The gaps with their words. These are cached too, since they need the faults, which take long to find."""
+
+    gaps: Gaps
+    entries: tuple[_Entry, ...]
+
+
+def worded(gaps: Gaps, faults: Sequence[Fault], matrix: Matrix) -> WordedGaps:
+    """`faults` are those that `find_gaps` gives with the gaps."""
+    pairs = zip((*gaps.gaps, *gaps.known_issues), faults, strict=True)
+    return WordedGaps(gaps, tuple(_entry(gap, fault, matrix) for gap, fault in pairs))
+
+
+def gaps_page(found: WordedGaps, matrix: Matrix) -> Page:
+    gaps, count = found.gaps, len(found.entries)
+    items: dict[str, list[Item]] = {title: [] for title in (*(KIND_HEADINGS[kind] for kind in _USUAL), _UNUSUAL)}
+    for entry in sorted(found.entries, key=lambda entry: list(Kind).index(entry.kind)):
+        items[KIND_HEADINGS[entry.kind] if entry.kind in _USUAL else _UNUSUAL].append(Item(entry.title, entry.details))
+    shares = matrix.shares() if gaps.no_opinfo else {}
     lacking = [
-        [row.operator, describe_count(row.usage) if row.usage else "-", "opmatrix's own" if row.own_samples else "none"]
+        [
+            short_operator(row.operator),
+            describe_usage(shares[row.operator]),
+            "opmatrix's own" if row.own_samples else "none",
+        ]
         for row in gaps.no_opinfo
     ]
-    ranked = Table(_SHARES + _COLUMNS, list(map(_gap_row, gaps.gaps[len(wrong) :])))
+    columns: list[Column | str] = [Column("operator", "code"), Column("usage", "number"), "samples"]
+    opening = f"{plural(count, 'gap')} in torch {matrix.basis.build.release}, worst first." if count else "No gaps."
     return Page(
         "What to implement next",
         [
-            Section("", [heading(matrix), lines(_outcome(gaps))]),
-            Section("Silently wrong results", [Table(_SHARES + _COLUMNS, wrong_rows)]),
-            Section("Gaps, by the usage that closing them unlocks", [ranked]),
-            Section("Other known issues, at edge inputs", [Table(_COLUMNS, other_rows)]),
-            Section(
-                "Operators with no OpInfo",
-                [Table([Column("operator", "code"), Column("uses", "number"), "samples"], lacking)],
-            ),
-            lines(*advice_on_unknowns(matrix)),
+            lines(" ".join(filter(None, [opening, _left_out(gaps)]))),
+            *(Section(title, [Bullets(bullets, cut=True)]) for title, bullets in items.items()),
+            Section("Operators that need an OpInfo", [Table(columns, lacking)]),
+            Section("", [heading(matrix), lines(*_explain_figures(gaps), *advice_on_unknowns(matrix))]),
         ],
     )
 
 
-def _outcome(gaps: Gaps) -> str:
-    cells = {(cell.operator, cell.transform) for gap in gaps.gaps for cell in gap.cells}
-    left_out = f" Left out as by design: {plural(gaps.by_design, 'No cell')}." if gaps.by_design else ""
-    if not cells:
-        return f"No gaps.{left_out}" if left_out else "No cell is No."
-    over = gaps.transforms[0] if len(gaps.transforms) == 1 else f"a mean over {len(gaps.transforms)} transforms"
-    found = f"{plural(len(cells), 'No cell')} in {plural(len(gaps.gaps), 'gap')}"
-    return f"{found}. A gap unlocks a share of this usage ({over}).{left_out}"
+def _left_out(gaps: Gaps) -> str:
+    parts = {
+        f"{gaps.fixed_later:,} that a later release has fixed or removed (--include-fixed)": gaps.fixed_later,
+        f"{plural(gaps.by_design, 'No cell')} by design": gaps.by_design,
+    }
+    left_out = " and ".join(words for words, count in parts.items() if count)
+    return f"Left out: {left_out}." if left_out else ""
 
 
-def _gap_row(gap: Gap) -> list[str]:
-    first, *others = dict.fromkeys(missing.kernel or missing.operator or "" for missing in gap.missing)
-    needs = dict.fromkeys(
-        "decomposition" if found.composite else CAUSE_WORDS[found.cause].need for found in gap.missing
+def _explain_figures(gaps: Gaps) -> list[str]:
+    over = "" if len(gaps.transforms) == 1 else f", as a mean over the {len(gaps.transforms)} columns"
+    shares = (
+        f"What a gap unlocks is a share of this usage{over}. It is an upper bound: a fix can uncover another fault."
     )
-    composite = [missing.kernel for missing in gap.missing if missing.composite]
-    detail = [
-        f"Together with {', '.join(others)}." if others else "",
-        f"Unlocks {_names(gap.operators)} under {', '.join(gap.transforms)}.",
-        f"The same fault shows in {_names(gap.also)}." if gap.also else "",
-        "A composite kernel, which often needs only its decomposition registered." if composite else "",
-        _what_helps(gap.later, gap.operators, gap.polyfills),
-        "" if all(missing.kernel for missing in gap.missing) else gap.cells[0].detail,
+    counts = "Gaps are not the summary's faults one for one: some need several, and some are hidden behind a worse one."
+    has_shares = any(gap.unlocks and gap.fault.kind in _USUAL for gap in gaps.gaps)
+    return [shares if has_shares else "", counts if len(gaps.gaps) > 1 else ""]
+
+
+def _entry(gap: Gap | IssueGap, fault: Fault, matrix: Matrix) -> _Entry:
+    words = fault_words(fault)
+    unlocks = gap.unlocks if isinstance(gap, Gap) and fault.kind in _USUAL else 0
+    title = (
+        *words.sentence,
+        ".",
+        *((" Also ", *listed(words.also, _NAMES_IN_A_LINE), ".") if words.also else ()),
+        f" Unlocks {_fine_percent(unlocks)} of usage." if unlocks else "",
+        *_describe_later(gap.later, fault),
+    )
+    # What a kernel lacks says it all. Any other fault has to be seen.
+    is_plain = all(missing.kernel for missing in gap.missing)
+    command = "" if is_plain else repro_command(fault, matrix.basis)
+    details = [
+        *(_describe_work(missing, fault) for missing in gap.missing),
+        _describe_polyfills(fault.example.polyfills),
+        ("Script: ", Code(command)) if command else () if is_plain else (words.message,),
+        _describe_test(gap.test),
     ]
-    return [
-        _fine_percent(gap.unlocks) if gap.unlocks else "-",
-        _fine_percent(gap.running_total),
-        ", ".join(needs),
-        first + (f" +{len(others)}" if others else ""),
-        " ".join(filter(None, detail)),
-    ]
+    return _Entry(fault.kind, title, tuple(dict.fromkeys(filter(None, details))))
 
 
-def _issue_row(gap: IssueGap) -> list[str]:
-    issue = gap.issue
-    inputs = f", with {first_few(issue.triggers, 2)}" if issue.triggers else ""
-    detail = [
-        f"In {_names(issue.operators)} under {_names(without_implied(issue.transforms))}{inputs}.",
-        _what_helps(gap.later, issue.operators, gap.polyfills),
-        describe_call(issue.call, issue.message),
-    ]
-    more = f" +{len(issue.operators) - 1}" if issue.operators[1:] else ""
-    need = CAUSE_WORDS[issue.cause].need
-    return [need, issue.operators[0] + more, " ".join(filter(None, detail))]
+def _describe_work(missing: Missing, fault: Fault) -> Phrase:
+    """Such as "Add a batching rule for aten::histc in aten/src/ATen/functorch/BatchRules*.cpp"."""
+    files = listed(missing.files)
+    if missing.cause not in LACKING_IN_A_KERNEL or (fault.example.measured and not missing.kernel):
+        kernel = fault.example.failure.kernel
+        return ("Look first in ", *files, *((", at ", Code(kernel)) if kernel else ()), ".") if files else ()
+    need = "Register the decomposition of " if missing.composite else f"Add a {CAUSE_WORDS[missing.cause].need} for "
+    subject = Code(missing.kernel or short_operator(missing.operator or ""))
+    return (need, subject, *((" in ", *files) if files else ()), ".")
 
 
-def _names(names: Sequence[str]) -> str:
-    return first_few(names, _NAMES_IN_A_CELL)
+def _describe_test(test: CoveringTest | None) -> Phrase:
+    if test is None:
+        return ("Test: no test over PyTorch's OpInfos covers it, so it needs its own.",)
+    return ("Test: ", Code(f"pytest {test.arguments}"), ", once its OpInfo has this call." if test.needs_sample else "")
 
 
 @cache
@@ -105,27 +144,25 @@ def _polyfill_sources() -> dict[str, str]:
     return {rule["name"]: rule["source"] for rule in json.loads((DATA / "polyfills.json").read_bytes())}
 
 
-def _what_helps(later: Sequence[Later], operators: Sequence[str], polyfills: Sequence[str]) -> str:
-    """The release that has fixed it already, and the polyfill rules that a fix could start from."""
-    sources = _polyfill_sources()
-    rules = [f"{name} ({sources[name]})" if name in sources else name for name in polyfills]
-    start = f"Start from the polyfill rule {', '.join(rules)}." if rules else ""
-    return " ".join(filter(None, [_describe_later(later, operators), start]))
+def _describe_polyfills(rules: Sequence[str]) -> Phrase:
+    files = list(dict.fromkeys(_polyfill_sources().get(name, name) for name in rules))
+    return ("The polyfill does it in Python: ", *listed(files, _NAMES_IN_A_LINE), ".") if files else ()
 
 
-def _describe_later(later: Sequence[Later], operators: Sequence[str]) -> str:
-    """Such as `Fixed in 2.15.0.`, or `Fixed in 2.15.0: det.` when that is only one of `operators`."""
+def _describe_later(later: Sequence[Later], fault: Fault) -> Phrase:
+    """Such as "Fixed in 2.15.0", or "Fixed in 2.15.0: det" when that is only one of the fault's operators."""
     groups: dict[str, list[str]] = {}
     for entry in later:
-        groups.setdefault(f"{entry.status.capitalize()} in {entry.release}", []).append(entry.operator)
-    return " ".join(
-        f"{what}." if len(names) == len(operators) else f"{what}: {first_few(names, 3)}."
+        groups.setdefault(f" {entry.status.capitalize()} in {entry.release}", []).append(short_operator(entry.operator))
+    phrases = (
+        (what, ".") if len(names) >= len(fault.operators) else (what, ": ", *listed(names, _NAMES_IN_A_LINE), ".")
         for what, names in groups.items()
     )
+    return tuple(part for phrase in phrases for part in phrase)
 
 
 def _fine_percent(share: float) -> str:
     """A share with three decimals, since most gaps are far below 0.1%."""
-    if 0 < share < 1e-5:
+    if share < 1e-5:
         return "<0.001%"
-    return f"{min(share, 0.99999):.3%}" if 0 < share < 1 else f"{share:.0%}"
+    return f"{min(share, 0.99999):.3%}" if share < 1 else "100%"

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from opmatrix.analysis.gaps import Blocked, in_order_of_gain
-from opmatrix.model.causes import Cause
-from opmatrix.model.records import Measurement
+from opmatrix.model.causes import Cause, Scope
 from opmatrix.model.snapshot import save_snapshot
 from tests import builders
-from tests.builders import at_edges, failed, issue, opinfo, passed, write_snapshot
+from tests.builders import at_edges, failed, issue, opinfo, write_snapshot
 from tests.skiplists.support import source
 
 
@@ -35,11 +34,11 @@ def snapshot():
         "put": {"fast_vmap": slow("put_")},
         "ormqr": {"fast_vmap": slow("put_", "ormqr")},
         "cdist": {"jvp": no_formula("_cdist_forward"), "fast_vmapjvp": no_formula("_cdist_forward", "histc")},
-        "__rpow__": {"jvp": failed("wrong_result", "got 1 | expected <b>2</b>, ask @someone")},
+        "__rpow__": {"jvp": failed("wrong_result", "got 1 | expected <b>2</b>, ask @someone", call="")},
     }
     usage = {"cat": 400, "histc": 150, "take": 100, "put": 100, "cdist": 100, "ormqr": 49, "__rpow__": 1, "new": 100}
     write_snapshot(Path("s.json"), cells, usage={**usage, "zeros": 0})
-    return ["--snapshot", "s.json", "--ops", ",".join([*usage, "zeros"])]
+    return ["--snapshot", "s.json", "--ops", ",".join([*usage, "zeros"]), "--usage", "github"]
 
 
 def steps(document):
@@ -56,30 +55,39 @@ def test_text(cli, snapshot):
     assert_expected_inline(
         cli("gaps", *snapshot, "--transforms", "fast_vmap,jvp").stdout,
         """\
-torch 2.99.0+cpu on cpu, by float32 measurements from snapshot s.json, then declarations from the OpInfos alone.
-9 operators (chosen operators), with 100% of all usage by PyTorch's GitHub count.
-6 No cells in 5 gaps. A gap unlocks a share of this usage (a mean over 2 transforms).
+5 gaps in torch 2.99.0, worst first.
 
-Silently wrong results
-unlocks   total  needs            in
- 0.050%  0.050%  correct results  __rpow__
-    Unlocks __rpow__ under jvp. torch.op(float32[3]): got 1 | expected <b>2</b>, ask @someone
+Wrong values
+  - __rpow__ gives a wrong value in forward mode. Unlocks 0.050% of usage.
+    - Look first in tools/autograd/derivatives.yaml.
+    - got 1 | expected <b>2</b>, ask @someone
+    - Test: pytest test/functorch/test_ops.py -k test_jvp___rpow__
 
-Gaps, by the usage that closing them unlocks
-unlocks    total  needs            in
-10.000%  10.050%  batching rule    aten::put_
-    Unlocks put, take under fast_vmap.
- 7.500%  17.550%  batching rule    aten::histc
-    Unlocks histc under fast_vmap.
- 5.000%  22.550%  forward formula  aten::_cdist_forward
-    Unlocks cdist under jvp.
- 2.450%  25.000%  batching rule    aten::ormqr
-    Unlocks ormqr under fast_vmap.
+Fails
+  - cdist raises in forward mode. Unlocks 5.000% of usage.
+    - Add a forward formula for aten::_cdist_forward in tools/autograd/derivatives.yaml.
+    - Test: pytest test/functorch/test_ops.py -k test_jvp_cdist
 
-Operators with no OpInfo
-operator  uses  samples
-new        100  none
+Slow
+  - put, take and 1 more fall back to a loop under vmap. Unlocks 10.000% of usage.
+    - Add a batching rule for aten::put_ in aten/src/ATen/functorch/BatchRules*.cpp.
+    - Test: pytest test/functorch/test_vmap.py -k test_op_has_batch_rule_put
+  - histc falls back to a loop under vmap. Unlocks 7.500% of usage.
+    - Add a batching rule for aten::histc in aten/src/ATen/functorch/BatchRules*.cpp.
+    - Test: pytest test/functorch/test_vmap.py -k test_op_has_batch_rule_histc
+  - ormqr falls back to a loop under vmap. Unlocks 2.450% of usage.
+    - Add a batching rule for aten::ormqr in aten/src/ATen/functorch/BatchRules*.cpp.
+    - Test: pytest test/functorch/test_vmap.py -k test_op_has_batch_rule_ormqr
 
+Operators that need an OpInfo
+operator  usage  samples
+new       10.0%  none
+
+torch 2.99.0+cpu, measured on the CPU in float32 (snapshot s.json).
+9 operators (chosen operators): 100% of all usage, ranked by PyTorch's GitHub count.
+What a gap unlocks is a share of this usage, as a mean over the 2 columns. It is an upper bound: a fix can uncover
+another fault.
+Gaps are not the summary's faults one for one: some need several, and some are hidden behind a worse one.
 2 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 """,
     )
@@ -141,10 +149,12 @@ def test_markdown_keeps_names_and_messages_as_text(cli, snapshot):
 
 
 def test_limit_colour_and_narrow_terminals(cli, snapshot, monkeypatch):
-    assert "(1 of 4 rows; --limit 0 lists all)" in cli("gaps", *snapshot, "--limit", "1").stdout
+    assert "(1 of 3 rows; --limit 0 lists all)" in cli("gaps", *snapshot, "--limit", "1").stdout
     monkeypatch.setenv("COLUMNS", "40")
     narrow = cli("gaps", *snapshot).stdout
-    assert max(map(len, narrow.splitlines())) <= 40 and "aten::_cdist_forward" in narrow
+    assert (
+        max(len(line) for line in narrow.splitlines() if " " in line.strip()) <= 40 and "aten::_cdist_forward" in narrow
+    )
     monkeypatch.setenv("FORCE_COLOR", "1")
     assert "\x1b[" in cli("gaps", *snapshot).stdout
     monkeypatch.setenv("NO_COLOR", "1")
@@ -152,7 +162,7 @@ def test_limit_colour_and_narrow_terminals(cli, snapshot, monkeypatch):
 
 
 def test_nothing_to_do(cli, snapshot):
-    assert "No cell is No." in cli("gaps", *snapshot[:2], "--ops", "cat").stdout
+    assert cli("gaps", *snapshot[:2], "--ops", "cat").stdout.startswith("No gaps.\n")
 
 
 ROOTS = st.tuples(st.sampled_from([Cause.FALLBACK, Cause.WRONG_RESULT]), st.sampled_from("abcd"))
@@ -162,14 +172,16 @@ ROOTS = st.tuples(st.sampled_from([Cause.FALLBACK, Cause.WRONG_RESULT]), st.samp
 @given(st.lists(st.tuples(st.integers(0, 9), st.frozensets(ROOTS, min_size=1, max_size=3)), max_size=12))
 def test_each_cell_is_unlocked_once_by_the_step_that_completes_it(cells):
     blocked = [Blocked(None, str(at), None, share, dict.fromkeys(roots)) for at, (share, roots) in enumerate(cells)]
-    mended, wrong = set(), []
-    for step, unlocked in in_order_of_gain(blocked):
+    mended = set()
+    kinds = {root: int(root[0] is Cause.FALLBACK) for _, roots in cells for root in roots}
+    for step, unlocked in in_order_of_gain(blocked, kinds):
         assert not step & mended
-        assert unlocked == [cell for cell in blocked if set() < cell.failures.keys() - mended <= step]
+        assert unlocked == [cell for cell in blocked if set() < cell.faults.keys() - mended <= step]
         mended |= step
-        wrong.append(any(cause is Cause.WRONG_RESULT for cause, _ in step))
-    assert all(cell.failures.keys() <= mended for cell in blocked)
-    assert wrong == sorted(wrong, reverse=True)
+        # No step takes a fallback while some cell waits for wrong results alone.
+        if any(map(kinds.get, step)):
+            assert all(cell.faults.keys() <= mended for cell in blocked if not any(map(kinds.get, cell.faults)))
+    assert all(cell.faults.keys() <= mended for cell in blocked)
 
 
 def flat(result):
@@ -180,8 +192,8 @@ def flat(result):
 def test_what_is_by_design_is_left_out(cli):
     dynamic = failed(reason=Cause.DATA_DEPENDENT)
     write_snapshot(Path("s.json"), {"nonzero": {"vmap": dynamic}})
-    assert "No gaps. Left out as by design: 1 No cell." in flat(cli("gaps", "--snapshot", "s.json"))
-    assert "1 No cell in 1 gap" in flat(cli("gaps", "--snapshot", "s.json", "--no-exemptions"))
+    assert "No gaps. Left out: 1 No cell by design." in flat(cli("gaps", "--snapshot", "s.json"))
+    assert "1 gap in torch 2.99.0" in flat(cli("gaps", "--snapshot", "s.json", "--no-exemptions"))
 
 
 def test_a_kernel_that_the_device_lacks_is_one_gap(as_json):
@@ -201,10 +213,47 @@ def test_one_root_cause_is_one_entry(cli, as_json):
     }
     write_snapshot(Path("s.json"), cells)
     document = as_json("gaps", "--snapshot", "s.json")
-    assert [(gap["operators"], gap["also"]) for gap in document["gaps"]] == [(["add", "sub"], ["div", "mul"])]
-    assert [gap["issue"]["operators"] for gap in document["known_issues"]] == [["det"], ["div", "mul"]]
-    wrong, _, others = flat(cli("gaps", "--snapshot", "s.json")).partition("Other known issues")
-    assert "In det under jvpjvp, with a singular matrix." in wrong and "with a sparse input" in others
+    assert [(gap["operators"], gap["also"]) for gap in document["gaps"]] == [(["add", "sub"], ["mul", "div"])]
+    assert [gap["issue"]["operators"] for gap in document["known_issues"]] == [["det"], ["mul", "div"]]
+    usual, _, corners = flat(cli("gaps", "--snapshot", "s.json")).partition("Corners")
+    assert "add and sub give wrong values in forward mode. Also mul and div." in usual
+    assert corners.index("with a singular matrix") < corners.index("with a sparse input")
+
+
+def test_a_corner_comes_after_a_usual_call_however_much_its_operator_is_used(as_json):
+    corner, usual = failed(scope=Scope.CORNER, passed=2), failed("fallback", scope=Scope.COMMON)
+    write_snapshot(
+        Path("s.json"), {"cat": {"vmap": corner}, "histc": {"fast_vmap": usual}}, usage={"cat": 99, "histc": 1}
+    )
+    assert [gap["fault"]["kind"] for gap in as_json("gaps", "--snapshot", "s.json")["gaps"]] == ["slow", "corner"]
+
+
+FORMULAS, BATCHING = "tools/autograd/derivatives.yaml", "aten/src/ATen/functorch/BatchRules*.cpp"
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "files", "test", "needs_sample"),
+    [
+        ("fast_vmap", slow("x"), [BATCHING], "test_vmap.py -k test_op_has_batch_rule_linalg_x", False),
+        ("vmapjvp", no_formula("x"), [FORMULAS], "test_ops.py -k test_vmapjvpall_linalg_x", False),
+        ("vmapjvp", failed("wrong_result", origin="jvp"), [FORMULAS], "test_ops.py -k test_vmapjvpall_linalg_x", False),
+        ("vmapvjp", failed(variant="ours"), [BATCHING, FORMULAS], "test_ops.py -k test_vmapvjp_linalg_x", True),
+        ("vmap", at_edges(issue(trigger="sparse")), [], "test_vmap.py -k test_vmap_exhaustive_linalg_x", True),
+        ("hessian", failed("wrong_result"), [BATCHING, FORMULAS], None, None),
+    ],
+)
+def test_where_the_work_goes_and_which_test_covers_it(as_json, column, cell, files, test, needs_sample):
+    write_snapshot(Path("s.json"), {"linalg.x": {column: cell}})
+    document = as_json("gaps", "--snapshot", "s.json")
+    [gap] = document["gaps"] + document["known_issues"]
+    assert gap["missing"][0]["files"] == files
+    assert gap["test"] == (test and {"arguments": f"test/functorch/{test}", "needs_sample": needs_sample})
+
+
+def test_a_librarys_operator_is_not_sent_to_pytorchs_files(as_json):
+    write_snapshot(Path("s.json"), {"ours": {"fast_vmap": slow("x")}}, opinfos=[opinfo("ours", origin="lib:op_db")])
+    [gap] = as_json("gaps", "--snapshot", "s.json", "--ops", "ours")["gaps"]
+    assert (gap["missing"][0]["files"], gap["test"]) == ([], None)
 
 
 def test_composite_kernels_and_polyfill_rules_are_starting_points(cli):
@@ -212,61 +261,40 @@ def test_composite_kernels_and_polyfill_rules_are_starting_points(cli):
     polyfilled = {"gru": {"fast_vmap": replace(builders.passed(), rules=("recurrent",))}}
     catalog = replace(made.catalog, composite_kernels=("aten::gru.input",))
     save_snapshot(replace(made, catalog=catalog, polyfilled=polyfilled), Path("s.json"))
-    gru, _, histc = flat(cli("gaps", "--snapshot", "s.json")).partition("aten::histc")
-    assert "decomposition aten::gru.input" in gru and "rule recurrent (opmatrix/polyfills/recurrent.py)" in gru
-    assert "composite" not in histc and "polyfill" not in histc
+    histc, _, gru = flat(cli("gaps", "--snapshot", "s.json")).partition("gru falls back")
+    assert "decomposition of aten::gru.input in aten/src/ATen/functorch/BatchRulesDecompositions.cpp" in gru
+    assert "opmatrix/polyfills/recurrent.py" in gru
+    assert "decomposition" not in histc and "polyfill" not in histc
     with_rules = flat(cli("gaps", "--snapshot", "s.json", "--polyfill"))
-    assert "on cpu with opmatrix.polyfill()," in with_rules and "gru" not in with_rules
+    assert "with opmatrix.polyfill()" in with_rules and "gru" not in with_rules
 
 
-def test_what_a_later_release_fixed_or_removed_is_marked(as_json, tmp_path, monkeypatch):
+def test_what_a_later_release_fixed_or_removed_is_left_out_unless_asked(cli, as_json, tmp_path, monkeypatch):
     (shipped := tmp_path / "shipped").mkdir()
     monkeypatch.setattr("opmatrix.model.snapshot.SHIPPED", shipped)
-    bad, wrong, doubt = {"jvp": failed()}, {"jvp": failed("wrong_result")}, {"jvp": Measurement(inconclusive=1)}
-    edge = {"jvp": at_edges(issue())}
-    history = {
-        "fixed": [bad, {}, {}],
-        "late": [bad, bad, {}],
-        "relapse": [bad, {}, bad],
-        "removed": [bad, bad, None],
-        "hidden": [wrong, bad, doubt],
-        "edge": [edge, edge, {"jvp": passed(edges=True)}],
-        "unlooked": [edge, {}, {}],
-        "ours": [{}, {}, {}],
-        "unsure": [bad, bad, {"jvp": passed(in_doubt=True)}],
-        "hung": [bad, bad, {"jvp": passed(timed_out=True)}],
-        "only_slow": [bad, bad, {"jvp": slow("x")}],
-        "unmeasured": [bad, bad, None],
+    formula = no_formula("cdist")
+    cells = {
+        "fixed": {"jvp": failed(fixed_in="2.10.0"), "vmapjvp": failed(fixed_in="2.11.0")},
+        "edge": {"jvp": at_edges(issue(fixed_in="2.11.0"))},
+        "removed": {"jvp": failed()},
+        # The formula is there, although this cell goes on to fail for want of another.
+        "cdist": {"jvp": replace(formula, failure=replace(formula.failure, fixed_in="2.10.0")), "jvpvjp": formula},
+        "in_part": {"jvp": failed(fixed_in="2.10.0"), "jvpvjp": failed()},
+        "unproven": {"jvp": failed()},
     }
-    for index, version in enumerate(["2.9.0", "2.10.0", "2.11.0"]):
-        cells = {name: states[index] for name, states in history.items() if states[index] is not None}
-        opinfos = [*map(opinfo, {*cells, "unmeasured"})]
-        write_snapshot(shipped / f"{version}.json.gz", cells, version=version, opinfos=opinfos)
-    write_snapshot(Path("s.json"), {name: states[0] or bad for name, states in history.items()}, version="2.9.0")
-    document = as_json("gaps", "--snapshot", "s.json")
+    write_snapshot(shipped / "2.9.0.json.gz", cells, version="2.9.0")
+    write_snapshot(shipped / "2.10.0.json.gz", {name: {} for name in cells}, version="2.10.0")
+    write_snapshot(shipped / "2.11.0.json.gz", {name: {} for name in cells if name != "removed"}, version="2.11.0")
+    document = as_json("gaps", "--snapshot", "2.9.0")
+    left = {(cell["operator"], cell["transform"]) for gap in document["gaps"] for cell in gap["cells"]}
+    assert (left, document["known_issues"]) == ({("in_part", "jvpvjp"), ("unproven", "jvp")}, [])
+    assert "Left out: 4 that a later release has fixed or removed" in flat(cli("gaps", "--snapshot", "2.9.0"))
+    document = as_json("gaps", "--snapshot", "2.9.0", "--include-fixed")
     marks = [later for gap in document["gaps"] + document["known_issues"] for later in gap["later"]]
     assert {later["operator"]: f"{later['status']} {later['release']}" for later in marks} == {
-        "fixed": "fixed 2.10.0",
-        "late": "fixed 2.11.0",
-        "removed": "removed 2.11.0",
+        "fixed": "fixed 2.11.0",
         "edge": "fixed 2.11.0",
-        "only_slow": "fixed 2.11.0",
+        "removed": "removed 2.11.0",
+        "cdist": "fixed 2.10.0",
     }
-    assert not any(gap["later"] for gap in as_json("gaps", "--snapshot", "2.11.0")["gaps"])
-
-
-def test_a_fault_is_fixed_although_another_one_still_fails_some_of_its_calls(as_json, tmp_path, monkeypatch):
-    (shipped := tmp_path / "shipped").mkdir()
-    monkeypatch.setattr("opmatrix.model.snapshot.SHIPPED", shipped)
-    lu, other, new_name = (failed("wrong_result", root=root) for root in ("lu", "other", "lu_factor"))
-    before = {
-        "fixed": {"jvp": lu, "vjp": lu},
-        "renamed": {"jvp": lu, "vjp": lu},
-        "hidden": {"vjp": lu},
-        "b": {"vjp": other},
-    }
-    after = {"fixed": {"vjp": other}, "renamed": {"vjp": new_name}, "hidden": {"vjp": other}, "b": {"vjp": other}}
-    write_snapshot(shipped / "2.9.0.json.gz", before, version="2.9.0")
-    write_snapshot(shipped / "2.10.0.json.gz", after, version="2.10.0")
-    gaps = as_json("gaps", "--snapshot", "2.9.0")["gaps"]
-    assert [later["operator"] for gap in gaps for later in gap["later"]] == ["fixed"]
+    assert "Removed in 2.11.0." in cli("gaps", "--snapshot", "2.9.0", "--include-fixed").stdout
