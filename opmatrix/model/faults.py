@@ -14,7 +14,7 @@ one kind, that of the most used operator comes first. `views/wording.py` has the
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -86,7 +86,7 @@ def is_corner(failure: Failure) -> bool:
     return failure.scope is Scope.CORNER if failure.scope else bool(failure.trigger)
 
 
-class Occurrence(Struct, frozen=True):
+class Occurrence(Struct, frozen=True, dict=True):
     """One place where a fault shows: the failure of a cell, or a known issue of it, which has a trigger."""
 
     operator: str
@@ -101,7 +101,7 @@ class Occurrence(Struct, frozen=True):
     traced: bool = False
     """Whether the call comes from a trace, and not from the operator's samples."""
 
-    @property
+    @cached_property
     def effect(self) -> Kind:
         """What happens to the failing call, however rare that call is."""
         if not self.measured:
@@ -109,7 +109,7 @@ class Occurrence(Struct, frozen=True):
         severity = severity_of(self.failure)
         return _SILENT_KINDS[severity] if severity else _LOUD_KINDS.get(self.failure.cause, Kind.FAILS)
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
         if self.by_design:
             return Kind.BY_DESIGN
@@ -117,7 +117,7 @@ class Occurrence(Struct, frozen=True):
             return _IN_A_CORNER.get(self.effect, Kind.CORNER)
         return self.effect
 
-    @property
+    @cached_property
     def rank(self) -> tuple[int, int]:
         """Sorting by this puts the worst first. Among corners, a crash comes before an error."""
         return _POSITIONS[self.kind], _POSITIONS[self.effect]
@@ -249,7 +249,9 @@ def all_faults(matrix: Matrix) -> list[Fault]:
 def occurrences_in_row(row: Row) -> Iterator[Occurrence]:
     """What `all_faults` lists of one operator."""
     for transform, cell in row.cells.items():
-        yield from _listed(row, transform, cell)
+        verdict = cell.verdict
+        if not verdict.support or verdict.issues or verdict.drops_derivative:  # Most cells have nothing to list.
+            yield from _listed(row, transform, cell)
     for transform, cell in row.other_cells.items():
         for found in _listed(row, transform, cell):
             if found.failure.trigger or found.failure.cause in (Cause.WRONG_RESULT, Cause.CRASH):

@@ -308,29 +308,27 @@ def _height(*blocks: Block | None) -> int:
 
 
 def _findings(matrix: Matrix, key: str, room: int) -> list[Block]:
-    """As many faults, and then remarks, as fit in `room` lines. `key` explains the totals."""
-    faults, notes = all_faults(matrix), remarks(matrix)
+    """As many faults as fit in `room` lines, and remarks if there is room left. `key` explains the totals."""
+    faults = all_faults(matrix)
     asked_for = [fault for fault in faults if fault.example.selected or fault.is_wrong_result]
     candidates, last_rows = _fault_lines(asked_for, _FEWEST_FAULT_LINES + 4), _last_rows(matrix, faults)
-    needed = advice_on_unknowns(matrix)[:1]
+    notes = advice_on_unknowns(matrix)[:1]
 
-    def ending(shown: Sequence[_Line], notes: Sequence[str]) -> Block:
-        helps = any("polyfill" in line.words.helps for line in shown)
-        return lines(with_code(f"{key} {_POLYFILL_KEY}" if helps else key), *notes, _footer(faults, shown))
-
-    claims = _by_claim(candidates)
-    longest_ending = lines(f"{key} {_POLYFILL_KEY}", *needed, _footer(faults, []))
+    longest_ending = lines(f"{key} {_POLYFILL_KEY}", *notes, _footer(faults, []))
     left = max(room - _height(longest_ending) + 1, _FEWEST_FAULT_LINES)
     chosen: list[_Line] = []
-    for line in claims:
+    for line in _by_claim(candidates):
         with_it = [other for other in candidates if other is line or any(other is kept for kept in chosen)]
         if _height(_fault_table(with_it, last_rows)) > left:
             break
         chosen = with_it
     table = _fault_table(chosen, last_rows)
-    while len(notes) > len(needed) and _height(table, ending(chosen, notes)) - 1 > room:
-        notes.pop()
-    return [table, ending(chosen, notes)]
+    left -= _height(table)
+    for remark in remarks(matrix)[len(notes) :] if len(chosen) == len(candidates) else ():
+        left -= _height(lines(remark)) - 1
+        notes += [remark] if left >= 0 else []
+    helps = any("polyfill" in line.words.helps for line in chosen)
+    return [table, lines(with_code(f"{key} {_POLYFILL_KEY}" if helps else key), *notes, _footer(faults, chosen))]
 
 
 def _lists(matrix: Matrix, key: str, limit: int) -> list[Block]:
