@@ -99,7 +99,7 @@ class Occurrence(Struct, frozen=True, dict=True):
     selected: bool = True
     """False in a column that was measured, but not asked for."""
     traced: bool = False
-    """Whether the call comes from a trace, and not from the operator's samples."""
+    """Whether the call comes from a trace, and not from a sample. Somebody makes it, so it is no corner."""
 
     @cached_property
     def effect(self) -> Kind:
@@ -113,7 +113,7 @@ class Occurrence(Struct, frozen=True, dict=True):
     def kind(self) -> Kind:
         if self.by_design:
             return Kind.BY_DESIGN
-        if self.measured and is_corner(self.failure):
+        if self.measured and is_corner(self.failure) and not self.traced:
             return _IN_A_CORNER.get(self.effect, Kind.CORNER)
         return self.effect
 

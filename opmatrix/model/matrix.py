@@ -13,6 +13,8 @@ from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
 
 _ROUNDING = 1e-12
+CHOSEN = "chosen operators"
+"""The `Basis.selection` of operators that were named one by one."""
 
 
 class Basis(Struct, frozen=True):

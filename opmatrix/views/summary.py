@@ -153,6 +153,8 @@ def totals_table(summary: Mapping[str, Tally], *, meanings: bool = False) -> Tab
     tallies, has_scope = [summary[name] for name in names], tells_corners(summary)
 
     def share(tally: Tally) -> str:
+        if not (tally.yes or tally.no or tally.unknown):
+            return "-"
         works = percent(tally.usage.yes if not has_scope or tally.usage_usual is None else tally.usage_usual)
         return f"{works} ({percent(tally.usage.unknown)} unknown)" if tally.usage.unknown else works
 

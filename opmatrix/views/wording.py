@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from opmatrix.model.causes import Cause, Scope, describe_trigger
 from opmatrix.model.faults import Fault, Kind, Occurrence, builds_on, complexity
-from opmatrix.model.matrix import Basis, Matrix, remedy_for
+from opmatrix.model.matrix import CHOSEN, Basis, Matrix, remedy_for
 from opmatrix.model.records import LAST_RESORT, Failure
 from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import TRANSFORMS, Step, composition, transform_named
@@ -281,6 +281,8 @@ def describe_selection(matrix: Matrix) -> str:
     operators = f"{plural(count, 'operator')} ({basis.selection})"
     if basis.selection == f"top {count}":
         operators = f"The {count:,} most used operators" if count > 1 else "The most used operator"
+    elif basis.selection == CHOSEN:
+        operators = plural(count, "chosen operator")
     if not count:
         return f"{operators}."
     if not matrix.weighted:

@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from opmatrix import OperatorSet
-from opmatrix.model.causes import Cause, Severity
-from opmatrix.model.faults import builds_on, failures_behind, group_faults, occurrences_in
+from opmatrix.model.causes import Cause, Scope, Severity
+from opmatrix.model.faults import all_faults, builds_on, failures_behind
 from opmatrix.model.records import Declaration, FoundTest, Measurement, SkipLists
 from opmatrix.views.wording import CAUSE_WORDS
 from tests.builders import at_edges, failed, issue, passed, write_snapshot
@@ -28,7 +28,7 @@ def matrix(cells, evidence="both", **options):
 
 
 def faults(cells, **options):
-    return group_faults(occurrences_in(matrix(cells, **options)))
+    return all_faults(matrix(cells, **options))
 
 
 def test_a_fault_is_a_cause_and_a_root_whatever_the_message():
@@ -60,6 +60,23 @@ def test_the_worst_comes_first_and_then_the_most_used():
     assert [fault.operators[0] for fault in found] == expected
 
 
+def test_what_hits_a_usual_call_comes_before_any_corner():
+    corner = {"scope": Scope.CORNER}
+    cells = {
+        "dtype": failed("wrong_result", severity=Severity.DTYPE, scope=Scope.ALWAYS),
+        "rare_error": failed(**corner),
+        "rare_crash": failed("crash", **corner),
+        "rare_value": failed("wrong_result", severity=Severity.VALUE, **corner),
+        "slow": failed("fallback", scope=Scope.ALWAYS),
+        "error": failed(scope=Scope.COMMON),
+        "nan": failed("wrong_result", severity=Severity.NAN, scope=Scope.COMMON),
+    }
+    found = faults({name: {"vmap": cell} for name, cell in cells.items()})
+    expected = ["nan", "error", "slow", "rare_value", "rare_crash", "rare_error", "dtype"]
+    assert [fault.example.operator for fault in found] == expected
+    assert [fault.example.operator for fault in found if fault.is_wrong_result] == ["rare_value"]
+
+
 def test_the_example_is_an_ordinary_call_under_the_simplest_transform():
     wrong = failed("wrong_result", root="lu")
     [fault] = faults({"a": {"jvp": at_edges(issue(root="lu"))}, "b": {"fast_vmapjvp": wrong, "vmapjvp": wrong}})
@@ -80,10 +97,10 @@ def test_a_polyfill_helps_only_where_it_was_measured_to(with_rule, expected):
     assert fault.polyfills == expected
 
 
-def test_what_is_by_design_is_no_fault_unless_it_is_silently_wrong():
+def test_what_is_by_design_comes_last_and_hides_no_wrong_value():
     dynamic = failed(reason=Cause.DATA_DEPENDENT)
     cells = {"vmap": replace(dynamic, issues=(issue("wrong_result"), issue("raises", "sparse")))}
-    assert [fault.cause for fault in faults({"nonzero": cells})] == ["wrong_result"]
+    assert [fault.kind for fault in faults({"nonzero": cells})] == ["corner_value", "by_design"]
     assert [fault.cause for fault in faults({"other": cells})] == ["raises", "wrong_result", "raises"]
 
 

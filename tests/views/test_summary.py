@@ -218,7 +218,7 @@ print(sorted({{"torch", "numpy"}} & sys.modules.keys()))
 
 def test_labels_are_refused_without_a_source_that_has_them(cli, small):
     result = cli("summary", "--snapshot", small, "--weight", "labels")
-    assert (result.exit_code, "Add `--usage models`" in result.stderr) == (2, True)
+    assert (result.exit_code, "Give `--usage models`" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(("device", "warned"), [("gpu", True), ("cdua:0", True), ("cuda:0", False), ("npu", False)])
