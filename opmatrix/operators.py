@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Tally
+from opmatrix.model.matrix import CHOSEN, Tally
 from opmatrix.model.patterns import find_pattern
 from opmatrix.model.records import OpInfo
 from opmatrix.model.rule import known_issue
@@ -22,7 +22,7 @@ from opmatrix.model.transforms import TESTED_TRANSFORMS, transform_named
 from opmatrix.model.verdict import KnownIssue, Support, Verdict
 from opmatrix.project.settings import Options, Settings, settings_from
 from opmatrix.project.workspace import Workspace, shared_workspace
-from opmatrix.selection import CHOSEN, Selection, Transforms
+from opmatrix.selection import Selection, Transforms
 from opmatrix.system.errors import OpmatrixError, suggest_choices
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import comma_separated, json_text

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from opmatrix.model.causes import Cause
-from opmatrix.model.matrix import Basis, Matrix, Row
+from opmatrix.model.matrix import CHOSEN, Basis, Matrix, Row
 from opmatrix.model.names import Names
 from opmatrix.model.patterns import code_patterns
 from opmatrix.model.ranking import Ranking
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Transforms = str | Iterable[str]
-CHOSEN = "chosen operators"
 
 
 class Selection:

@@ -175,7 +175,6 @@ def test_the_commands_split_an_operator_into_the_same_faults(cli):
         "vmapvjp": failed(message="two", repro="two", root="reverse"),
         "vmapjvp": failed(message="two", repro="two", root="forward"),
     }
-    write_snapshot(Path("a.json"), {"x": {}})
     write_snapshot(Path("b.json"), {"x": cells})
     expected = {("vjp", "vmapvjp"), ("jvp", "vmapjvp")}
 
@@ -184,6 +183,6 @@ def test_the_commands_split_an_operator_into_the_same_faults(cli):
 
     assert {tuple(gap["transforms"]) for gap in document("gaps")["gaps"]} == expected
     assert {tuple(found["transforms"]) for found in document("explain", "x")["operator"]["failures"]} == expected
-    assert set(re.findall(r"- x under (\w+), (\w+):", cli("diff", "a.json", "b.json").stdout)) == expected
+    assert {tuple(fault["transforms"]) for fault in document("summary")["faults"]} == expected
     body = cli("issue", "--body-file", "new.md", "--create", "--snapshot", "b.json").stdout
     assert {(item, other) for other, item in re.findall(r"also blocks `(\w+)` <!--(\w+)", body)} == expected
