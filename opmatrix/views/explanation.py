@@ -110,7 +110,7 @@ def _question_blocks(explanation: Explanation) -> Iterator[Block]:
 
 def _pattern_facts(operator: OperatorEvidence) -> Block | None:
     pattern = operator.pattern
-    return pattern and Facts([("pattern", with_code(pattern.meaning)), ("example", Code(pattern.example))])
+    return Facts([("pattern", with_code(pattern.meaning)), ("example", Code(pattern.example))]) if pattern else None
 
 
 def _usual_call(row: Row, operator: OperatorEvidence) -> list[Text]:

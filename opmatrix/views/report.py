@@ -140,7 +140,7 @@ def _section(kind: Kind, faults: Sequence[Fault], matrix: Matrix) -> Section:
     if kind not in _FOLDED:
         return Section(title, [meaning, Bullets([_fault_item(fault, matrix) for fault in faults])])
     how = Paragraph(with_code("`opmatrix explain OPERATOR --fault ID --repro` prints a fault's script."))
-    columns = ["Fault", Column("Call", "code"), "What helps", Column("ID", "code")]
+    columns: list[Column | str] = ["Fault", Column("Call", "code"), "What helps", Column("ID", "code")]
     rows: list[list[Text]] = []
     for fault in faults:
         words = fault_words(fault)

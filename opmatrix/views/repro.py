@@ -2,8 +2,9 @@
 
 from opmatrix.analysis.explanation import Answer, OperatorEvidence
 from opmatrix.model.causes import Cause
-from opmatrix.model.faults import Fault, root_of
+from opmatrix.model.faults import Fault, Root
 from opmatrix.model.records import Failure
+from opmatrix.model.verdict import Verdict
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.text import one_line
 from opmatrix.views.page import Block, Code, Facts, Listing, Page, Paragraph, Section, Text, plain
@@ -76,14 +77,15 @@ def _where(answer: Answer) -> str:
 def _releases(fault: Fault, operator: OperatorEvidence) -> str:
     """The shipped releases that have the same fault, and the first on which its script passes."""
     cell = operator.cells.get(fault.example.transform)
-    failing = [
-        version
-        for version, verdict in (cell.releases.items() if cell else ())
-        if verdict and root_of(fault.example.failure) in [(one.cause, one.root) for one in (verdict, *verdict.issues)]
-    ]
+    releases = cell.releases.items() if cell else ()
+    failing = [version for version, verdict in releases if verdict and fault.root in _roots(verdict)]
     outcomes = [f"seen in {', '.join(failing)}"] if failing else []
     outcomes += [f"fixed in {fault.fixed_in}"] if fault.fixed_in else []
     return f"{'; '.join(outcomes)} (on the CPU)" if outcomes else ""
+
+
+def _roots(verdict: Verdict) -> list[Root]:
+    return [(verdict.cause, verdict.root), *((issue.cause, issue.root) for issue in verdict.issues)]
 
 
 def _expected_and_actual(failure: Failure) -> tuple[Text, Text]:

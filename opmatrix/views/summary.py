@@ -356,7 +356,7 @@ def summary_page(
     head, summary = heading(matrix, "torch.func on "), matrix.summary()
     if not matrix.rows:
         return Page("Function transform support", [head])
-    top = [head, totals_table(summary, meanings=meanings)]
+    top: list[Block] = [head, totals_table(summary, meanings=meanings)]
     room = SCREEN_LINES - _height(head, totals_table(summary))
     rest = _findings(matrix, legend(summary), room) if limit is None else _lists(matrix, legend(summary), limit)
     figures = Table(["Forward AD", Column("Operators", "number")], forward_ad_rows(forward_ad), whole=True)

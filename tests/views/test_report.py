@@ -138,7 +138,7 @@ def test_json_cell(view):
         "fixed_in": "",
         "in_a_loop": False,
         "edges": False,
-        "run": {"support": "no", "cause": "fallback"},
+        "run": {"support": "no", "cause": "fallback", "calls": [{}]},
     }
 
 
@@ -257,7 +257,7 @@ def test_the_saved_sample_still_opens():
         (lambda data: data.replace(b'"schema": 1', b'"schema": 2'), "Upgrade opmatrix"),
         (lambda data: data.replace(b'"fallback"', b'"slow"'), "damaged"),
         (lambda data: data.replace(b'"operators"', b'"other"'), "is a summary"),
-        (lambda data: b'{"name": "a package"}', "not an opmatrix report"),
+        (lambda data: b'{"name": "a package"}', "not a report"),
         (lambda data: b"[]", "not a report"),
     ],
 )
