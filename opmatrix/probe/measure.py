@@ -105,12 +105,11 @@ def _sample_runs(
             trouble = f"drawing them {'hung' if death.ending == HANG else 'ended the process'}"
         else:
             deep = range(len(samples)) if settings.thorough else _deep_samples(samples)
-            own = [
-                SampleRun(subject, sample, f"{place}, sample {index}", settings, watch, index in deep, index)
-                for index, sample in enumerate(samples)
-            ]
-            runs += own if is_form(row) else [*own, *variations(own)]
-    return runs, trouble
+            for index, sample in enumerate(samples):
+                run = SampleRun(subject, sample, f"{place}, sample {index}", settings, watch, index in deep, index)
+                run.compiles = settings.thorough or index in deep[:1]
+                runs.append(run)
+    return runs if is_form(row) else [*runs, *variations(runs)], trouble
 
 
 def _deep_samples(samples: Sequence[Sample]) -> list[int]:

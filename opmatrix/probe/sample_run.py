@@ -98,6 +98,8 @@ class SampleRun:
     deep: bool = False
     """Whether it is one of the few samples that are transformed in every way."""
     turn: int = 0
+    compiles: bool = True
+    """Whether a deep sample also goes through `compile` and `export`, which take a second each."""
     edge: str = ""
     """For an edge input, a checksum that is the same in every torch release."""
 
@@ -144,8 +146,8 @@ class SampleRun:
         self.watch.begin(f"{self.place}, {stage}")
 
     def covers(self, steps: Steps) -> bool:
-        """Whether this sample runs under these steps. Compilers are slow, so only deep ones do."""
-        return self.deep or _COSTLY_STEPS.isdisjoint(steps)
+        """Whether this sample runs under these steps. Compilers are slow, so few do."""
+        return (self.deep and self.compiles) or _COSTLY_STEPS.isdisjoint(steps)
 
     def outcome(self, steps: Steps) -> SampleOutcome:
         if steps not in self._outcomes:

@@ -28,6 +28,7 @@ from opmatrix.model.declared import DTYPES_BY_PREFERENCE
 from opmatrix.model.forms import is_form
 from opmatrix.model.records import KNOWN_DEVICES, OP_DB, OWN_SAMPLES, ProbeSettings, device_type
 from opmatrix.probe.calls import ModuleCall, SampleCall
+from opmatrix.probe.edges import is_well_formed, loses_outputs
 from opmatrix.probe.forms import form_subject, model_subject
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.protocol import WorkerDied
@@ -39,12 +40,12 @@ _SAMPLES_OF_A_MODULE = 5
 _FORMS = 3
 _HUGE = 1e6
 _COMMON_CALLS = "common calls"
-_MOST_FLIPS_TRIED = 30
-_MOST_FOR_KERNELS = 3
+_MOST_FLIPS_TRIED = 40
 _NEVER_FLIPPED = re.compile(
-    r"hermitian|unitriangular|assume_unique|is_coalesced|unsafe|(\w+_)?is_causal|requires_grad|pin_memory|non_blocking|_\w+"
+    r"hermitian|unitriangular|assume_unique|is_coalesced|unsafe|(\w+_)?is_causal"
+    r"|requires_grad|pin_memory|non_blocking|_\w+"
 )
-"""Options that promise something about the input, which a flip would make untrue, or compute nothing, or are private."""
+"""Options that promise something about the input, which a flip makes untrue. Then those that compute nothing."""
 _FACTORY_OF_A_TENSOR = re.compile(r"new_\w+|\w+_like")
 
 
@@ -212,7 +213,7 @@ def _with_plain_ints(calls: Sequence[SampleCall]) -> Iterator[SampleCall]:
 
 
 def variations(runs: Sequence[SampleRun]) -> list[SampleRun]:
-    """Further runs for one variant, for arguments that its samples never vary."""
+    """Further runs for a row, for arguments that its samples never vary."""
     valid = [run for run in runs if isinstance(run.prepared, PreparedSample)]
     with_tensors = (_variation(run, "tensors for numbers", _with_tensors_for_numbers) for run in valid)
     return [*_flips(valid), *islice(filter(None, with_tensors), 1)]
@@ -228,13 +229,17 @@ def _variation(run: SampleRun, name: str, change: Callable[[SampleRun], Sample |
     if sample is None:
         return None
     other = replace(run, sample=replace(sample, is_variation=True), place=f"{run.place}, {name}", deep=False)
-    return other if isinstance(other.prepared, PreparedSample) else None
+    before, after = run.prepared, other.prepared
+    if isinstance(before, PreparedSample) and isinstance(after, PreparedSample):
+        return None if loses_outputs(before.problem, after.problem) else other
+    return None
 
 
 def _flips(runs: Sequence[SampleRun]) -> Iterator[SampleRun]:
-    """Samples with one Boolean option flipped, where no sample has that value or the flip picks other kernels.
+    """Samples with a Boolean option flipped, for each option that has the same value in all samples.
 
-    Whether it does may depend on the other arguments, as a fused kernel needs no dropout. So each sample is tried.
+    The first valid flip is kept, and then any that reaches a new kernel. That may depend on the other arguments, as a
+    fused kernel needs no dropout.
     """
     usable = [run for run in runs if all(tensor.numel() for tensor in run.sample.first)]
     options = [
@@ -244,20 +249,21 @@ def _flips(runs: Sequence[SampleRun]) -> Iterator[SampleRun]:
         if isinstance(argument.value, bool) and not _NEVER_FLIPPED.fullmatch(name)
     ]
     values = {(name, value) for _, name, value in options}
-    kernels = set(map(_kernel_names, usable)) if options else set()
-    left = _MOST_FOR_KERNELS
+    options = [(run, name, value) for run, name, value in options if (name, not value) not in values]
+    kernels = {kernel for run in usable for kernel in _kernel_names(run)} if options else set()
     for run, name, value in options[:_MOST_FLIPS_TRIED]:
         if flipped := _variation(run, f"{name} flipped", partial(_with_option, name, not value)):
-            names, is_new_value = _kernel_names(flipped), (name, not value) not in values
-            if is_new_value or (left and names not in kernels):
-                left -= not is_new_value
+            new_kernels = _kernel_names(flipped) - kernels
+            if new_kernels or (name, not value) not in values:
                 values.add((name, not value))
-                kernels.add(names)
+                kernels |= new_kernels
                 yield flipped
 
 
-def _with_option(name: str, value: bool, run: SampleRun) -> Sample:
-    return with_call(run.sample, run.sample.call.with_arguments({name: value}))
+def _with_option(name: str, value: bool, run: SampleRun) -> Sample | None:
+    """The sample with that option, if its shapes still fit. A kernel may not check them, and read past a tensor."""
+    sample = with_call(run.sample, run.sample.call.with_arguments({name: value}))
+    return sample if is_well_formed(run.sample, sample) else None
 
 
 def _kernel_names(run: SampleRun) -> frozenset[str]:
