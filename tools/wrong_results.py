@@ -10,7 +10,7 @@ from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.text import plural
 from opmatrix.views.layout import page_markdown
-from opmatrix.views.page import Bullets, Code, Listing, Page, Paragraph, Section, with_code
+from opmatrix.views.page import Block, Bullets, Code, Listing, Page, Paragraph, Section, with_code
 from opmatrix.views.wording import Phrase, fault_words, repro_command, short_operator
 
 PAGE = Path(__file__).parents[1] / "docs" / "wrong-results.md"
@@ -54,7 +54,7 @@ def document() -> str:
         for kind, title in _MILDER.items()
         if (of_kind := [fault for fault in milder if fault.example.effect is kind])
     ]
-    blocks = [
+    blocks: list[Block] = [
         Paragraph(with_code(opening)),
         Listing(command, "console"),
         Section("In usual calls", [Bullets(_lines(usual))]),

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Scope, Severity, Word
 from opmatrix.model.matrix import Basis
-from opmatrix.model.records import Build, Measurement, ProbeSettings, minor_version
+from opmatrix.model.records import CHECKSUM_LENGTH, Build, Measurement, ProbeSettings, minor_version
 from opmatrix.model.rule import Cell
 from opmatrix.model.verdict import Source, Support, Verdict
 from opmatrix.system.package import __version__
@@ -256,7 +256,13 @@ class _Comparison(Struct, frozen=True):
             return method.release in call.passes_on
         # A checksum stands for the same run only within one probe.
         same_probe = not (self.stricter or self.before.stricter_than(self.after))
-        return call.edge in run.edges_passed if call.edge and run.edges_passed is not None and same_probe else None
+        if not call.edge or run.edges_passed is None or not same_probe:
+            return None
+        return not _checksums(call.edge).isdisjoint(_checksums(run.edges_passed))
+
+
+def _checksums(joined: str) -> set[str]:
+    return {joined[start : start + CHECKSUM_LENGTH] for start in range(0, len(joined), CHECKSUM_LENGTH)}
 
 
 def _direction(old: CellRun, new: CellRun) -> ChangeKind | None:

@@ -16,6 +16,8 @@ KNOWN_DEVICES = ("cpu", "cuda", "xpu", "mps", "meta")
 OP_DB = "op_db"
 MODULE_DB = "module_db"
 OWN_SAMPLES = "opmatrix"
+CHECKSUM_LENGTH = 3
+"""The letters that stand for one edge input in `Failure.edge` and `Measurement.edges_passed`."""
 LAST_RESORT = "last_resort"
 """The polyfill rule that runs a whole call in a loop, or with ordinary autograd."""
 
@@ -224,7 +226,7 @@ class Failure(Record, frozen=True):
     """The shipped releases on which `repro` was run and passed. `python -m tools.cross_check` fills in these three."""
     fails_on: tuple[str, ...] = ()
     edge: str = ""
-    """For a known issue, a checksum of the edge input that showed it: see `Measurement.edges_passed`."""
+    """For a known issue, the checksums of the edge inputs that show it: see `Measurement.edges_passed`."""
 
 
 def kernel_root(reason: Cause | None, kernel: str) -> str:
@@ -255,7 +257,7 @@ class Measurement(Record, frozen=True):
     edges_passed: str | None = None
     """The checksums of the edge inputs that ran without failing, joined together. None if they were not kept.
 
-    A known issue is a regression only if the earlier side has its `edge` here. It is one string, to load quickly.
+    A known issue is a regression only if the earlier side has one of its checksums here. It is one string, to load quickly.
     """
     types_only: bool = False
     """Whether random or uninitialised results left only shapes and dtypes to judge."""

@@ -49,7 +49,8 @@ class WordedGaps(Struct, frozen=True):
 
 def worded(gaps: Gaps, faults: Sequence[Fault], matrix: Matrix) -> WordedGaps:
     """`faults` are those that `find_gaps` gives with the gaps."""
-    pairs = zip((*gaps.gaps, *gaps.known_issues), faults, strict=True)
+    every: list[Gap | IssueGap] = [*gaps.gaps, *gaps.known_issues]
+    pairs = zip(every, faults, strict=True)
     return WordedGaps(gaps, tuple(_entry(gap, fault, matrix) for gap, fault in pairs))
 
 
@@ -113,9 +114,10 @@ def _entry(gap: Gap | IssueGap, fault: Fault, matrix: Matrix) -> _Entry:
     is_plain = all(missing.kernel for missing in gap.missing)
     command = "" if is_plain else repro_command(fault, matrix.basis)
     details = [
+        () if is_plain else (words.message,),
         *(_describe_work(missing, fault) for missing in gap.missing),
         _describe_polyfills(fault.example.polyfills),
-        ("Script: ", Code(command)) if command else () if is_plain else (words.message,),
+        ("Script: ", Code(command)) if command else (),
         _describe_test(gap.test),
     ]
     return _Entry(fault.kind, title, tuple(dict.fromkeys(filter(None, details))))

@@ -59,8 +59,8 @@ def test_text(cli, snapshot):
 
 Wrong values
   - __rpow__ gives a wrong value in forward mode. Unlocks 0.050% of usage.
-    - Look first in tools/autograd/derivatives.yaml.
     - got 1 | expected <b>2</b>, ask @someone
+    - Look first in tools/autograd/derivatives.yaml.
     - Test: pytest test/functorch/test_ops.py -k test_jvp___rpow__
 
 Fails

@@ -80,7 +80,8 @@ def edges(*issues, passing=""):
     [
         (edges(passing="aaabbb"), edges(issue("raises", edge="bbb")), "regressed"),
         (edges(passing="aaa"), edges(issue("raises", edge="bbb")), "found"),
-        (edges(passing="aaa"), edges(issue(edge="bbb")), "found"),
+        (edges(passing="abbbba"), edges(issue(edge="bbb")), "found"),
+        (edges(passing="bbb"), edges(issue(edge="aaabbb")), "regressed"),
         (edges(issue("raises", edge="aaa")), edges(issue(edge="aaa")), "regressed"),
         (edges(issue("raises", edge="aaa")), edges(issue(edge="aaa", severity=Severity.DTYPE)), "changed"),
         (edges(issue(edge="aaa")), edges(issue("raises", edge="aaa")), "changed"),

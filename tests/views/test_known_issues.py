@@ -108,7 +108,7 @@ def test_calls_weigh_by_their_own_forms(tmp_path, monkeypatch):
     monkeypatch.setattr(Workspace, "measured_forms", lambda *_: forms)
     operators = OperatorSet.from_names(cells, snapshot=path, usage="github")
     matrix = operators.matrix("vmap")
-    gaps = find_gaps(matrix, operators.lookup, ())
+    gaps, _ = find_gaps(matrix, operators.lookup, (), (), include_fixed=False)
     assert [(gap.operators, gap.unlocks) for gap in gaps.gaps] == [(("histc",), 0.2), (("index",), 0.1)]
     assert gaps.usage_by_operator == summary_document(matrix).summary["vmap"].usage_by_operator == 0.2
     text = " ".join(page_text(summary_page(matrix, limit=0), Terminal()).split())
