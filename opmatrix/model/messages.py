@@ -18,8 +18,8 @@ ANY_KERNEL = r"\baten::\w+(?:\.\w+)?"
 _KERNEL = r"(?P<kernel>(?:\w+::)?\w+(?:\.\w+)?)"
 _NO_STORAGE = "data pointer of Tensor that doesn't have storage"
 _CUDNN_FRAME = "flatten_parameters"
-# The first match decides.
-_PATTERNS = (
+# The first match decides. The web page reads a pasted message with these too, so they must be valid in JavaScript.
+MESSAGE_PATTERNS = (
     (Cause.OUT_OF_MEMORY, r"[Oo]ut of memory|can't allocate memory|std::bad_alloc|\b(?:OutOf)?MemoryError\b"),
     # SparseCPU and its like are layouts that a transform mishandles, not devices that lack a kernel.
     (Cause.OTHER, rf"Could not run '{_KERNEL}' with arguments from the '\w+CPU'"),
@@ -89,7 +89,7 @@ def classify(message: BaseException | str) -> Classification:
     """Pass the error itself where you have it."""
     text = message_of(message)
     named = re.search(ANY_KERNEL, text)
-    for cause, pattern in _PATTERNS:
+    for cause, pattern in MESSAGE_PATTERNS:
         if match := re.search(pattern, text):
             kernel = match.groupdict().get("kernel") or (named[0] if named else None)
             return Classification(cause, f"aten::{kernel}" if kernel and "::" not in kernel else kernel)

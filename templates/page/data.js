@@ -2,97 +2,117 @@
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const transforms = data.transforms.map(([name, meaning, key], column) => ({ name, meaning, key, column }));
-const transformNamed = (name) => transforms.find((transform) => transform.name === name);
+const transforms = data.transforms.map((transform, column) => ({ ...transform, column }));
 
-// Worst first: the order of sorting and of the legend. Each kind has a word and a sign besides its colour.
-const KINDS = [
-  { id: "wrong", sign: "!", legend: "No: silently wrong, or crashes" },
-  { id: "no", sign: "✕", legend: "No" },
-  { id: "fallback", sign: "↻", legend: "No: slow fallback" },
-  { id: "design", sign: "⊘", legend: "No, by design" },
-  { id: "zero", sign: "0", legend: "Runs, but the derivative is silently 0" },
-  { id: "unknown", sign: "?", legend: "Unknown" },
-  { id: "exempt", sign: "E", legend: "Yes, by exemption" },
-  { id: "constant", sign: "(✓)", legend: "Yes: nothing to differentiate" },
-  { id: "yes", sign: "✓", legend: "Yes" },
+// What happens to the usual call, worst first: the order of sorting. Each has a word and a sign besides its colour.
+const OUTCOMES = [
+  { id: "wrong_value", colour: "wrong", sign: "!", word: "Wrong", legend: "a wrong value, and no error" },
+  { id: "crash", colour: "wrong", sign: "✕", word: "Crash", legend: "the process ends" },
+  { id: "nan", colour: "wrong", sign: "!", word: "NaN", legend: "NaN, and no error" },
+  { id: "fails", colour: "no", sign: "✕", word: "Raises", legend: "an error" },
+  { id: "declared", colour: "no", sign: "✕", word: "No", legend: "by PyTorch's tests or an exemption, not by a run" },
+  { id: "constant_input", colour: "no", sign: "!", word: "Wrong", legend: "the derivative by a constant" },
+  { id: "dtype", colour: "slow", sign: "≈", word: "Dtype", legend: "the result has another dtype" },
+  { id: "by_design", colour: "design", sign: "⊘", word: "By design", legend: "No, on purpose" },
+  { id: "slow", colour: "slow", sign: "↻", word: "Slow", legend: "right, but in a loop" },
+  { id: "corner", colour: "corner", sign: "◐", word: "Works", legend: "usual calls work; a corner fails, so it counts as No" },
+  { id: "unknown", colour: "unknown", sign: "?", word: "Unknown", legend: "nothing decides it" },
+  { id: "exempt", colour: "exempt", sign: "E", word: "Exempt", legend: "Yes, by exemption" },
+  { id: "trivial", colour: "trivial", sign: "○", word: "Trivial", legend: "Yes: nothing to differentiate" },
+  { id: "yes", colour: "yes", sign: "✓", word: "Yes", legend: "" },
 ];
 const MARKS = [
-  { flag: "wrongAtEdges", sign: "‼", legend: "a known issue gives a wrong result" },
-  { flag: "issues", sign: "△", legend: "has a known issue" },
-  { flag: "partial", sign: "◐", legend: "for some arguments" },
-  { flag: "polyfilled", sign: "+", legend: "works with opmatrix.polyfill()" },
+  { flag: "wrongAtEdges", sign: "‼", legend: "a wrong value at an edge input" },
+  { flag: "otherIssues", sign: "△", legend: "another known issue at an edge input" },
   { flag: "conditional", sign: "*", legend: "under a condition" },
-  { flag: "disagrees", sign: "≠", legend: "declarations disagree" },
+  { flag: "disagrees", sign: "≠", legend: "PyTorch declares otherwise" },
 ];
-const WORDS = {
-  wrong_result: "Wrong",
-  crash: "Crash",
-  raises: "Raises",
-  missing_kernel: "No kernel",
-  fallback: "Slow",
-  xfail: "Xfail",
-  skip: "Skipped",
-};
-
-const KIND_WORDS = { exempt: "Exempt", design: "Design", zero: "Zero", constant: "Trivial" };
+const IN_A_CORNER = { wrong_value: "wrong", crash: "crashes", nan: "NaN", slow: "slow", dtype: "dtype", constant_input: "wrong" };
 
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
 const spaced = (cause) => cause.replaceAll("_", " ");
 const count = (number) => number.toLocaleString("en");
+const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const shortName = (name) => name.replace(/^nn\.functional\./, "F.");
 
 function percent(share) {
   if (share <= 0) return "0%";
-  if (share >= 1) return "100%";
+  if (share >= 1 - 1e-9) return "100%";
   return `${Math.min(Math.max(share * 100, 0.1), 99.9).toFixed(1)}%`;
 }
 
 const smallPercent = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : percent(share));
 
-function describeUsage({ usage, share }) {
-  if (share) return `${smallPercent(share)} of usage, count ${count(usage)}`;
+function describeUsage({ usage, share, pattern }) {
+  if (pattern) return "a code pattern";
+  if (share) return `${smallPercent(share)} of usage`;
   return usage ? `count ${count(usage)}, not weighed` : `no usage figure in ${data.ranking}`;
 }
 
-function kindOf({ support, source, cause, byDesign, dropsDerivative }) {
+function outcomeOf({ support, source, causes, failures, inALoop }) {
+  const usual = failures.find(({ scope }) => scope !== "corner");
   if (support === "unknown") return "unknown";
-  if (support === "no") {
-    if (cause === "wrong_result" || cause === "crash") return "wrong";
-    return byDesign ? "design" : cause === "fallback" ? "fallback" : "no";
-  }
+  if (usual) return usual.effect;
+  if (support === "no") return "corner";
+  if (inALoop) return "slow";
   if (source === "exemption") return "exempt";
-  return dropsDerivative ? "zero" : cause === "not_differentiable" ? "constant" : "yes";
+  return causes.includes("not_differentiable") ? "trivial" : "yes";
 }
 
-const FLAGS = "partial conditional disagrees byDesign dropsDerivative polyfilled issues wrongAtEdges".split(" ");
+// The small print of a cell: which calls fail, and then what helps.
+function notesOf({ failures, partial, wrongAtEdges, fixedIn, polyfill, polyfilled }) {
+  const [first] = failures;
+  const corner = failures.find(({ scope }) => scope === "corner");
+  const help = polyfill && (polyfill === "works" ? "polyfill helps" : "polyfill loops");
+  return [
+    first && !corner && (first.scope ? first.scope === "common" : partial) && "in some calls",
+    corner && `${IN_A_CORNER[corner.effect] ?? "raises"} in a corner`,
+    !first && wrongAtEdges && "wrong at an edge",
+    fixedIn ? `Fixed in ${fixedIn}` : help || (polyfilled && "by polyfill"),
+  ].filter(Boolean);
+}
 
-function makeLook([support, source, cause, ...flags]) {
-  const fields = { support, source, cause, ...Object.fromEntries(FLAGS.map((name, index) => [name, flags[index]])) };
-  const position = KINDS.findIndex((kind) => kind.id === kindOf(fields));
-  const kind = KINDS[position];
-  const word = KIND_WORDS[kind.id] ?? WORDS[cause] ?? capital(support);
-  const marks = MARKS.filter((mark) => fields[mark.flag]);
-  const meaning = fields.dropsDerivative ? "runs, but the derivative is silently 0" : data.causes[cause]?.[0];
-  const verdict = `${capital(support)}${fields.byDesign ? ", by design" : ""}: ${meaning ?? spaced(cause)}`;
-  const remarks = marks.filter((mark) => mark.flag !== "partial").map((mark) => mark.legend);
-  const spoken = [verdict + (fields.partial ? ", for some arguments" : ""), ...remarks].join("; ");
-  return { ...fields, rank: fields.wrongAtEdges ? Math.min(position, 0.5) : position, kind, word, marks, spoken };
+function makeLook({ failures = [], issues = [], ...stored }) {
+  const look = { ...stored, issues, failures: failures.map(([effect, scope]) => ({ effect, scope })) };
+  look.effects = [...look.failures.map(({ effect }) => effect), ...issues];
+  look.wrongAtEdges = issues.includes("wrong_value");
+  look.otherIssues = issues.length > 0 && !look.wrongAtEdges;
+  const position = OUTCOMES.findIndex(({ id }) => id === outcomeOf(look));
+  const outcome = OUTCOMES[position];
+  const [marks, notes] = [MARKS.filter(({ flag }) => look[flag]), notesOf(look)];
+  const wrongInACorner = outcome.id === "corner" && look.effects.includes("wrong_value");
+  const spoken = [[outcome.word, outcome.legend].filter(Boolean).join(": "), ...notes, ...marks.map(({ legend }) => legend)];
+  return {
+    ...look,
+    outcome,
+    marks,
+    notes,
+    rank: position - (look.effects.length ? 0.5 : 0),
+    classes: `chip ${outcome.colour}${wrongInACorner ? " silent" : ""}`,
+    spoken: spoken.join("; "),
+  };
 }
 
 const looks = data.looks.map(makeLook);
 
-// `share` is of the whole ranking. A selected operator has `yes`: the part of its calls that works, by transform.
-const operators = data.rows.map(([name, usage, share, numbers, kernels, yes], index) => ({
+// The operators, most used first, and then the code patterns. `share` is of the whole ranking.
+// A selected operator has `working`: the part of its calls that works, under each selected transform.
+const firstPattern = data.rows.length - data.patterns.length;
+const allRows = data.rows.map(([name, usage, share, numbers, kernels, messages, working], index) => ({
   name,
   usage,
   share,
-  yes,
+  working,
+  messages,
   index,
+  pattern: data.patterns[index - firstPattern],
   lower: name.toLowerCase(),
   cells: numbers.map((number) => looks[number]),
-  kernels: Object.entries(kernels).map(([kernel, columns]) => [kernel.toLowerCase(), columns]),
+  kernels: kernels.map((kernel) => kernel.toLowerCase()),
 }));
-const selection = operators.filter((operator) => operator.yes);
+const operators = allRows.slice(0, firstPattern);
+const patterns = allRows.slice(firstPattern);
+const selection = operators.filter((operator) => operator.working);
 
 // Control characters, such as a terminal's colour codes in an error, are no text.
 const printable = (child) => (typeof child === "string" ? child.replace(/[\0-\b\v-\x1f\x7f-\x9f]/g, "\ufffd") : child);
@@ -104,18 +124,24 @@ function fill(node, attributes, children) {
 }
 
 const element = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const code = (text) => element("code", {}, text);
+const withCode = (sentence) => sentence.split("`").map((part, index) => (index % 2 ? code(part) : part));
+// In a phrase from views/html.py, code stands in a list of its own.
+const phrase = (parts = []) => parts.map((part) => (Array.isArray(part) ? code(part[0]) : part));
 
-function chipParts(look) {
-  const marks = look.marks.map((mark) => element("u", { class: mark.flag }, mark.sign));
-  return [element("b", {}, look.kind.sign), element("span", {}, look.word), marks.length && element("i", {}, ...marks)];
+function button(attributes, onClick, ...children) {
+  const node = element("button", { type: "button", ...attributes }, ...children);
+  node.addEventListener("click", onClick);
+  return node;
 }
 
-let unpacked;
-
-function unpackEvidence() {
-  unpacked ??= (async () => {
-    const bytes = Uint8Array.from(atob(data.evidence), (character) => character.charCodeAt(0));
-    return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
-  })();
-  return unpacked;
+function chipParts({ outcome, marks, notes }) {
+  const signs = marks.map((mark) => element("u", { class: mark.flag }, mark.sign));
+  const lead = [element("b", {}, outcome.sign), element("span", {}, outcome.word), marks.length && element("i", {}, ...signs)];
+  return [element("span", { class: "lead" }, ...lead), ...notes.map((note) => element("small", {}, note))];
 }
+
+const packed = (async () => {
+  const bytes = Uint8Array.from(atob(data.evidence), (character) => character.charCodeAt(0));
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
+})();

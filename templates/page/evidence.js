@@ -1,50 +1,84 @@
-// The panel that a cell opens: what happens when it runs, what to do, its known issues, and the evidence.
+// The panel that a cell opens: what happens to the usual call, what helps, the known issues, and the evidence.
 
 const dialog = byId("evidence");
 const paragraph = (text, kind = "") => text && element("p", kind ? { class: kind } : {}, text);
-const code = (text) => element("code", {}, text);
-const withCode = (sentence) => sentence.split("`").map((part, index) => (index % 2 ? code(part) : part));
-const section = (title, ...parts) =>
-  parts.some(Boolean) && element("section", {}, element("h3", {}, title), ...parts);
+const sentence = (text) => text && element("p", {}, ...withCode(text));
+const section = (title, ...parts) => parts.some(Boolean) && element("section", {}, element("h3", {}, title), ...parts);
 const nameList = (label, names = []) => names.length && element("p", { class: "names" }, label, ...names.map(code));
+const evidenceOf = (all, row, transform) => ({ failures: [], issues: [], ...all.cells[all.rows[row.index][transform.column]] });
+const describeCause = (cause) => data.causes[cause]?.[0] ?? spaced(cause);
 
 function openCell() {
-  const operator = operators.find(({ name }) => name === view.op);
-  const transform = transformNamed(view.under) ?? readTransform(view.under)?.found;
-  return operator && transform && { operator, transform };
+  const row = allRows.find(({ name }) => name === view.op || shortName(name) === view.op);
+  const transform = transformNamed(view.under);
+  return row && transform && { row, transform };
 }
 
 async function drawEvidence() {
-  const cell = openCell();
-  if (!cell) return dialog.close();
-  const { operator, transform } = cell;
-  const look = operator.cells[transform.column];
-  const sections = await unpackEvidence().then(
-    (all) => cellSections(all.cells[all.rows[operator.index][transform.column]], look, all),
-    () => [paragraph("This browser cannot unpack the evidence. One from 2023 or later can.")],
-  );
-  if (openCell()?.operator !== operator || openCell().transform !== transform) return;
-  byId("evidence-title").replaceChildren(code(operator.name), " under ", code(transform.name));
-  byId("evidence-body").replaceChildren(
-    element("p", { class: `verdict chip ${look.kind.id}` }, element("b", {}, look.kind.sign), look.spoken),
-    ...sections.filter(Boolean),
-    paragraph(`${transform.name}: ${transform.meaning} · torch ${data.torch} · ${describeUsage(operator)}`, "hint foot"),
-  );
+  const all = await packed;
+  const open = openCell();
+  if (!open) return dialog.close();
+  const { row, transform } = open;
+  const [look, cell] = [row.cells[transform.column], evidenceOf(all, row, transform)];
+  const parts = [
+    verdict(row, look, cell),
+    ...cellSections(row, look, cell, all),
+    paragraph(`${transform.label}: ${transform.meaning} · torch ${data.torch} · ${describeUsage(row)}`, "hint foot"),
+  ];
+  byId("evidence-title").replaceChildren(code(shortName(row.name)), " under ", code(transform.label));
+  byId("evidence-body").replaceChildren(...parts.filter(Boolean));
   if (!dialog.open) dialog.showModal();
   dialog.scrollTop = 0;
+  dialog.querySelector(".asked")?.scrollIntoView({ block: "nearest" });
 }
 
-function cellSections(cell, look, all) {
-  const advice = cell.advice && all.advice[cell.advice[0]];
-  const script = cell.failure && all.scripts[cell.failure.script];
-  const ran = cell.measured && cell.measured[0] !== "unknown";
+// Such as "It raises when `max_norm` is set." Only a scope that was measured is claimed.
+function whatHappens({ verb, scope, condition }, subject = "It", partial = false) {
+  const always = scope === "always" && subject === "It" ? "Every call" : subject;
+  const when = condition ? [" ", ...phrase(condition)] : [partial && !scope && " for some arguments"];
+  return [`${always} ${verb}`, ...when, "."];
+}
+
+// What happens to the usual call comes first, and then what else fails, and what helps.
+function verdict(row, look, { failures, issues }) {
+  const [first, second] = look.source === "exemption" && look.support === "yes" ? [] : failures;
+  const { id, sign, word, legend } = look.outcome;
+  let lead = [`${word}: ${legend}.`];
+  if (first?.scope === "corner") lead = ["Usual calls work."];
+  else if (first) {
+    const subject = row.pattern ? "This code" : first.scope === "common" ? "A usual call" : "It";
+    lead = [{ slow: "Works, but slowly. ", by_design: "No, by design. " }[id] ?? "No. ", ...whatHappens(first, subject, look.partial)];
+  } else if (id === "yes") lead = [look.source === "measured" ? "Yes, it works." : "Yes, by PyTorch's tests. No run has confirmed it."];
+  else if (id === "trivial" || id === "exempt") lead = [`${legend}.`];
+  const wrong = issues.find(({ effect }) => effect === "wrong_value");
+  const others = [first?.scope === "corner" && first, second].filter(Boolean);
+  const { fixedIn, polyfill } = first ?? wrong ?? {};
+  return element(
+    "div",
+    { class: `verdict ${look.classes}` },
+    element("p", { class: "lead" }, element("b", {}, sign), element("span", {}, ...lead)),
+    ...others.map((failure) => element("p", {}, ...whatHappens(failure, failure.scope === "corner" ? "In a corner, it" : "It also"))),
+    wrong && element("p", {}, ...whatHappens(wrong, "At an edge input, it")),
+    fixedIn && element("p", { class: "fixed" }, `Fixed in ${fixedIn}.`),
+    sentence(polyfill),
+    look.polyfilled && sentence("That is with `opmatrix.polyfill()`, whose rules took part."),
+  );
+}
+
+const TRY_IT = "No run decides this cell. Try your own call with `opmatrix check`.";
+
+function cellSections({ pattern }, look, cell, all) {
+  const [first, ...more] = cell.failures;
+  const advice = all.advice[cell.advice?.[0] ?? first?.advice];
+  const script = first && all.scripts[first.script];
   return [
+    pattern && section("The pattern", sentence(pattern.meaning), element("pre", { tabindex: 0 }, pattern.example)),
     section(
       "What happens",
-      look.source === "exemption" && ran && paragraph(`When it runs, it ${describeCause(cell.measured[1])}.`),
-      ...(cell.failure ? failureParts(cell.failure) : [paragraph(look.cause === "passed" ? `It works. ${cell.detail}` : cell.detail)]),
-      advice?.[0] && element("p", {}, ...withCode(advice[0])),
-      look.byDesign && cell.exemption && paragraph(`By design: ${cell.exemption[2]}`),
+      look.outcome.id === "exempt" && first && element("p", {}, ...whatHappens(first, "When it runs, it")),
+      ...(first ? failureParts(first) : [paragraph(cell.detail)]),
+      sentence(advice?.[0]),
+      look.effects.includes("by_design") && cell.exemption && paragraph(`By design: ${cell.exemption[2]}`),
       nameList("Kernels:", cell.kernels),
       nameList("Conditions:", cell.conditions),
       cell.withoutEdges && paragraph("It was measured without edge inputs, so known issues were not looked for.", "hint"),
@@ -52,28 +86,22 @@ function cellSections(cell, look, all) {
     section(
       "What to do",
       ...adviceParts(advice),
-      look.source === "none" && paragraph(`To get an answer: ${data.causes[look.cause][1]}`),
-      look.source === "declared" && !advice && look.support === "no" && paragraph(TRY_IT),
+      look.source === "none" && paragraph(`To get an answer: ${data.causes[look.causes[0]][1]}`),
+      look.source === "declared" && !advice && look.support === "no" && sentence(TRY_IT),
     ),
-    section(
-      "Known issues",
-      cell.polyfill && element("p", {}, ...withCode(cell.polyfill)),
-      ...(cell.issues ?? []).map((issue) => issueDetails(issue, all)),
-    ),
+    section("Known issues", ...[...more, ...cell.issues].map((issue) => issueDetails(issue, all))),
     section("The traced calls", ...(cell.calls ?? []).map(callLine)),
-    script && element("section", {}, ...scriptParts(script, { id: "repro" })),
+    script && element("section", {}, ...scriptParts(script, first.command, { id: "repro" })),
     section("Evidence", ...evidenceParts(cell, look)),
   ];
 }
 
-const TRY_IT = "No run decides this cell. Try your own call with opmatrix check.";
-const describeCause = (cause) => data.causes[cause]?.[0] ?? spaced(cause);
-
-function failureParts({ call, message, origin, others, more }) {
+function failureParts({ call, message, origin, autograd, others, more }) {
   return [
     element("p", { class: "quoted" }, call && element("b", {}, call), message),
     origin && element("p", {}, "It fails under ", code(origin), " already."),
-    others.length && element("p", { class: "names" }, "Same cause in:", ...others.map(code), more && `and ${more} more`),
+    autograd && sentence("Ordinary autograd fails in the same way, so this is no gap of `torch.func`."),
+    others && element("p", { class: "names" }, "The same fault shows in", ...others.map(code), more && `and ${more} more`),
   ];
 }
 
@@ -81,21 +109,22 @@ function adviceParts(advice) {
   if (!advice) return [];
   const [, sentences, skeleton] = advice;
   return [
-    element("ul", {}, ...sentences.map((sentence) => element("li", {}, ...withCode(sentence)))),
+    element("ul", {}, ...sentences.map((text) => element("li", {}, ...withCode(text)))),
     skeleton && element("pre", { tabindex: 0 }, skeleton),
   ];
 }
 
 function issueDetails(issue, all) {
-  const wrong = issue.cause === "wrong_result";
+  const [wrong, asked] = [issue.effect === "wrong_value", issue.id === view.fault];
   const script = all.scripts[issue.script];
   return element(
     "details",
-    wrong ? { open: "", class: "wrong" } : {},
-    element("summary", {}, `With ${issue.trigger}, it ${describeCause(issue.cause)}`),
+    { class: `${wrong ? "wrong" : ""} ${asked ? "asked" : ""}`, ...((wrong || asked) && { open: "" }) },
+    element("summary", {}, ...whatHappens(issue), issue.fixedIn && ` Fixed in ${issue.fixedIn}.`),
     ...failureParts(issue),
+    sentence(issue.polyfill),
     ...adviceParts(all.advice[issue.advice]),
-    script && element("details", {}, element("summary", {}, "Script"), ...scriptParts(script, {})),
+    script && element("details", {}, element("summary", {}, "Script"), ...scriptParts(script, issue.command, {})),
   );
 }
 
@@ -103,6 +132,8 @@ function callLine([call, fraction, support, cause]) {
   const verdict = support === "yes" ? "Yes" : `${capital(support)} (${spaced(cause)})`;
   return element("p", {}, `${smallPercent(fraction)}: ${verdict}, as in `, code(call));
 }
+
+const EXEMPTION_KINDS = { test: "about PyTorch's test", by_design: "by design" };
 
 function evidenceParts({ exemption, measured, samples, doubt, declared }, { source }) {
   const heading = (name, verdict, decides) =>
@@ -128,19 +159,20 @@ function evidenceParts({ exemption, measured, samples, doubt, declared }, { sour
   return parts;
 }
 
-const EXEMPTION_KINDS = { test: "about PyTorch's test", by_design: "by design" };
-
-function scriptParts(script, attributes) {
+function scriptParts(script, command, attributes) {
   const listing = element("pre", { tabindex: 0, ...attributes }, script);
-  const copy = element("button", { type: "button", "aria-live": "polite" }, "Copy");
-  copy.addEventListener("click", async () => {
+  const copy = async ({ target }) => {
     try {
       await navigator.clipboard.writeText(script);
-      copy.textContent = "Copied";
+      target.textContent = "Copied";
     } catch {
       getSelection().selectAllChildren(listing);
-      copy.textContent = "Selected";
+      target.textContent = "Selected";
     }
-  });
-  return [element("div", { class: "top" }, element("h3", {}, "Reproduction"), copy), listing];
+  };
+  return [
+    element("div", { class: "top" }, element("h3", {}, "Reproduction"), button({ "aria-live": "polite" }, copy, "Copy")),
+    listing,
+    command && element("p", { class: "hint" }, "To print it: ", code(command)),
+  ];
 }

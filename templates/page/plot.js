@@ -10,10 +10,10 @@ const weightOf = (operator) => (data.weighted ? operator.share / totalShare : 1 
 const reach = [];
 for (const operator of weighed) reach.push((reach.at(-1) ?? 0) + weightOf(operator));
 
-const curves = transforms.slice(0, data.selected).map((transform) => {
+const curves = transforms.filter(({ selected }) => selected).map((transform) => {
   let supported = 0;
   const values = weighed.map((operator, index) => {
-    supported += weightOf(operator) * operator.yes[transform.column];
+    supported += weightOf(operator) * operator.working[transform.column];
     return supported / reach[index];
   });
   return { transform, values };
@@ -26,7 +26,7 @@ function drawPlot() {
   const { width, height } = plot.getBoundingClientRect();
   if (!width || !weighed.length) return;
   const roomy = width > 420;
-  const box = { left: 42, right: width - (roomy ? 158 : 102), top: 20, bottom: height - 36 };
+  const box = { left: 42, right: width - (roomy ? 140 : 90), top: 20, bottom: height - 36 };
   const lowest = curves.reduce((low, curve) => curve.values.reduce((a, b) => Math.min(a, b), low), 0.99);
   const step = [0.005, 0.01, 0.02, 0.05, 0.1, 0.25].find((size) => (1 - lowest) / size <= 5);
   const steps = Math.ceil((1 - lowest) / step - 1e-9);
@@ -42,16 +42,14 @@ function drawPlot() {
   curves.forEach(({ transform, values }, index) => {
     const points = values.map((value, rank) => `L${x(reach[rank]).toFixed(1)} ${y(value).toFixed(1)}`);
     const dimmed = view.transform && view.transform !== transform.name;
-    const family = transform.name.replace(/^fast_/, "");
-    const classes = ["curve", family !== transform.name && "dashed", dimmed && "dimmed"].filter(Boolean).join(" ");
     plot.append(
       svg(
         "g",
-        { class: classes, "data-family": family, "data-transform": transform.name },
+        { class: dimmed ? "curve dimmed" : "curve", "data-transform": transform.name },
         svg("path", { d: `M${box.left} ${y(values[0])}${points.join("")}` }),
         svg("path", { class: "leader", d: `M${box.right} ${y(values.at(-1))}L${box.right + 12} ${labels[index]}` }),
         svg("circle", { cx: x(reach[at]), cy: y(values[at]), r: 2.5 }),
-        svg("text", { x: box.right + 15, y: labels[index] + 4 }, transform.name),
+        svg("text", { x: box.right + 15, y: labels[index] + 4 }, transform.label),
         roomy && svg("text", { x: width, y: labels[index] + 4, "text-anchor": "end" }, percent(values[at])),
       ),
     );
@@ -64,10 +62,10 @@ function drawPlot() {
 }
 
 function readout() {
-  if (cursor === null) return "Taking operators from the most used down, the share of their usage that is Yes.";
+  if (cursor === null) return "Taking operators from the most used down, the share of their usage that works.";
   const curve = curves.find(({ transform }) => transform.name === view.transform);
-  const value = curve ? ` Yes under ${view.transform}: ${percent(curve.values[cursor])}.` : "";
-  return `The top ${count(cursor + 1)}, down to ${weighed[cursor].name}: ${percent(reach[cursor] / reach.at(-1))} of usage.${value}`;
+  const value = curve ? ` Under ${curve.transform.label}: ${percent(curve.values[cursor])}.` : "";
+  return `The top ${count(cursor + 1)}, down to ${shortName(weighed[cursor].name)}: ${percent(reach[cursor] / reach.at(-1))} of usage.${value}`;
 }
 
 function* axes(box, x, y, step, steps) {

@@ -1,27 +1,10 @@
-// From what a reader types to rows and a column: any spelling of an operator or a kernel, and `attention jvp`.
+// From a question to the rows that answer it, each with a score. The lowest is the best.
 
 const SPELLINGS = new Map(data.search.spellings);
-const COLUMN_OF = new Map(data.search.transforms);
 const FAMILIES = data.search.families.map(([pattern, rows]) => [new RegExp(`^(?:${pattern})`), rows]);
 const AFFIXES = data.search.affixes.map((pattern) => new RegExp(pattern));
-const FILLERS = new Set("can i use does do is work works with under in of on the a an and for through over".split(" "));
-const PHRASES = [
-  [/per[- ]sample grad(ient)?s?/gi, "per_sample_grad"],
-  [/forward[- ](mode|ad)\b( ad\b)?/gi, "jvp"],
-  [/reverse[- ]mode( ad\b)?/gi, "vjp"],
-  [/torch\.(func\.)?(?=(vmap|grad|vjp|jvp|jacrev|jacfwd|hessian|compile|export)\b)/g, ""],
-];
 // How well a word names a row, best first.
 const [NAME, ANY_CASE, SPELLING, LAST_PART, KERNEL, PART, PART_OF_KERNEL, NO_MATCH] = [0, 1, 2, 3, 4, 5, 6, Infinity];
-
-// Takes `jvp`, `jacrev` or `vmap(grad)`. It returns null for any other word, and no column for one that was not measured.
-function readTransform(word) {
-  const names = word.toLowerCase().replaceAll("-", "_").match(/\w+/g) ?? [];
-  if (!names.length || word.includes(".") || !names.every((name) => COLUMN_OF.has(name))) return null;
-  const name = names.join("(") + ")".repeat(names.length - 1);
-  const column = names.map((step) => COLUMN_OF.get(step)).join("");
-  return { name, found: transformNamed(name) ?? transforms.find((transform) => transform.key === column) };
-}
 
 // `aten::add.Tensor`, `torch.ops.aten.add.default` and the autograd node `CdistBackward0` all name a kernel.
 function kernelBase(word) {
@@ -48,7 +31,7 @@ function rowsNamedAfter(base) {
   return found;
 }
 
-// A function that says how well `word` names a row, given the column that is chosen.
+// A function that says how well `word` names a row.
 function matcher(word) {
   const base = kernelBase(word);
   const typed = word.replace(/^(torch\.)?(tensor\.)?(?=.)/i, "").replace(/^f\./i, "nn.functional.");
@@ -57,29 +40,67 @@ function matcher(word) {
   const named = last.includes("_") || base ? rowsNamedAfter(last) : [SPELLINGS.get(last)];
   // A prefix that no row has, such as `_C._nn.` or `x.`, says nothing.
   const bare = base || !operators.some((operator) => operator.lower.includes(lower)) ? last : lower;
-  return (operator, column) => {
-    if (operator.name === typed) return NAME;
-    if (operator.lower === lower) return ANY_CASE;
-    if (operator.lower === bare) return SPELLING;
-    if (operator.lower.endsWith(`.${bare}`)) return named.includes(operator.name) ? SPELLING : LAST_PART;
-    const met = operator.kernels.filter(([, columns]) => column === undefined || columns.includes(column));
-    if (base && met.some(([kernel]) => kernelBase(kernel) === base)) return LAST_PART;
-    if (named.includes(operator.name)) return KERNEL;
+  return (row) => {
+    if (row.name === typed) return NAME;
+    if (row.lower === lower) return ANY_CASE;
+    if (row.lower === bare) return SPELLING;
+    if (row.lower.endsWith(`.${bare}`)) return named.includes(row.name) ? SPELLING : LAST_PART;
+    if (base && row.kernels.some((kernel) => kernelBase(kernel) === base)) return LAST_PART;
+    if (named.includes(row.name)) return KERNEL;
     if (!bare) return NO_MATCH;
-    if (!base && operator.lower.includes(bare)) return PART;
-    return met.some(([kernel]) => kernel.includes(bare)) ? PART_OF_KERNEL : NO_MATCH;
+    if (!base && row.lower.includes(bare)) return PART;
+    return !row.pattern && row.kernels.some((kernel) => kernel.includes(bare)) ? PART_OF_KERNEL : NO_MATCH;
   };
 }
 
-function readQuery(text) {
-  const plain = PHRASES.reduce((query, [phrase, name]) => query.replace(phrase, name), text);
-  let words = (plain.replace(/\s*\(\s*/g, "(").match(/[^\s,]+/g) ?? []).slice(0, 200);
-  words = words.map((word) => word.replace(/^[`'"]+|[`'"?:;.]+$/g, "").replace(/\.__get__$/, "")).filter(Boolean);
-  const transform = words.map(readTransform).find(Boolean);
-  let rest = words.filter((word) => !readTransform(word) && (words.length === 1 || !FILLERS.has(word.toLowerCase())));
-  rest = rest.map((word) => word.replace(/(?<=\w)\(.*/, ""));
-  // Of a pasted message, only the kernel counts.
-  const kernels = [rest.filter(kernelBase), rest.filter((word) => /^\w*_\w+$/.test(word))].find((found) => found.length);
-  const pasted = rest.length > 4 && kernels;
-  return { transform: pasted ? null : transform, matchers: (pasted ? kernels.slice(0, 1) : rest).map(matcher) };
+const folded = (text) => text.toLowerCase().replace(/\s+/g, "").replace(/^[`'":]+|[`'":]+$/g, "");
+const spellingsOf = (pattern) => [pattern.name, pattern.example, ...pattern.words];
+
+// As in `explain`, a pattern's own name comes before any operator, and its other words after one of that very name.
+function patternScore({ pattern }, subject) {
+  const wanted = folded(subject.match(/^(if|while|assert)\b/)?.[0] ?? subject);
+  if (folded(pattern.name) === wanted) return NAME - 1;
+  if (spellingsOf(pattern).some((spelling) => folded(spelling) === wanted)) return ANY_CASE + 0.5;
+  return spellingsOf({ ...pattern, example: "" }).some((spelling) => folded(spelling).includes(wanted)) ? PART + 0.5 : NO_MATCH;
+}
+
+function scoresByName(subject) {
+  const trimmed = (word) => word.replace(/^[`'"]+|[`'"?:;.,]+$/g, "").replace(/\.__get__$/, "");
+  const words = subject.replace(/\s*\(.*\)?/, "").split(" ").map(trimmed).filter(Boolean);
+  const [each, whole] = [words.map(matcher), matcher(words.join("_"))]; // `layer norm` is `layer_norm`
+  const score = (row) => {
+    if (row.pattern) return patternScore(row, subject);
+    if (!words.length) return NO_MATCH;
+    // A row with answers comes before a like one without.
+    const found = Math.min(words.length > 1 && whole(row) < KERNEL ? whole(row) : NO_MATCH, each.reduce((sum, match) => sum + match(row), 0));
+    return found + (found && row.cells.every(({ support }) => support === "unknown") ? 1.5 : 0);
+  };
+  return scored(score);
+}
+
+// The rows whose runs met the message or its kernel. One that the traceback calls comes first.
+function scoresByMessage({ kernel, quoted, called }) {
+  const match = kernel && matcher(kernel);
+  return scored((row) => {
+    const bonus = called.has(row.name.split(".").at(-1)) ? 10 : 0;
+    if (!kernel) return row.messages.some((number) => quoted[number]) ? (row.pattern ? 0 : 1) - bonus : NO_MATCH;
+    const [met, score] = [row.kernels.includes(kernel.toLowerCase()), match(row)];
+    if (met) return (rowsNamedAfter(kernelBase(kernel)).includes(row.name) ? -2 : -1) - bonus;
+    return score <= KERNEL && !row.pattern ? score - bonus : NO_MATCH;
+  });
+}
+
+const scored = (score) => new Map(allRows.map((row) => [row, score(row)]).filter(([, value]) => value < NO_MATCH));
+
+// `scores` is missing if no row was asked for, and `asked` is the transform, which the page may lack.
+function readQuery(typed) {
+  const text = typed.trim();
+  if (text.length <= LONGEST_NAME) {
+    const isPattern = patterns.some(({ pattern }) => spellingsOf(pattern).map(folded).includes(folded(text)));
+    const { named, subject } = isPattern ? { named: [], subject: text } : splitQuestion(text);
+    const scores = subject ? scoresByName(subject) : undefined;
+    if (!scores || scores.size || !subject.includes(" ")) return { scores, asked: named[0] };
+  }
+  const message = readMessage(text);
+  return { scores: scoresByMessage(message), message };
 }

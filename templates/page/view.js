@@ -1,31 +1,45 @@
 // The view: search, filters, sorting and the open cell. It lives in the address, so that a link restores it.
 
-const CONTROLS = { q: "search", rows: "rows", transform: "transform", status: "status", cause: "cause", sort: "sort" };
-const view = { q: "", rows: "", transform: "", status: "", cause: "", sort: "", op: "", under: "" };
+const CONTROLS = { q: "search", rows: "rows", columns: "columns", transform: "transform", status: "status", cause: "cause", sort: "sort" };
+const NO_FILTERS = { status: "", cause: "" };
+const view = { ...Object.fromEntries(Object.keys(CONTROLS).map((key) => [key, ""])), op: "", under: "", fault: "" };
 let query = readQuery("");
 
 const STATUSES = {
+  // Where no scope was measured, it is known that a usual call fails only if every call does.
+  usual: (look) => look.failures.some(({ scope, effect }) => effect !== "slow" && (scope ? scope !== "corner" : !look.partial)),
+  corner: (look) => look.failures.some(({ scope }) => scope === "corner"),
+  slow: (look) => look.effects.includes("slow") || look.inALoop,
+  wrong: (look) => look.effects.includes("wrong_value"),
+  nan: (look) => look.effects.includes("nan"),
+  dtype: (look) => look.effects.includes("dtype"),
   no: (look) => look.support === "no",
   unknown: (look) => look.support === "unknown",
-  lacking: (look) => look.support !== "yes",
-  yes: (look) => look.support === "yes",
-  wrong: (look) => look.cause === "wrong_result" || look.wrongAtEdges,
-  issues: (look) => look.issues || look.wrongAtEdges,
-  design: (look) => look.byDesign,
-  polyfill: (look) => look.polyfilled,
+  lacking: (look) => look.support !== "yes" || STATUSES.slow(look),
+  yes: (look) => look.support === "yes" && !STATUSES.wrong(look),
+  issues: (look) => look.issues.length > 0,
+  design: (look) => look.effects.includes("by_design"),
+  fixed: (look) => look.fixedIn,
+  polyfill: (look) => look.polyfill || look.polyfilled,
   exempt: (look) => look.source === "exemption",
   partial: (look) => look.partial,
   disagrees: (look) => look.disagrees,
 };
 
 // A transform in the search comes before the one in the menu.
-const chosenTransform = () => query.transform?.found ?? transformNamed(view.transform);
-const showsAllRows = () => Boolean(view.rows || query.matchers.length);
+const chosenTransform = () => transformNamed(query.asked ?? view.transform);
+
+// An error may have been met under any transform, so a pasted one shows them all.
+function shownTransforms() {
+  const asked = [chosenTransform(), transformNamed(view.sort.replace(/^-/, ""))];
+  return transforms.filter((transform) => transform.selected || view.columns || query.message || asked.includes(transform));
+}
 
 function readAddress() {
   const parameters = new URLSearchParams(location.hash.slice(1));
   for (const key of Object.keys(view)) {
-    const value = parameters.get(key) ?? "";
+    const given = parameters.get(key) ?? "";
+    const value = ["transform", "sort"].includes(key) ? given.replace(/[^-].*/, (name) => transformNamed(name)?.name ?? name) : given;
     const options = key in CONTROLS && byId(CONTROLS[key]).options;
     view[key] = !options || [...options].some((option) => option.value === value) ? value : "";
   }
@@ -43,31 +57,37 @@ function writeAddress(opensCell) {
   }
 }
 
-function passesFilters(operator, chosen) {
-  const cells = chosen ? [operator.cells[chosen.column]] : operator.cells;
+// The rows that the filters choose from. A search reaches every row.
+function candidateRows() {
+  if (query.scores) return [...query.scores.keys()];
+  if (view.rows) return view.rows === "patterns" ? patterns : allRows;
+  return data.patternsSelected ? [...selection, ...patterns] : selection;
+}
+
+function filtered(rows) {
+  const columns = chosenTransform() ? [chosenTransform()] : shownTransforms();
   const hasStatus = STATUSES[view.status] ?? (() => true);
-  if (view.status === "yes" && !cells.every(hasStatus)) return false;
-  return cells.some((look) => hasStatus(look) && (!view.cause || look.cause === view.cause));
+  return rows.filter((row) => {
+    const cells = columns.map(({ column }) => row.cells[column]);
+    if (view.status === "yes" && !cells.every(hasStatus)) return false;
+    return cells.some((look) => hasStatus(look) && (!view.cause || look.causes.includes(view.cause)));
+  });
 }
 
-function ordering(scores) {
+function ordering() {
   const key = view.sort.replace(/^-/, "");
-  const transform = transformNamed(key);
-  if (key === "name") return (operator) => operator.lower;
-  if (key === "usage") return (operator) => operator.index;
-  if (key === "gaps") return (operator) => -operator.cells.filter(STATUSES.no).length;
-  if (transform) return (operator) => operator.cells[transform.column].rank;
-  // By usage, but the best match for the search comes first, and a row with answers before a like one without.
-  return (operator) => scores.get(operator) + (scores.get(operator) && operator.cells.every(STATUSES.unknown) ? 1.5 : 0);
+  const [transform, columns] = [transformNamed(key), shownTransforms()];
+  if (key === "name") return (row) => shortName(row.name).toLowerCase();
+  if (key === "gaps") return (row) => -columns.filter(({ column }) => STATUSES.no(row.cells[column])).length;
+  if (transform) return (row) => row.cells[transform.column].rank;
+  return (row) => (key === "usage" || !query.scores ? row.index : query.scores.get(row));
 }
 
-function visibleOperators() {
-  const chosen = chosenTransform();
-  const score = (operator) => query.matchers.reduce((sum, match) => sum + match(operator, chosen?.column), 0);
-  const scores = new Map((showsAllRows() ? operators : selection).map((operator) => [operator, score(operator)]));
-  const key = ordering(scores);
+// The code patterns stay together: after the operators, unless one of them is the best match for the search.
+function visibleRows() {
+  const key = ordering();
   const direction = view.sort.startsWith("-") ? -1 : 1;
-  return [...scores.keys()]
-    .filter((operator) => scores.get(operator) < NO_MATCH && passesFilters(operator, chosen))
-    .sort((one, other) => direction * ((key(one) > key(other)) - (key(one) < key(other))));
+  const rows = filtered(candidateRows()).sort((one, other) => direction * ((key(one) > key(other)) - (key(one) < key(other))));
+  const groups = [rows.filter((row) => !row.pattern), rows.filter((row) => row.pattern)];
+  return (query.scores && rows[0]?.pattern ? groups.reverse() : groups).flat();
 }

@@ -12,6 +12,14 @@ from tests.tracker.support import YES, matrix
 
 REASON = '</script><!--<script> <b id="planted">bold</b> &amp; {{ 7 * 7 }} caf\xe9'
 REPRO = 'import torch\n\nif 1 < 2:\n    print("</script>")\n'
+NO_FORMULA = (
+    "NotImplementedError: Trying to use forward AD with _scaled_dot_product_flash_attention_for_cpu that does not "
+    "support it because it has not been implemented yet."
+)
+IMMUTABLE = "RuntimeError: ZeroTensors are immutable. Please use the materialized zero tensor obtained using .clone()."
+CONTROL_FLOW = (
+    "RuntimeError: vmap: It looks like you're attempting to use a Tensor in some data-dependent control flow."
+)
 
 
 @cache

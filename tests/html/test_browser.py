@@ -1,17 +1,18 @@
-"""The page in headless Chromium."""
+"""The page's controls, in headless Chromium. test_answers.py runs in Firefox too."""
 
 import pytest
-from expecttest import assert_expected_inline
 
 from tests.html.sample import REASON, REPRO, large_page, render_html
 from tests.tracker.support import NO, YES, matrix
 
 BY_USAGE = ["concat", "nn.functional.gelu", "bincount", "cat", "solve", "odd", "bare"]
-PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+PHONE = (360, 740)
+chromium_only = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
+pytestmark = chromium_only
 
 
 def names(page):
-    return page.locator("tbody th").all_text_contents()
+    return page.locator("tbody tr[data-operator]").evaluate_all("rows => rows.map(row => row.dataset.operator)")
 
 
 def cell(page, name, transform):
@@ -28,38 +29,38 @@ def evidence(page):
 
 
 def test_every_cell_has_a_sign_and_a_word(visit):
-    page = visit()
-    rows = page.locator("tbody tr").evaluate_all(
-        """rows => rows.map(row => [0, 2, 3, 4, 7].map(column => row.cells[column].textContent).join(" | "))"""
+    rows = (
+        visit()
+        .locator("tbody tr")
+        .evaluate_all(
+            """rows => rows.map(row => [0, 2, 3, 5].map(column => row.cells[column].innerText.replace(/\\s+/g, " ")).join(" | "))"""
+        )
     )
-    signs = str.maketrans({"\u2713": "+", "\u2715": "x", "\u21bb": "~", "\u25d0": " partly", "\u2260": " disputed"})
-    assert_expected_inline(
-        "\n".join(rows).translate(signs),
-        """\
-concat | +Yes | +Yes | +Yes | +Yes
-nn.functional.gelu | +Yes | +Yes | +Yes | xRaises partly
-bincount | (+)Trivial | +Yes | ~Slow | +Yes
-cat | +Yes disputed | +Yes | +Yes | +Yes
-solve | +Yes | xRaises | +Yes | !Wrong
-odd | +Yes | xRaises | +Yes | EExempt
-bare | ?Unknown | ?Unknown | ?Unknown | ?Unknown""",
-    )
+    assert rows == [
+        "concat | ✓ Yes | ✓ Yes | ✓ Yes",
+        "F.gelu | ✓ Yes | ✓ Yes | ✕ Raises in some calls",
+        "bincount | ○ Trivial | ↻ Slow | ✓ Yes",
+        "cat | ✓ Yes ≠ | ✓ Yes | ✓ Yes",
+        "solve | ✓ Yes | ✕ Raises | ! Wrong",
+        "odd | ✓ Yes | ✕ Raises | E Exempt",
+        "bare | ? Unknown | ? Unknown | ? Unknown",
+    ]
 
 
 def test_bars_and_plot_are_weighted_by_usage(visit):
     page = visit()
     bar = page.locator('.bar[data-transform="vmap"]')
-    assert bar.inner_text().split() == ["vmap", "90.0%", "9.0%", "1.0%", "2", "0", "0"]
-    widths = bar.locator(".weighted span").evaluate_all(
-        "parts => parts.map(part => part.getBoundingClientRect().width)"
-    )
+    assert bar.inner_text().split() == ["vmap", "90.0%", "4", "1", "2", "0", "1"]
+    widths = bar.locator(".track span").evaluate_all("parts => parts.map(part => part.getBoundingClientRect().width)")
     assert [width / sum(widths) for width in widths] == pytest.approx([0.9, 0.09, 0.01], abs=0.005)
+    page.click("#plot-box summary")
+    page.locator(".curve").first.wait_for()
     assert page.locator('.curve[data-transform="jvp"] text').all_text_contents() == ["jvp", "74.0%"]
     page.select_option("#transform", "jvp")
     page.focus("#plot")
     page.keyboard.press("ArrowRight")
     page.keyboard.press("ArrowRight")
-    assert page.inner_text("#readout") == "The top 2, down to nn.functional.gelu: 70.0% of usage. Yes under jvp: 71.4%."
+    assert page.inner_text("#readout") == "The top 2, down to F.gelu: 70.0% of usage. Under jvp: 71.4%."
 
 
 def test_search(visit):
@@ -80,11 +81,12 @@ def test_filters(visit):
     page = visit()
     for status, expected in {
         "unknown": ["bare"],
-        "yes": ["concat", "cat"],
+        "yes": ["concat", "bincount", "cat"],
+        "slow": ["bincount"],
         "exempt": ["odd"],
         "partial": ["nn.functional.gelu"],
         "disagrees": ["cat"],
-        "no": ["nn.functional.gelu", "bincount", "solve", "odd"],
+        "no": ["nn.functional.gelu", "solve", "odd"],
     }.items():
         page.select_option("#status", status)
         assert names(page) == expected
@@ -98,7 +100,7 @@ def test_filters(visit):
     page.click("#reset")
     assert names(page) == BY_USAGE
     page.click('.bar[data-transform="vmap"]')
-    assert names(page) == ["solve", "odd", "bare"]
+    assert names(page) == ["bincount", "solve", "odd", "bare"]
 
 
 def test_sorting(visit):
@@ -106,10 +108,11 @@ def test_sorting(visit):
     page.click('th[data-sort="usage"] button')
     assert names(page) == BY_USAGE[::-1]
     page.click('th[data-sort="name"] button')
-    assert names(page) == sorted(BY_USAGE)
+    by_name = ["bare", "bincount", "cat", "concat", "nn.functional.gelu", "odd", "solve"]
+    assert names(page) == by_name
     page.click('th[data-sort="name"] button')
     assert (names(page), page.get_attribute('th[data-sort="name"]', "aria-sort")) == (
-        sorted(BY_USAGE)[::-1],
+        by_name[::-1],
         "descending",
     )
     page.click('th[data-sort="jvp"] button')
@@ -122,7 +125,7 @@ def test_a_cell_opens_its_evidence_and_reproduction(visit):
     page = visit(permissions=["clipboard-read", "clipboard-write"])
     cell(page, "solve", "jvp").click()
     text = evidence(page)
-    assert all(part in text for part in ("silently gives a wrong result", "never overrides", "1 sample in float32"))
+    assert all(part in text for part in ("It gives a wrong value", "never overrides", "1 sample in float32"))
     assert page.text_content("#repro") == REPRO
     page.get_by_role("button", name="Copy").click()
     page.get_by_role("button", name="Copied").wait_for()
@@ -164,9 +167,10 @@ def test_a_link_restores_the_view(visit):
     page.select_option("#cause", "raises")
     page.select_option("#sort", "name")
     cell(page, "odd", "vmap").click()
-    other = visit("#" + page.url.partition("#")[2])
-    assert evidence(other) == evidence(page)
-    assert names(other) == names(page) == ["odd", "solve"]
+    before = evidence(page), names(page)
+    other = visit("#" + page.evaluate("location.hash.slice(1)"))
+    assert (evidence(other), names(other)) == before
+    assert names(other) == ["odd", "solve"]
     assert [other.input_value(f"#{name}") for name in ("search", "transform", "status", "sort")] == [
         "o",
         "vmap",
@@ -187,15 +191,15 @@ def test_the_keyboard_alone(visit):
     page = visit()
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
-    assert focused(page) == "concat under vjp"
+    assert focused(page) == "concat under grad"
     page.keyboard.press("/")
     page.keyboard.type("cat")
     for key, expected in [
-        ("Enter", "cat under vjp"),
-        ("ArrowLeft", "cat under vjp"),
-        ("ArrowDown", "concat under vjp"),
-        ("End", "concat under jvpvjp"),
-        ("Control+Home", "cat under vjp"),
+        ("Enter", "cat under grad"),
+        ("ArrowLeft", "cat under grad"),
+        ("ArrowDown", "concat under grad"),
+        ("End", "concat under jvp(grad)"),
+        ("Control+Home", "cat under grad"),
         ("ArrowRight", "cat under vmap"),
     ]:
         page.keyboard.press(key)
@@ -204,7 +208,7 @@ def test_the_keyboard_alone(visit):
     page.keyboard.press("Enter")
     assert evidence(page).startswith("cat under vmap")
     page.keyboard.press("Escape")
-    page.wait_for_url("**#q=cat")
+    page.wait_for_function("location.hash === '#q=cat'")
     assert focused(page) == "cat under vmap"
 
 
@@ -216,7 +220,7 @@ CONTRASTS = """() => {
     return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
   };
   const card = getComputedStyle(document.querySelector(".sheet")).backgroundColor;
-  const ratios = [...document.querySelectorAll("tbody .chip, tbody code, .hint, .bar > *, .curve")].map(node => {
+  const ratios = [...document.querySelectorAll("tbody .chip, tbody code, .hint, .bar > *, #faults small")].map(node => {
     const style = getComputedStyle(node);
     const pair = [luminance(style.color), luminance(card, style.backgroundColor)];
     return Math.max(...pair) / Math.min(...pair);
@@ -226,8 +230,8 @@ CONTRASTS = """() => {
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_light_and_dark_are_legible(visit, scheme):
-    page = visit(color_scheme=scheme)
+def test_light_and_dark_are_legible(visit, scoped, scheme):
+    page = visit("#rows=all", scoped, color_scheme=scheme)
     first = page.evaluate(CONTRASTS)
     page.click("#theme")
     second = page.evaluate(CONTRASTS)
@@ -236,21 +240,21 @@ def test_light_and_dark_are_legible(visit, scheme):
 
 
 def test_on_a_phone(visit):
-    page = visit(**PHONE)
+    page = visit(size=PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    last = cell(page, "solve", "jvpvjp").bounding_box()
+    last = cell(page, "solve", "jvp(grad)").bounding_box()
     assert last["x"] + last["width"] <= 360
     assert min(last["width"], last["height"]) >= 24
     looks = page.locator("tbody .chip").evaluate_all("chips => chips.map(chip => [chip.className, chip.innerText[0]])")
     assert len({kind for kind, _ in looks}) == len({sign for _, sign in looks}) == 7
-    cell(page, "solve", "jvp").tap()
+    cell(page, "solve", "jvp").click()
     assert "Reproduction" in evidence(page)
     assert page.locator("dialog").evaluate("dialog => dialog.scrollWidth") <= 360
 
 
 def test_without_scripts_the_bars_remain(visit):
     page = visit(java_script_enabled=False)
-    assert (page.locator("button.bar:visible").count(), page.is_visible("#search")) == (9, False)
+    assert (page.locator("button.bar:visible").count(), page.is_visible("#search")) == (6, False)
 
 
 def test_every_row_of_a_large_matrix_can_be_reached(visit, tmp_path):
@@ -259,5 +263,5 @@ def test_every_row_of_a_large_matrix_can_be_reached(visit, tmp_path):
     page.evaluate("scrollTo(0, document.body.scrollHeight)")
     page.locator("tbody tr").nth(250).wait_for()
     page.fill("#search", "operator_1499")
-    cell(page, "nn.functional.operator_1499", "vmap").click()
+    cell(page, "F.operator_1499", "vmap").click()
     assert "torch.nn.functional.operator_1499(x)" in evidence(page)
