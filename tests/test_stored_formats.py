@@ -10,6 +10,8 @@ import pytest
 
 import opmatrix
 from opmatrix.system.package import DATA
+from tests.builders import failed, write_snapshot
+from tests.skiplists.support import source
 
 FORMATS = Path(__file__).parent / "fixtures" / "formats"
 
@@ -19,7 +21,6 @@ FORMATS = Path(__file__).parent / "fixtures" / "formats"
     [
         "diff 2.13.0 2.16.0 --ops repeat_interleave,to_dense,det --fail-on-regression",
         "summary --snapshot 2.13.0 --ops cat,cdist,bincount --fail-under 100",
-        "audit --snapshot 2.13.0 --ops unique,triangular_solve --strict",
     ],
     ids=lambda gate: gate.split()[0],
 )
@@ -27,6 +28,13 @@ def test_a_baseline_still_accepts_its_findings(cli, gate):
     assert cli(*gate.split()).exit_code == 1
     result = cli(*gate.split(), "--baseline", FORMATS / "baseline-1.txt")
     assert (result.exit_code, result.stderr) == (0, "")
+
+
+def test_a_baseline_still_accepts_an_audits_findings(cli, tmp_path):
+    snapshot = write_snapshot(tmp_path / "s.json", {"unique": {"vjp": failed()}})
+    (tests := tmp_path / "test_ops.py").write_text(source(), encoding="utf-8")
+    gate = ["audit", "--snapshot", snapshot, "--skip-list", tests, "--strict"]
+    assert (cli(*gate).exit_code, cli(*gate, "--baseline", FORMATS / "baseline-1.txt").exit_code) == (1, 0)
 
 
 def test_a_diagnosis_still_fits_its_schema_and_its_record():
@@ -41,15 +49,18 @@ def test_a_diagnosis_still_fits_its_schema_and_its_record():
     assert (raising.transform, raising.blockers[0].where) == ("vmap(grad)", "train.py:6")
 
 
-def test_each_item_of_a_tracking_issue_keeps_its_identity_and_its_note(cli, tmp_path):
+@pytest.mark.parametrize("name", ["issue-block-2-known-issues.md", "issue-block-3.md"])
+def test_each_item_of_a_tracking_issue_keeps_its_identity_and_its_note(cli, tmp_path, name):
     """Each note repeats what identifies its item: the hidden transform or id, and the operator."""
-    item = re.compile(r"^- (?:\[.\] )?`(?P<operator>[^`]+)`.*<!--(?P<id>\S+) \S+-->(?P<note>.*)$", re.MULTILINE)
-    written = (FORMATS / "issue-block-2-known-issues.md").read_text(encoding="utf-8")
-    (body := tmp_path / "issue.md").write_text(item.sub(r"\g<0> \g<id> \g<operator>", written), encoding="utf-8")
+    item = re.compile(r"^- \[.\] `(?P<operator>[^`]+)`.*<!--(?P<id>\S+) \S+-->", re.MULTILINE)
+    written = (FORMATS / name).read_text(encoding="utf-8")
+    (body := tmp_path / "issue.md").write_text(item.sub(r"\g<0> NOTE \g<id> \g<operator>", written), encoding="utf-8")
     result = cli("issue", "--body-file", body, "--write", "--snapshot", "2.13.0")
-    assert "no cell changed" in result.stderr
-    noted = [found for found in item.finditer(body.read_text(encoding="utf-8")) if found["note"]]
-    assert len(noted) == len(item.findall(written)) == 14
-    for found in noted:
-        assert found["note"].split() == [found["id"], found["operator"]]
-        assert found[0].startswith("- [ ]") and "not tried" not in found[0]
+    assert not re.search("regressed|fixed", result.stderr)
+    kept = []
+    for text in re.split(r"\n(?=- |#)", body.read_text(encoding="utf-8")):
+        for identity, operator in re.findall(r"NOTE (\S+) (\S+)", text):
+            kept.append((operator, identity))
+            assert text.startswith("- [ ]") and f"`{operator}`" in text and "opmatrix explain" in text
+            assert f"<!--{identity} " in text or not identity.startswith("issues:")
+    assert sorted(kept) == sorted(item.findall(written))

@@ -33,7 +33,7 @@ _TITLE = "Function transform support"
 @click.argument("target", required=False, metavar="[OWNER/REPO#N | URL]")
 @click.option("--write", is_flag=True, help="Make the change. Without it, only the diff is printed.")
 @click.option("--create", is_flag=True, help="Open a new issue in OWNER/REPO, or create the --body-file.")
-@click.option("--comment", is_flag=True, help="Also post the cells that changed.")
+@click.option("--comment", is_flag=True, help="Also post what regressed, was fixed or is new.")
 @click.option("--body-file", type=PATH, metavar="FILE", help="Update a Markdown file, offline.")
 @click.option("--block", "--name", default=DEFAULT_NAME, metavar="NAME", help="Which block, where there are several.")
 @click.option("--title", metavar="TEXT", help=f"The new issue's title (default: {_TITLE}).")
@@ -68,11 +68,11 @@ def command(
     limit: int,
     max_wait: int,
 ) -> None:
-    """Rewrite one marked block of a GitHub issue: the summary, then a checklist for each transform.
+    """Rewrite one marked block of a GitHub issue: the totals, then a checkbox for each fault.
 
     Text outside the block is left alone, and notes added to an item follow it. The block remembers its operators,
-    transforms and ranking. The token comes from GH_TOKEN, GITHUB_TOKEN or `gh auth token`, and GITHUB_API_URL selects
-    the server.
+    transforms and ranking; --usage default goes back to the default ranking. The token comes from GH_TOKEN,
+    GITHUB_TOKEN or `gh auth token`, and GITHUB_API_URL selects the server.
     """
     block = block_name(block)
     if (target is None) == (body_file is None):
@@ -152,8 +152,8 @@ def _update(body: Body, text: str, merger: Merger, write: bool, comment: bool) -
             + (f"\nComment:\n\n{comment_body}" if comment_body else "")
         )
         facts = [
-            merged.changes.describe() or "no cell changed" + (", so there is no comment" if comment else ""),
-            f"{plural(merged.folded, 'row')} folded" if merged.folded else "",
+            merged.changes.describe() or "no fault changed" + (", so there is no comment" if comment else ""),
+            f"{plural(merged.folded, 'item')} folded" if merged.folded else "",
         ]
         outcome = f"{body.place} ({'; '.join(filter(None, facts))})."
         _say(f"Updated {outcome}" if write else f"Would update {outcome} Nothing was written; add --write.")

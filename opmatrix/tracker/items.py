@@ -1,235 +1,154 @@
-"""The items of a block's lists: which there are, in what order, and what each says in its line of Markdown."""
+"""The items of a block, one for each fault, and how they and their notes carry over from one run to the next.
 
-import re
-from collections.abc import Iterable, Sequence
+An item is known by its fault's root, and remembers one place where the fault showed: an operator, a transform and any
+edge input. When the fault has gone, that place says why. If it fails in another way now, that fault takes the item
+over, with its notes. If it passes, the item is fixed. So a box is never ticked for a call that still fails.
+"""
 
-from opmatrix.model.causes import Cause, Severity, describe_trigger
-from opmatrix.model.faults import (
-    Fault,
-    Root,
-    badness,
-    builds_on,
-    complexity,
-    failures_behind,
-    group_faults,
-    occurrences_in,
-    root_of,
-)
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from opmatrix.model.causes import describe_trigger
+from opmatrix.model.faults import Fault, Kind, Occurrence, all_faults
 from opmatrix.model.matrix import Matrix, Row
-from opmatrix.model.rule import Cell
+from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
-from opmatrix.system.text import code_span, first_few, markdown_text, one_line, plural
-from opmatrix.tracker.notes import Note
-from opmatrix.tracker.state import (
-    BY_DESIGN,
-    FAILING,
-    FIXED,
-    KNOWN_ISSUES,
-    LISTED,
-    REGRESSED,
-    TICKED,
-    Key,
-    State,
-    checksum,
-)
-from opmatrix.views.wording import CAUSE_WORDS, without_implied
+from opmatrix.system.text import code_span, markdown_text
+from opmatrix.tracker.notes import Note, Notes, claim_items, trimmed
+from opmatrix.tracker.state import FIXED, OPEN, REGRESSED, Item, Key, Place, item_key
+from opmatrix.views.wording import func_name, short_operator
 
-_WRONG_NAMED = 30
-DASH = " \N{EM DASH} "
-_REASON_LENGTH = 160
-_NAMES_IN_A_LIST = 5
+FIXED_NOW, UNKNOWN_NOW, UNTRACKED = GONE = ("fixed", "unknown", "untracked")
+"""The sections of the items whose fault is not in the matrix. Any other item is in the section of its `Kind`."""
 
 
-def unlisted_faults(matrix: Matrix) -> dict[Key, Fault]:
-    """What no checklist holds: failures at edge inputs, and wrong results in other columns or in traced calls."""
-    listed = {
-        (row.name, root)
-        for row in matrix.rows
-        for transform, cell in row.cells.items()
-        for root in failures_behind(row, transform, cell)
+class Entry(Struct, frozen=True):
+    """An item as it stands in this run."""
+
+    item: Item
+    section: str
+    fault: Fault | None = None
+    exemption: str = ""
+    """The reason, if it passes only by an exemption."""
+
+
+def faults_by_key(matrix: Matrix) -> dict[Key, Fault]:
+    # Notes in existing issues are attached to these keys, so the way in which they are made must not change.
+    return {
+        item_key(*fault.root, *(["by design"] if fault.kind is Kind.BY_DESIGN else [])): fault
+        for fault in all_faults(matrix)
     }
-    faults = group_faults(
-        found
-        for found in occurrences_in(matrix)
-        if found.failure.trigger
-        or (found.failure.cause is Cause.WRONG_RESULT and (found.operator, root_of(found.failure)) not in listed)
-    )
-    # Notes in existing issues are attached to these ids, so the way in which they are made must not change.
-    return {Key(KNOWN_ISSUES, checksum(" ".join(fault.root)).hex()): fault for fault in faults}
 
 
-def group_transforms(row: Row, transforms: Iterable[str]) -> dict[str, list[str]]:
-    """The transforms that get an item, each with the others that are listed under it.
+def place_of(found: Occurrence) -> Place:
+    return Place(found.operator, found.transform, found.failure.trigger)
 
-    A No is listed under the first simpler transform that has its fault, unless it adds a fault of the same kind, such
-    as a second kernel that falls back. Any other cell has no fault, and goes under a like cell that it builds on.
-    """
-    groups: dict[str, list[str]] = {}
-    item_of: dict[tuple[Root, bool], str] = {}
-    for transform in sorted(transforms, key=complexity):
-        verdict = row.cells[transform].verdict
-        if roots := list(failures_behind(row, transform, row.cells[transform])):
-            shown = [(root, verdict.by_design) for root in roots if root[0] is roots[0][0]]
-            item = item_of[shown[0]] if all(fault in item_of for fault in shown) else transform
-            item_of = dict.fromkeys(shown, item) | item_of
-        else:
-            alike = (name for name in groups if row.cells[name].verdict.support is verdict.support)
-            item = next((name for name in alike if builds_on(transform, name)), transform)
-        groups.setdefault(item, []).append(transform)
-    return {item: members[1:] for item, members in groups.items()}
+
+def describe_place(place: Place) -> tuple[str, str]:
+    """The operator, and the words that follow it, such as " under `vmap` with autocast"."""
+    words = ""
+    if place.transform:
+        no_loop = " without a loop" if transform_named(place.transform).forbids_fallback else ""
+        edge = f" with {markdown_text(describe_trigger(place.trigger))}" if place.trigger else ""
+        words = f" under {code_span(func_name(place.transform))}{no_loop}{edge}"
+    return code_span(short_operator(place.operator)), words
 
 
 class Items:
-    def __init__(self, matrix: Matrix, state: State, faults: dict[Key, Fault]) -> None:
-        self._state = state
-        self._faults = faults
-        self._rows = {row.name: row for row in matrix.rows}
-        self._positions = {name: position for position, name in enumerate(self._rows)}
-        self._blocks: dict[Key, list[str]] = {}
-        """The cells that get an item, each with the other transforms that its failure blocks."""
-        self._listed_under: dict[Key, str] = {}
-        for row in matrix.rows:
-            listed = [name for name in matrix.transforms if state.item_state(Key(name, row.name)) in LISTED]
-            for simplest, blocked in group_transforms(row, listed).items():
-                self._blocks[Key(simplest, row.name)] = blocked
-                self._listed_under.update({Key(name, row.name): simplest for name in blocked})
-        self.keys = sorted([*self._blocks, *faults], key=self.order)
+    """The items of this run, in their order, with people's notes on them."""
 
-    def order(self, key: Key) -> tuple[tuple[int, bool], tuple[int, str]]:
-        """The order of faults: worst first, and then the most used."""
-        return self._rank(key), self.by_usage(key)
+    def __init__(
+        self,
+        before: Mapping[Key, Item],
+        notes: Notes,
+        matrix: Matrix,
+        faults: Mapping[Key, Fault],
+        regressed: Collection[Place],
+    ) -> None:
+        """`regressed` are the places that have got worse since the last run."""
+        at: dict[Place, Key] = {}
+        for key, fault in faults.items():
+            for found in fault.occurrences:
+                at.setdefault(place_of(found), key)
+        heirs = {key: key if key in faults else at.get(item.place, key) for key, item in before.items()}
+        self.was: dict[Key, set[str]] = {}
+        """The states in which the last run left each item, and those that it has taken over."""
+        for key, heir in heirs.items():
+            self.was.setdefault(heir, set()).add(before[key].state)
 
-    def by_usage(self, key: Key) -> tuple[int, str]:
-        operator = self._faults[key].operators[0] if key in self._faults else key.operator
-        return self._positions.get(operator, len(self._positions)), key.operator
+        self.entries: dict[Key, Entry] = {}
+        for key, fault in faults.items():
+            came_back = key in before and before[key].state == FIXED
+            # A listed fault that only spreads to one more place has not regressed in the operators of its title.
+            shown = [fault.example] if self.was.get(key, {FIXED}) != {FIXED} else fault.occurrences
+            is_worse = came_back or any(place_of(found) in regressed for found in shown)
+            state = REGRESSED if is_worse or REGRESSED in self.was.get(key, ()) else OPEN
+            self.entries[key] = Entry(Item(state, place_of(fault.example)), fault.kind, fault)
+        rows = {row.name: row for row in matrix.rows}
+        positions = {name: position for position, name in enumerate(rows)}
+        gone = [key for key, heir in heirs.items() if heir not in faults]
+        for key in sorted(gone, key=lambda key: (positions.get(before[key].place.operator, len(rows)), key)):
+            self.entries[key] = _without_fault(before[key], rows.get(before[key].place.operator))
 
-    def _rank(self, key: Key) -> tuple[int, bool]:
-        if key in self._faults:
-            return self._faults[key].rank
-        if key not in self._blocks:  # It is listed only for its notes.
-            return badness(Cause.PASSED), False
-        cell = self._rows[key.operator].cells[key.transform]
-        return badness(cell.verdict.cause), cell.verdict.severity is Severity.DTYPE
+        self.notes = self._carried_over(notes, before, heirs)
+        # What is by design or no longer tracked is no task, and has a line only for its notes.
+        for key, entry in list(self.entries.items()):
+            if entry.section in (Kind.BY_DESIGN, UNTRACKED) and key not in self.notes:
+                del self.entries[key]
 
-    def is_wrong(self, key: Key) -> bool:
-        return self._rank(key)[0] == badness(Cause.WRONG_RESULT)
+    def _carried_over(self, notes: Notes, before: Mapping[Key, Item], heirs: Mapping[Key, Key]) -> Notes:
+        with_a_line = set(notes)
+        for key in before.keys() & notes.keys():
+            notes[key].ticked &= before[key].state != FIXED  # That tick is the last run's.
+        notes = trimmed(notes)
+        moving = [key for key in notes if heirs.get(key, key) != key]
+        for key in moving:
+            heir, note = heirs[key], notes.pop(key)
+            fault = self.entries[heir].fault
+            is_only_note = heir not in notes and sum(heirs[other] == heir for other in moving) == 1
+            if is_only_note and fault and len(fault.operators) == 1:
+                notes[heir] = note
+            else:
+                notes.setdefault(heir, Note()).adopt(note, describe_place(before[key].place))
+        tasks = [key for key, entry in self.entries.items() if entry.section not in (Kind.BY_DESIGN, UNTRACKED)]
+        tasks.sort(key=with_a_line.__contains__)  # An item that was folded is the likeliest to be claimed.
+        notes = self._without_confirmed_ticks(notes)
+        return self._without_confirmed_ticks(
+            claim_items(notes, lambda name: (key for key in tasks if name in self._names(key)))
+        )
 
-    def bullet(self, key: Key, note: Note) -> str:
-        """The start of an item's line. What is by design or listed elsewhere is no task, and so has no checkbox."""
-        item_state = self._state.item_state(key)
-        if note.ticked_by_hand:
-            return "- [x]"
-        if item_state == BY_DESIGN or key in self._listed_under:
-            return "-"
-        return "- [x]" if item_state in TICKED else "- [ ]"
+    def _without_confirmed_ticks(self, notes: Notes) -> Notes:
+        for key in self.entries.keys() & notes.keys():
+            notes[key].ticked &= self.entries[key].item.state != FIXED
+        return trimmed(notes)
 
-    def name(self, key: Key, note: Note) -> str:
-        if key in self._faults:
-            return code_span(self._faults[key].example.operator)
-        return code_span(note.subject or key.operator)
-
-    def describe(self, key: Key, note: Note, terse: bool) -> str:
-        item_state = self._state.item_state(key)
-        if key in self._faults:
-            flag = "**ticked by hand, but it is still seen**; " if note.ticked_by_hand else ""
-            return flag + issue_reason(self._faults[key], terse=terse)
-        if key.transform == KNOWN_ISSUES:
-            return "no longer seen" if item_state == FIXED else "not tried in this run"
-        cell = self._rows[key.operator].cells.get(key.transform) if key.operator in self._rows else None
-        if cell is None:
-            return "no longer tracked"
-        support, why = cell.verdict.support, cell_reason(cell, terse=terse)
-        others = ", ".join(self._also(Key(name, key.operator), item_state) for name in self._blocks.get(key, ()))
-        if support is Support.YES:
-            why = why or ("fixed" if item_state == FIXED else "works")
-        if key in self._listed_under:
-            why = (f"{why}; " if support else "") + f"listed under {code_span(self._listed_under[key])}"
-        parts = [
-            f"**ticked by hand, but the evidence says {support.label}**" if note.ticked_by_hand else "",
-            "**regressed**" if item_state.lower() == REGRESSED else "",
-            "Unknown now" if support is Support.UNKNOWN and not note.ticked_by_hand else "",
-            "by design" if item_state == BY_DESIGN else "",
-            why,
-            f"also {'blocks' if support is Support.NO else 'under'} {others}" if others and not terse else "",
-        ]
-        return "; ".join(filter(None, parts))
-
-    def _also(self, key: Key, state_of_item: str) -> str:
-        regressed = self._state.item_state(key).lower() == REGRESSED != state_of_item.lower()
-        return code_span(key.transform) + (" (**regressed**)" if regressed else "")
-
-    def warning(self) -> str:
-        """The line above the lists, which names what is silently wrong."""
-        wrong = list(filter(self.is_wrong, self.keys))
-        operators = list(dict.fromkeys(key.operator for key in wrong if key not in self._faults))
-        issues = [self._faults[key] for key in wrong if key in self._faults]
-        affected = list(dict.fromkeys(operator for fault in issues for operator in fault.operators))
-        parts = [
-            f"**Silently wrong:** {names(operators, _WRONG_NAMED)}." if operators else "",
-            f"**Wrong results among the known issues below:** {names(affected, _WRONG_NAMED)}." if affected else "",
-        ]
-        return " ".join(filter(None, parts))
-
-    def tally(self, transform: str) -> str:
-        if transform == KNOWN_ISSUES:
-            affected = {operator for fault in self._faults.values() for operator in fault.operators}
-            return f"Known issues: {plural(len(self._faults), 'cause')} in {plural(len(affected), 'operator')}."
-        item_states = {name: self._state.item_state(Key(transform, name)) for name in self._rows}
-        failing = [name for name, item_state in item_states.items() if item_state in FAILING]
-        elsewhere = sum(Key(transform, name) in self._listed_under for name in failing)
-        named = {
-            "By design": [name for name, item_state in item_states.items() if item_state == BY_DESIGN],
-            "Unknown": [name for name, item_state in item_states.items() if item_state.isupper()],
-        }
-        tally = f"Open under {code_span(transform)}: {len(failing):,} of {plural(len(self._rows), 'operator')}"
-        tally += f" ({elsewhere:,} listed under a simpler transform)." if elsewhere else "."
-        return " ".join([tally, *(f"{label}: {names(found)}." for label, found in named.items() if found)])
+    def _names(self, key: Key) -> list[str]:
+        entry = self.entries[key]
+        operators = entry.fault.operators if entry.fault else [entry.item.place.operator]
+        return [*operators, *map(short_operator, operators)]
 
 
-def names(values: Sequence[str], most: int = _NAMES_IN_A_LIST) -> str:
-    return first_few(values, most, code_span)
+def _without_fault(item: Item, row: Row | None) -> Entry:
+    support = _support_at(item.place, row) if row else None
+    if row and support is Support.YES:
+        cell = row.cells.get(item.place.transform)
+        exemption = cell.exemption.reason if cell and cell.exemption and cell.verdict.exempt else ""
+        return Entry(replace(item, state=FIXED), FIXED_NOW, None, exemption)
+    if support is Support.UNKNOWN:
+        return Entry(replace(item, state=REGRESSED if item.state == FIXED else item.state), UNKNOWN_NOW)
+    return Entry(item, UNTRACKED)
 
 
-def triggers(codes: Iterable[str], most: int = 3) -> str:
-    return markdown_text(first_few([describe_trigger(code) for code in codes], most))
-
-
-def cell_reason(cell: Cell, *, terse: bool = False) -> str:
-    verdict = cell.verdict
-    if verdict.support is Support.YES:
-        return "" if not verdict.exempt else "exempt" if terse else f"exempt: {markdown_text(_shorten(verdict.detail))}"
-    if terse:
-        return _cause(verdict.cause) if verdict.cause is Cause.WRONG_RESULT else ""
-    head = _cause(verdict.cause) + (" (some arguments)" if verdict.partial else "")
-    kernels = names(verdict.kernels)
-    if kernels and verdict.cause is Cause.FALLBACK:
-        return f"{head}: {kernels}"
-    if failure := cell.failure:
-        # An error explains itself; a wrong result means little without its call.
-        detail = code_span(_shorten(failure.message if failure.cause is Cause.RAISES else verdict.detail))
-    else:
-        detail = markdown_text(_shorten(verdict.detail))
-    return head + (f": {detail}" if detail else "") + (f" ({kernels})" if kernels else "")
-
-
-def issue_reason(fault: Fault, *, terse: bool = False) -> str:
-    """What follows the name of the example's operator."""
-    example = fault.example
-    when = f" with {triggers(fault.triggers, 1 if terse else 3)}" if fault.triggers else ""
-    text = f"{_cause(fault.cause)} under {names(without_implied(fault.transforms), 1 if terse else 3)}{when}"
-    if not terse:
-        failure = example.failure
-        detail = f"{failure.call}: {failure.message}" if fault.cause is Cause.WRONG_RESULT else failure.message
-        text += f": {code_span(_shorten(detail))}"
-    others = [operator for operator in fault.operators if operator != example.operator]
-    return text + (f"; also in {names(others, 1 if terse else _NAMES_IN_A_LIST)}" if others else "")
-
-
-def _cause(cause: Cause) -> str:
-    label = CAUSE_WORDS[cause].label
-    return f"**{label}**" if cause is Cause.WRONG_RESULT else label
-
-
-def _shorten(text: str) -> str:
-    text = one_line(text)
-    return text if len(text) <= _REASON_LENGTH else re.sub(r"\s+\S{0,30}$", "", text[:_REASON_LENGTH]) + "..."
+def _support_at(place: Place, row: Row) -> Support | None:
+    """What this run says of a place where no fault is listed, or None if it did not look there."""
+    if not place.transform:  # A block of format 2 kept only the operator of a known issue.
+        return Support.YES if any(cell.measurement and cell.measurement.edges for cell in row.cells.values()) else None
+    cell = row.cells.get(place.transform) or row.other_cells.get(place.transform)
+    if cell is None:
+        return Support.YES if place.transform in row.right_columns else None
+    if place.trigger and not (cell.measurement and cell.measurement.edges):
+        return None
+    # A No can hide a known issue, so it does not show that the issue is fixed.
+    return Support.UNKNOWN if cell.verdict.support is Support.NO else cell.verdict.support

@@ -19,7 +19,7 @@ BODY_LIMIT = 65_536
 """GitHub's limit on the body of an issue, in characters."""
 MAX_WAIT = 900
 """The longest wait for a rate limit, in seconds."""
-VERSION = 2
+VERSION = 3
 DEFAULT_NAME = "default"
 REMEDY = "Fix the markers by hand, or restore them from the edit history. Nothing was written."
 

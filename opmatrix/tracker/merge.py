@@ -7,11 +7,10 @@ The block is never patched in place. It is taken apart and written again:
 2. `notes.py` tells generated words from people's. Each generated item ends in a hidden mark with the number and the
    checksum of its words, and the state comment has the checksums of the other generated lines. Whatever
    else is there is a note, and belongs to the item or the heading above it.
-3. `changes.py` compares the matrix with the state that the last run stored (`state.py`). That tells what is fixed and
-   what has regressed, and which ticks were made by hand.
-4. `items.py` words the items, and `checklist.py` lays them out, each with its notes. An item is known by its transform
-   and operator, or by its fault's root, so its notes follow it when its wording or its place changes.
-5. If the body would be too long, the least used rows are folded into a count. A row with a note never is.
+3. `changes.py` compares the matrix with the state that the last run stored (`state.py`), and finds what has regressed.
+4. `items.py` gives each fault an item, hands it the notes that were on it, and ticks the items whose fault is fixed.
+5. `checklist.py` lays them out. If the body would be too long, error messages are left out from the end, and then the
+   last items are folded into a count. A wrong value or an item with a note never is.
 
 Merging the same matrix a second time changes nothing.
 """
@@ -22,6 +21,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from opmatrix.model.matrix import Matrix
 from opmatrix.model.verdict import Support
@@ -29,13 +29,13 @@ from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import unix_lines
 from opmatrix.system.text import one_line, plural
-from opmatrix.tracker.changes import Changes, advance, comment_text, with_id
+from opmatrix.tracker.changes import Changes, Comparison, comment_text, with_id
 from opmatrix.tracker.checklist import Checklists, summary_lines
-from opmatrix.tracker.items import Items, unlisted_faults
+from opmatrix.tracker.items import Items, faults_by_key
 from opmatrix.tracker.markers import BODY_LIMIT, DEFAULT_NAME, STATE, MarkedBlock, ParsedBody, block_name, find_blocks
-from opmatrix.tracker.notes import Notes, is_item, read_block, state_comment_of
-from opmatrix.tracker.state import FAILING, BlockSelection, Key, State, StateComment, pack, pack_comment
-from opmatrix.tracker.upgrade import upgraded_runs, upgraded_selection
+from opmatrix.tracker.notes import read_block, state_comment_of
+from opmatrix.tracker.state import BlockSelection, State, StateComment, pack, pack_comment
+from opmatrix.tracker.upgrade import upgraded, upgraded_selection
 
 _ROOM_FOR_AN_ID = 100
 _FILLED = 0.85
@@ -63,12 +63,11 @@ class Merger:
         self.name = block_name(name)
         self._limit = limit
         self._selection = selection or BlockSelection()
-        self._rows = {row.name: row for row in matrix.rows}
-        self._faults = unlisted_faults(matrix)
+        self._faults = faults_by_key(matrix)
 
     @cached_property
     def _summary(self) -> list[str]:
-        return summary_lines(self.matrix)
+        return summary_lines(self.matrix, self._faults.values())
 
     def merge(self, body: str, place: str, *, comment: bool = False, queue: bool = True) -> Merged:
         """Return the body with its block up to date.
@@ -78,34 +77,33 @@ class Merger:
         """
         parsed = find_blocks(body, place)
         block = live_block(parsed, self.name, place)
-        stored, notes = read_block(block, place, self._support)
-        noted = {key: note.subject or key.operator for key, note in notes.items() if is_item(key)}
-        changes = advance(
-            upgraded_runs(stored.state, self.matrix), self.matrix, self._selection, list(self._faults), noted
-        )
+        stored, notes = read_block(block, place)
+        before, notes = upgraded(stored.state, notes, self.matrix)
+        cells = Comparison(before, self.matrix, self._selection)
+        items = Items(before.items, notes, self.matrix, self._faults, cells.regressed)
+        changes = Changes.of(before, cells, items)
         state, unposted = changes.after, stored.unposted
         stored = stored if state == stored.state else StateComment(state, pack(state))
-        items = Items(self.matrix, state, self._faults)
-        checklists = Checklists(self.name, self.matrix.transforms, self._summary, items, stored, notes)
+        checklists = Checklists(self.name, self.matrix, self._summary, self._faults.values(), items, stored)
 
         newline = block.newline if block else _first_newline(body)
         head, tail = (body[: block.start], body[block.end :]) if block else (_lead_in(body, parsed, newline), newline)
         outside = head + tail.rstrip()
-        shown, terse = self._fit(checklists, outside, parsed, place)
-        text = checklists.text(shown, terse=terse, unposted=unposted)
+        length, terse = self._fit(checklists, outside, parsed, place)
+        text = checklists.text(length, terse=terse, unposted=unposted)
         room = (self._limit or BODY_LIMIT) - _size(outside + text) - _ROOM_FOR_AN_ID
-        comment_body = comment_text(changes, self.matrix, self.name, room) if comment else ""
+        comment_body = comment_text(changes, self.name, room) if comment else ""
         if comment_body and queue:
             unposted += (pack_comment(with_id(comment_body)),)
-            text = checklists.text(shown, terse=terse, unposted=unposted)
+            text = checklists.text(length, terse=terse, unposted=unposted)
         if not (block and text == unix_lines(body[block.start : block.end])):
             body = head + text.replace("\n", newline) + tail
             after = f"{place}, as it would be written"
             live_block(find_blocks(body, after), self.name, after)
-        warnings = [f"{place}: {warning}" for warning in self._warnings(changes.before, state, notes)]
-        return Merged(body, changes, len(checklists.foldable) - shown, warnings, comment_body, unposted)
+        warnings = [f"{place}: {warning}" for warning in self._warnings(before, state, items)]
+        return Merged(body, changes, len(checklists.foldable[length:]), warnings, comment_body, unposted)
 
-    def _warnings(self, before: State, after: State, notes: Notes) -> Iterator[str]:
+    def _warnings(self, before: State, after: State, items: Items) -> Iterator[str]:
         if _is_older(after.torch, before.torch):
             yield (
                 f"the block {self.name!r} describes torch {one_line(before.torch)}, and this run goes back to the "
@@ -116,36 +114,28 @@ class Merger:
                 f"the block {self.name!r} tracked {one_line(before.device)}, and now tracks {after.device}. "
                 "To keep both, give each device its own --block."
             )
-        if flagged := sum(note.ticked_by_hand and after.item_state(key) in FAILING for key, note in notes.items()):
-            yield f"{plural(flagged, 'item')} ticked by hand, where the evidence says No."
-
-    def _support(self, key: Key) -> Support:
-        row = self._rows.get(key.operator)
-        cell = row.cells.get(key.transform) if row else None
-        return cell.verdict.support if cell else Support.UNKNOWN
+        if flagged := sum(note.ticked and key in self._faults for key, note in items.notes.items()):
+            yield f"{plural(flagged, 'item')} ticked by hand, where the fault is still seen."
 
     def _fit(self, checklists: Checklists, outside: str, parsed: ParsedBody, place: str) -> tuple[int, bool]:
-        """How many foldable rows there is room for, and whether the reasons must go too."""
-        everything = len(checklists.foldable)
+        """The length of the block that there is room for, and whether the calls and commands must go too."""
         if not self._limit:
-            return everything, False
+            return checklists.longest, False
         room = int(self._limit * _FILLED) - _size(outside)
         # Blocks that want more room share it evenly. Otherwise the first would keep it all.
         other_blocks = [block for block in parsed.blocks.values() if block.name != self.name and _wants_room(block)]
         room = min(room, (room + sum(_size(block.inside) for block in other_blocks)) // (len(other_blocks) + 1))
-        if checklists.rows_within(room) == everything and _size(checklists.text(everything)) <= room:
-            return everything, False
-        checklists.shorten_issues_beyond(room // 3)
-        at_most = checklists.rows_within(room) + 1
-        shown = max(bisect_right(range(at_most), room, key=lambda count: _size(checklists.text(count))) - 1, 0)
-        terse = _size(outside) + _size(checklists.text(shown)) > self._limit
-        if (length := len(unix_lines(outside)) + len(checklists.text(shown, terse=terse))) > self._limit:
+        if _size(checklists.text(checklists.longest)) <= room:
+            return checklists.longest, False
+        length = max(bisect_right(range(checklists.longest), room, key=lambda n: _size(checklists.text(n))) - 1, 0)
+        terse = _size(outside) + _size(checklists.text(length)) > self._limit
+        if (size := len(unix_lines(outside)) + len(checklists.text(length, terse=terse))) > self._limit:
             raise OpmatrixError(
-                f"{place}: with every generated row folded but the wrong results, the body would still hold "
-                f"{length:,} characters, and the limit is {self._limit:,}. Move some notes or blocks elsewhere, "
-                "track fewer --transforms, or for a file that is no issue, pass --limit 0. Nothing was written."
+                f"{place}: with every generated item folded but the wrong values, the body would still hold "
+                f"{size:,} characters, and the limit is {self._limit:,}. Move some notes or blocks elsewhere, "
+                "track fewer operators, or for a file that is no issue, pass --limit 0. Nothing was written."
             )
-        return shown, terse
+        return length, terse
 
 
 def live_block(parsed: ParsedBody, name: str, place: str) -> MarkedBlock | None:
@@ -161,6 +151,9 @@ def live_block(parsed: ParsedBody, name: str, place: str) -> MarkedBlock | None:
 def remembered_settings(body: str, place: str, name: str, settings: Settings) -> Settings:
     """The settings, completed with the selection that the block remembers."""
     state = state_comment_of(live_block(find_blocks(body, place), name, place), place).state
+    if settings.usage == ("default",):  # Leaving out --usage would keep the block's ranking.
+        settings = replace(settings, usage=())
+        return replace(upgraded_selection(state, settings), usage=(), weight="calls").complete(settings, place)
     return upgraded_selection(state, settings).complete(settings, place)
 
 

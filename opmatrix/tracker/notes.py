@@ -1,22 +1,21 @@
 """Reading what people have added to a block, and what each addition belongs to.
 
-Each generated item and heading ends in a hidden mark with the number and the checksum of its words. The first half of
+Each generated line of a section ends in a hidden mark with the number and the checksum of its words. The first half of
 this file writes such a line, and takes it apart again into our words and a person's. The second half reads a block.
 """
 
 import base64
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from msgspec import Struct
 
-from opmatrix.model.verdict import Support
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import unix_lines
 from opmatrix.tracker.markers import REMEDY, STATE, MarkedBlock, Quoting, escape_markers, find_quoting
-from opmatrix.tracker.state import KNOWN_ISSUES, LISTED, TICKED, Key, State, StateComment, checksum, read_state_comment
+from opmatrix.tracker.state import FAULT, Key, State, StateComment, checksum, read_state_comment
 
 _MARK = re.compile(
     r"<!--(?P<transform>[a-z_()]+)(?::(?P<id>[0-9a-f]{8}))? (?P<words>[0-9]{1,3})\.(?P<digest>[A-Za-z0-9+/]{6})-->"
@@ -24,6 +23,8 @@ _MARK = re.compile(
 _STRUCK_BOX = re.compile(r"^(\s*)(?:~~(- )|(- )~~)(\[[ xX]\] )")
 _EMPHASES = [("~~", "~~"), ("~", "~"), ("**", "**"), ("*", "*"), ("__", "__"), ("_", "_")]
 _EMPHASES += [(f"<{tag}>", f"</{tag}>") for tag in ("s", "del", "strike", "b")]
+_DETAIL = "more"
+"""The tag of a line that adds to the item or the heading above it."""
 _BEFORE_NOTE = " \N{MIDDLE DOT}"
 _START = re.compile(r"\s*(?:(?P<heading>#{1,6})|(?:[-*+]|[0-9]{1,9}[.)])(?:\s+\[(?P<box>[ xX]?)\])?)\s+")
 _CODE_SPAN = re.compile(r"(?<!`)(`{1,8})(?!`)(.{1,200}?)(?<!`)\1(?!`)")
@@ -41,7 +42,7 @@ class Emphasis(Struct, frozen=True):
             return self.opening + name + status + self.closing
         if self.around == "name" or not status:
             return self.opening + name + self.closing + status
-        return f"{name} {self.opening}{status.lstrip()}{self.closing}"
+        return name + status.removesuffix(words := status.lstrip()) + self.opening + words + self.closing
 
 
 class Marked(Struct, frozen=True):
@@ -68,8 +69,25 @@ def marked_line(start: str, key: Key, words: tuple[str, str], note: str, emphasi
     separator = _BEFORE_NOTE if note and key.operator else ""
     plain = name + status + separator
     shown = emphasis.apply(name, status) + separator if emphasis else plain
-    tag = f"{key.transform}:{key.operator}" if key.transform == KNOWN_ISSUES and key.operator else key.transform
+    tag = f"{key.transform}:{key.operator}" if key.transform == FAULT and key.operator else key.transform
     return f"{start} {shown} <!--{tag} {len(plain.split())}.{_digest(plain)}-->" + (f" {note}" if note else "")
+
+
+def detail_line(start: str, text: str) -> str:
+    text = escape_markers(text)
+    return f"{start}{text} <!--{_DETAIL} {len(text.split())}.{_digest(text)}-->"
+
+
+def _added_to_detail(line: str) -> str | None:
+    """What a person has made of a detail's line, which is empty if it is untouched. It is None for any other line."""
+    mark = _MARK.search(line)
+    if not mark or mark["transform"] != _DETAIL:
+        return None
+    start = _START.match(line, 0, mark.start())
+    bullet = start[0] if start and start["box"] is None else ""
+    generated, added = _separate(line[len(bullet) : mark.start()], int(mark["words"]), mark["digest"])
+    words = " ".join(filter(None, [added.strip(), without_marks(line[mark.end() :]).strip()]))
+    return words and bullet + words if generated else without_marks(line).rstrip()
 
 
 def without_marks(line: str) -> str:
@@ -83,7 +101,7 @@ def read_marked(line: str) -> Marked | None:
     line = _STRUCK_BOX.sub(r"\1\2\3\4~~", line)
     mark = _MARK.search(line)
     start = mark and _START.match(line, 0, mark.start())
-    if not (mark and start):
+    if not (mark and start) or mark["transform"] == _DETAIL:
         return None
     for text, after, emphasis in _readings(line[start.end() : mark.start()], line[mark.end() :].strip()):  # noqa: B007
         generated, added = _separate(text, int(mark["words"]), mark["digest"])
@@ -94,7 +112,7 @@ def read_marked(line: str) -> Marked | None:
         added = text
     name = _CODE_SPAN.search(generated or text)
     operator = name[2].strip() if name and not start["heading"] else ""
-    if not (operator or start["heading"]) or (operator and (mark["transform"] == KNOWN_ISSUES) != bool(mark["id"])):
+    if not (operator or start["heading"]) or (operator and (mark["transform"] == FAULT) != bool(mark["id"])):
         return None
     if name and operator and not generated and text.startswith(name[0] + " "):
         added = text[name.end() :]
@@ -121,15 +139,6 @@ def _readings(text: str, after: str) -> Iterator[tuple[str, str, Emphasis | None
         if closing in after:  # it runs on into the note, which keeps its part
             note = after.removeprefix(closing).lstrip() if after.startswith(closing) else opening + after
             yield text[:first] + text[inner:], note, Emphasis(opening, closing, around)
-
-
-def read_hand_written(line: str, transform: str) -> Marked | None:
-    """Read a line such as "- [ ] `sort` I will take this one" as an item of `transform`."""
-    start = None if line[:1].isspace() else _START.match(line)
-    name = start and start["box"] is not None and _CODE_SPAN.match(line, start.end())
-    if not (start and name):
-        return None
-    return Marked(Key(transform, name[2].strip()), start["box"] in ("x", "X"), line[name.end() :].strip(), False)
 
 
 def _separate(text: str, count: int, digest: str) -> tuple[str, str]:
@@ -178,25 +187,35 @@ class Note(Struct):
     """The words that people added to the item's own line."""
     lines: list[str] = []
     """The lines that people added under it."""
-    ticked_by_hand: bool = False
+    ticked: bool = False
+    """Whether its box is ticked. `Items` keeps only the ticks that people made."""
     emphasis: Emphasis | None = None
     subject: str = ""
-    """The operator that the line named. A known issue that has gone is still shown by it."""
+    """The operator that the line named. Format 2 kept it nowhere else for a known issue."""
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.lines or self.ticked_by_hand or self.emphasis)
+        return bool(self.text or self.lines or self.ticked or self.emphasis)
+
+    @property
+    def reaches_the_margin(self) -> bool:
+        return any(line and not line[0].isspace() for line in self.lines)
+
+    def adopt(self, other: "Note", title: tuple[str, str]) -> None:
+        """Take in the note on another item, as a sub-item with that item's title, so that it keeps its meaning."""
+        shown = other.emphasis.apply(*title) if other.emphasis else "".join(title)
+        line = f"  - {'[x] ' if other.ticked else ''}{shown}{f': {other.text}' if other.text else ''}"
+        self.lines += [*([""] if self.reaches_the_margin else []), line, *other.lines]
 
 
 Notes = dict[Key, Note]
-Supports = Callable[[Key], Support]
 
 
 def is_item(key: Key) -> bool:
     return bool(key.transform) and key not in (heading_of(key.transform), end_of(key.transform))
 
 
-def read_block(block: MarkedBlock | None, place: str, now: Supports) -> tuple[StateComment, Notes]:
-    """Return the block's state comment, and every note in it. `now` gives each cell's support in this run."""
+def read_block(block: MarkedBlock | None, place: str) -> tuple[StateComment, Notes]:
+    """Return the block's state comment, and a note, which may be empty, for each item that has a line."""
     if block is None:
         return _NO_STATE, {}
     lines = unix_lines(block.inside).split("\n")
@@ -215,8 +234,10 @@ def read_block(block: MarkedBlock | None, place: str, now: Supports) -> tuple[St
         if index in block.quoted:
             notes[anchor].lines.append(line)
         elif item and index in item_lines:
-            anchor, section = item.key, item.key.transform
-            notes[anchor] = _note_on(item, stored.state, now)
+            anchor, section = item.key, section if is_item(item.key) else item.key.transform
+            notes[anchor] = Note(item.note, [], item.ticked, item.emphasis, item.subject)
+        elif (added := _added_to_detail(line)) is not None:
+            notes[anchor].lines += [added] if added else []
         elif state := STATE.match(line):
             anchor = BOTTOM
             notes[anchor].lines.append(without_marks(line[state.end() :]).lstrip())
@@ -225,20 +246,10 @@ def read_block(block: MarkedBlock | None, place: str, now: Supports) -> tuple[St
             anchor = end_of(section) if section else AFTER_SUMMARY
         else:
             notes[anchor].lines.append(without_marks(line))
-    notes = _trimmed(notes)
-    for key, note in notes.items():
+    for key, note in trimmed(notes).items():
         # Left open, a fence would show the rest of the block as code.
         note.lines += filter(None, [_quoting(key, note.lines).missing_close])
-    # Taking a line out of a note can leave that note empty, and then its item can be claimed too.
-    while sum(_claim_items(key, notes, stored.state, now) for key in list(notes) if key.transform):
-        notes = _trimmed(notes)
-    return stored, notes
-
-
-def _note_on(item: Marked, state: State, now: Supports) -> Note:
-    """The note on an item's line. A tick is a person's if the last run did not put it there and this one would not."""
-    ours = state.item_state(item.key) in TICKED or now(item.key) is Support.YES
-    return Note(item.note, [], item.ticked and not ours, item.emphasis, item.subject)
+    return stored, dict(notes)
 
 
 def state_comment_of(block: MarkedBlock | None, place: str) -> StateComment:
@@ -262,16 +273,27 @@ def _item_lines(marked: list[Marked | None], lines: list[str]) -> set[int]:
     return set({key: at for _, _, at, key in sorted(items, reverse=True)}.values())
 
 
-def _claim_items(anchor: Key, notes: Notes, state: State, now: Supports) -> int:
-    """Turn the items that people typed under `anchor` into notes on those cells, which is how to claim a folded row."""
+def claim_items(notes: Notes, items_of: Callable[[str], Iterable[Key]]) -> Notes:
+    """Make a typed line such as "- [ ] `sort` I will take this" a note on an item of that operator that has none.
+
+    That is how people claim an item that is folded.
+    """
+    # Taking a line out of a note can leave that note empty, and then its item can be claimed too.
+    while sum(_claim_under(key, notes, items_of) for key in list(notes) if key.transform):
+        notes = trimmed(notes)
+    return notes
+
+
+def _claim_under(anchor: Key, notes: Notes, items_of: Callable[[str], Iterable[Key]]) -> int:
     lines, others = notes[anchor].lines, list[str]()
     target, quoted, claimed = others, _quoting(anchor, lines).lines, 0
     for index, line in enumerate(lines, 1):
-        item = None if index in quoted else read_hand_written(line, anchor.transform)
-        listed = item and (now(item.key) is Support.NO or state.item_state(item.key) in LISTED)
-        if item and listed and item.note and item.key not in notes:
-            notes[item.key] = _note_on(item, state, now)
-            target, claimed = notes[item.key].lines, claimed + 1
+        start = None if index in quoted or line[:1].isspace() else _START.match(line)
+        name = _CODE_SPAN.match(line, start.end()) if start and start["box"] is not None else None
+        words = line[name.end() :].strip() if name else ""
+        if start and name and words and (key := next((k for k in items_of(name[2].strip()) if k not in notes), None)):
+            notes[key] = Note(words, [], start["box"] in ("x", "X"))
+            target, claimed = notes[key].lines, claimed + 1
             continue
         if not line[:1].isspace():
             target = others
@@ -285,8 +307,8 @@ def _quoting(anchor: Key, lines: list[str]) -> Quoting:
     return find_quoting(["- item" if is_item(anchor) else "", *lines])
 
 
-def _trimmed(notes: Notes) -> Notes:
-    """Strip the blank lines around each note. One directly under an item stays, since it starts a paragraph."""
+def trimmed(notes: Notes) -> Notes:
+    """The notes that are not empty, less the blank lines around them. One under an item starts a paragraph."""
     for key, note in notes.items():
         filled = [index for index, line in enumerate(note.lines) if line.strip()]
         note.lines = note.lines[0 if is_item(key) else filled[0] : filled[-1] + 1] if filled else []

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from opmatrix.analysis.regressions import CellRun, Method
 from opmatrix.model.names import is_glob
+from opmatrix.model.ranking import GITHUB, MODELS
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
@@ -18,7 +19,7 @@ from opmatrix.system.files import MEGABYTE
 from opmatrix.system.text import first_few, one_line
 from opmatrix.tracker.markers import REMEDY
 
-_SHIPPED_RANKINGS = ("github", "models")
+_SHIPPED_RANKINGS = (GITHUB, MODELS)
 _A_FILE = "file"
 
 
@@ -70,31 +71,45 @@ class BlockSelection(Struct, frozen=True, omit_defaults=True):
 
 T = TypeVar("T")
 
-# An item's state is one letter. While the cell is Unknown, the letter that it last had is kept as a capital.
-WORKS, FIXED, OPEN, REGRESSED, BY_DESIGN, NEVER_KNOWN, ABSENT = "y", "f", "n", "r", "d", "U", "-"
-TICKED = (WORKS, FIXED)
-FAILING = (OPEN, REGRESSED)
-LISTED = (FIXED, *FAILING, FIXED.upper(), OPEN.upper(), REGRESSED.upper())
-"""The states in which a cell has an item. It stays on its checklist from the first time that it is No."""
+OPEN, FIXED, REGRESSED = "n", "f", "r"
+"""The states of an item. One that has got worse stays regressed until it is fixed."""
 
-KNOWN_ISSUES = "issues"
-"""Stands in a key for the list of known issues, whose items have an id in place of an operator."""
+FAULT = "issues"
+"""An item's key has this in place of a transform, and an id in place of an operator."""
 
+_NO_LETTER = "-"
 _UNPACKED_LIMIT = 16 * MEGABYTE
 _DAMAGE = (ValueError, IndexError, RecursionError, zlib.error, msgspec.DecodeError)
 
 
 class Key(Struct, frozen=True, order=True):
-    """The identity of an item, by which its notes follow it."""
+    """Names a cell, or what a note belongs to: an item, a heading or a part of the block."""
 
     transform: str
     operator: str
 
 
+def item_key(*words: str) -> Key:
+    return Key(FAULT, checksum(" ".join(words)).hex())
+
+
+class Place(Struct, frozen=True):
+    """Where a fault shows: a cell, and the edge input if it takes one."""
+
+    operator: str
+    transform: str
+    trigger: str = ""
+
+
+class Item(Struct, frozen=True):
+    state: str
+    place: Place
+
+
 class State(Struct, frozen=True):
     torch: str = ""
     device: str = ""
-    item_states: dict[Key, str] = {}
+    items: dict[Key, Item] = {}
     runs: dict[Key, CellRun] = {}
     """What the regression rule compares."""
     variants: dict[str, tuple[str, ...]] = {}
@@ -102,58 +117,64 @@ class State(Struct, frozen=True):
     method: Method = Method()
     selection: BlockSelection | None = BlockSelection()
     """None in a block of format 1, until `upgrade.py` has supplied what that format lacks."""
-
-    def item_state(self, key: Key) -> str:
-        return self.item_states.get(key, ABSENT)
+    letters: dict[Key, str] | None = None
+    """Formats 1 and 2 had no `items`, but a letter for each cell and known issue. Only `upgrade.py` reads them."""
 
 
 class _Stored(Struct, array_like=True):
-    """A `State` as it is stored. A block of format 1 has only the first four fields."""
+    """A `State` as it is stored. A block of format 1 has only the first four fields, and one of format 2 no `items`."""
 
     torch: str
     device: str
     transforms: list[str]
     operators: dict[str, list[str]]
-    """The operators, grouped by a key that has their state's letter under each transform and then their indices into
-    `runs`, as in `yn 0 1`. Most operators are alike, so there are few groups."""
+    """The operators, grouped by a key that has their letter under each transform and then their indices into `runs`,
+    as in `-- 0 1`. Most operators are alike, so there are few groups."""
     runs: list[CellRun | None] = []
     issues: dict[str, list[str]] = {}
-    """The ids of the known issues, by the letter of their state."""
+    """The ids of the known issues of format 2, by their letter."""
     variants: dict[str, tuple[str, ...]] = {}
     method: Method = Method()
     selection: BlockSelection | None = None
+    items: dict[str, list[tuple[str, str, str, str]]] | None = None
+    """For each operator, the id, state, transform and trigger of its items."""
 
 
 def pack(state: State) -> bytes:
-    cells = [key for key in state.item_states if key.transform != KNOWN_ISSUES]
-    transforms = sorted({key.transform for key in cells})
+    transforms = sorted({key.transform for key in state.runs})
     numbers: dict[CellRun | None, int] = {}
     operators: dict[str, list[str]] = {}
-    for operator in sorted({key.operator for key in cells}):
-        keys = [Key(transform, operator) for transform in transforms]
-        runs = [str(numbers.setdefault(state.runs.get(key), len(numbers))) for key in keys]
-        operators.setdefault(" ".join(["".join(map(state.item_state, keys)), *runs]), []).append(operator)
-    issues: dict[str, list[str]] = {}
-    for key in sorted(state.item_states.keys() - cells):
-        issues.setdefault(state.item_states[key], []).append(key.operator)
-    rest = (list(numbers), issues, state.variants, state.method, state.selection)
-    return _compress(_Stored(state.torch, state.device, transforms, operators, *rest))
+    for operator in sorted({key.operator for key in state.runs}):
+        runs = [numbers.setdefault(state.runs.get(Key(transform, operator)), len(numbers)) for transform in transforms]
+        operators.setdefault(" ".join([_NO_LETTER * len(runs), *map(str, runs)]), []).append(operator)
+    items: dict[str, list[tuple[str, str, str, str]]] = {}
+    for key, item in sorted(state.items.items()):
+        place = item.place
+        items.setdefault(place.operator, []).append((key.operator, item.state, place.transform, place.trigger))
+    rest = (state.variants, state.method, state.selection, dict(sorted(items.items())))
+    return _compress(_Stored(state.torch, state.device, transforms, operators, list(numbers), {}, *rest))
 
 
 def unpack(packed: bytes) -> State:
     stored = _decompress(packed, _Stored)
     if len(stored.transforms) * sum(map(len, stored.operators.values())) > _UNPACKED_LIMIT // 16:
         raise ValueError("too many cells")
-    item_states = {Key(KNOWN_ISSUES, name): letter for letter, names in stored.issues.items() for name in names}
+    letters = {Key(FAULT, name): letter for letter, names in stored.issues.items() for name in names}
     runs: dict[Key, CellRun] = {}
     for row, operators in stored.operators.items():
-        letters, *numbers = row.split()
-        for column, (transform, letter) in enumerate(zip(stored.transforms, letters, strict=True)):
-            keys = [Key(transform, operator) for operator in operators if letter != ABSENT]
-            item_states.update(dict.fromkeys(keys, letter))
+        row_letters, *numbers = row.split()
+        for column, (transform, letter) in enumerate(zip(stored.transforms, row_letters, strict=True)):
+            keys = [Key(transform, operator) for operator in operators]
+            letters.update(dict.fromkeys(keys if letter != _NO_LETTER else (), letter))
             if numbers and (run := stored.runs[int(numbers[column])]):
                 runs.update(dict.fromkeys(keys, run))
-    return State(stored.torch, stored.device, item_states, runs, stored.variants, stored.method, stored.selection)
+    items = {
+        Key(FAULT, name): Item(state, Place(operator, transform, trigger))
+        for operator, found in (stored.items or {}).items()
+        for name, state, transform, trigger in found
+    }
+    state = State(stored.torch, stored.device, items, runs, stored.variants, stored.method, stored.selection)
+    return replace(state, letters=letters) if stored.items is None else state
 
 
 def _compress(value: object) -> bytes:
@@ -175,7 +196,7 @@ class StateComment(Struct, frozen=True):
     packed: bytes
     """`state` as it was stored. Builds of zlib pack differently, so an unchanged state keeps its bytes."""
     unmarked_lines: tuple[bytes, ...] = ()
-    """The checksums of the generated lines that carry no mark: the summary, and each checklist's last line."""
+    """The checksums of the generated lines that carry no mark: the summary, and each section's last line."""
     unposted: tuple[str, ...] = ()
     """The comments that are still to be posted, oldest first, each as `pack_comment` gives it."""
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from opmatrix.analysis.audit import Audit, Candidate, ExemptCells, FailingYes, SkipListLine
-from opmatrix.model.matrix import Matrix, describe_basis
+from opmatrix.model.matrix import Basis, Matrix, describe_basis
 from opmatrix.model.records import with_variant
 from opmatrix.system.files import readable
 from opmatrix.system.text import plural, printable
@@ -59,11 +61,19 @@ def audit_page(audit: Audit, matrix: Matrix, *, doubtful: bool = False) -> Page:
         "Audit",
         [
             lines(_NO_TEST_FILES if audit.evidence != "measured" and not audit.test_files else ""),
-            lines(describe_basis(matrix.basis), describe_selection(matrix)),
+            lines(*_sources(matrix.basis), describe_selection(matrix)),
             *(Section(title, [table]) for title, table in tables.items()),
             lines(*_closing(audit, doubtful)),
         ],
     )
+
+
+def _sources(basis: Basis) -> list[str]:
+    """What is compared. Elsewhere declarations only stand in for a run, but here they are what is audited."""
+    if basis.evidence != "both":
+        return [describe_basis(basis)]
+    files = f"Test files: {', '.join(basis.test_files)}." if basis.test_files else ""
+    return [describe_basis(replace(basis, evidence="measured")), files]
 
 
 def _closing(audit: Audit, doubtful: bool) -> Iterable[str]:
@@ -71,7 +81,10 @@ def _closing(audit: Audit, doubtful: bool) -> Iterable[str]:
     yield (f"{plural(audit.findings, 'finding')}. Nothing was edited." if audit.findings else "No findings.") + accepted
     if audit.doubtful_skips and not doubtful:
         yield f"--doubtful lists {len(audit.doubtful_skips)} more, which PyTorch's tests probably still need."
-    open_entries = [*audit.skips_that_pass, *(found for found in audit.yeses_that_fail if found.missing_entries)]
+    open_entries: list[Candidate | FailingYes] = [
+        *audit.skips_that_pass,
+        *(found for found in audit.yeses_that_fail if found.missing_entries),
+    ]
     if audit.test_files and not all(found.accepted for found in open_entries):
         yield "--patch prints a diff that mends the entries."
     if not audit.judged_as_the_tests:

@@ -58,8 +58,10 @@ def test_text_and_nothing_is_edited(cli, options):
     assert_expected_inline(
         result.stdout,
         """\
-torch 2.99.0+cpu on cpu, by float32 measurements from snapshot s.json, then declarations from the OpInfos and t.py.
-7 operators (all, and those that entries or exemptions name), with 100% of all usage by PyTorch's GitHub count.
+torch 2.99.0+cpu, measured on the CPU in float32 (snapshot s.json).
+Test files: t.py.
+7 operators (all, and those that entries or exemptions name): 100% of all usage, ranked by the GitHub count and current
+models.
 
 Stale entries: skipped or expected to fail, and passes when run
 Remove the entry, and run its test to confirm.

@@ -17,7 +17,7 @@ from opmatrix.tracker.merge import Merger
 from tests.builders import failed, issue, passed
 
 YES = passed()
-NO = failed("raises", "RuntimeError: no rule", root="no rule")
+NO = failed("raises", "RuntimeError: no rule")
 SLOW = failed("fallback", "fell back", kernels=["aten::slow"])
 UNKNOWN = Measurement(inconclusive=1, note="not finite")
 
@@ -81,8 +81,9 @@ def merge(body, cells, transforms=("vmap",), **options):
 
 
 def checklists(body):
-    """The block from its first checklist on, without what is hidden."""
-    text = re.sub(r" ?<!--.*?-->", "", body[body.index("### ") :])
+    """The block from its first section on, without what is hidden, the details, and the counts."""
+    text = re.sub(r"(?m)^.* <!--more .*\n|^<sub>\d.*\n", "", body[body.index("### ") :])
+    text = re.sub(r"\n{3,}", "\n\n", re.sub(r" ?<!--.*?-->", "", text))
     return text.strip().replace("\N{EM DASH}", "--").replace("\N{MIDDLE DOT}", "|") + "\n"
 
 

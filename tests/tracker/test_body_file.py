@@ -1,6 +1,7 @@
 """The command on a Markdown file."""
 
 import codecs
+import re
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,7 @@ def test_it_writes_only_with_write_and_stays_offline(issue, readme, github):
     assert issue("--body-file", readme, "--write").stdout == shown.stdout
     assert item(readme.read_text(encoding="utf-8"), "bincount")
     assert issue("--body-file", readme, "--write") == (0, "", f"{readme} is up to date.\n")
-    assert "**Fixed** (1 cell)" in issue("--body-file", readme, "--write", "--comment", release=1).stdout
+    assert "**Fixed** (1)" in issue("--body-file", readme, "--write", "--comment", release=1).stdout
     assert github.requests == []
 
 
@@ -99,12 +100,12 @@ def test_a_block_remembers_its_selection(cli, readme, snapshots):
 
     run("--top", 2, "--transforms", "vmap,vmap(grad)")
     assert "selection: --top 2 --transforms vmap, vmap(grad)\n" in run(release=1).stderr
-    assert "Open under `vmap(grad)`: 0 of 2 operators" in readme.read_text(encoding="utf-8")
+    assert "| `vmap(grad)` |" in readme.read_text(encoding="utf-8")
     run("--ops", "bincount", release=1)
     assert "is up to date" in run(release=1).stderr
-    assert "Open under `vmap`: 0 of 1 operator." in readme.read_text(encoding="utf-8")
+    assert "1 chosen operator" in readme.read_text(encoding="utf-8")
     assert "goes back to the older 2.98.0" in run("--all").stderr
-    assert "Open under `vmap`: 1 of 3 operators." in readme.read_text(encoding="utf-8")
+    assert "3 operators (all" in readme.read_text(encoding="utf-8")
 
 
 def test_a_usage_file_must_be_named_again(issue, readme, tmp_path):
@@ -119,7 +120,7 @@ def test_a_remembered_operator_that_torch_has_dropped(issue, cli, readme, tmp_pa
     issue("--body-file", readme, "--write", "--ops", "cat,sort")
     later = write_snapshot(tmp_path / "later.json", {"cat": {}})
     assert cli("issue", "--body-file", readme, "--write", "--snapshot", later).exit_code == 0
-    assert "0 of 1 operator." in readme.read_text(encoding="utf-8")
+    assert "1 chosen operator" in readme.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -128,19 +129,43 @@ def test_stored_blocks_keep_their_notes_and_their_selection(cli, readme, snapsho
     assert cli("issue", "--body-file", readme, "--write", "--snapshot", snapshots[1]).exit_code == 0
     text = readme.read_text(encoding="utf-8")
     assert "--> fixed by example/backend#7\n  - [x] stable sort\n" in text
-    assert item(text, "bincount").startswith("- [x] `bincount` \N{EM DASH} **ticked by hand")
-    assert (text.count("| Transform |"), text.count("### `")) == (1, 2)
+    assert item(text, "bincount").startswith("- [x] `bincount` falls back") and "ticked by hand" in text
+    assert (text.count("| Transform |"), "### `" in text, "by PyTorch's GitHub count" in text) == (1, False, True)
 
 
 @pytest.mark.parametrize(
-    ("others", "selection"), [({}, "(all that"), ({"mm": 1}, "(top 3)"), ({"mm": 100}, "(chosen operators)")]
+    ("others", "selection"), [({}, "3 operators (all that"), ({"mm": 1}, "The 3 most used"), ({"mm": 100}, "3 chosen operators")]
 )
 def test_the_selection_of_a_format_1_block_is_told_from_its_rows(cli, readme, tmp_path, others, selection):
     shutil.copy(Path(__file__).parents[1] / "fixtures" / "formats" / "issue-block-1.md", readme)
     usage = {"cat": 30, "sort": 20, "bincount": 10, **others}
     snapshot = write_snapshot(tmp_path / "snapshot.json", {name: {} for name in usage}, usage=usage)
     assert cli("issue", "--body-file", readme, "--write", "--snapshot", snapshot).exit_code == 0
-    assert f"3 operators {selection}" in readme.read_text(encoding="utf-8")
+    assert selection in readme.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("made_by", ["0.2", "today"])
+def test_a_block_keeps_the_default_ranking_and_columns_that_it_was_made_with(cli, readme, made_by):
+    if made_by == "0.2":
+        shutil.copy(Path(__file__).parents[1] / "fixtures" / "formats" / "issue-block-2-known-issues.md", readme)
+    for _ in range(2):
+        assert cli("issue", "--body-file", readme, "--write", "--snapshot", "2.13.0", "--ops", "cat").exit_code == 0
+        text = readme.read_text(encoding="utf-8")
+        assert ("| `hessian` |" in text, "current models" in text) == (made_by == "today",) * 2
+    for flags in (["--usage", "default"], []):
+        cli("issue", "--body-file", readme, "--write", "--snapshot", "2.13.0", *flags)
+        assert "current models" in readme.read_text(encoding="utf-8")
+
+
+def test_a_command_names_a_shipped_snapshot_but_no_local_path(cli, issue, readme, snapshots):
+    issue("--body-file", readme, "--write")
+    text = readme.read_text(encoding="utf-8")
+    assert ("`opmatrix explain sort --transforms vmap --fault " in text, snapshots[0].name in text) == (True, False)
+    shown = cli(
+        "issue", "--body-file", readme, "--snapshot", "2.13.0", "--ops", "triangular_solve", "--transforms", "jvp"
+    )
+    command = re.search(r"\+  - `opmatrix (explain triangular_solve .*--snapshot 2.13.0 .*--repro)`", shown.stdout)[1]
+    assert "torch.triangular_solve" in cli(*command.split()).stdout
 
 
 def test_a_missing_file_needs_create(issue, tmp_path):
@@ -154,7 +179,7 @@ def test_a_mostly_unknown_matrix_needs_force(issue, readme):
     assert "warning: this matrix is mostly Unknown (6 of 6 cells)" in issue(*arguments).stderr
     assert (issue(*arguments, "--write").exit_code, readme.read_bytes()) == (2, b"# Project\n")
     assert issue(*arguments, "--write", "--force").exit_code == 0
-    assert b"Unknown: `cat`" in readme.read_bytes()
+    assert b"Unknown under some transform: `cat`" in readme.read_bytes()
 
 
 def test_an_exemption_ticks_an_item_visibly(issue, readme, tmp_path):
@@ -163,7 +188,7 @@ def test_an_exemption_ticks_an_item_visibly(issue, readme, tmp_path):
     issue("--body-file", readme, "--write")
     issue("--body-file", readme, "--write", "--exemptions", exemptions)
     line = item(readme.read_text(encoding="utf-8"), "sort")
-    assert line.startswith("- [x] `sort` \N{EM DASH} exempt: Ask `@org,` see `#1`")
+    assert line.startswith("- [x] `sort` under `vmap`, exempt: Ask `@org,` see `#1`")
 
 
 def test_the_diff_cannot_drive_the_terminal(issue, readme):

@@ -27,129 +27,126 @@ from tests.tracker.support import (
 )
 
 FORWARD = ("vmapjvp", "jvp", "fast_vmapjvp")
-BLOCKED = failed(message="RuntimeError: other words", root=NO.failure.root, origin="jvp")
+SHARED = failed(root="one formula")
+BLOCKED = failed(message="RuntimeError: other words", root="one formula", origin="jvp")
 ZERO = ("wrong_result", "zero", "divides by the input")
 SPARSE = ("raises", "sparse", "no strides")
 
 
 def items(body):
-    return "".join(line + "\n" for line in checklists(body).splitlines() if line.startswith(("#", "- ")))
+    return "".join(line + "\n" for line in checklists(body).splitlines() if line.startswith(("#", "- ", "  - ")))
 
 
 def changes(before, after):
     merged = Merger(after).merge(Merger(before).merge("", "body").body, "body")
-    return list(merged.changes.cells), merged
+    return list(merged.changes.lines), merged
 
 
-def test_a_failure_is_listed_once():
-    slow_backward = failed("fallback", "fell back", ["aten::slow", "aten::slow_backward"])
-    cells = {
-        "cdist": (BLOCKED, NO, BLOCKED),
-        "own": (failed(message="RuntimeError: its own"), failed(passed=2, call="another call"), YES),
-        "hides": (WRONG, NO, WRONG),
-    }
+def test_a_fault_has_one_checkbox_whatever_it_shows_in():
+    cells = {"cdist": (BLOCKED, SHARED, BLOCKED), "pdist": (BLOCKED, SHARED, BLOCKED), "hides": (WRONG, SHARED, WRONG)}
     body = merge("", cells, FORWARD)
     assert_expected_inline(
         items(body),
         """\
-### `vmapjvp` (jacfwd)
-- [ ] `hides` -- **wrong result** (some arguments): `torch.op(float32[3]): off by 3`; also blocks `fast_vmapjvp`
-- [ ] `own` -- raises: `RuntimeError: its own`
-### `jvp` (forward mode)
-- [ ] `cdist` -- raises: `RuntimeError: no rule`; also blocks `vmapjvp`, `fast_vmapjvp`
-- [ ] `own` -- raises (some arguments): `RuntimeError: no`
-- [ ] `hides` -- raises: `RuntimeError: no rule`
-### `fast_vmapjvp` (vmapjvp without the fallback)
+### Wrong values
+- [ ] `hides` gives a wrong value under `vmap(jvp)`
+### Fails
+- [ ] `cdist`, `pdist` and 1 more raise in forward mode
 """,
     )
-    assert "Open under `vmapjvp`: 3 of 3 operators (1 listed under a simpler transform)." in body
-    slow = merge("", {"same": SLOW, "more": (SLOW, slow_backward)}, ("fast_vmap", "fast_vmapvjp"))
-    assert (slow.count("] `same`"), slow.count("] `more`")) == (1, 2)
+    assert "Shared by 3 operators: `cdist`, `pdist` and `hides`." in body
 
 
-def test_a_fix_is_listed_once_and_a_note_stays_where_it_was():
+def test_a_note_follows_its_call_to_the_next_fault_and_to_the_fix():
     body = edit(merge("", {"cdist": (NO, YES, YES)}, FORWARD), "cdist", lambda line: line + " @me")
-    body = merge(body, {"cdist": (BLOCKED, NO, BLOCKED)}, FORWARD)
+    body = merge(body, {"cdist": (BLOCKED, SHARED, BLOCKED)}, FORWARD)
     assert_expected_inline(
         items(body) + items(merge(body, {"cdist": YES}, FORWARD)),
         """\
-### `vmapjvp` (jacfwd)
-- `cdist` -- listed under `jvp` | @me
-### `jvp` (forward mode)
-- [ ] `cdist` -- **regressed**; raises: `RuntimeError: no rule`; also blocks `vmapjvp`, `fast_vmapjvp`
-### `fast_vmapjvp` (vmapjvp without the fallback)
-### `vmapjvp` (jacfwd)
-- `cdist` -- fixed; listed under `jvp` | @me
-### `jvp` (forward mode)
-- [x] `cdist` -- fixed; also under `vmapjvp`, `fast_vmapjvp`
-### `fast_vmapjvp` (vmapjvp without the fallback)
+### Fails
+- [ ] `cdist` raises in forward mode -- **regressed** | @me
+### Fixed
+- [x] `cdist` under `jvp` | @me
 """,
     )
 
 
-def test_any_expression_has_a_list_that_keeps_its_notes():
+def test_notes_on_items_that_become_one_fault_keep_their_subjects():
+    body = edit(merge("", {"a": NO, "b": NO, "c": NO}), "a", lambda line: tick(line) + " done in #1\nSee the log.")
+    body = edit(body, "b", lambda line: line.replace("`b`", "~~`b`~~") + " @me")
+    assert_expected_inline(
+        checklists(merge(body, dict.fromkeys("abc", SHARED))),
+        """\
+### Fails
+
+- [ ] `a`, `b` and 1 more raise under `vmap`
+  - [x] `a` under `vmap`: done in #1
+See the log.
+
+  - ~~`b`~~ under `vmap`: @me
+""",
+    )
+
+
+def test_any_expression_keeps_its_notes():
     transforms = ("grad", "compile(vmap(grad))", "vmap(hessian)")
     cells = {"sort": (YES, NO, SLOW)}
     body = merge(edit(merge("", cells, transforms), "sort", lambda line: line + " @me"), cells, transforms)
     assert_expected_inline(
         items(body),
         """\
-### `grad` (the gradient of a loss)
-### `compile(vmap(grad))`
-- [ ] `sort` -- raises: `RuntimeError: no rule` | @me
-### `vmap(hessian)`
-- [ ] `sort` -- slow fallback: `aten::slow`
+### Fails
+- [ ] `sort` raises under `compile(vmap(grad))` | @me
+### Slow
+- [ ] `sort` falls back to a loop under `vmap(hessian)`
 """,
     )
 
 
-def test_by_design_gets_no_checkbox_and_is_no_news():
-    body = merge("", {"nonzero": BY_DESIGN, "cat": YES})
-    assert ("checkbox" in rendered(body), "0 of 2 operators. By design: `nonzero`." in body) == (False, True)
+def test_by_design_is_named_once_with_no_checkbox_and_is_no_news():
+    body = merge("", {"nonzero": BY_DESIGN, "cat": YES}, ("vmap", "fast_vmap", "vmapvjp"))
+    assert ("checkbox" in rendered(body), body.count("`nonzero`"), body.count("### ")) == (False, 1, 1)
     noted = edit(merge("", {"nonzero": NO}), "nonzero", lambda line: line + " never")
-    assert "\n- `nonzero` -- by design; raises" in checklists(merge(noted, {"nonzero": BY_DESIGN}))
-    assert not Merger(matrix({"nonzero": BY_DESIGN})).merge("", "body").changes.cells
+    assert "\n- `nonzero` raises under `vmap` | never" in checklists(merge(noted, {"nonzero": BY_DESIGN}))
+    assert not Merger(matrix({"nonzero": BY_DESIGN})).merge("", "body").changes.lines
 
 
-def test_wrong_results_come_first_and_are_never_folded():
+def test_wrong_values_come_first_and_are_never_folded():
     cells = {**{f"operator{number}": NO for number in range(200)}, "edge": with_issues(ZERO), "rare": WRONG}
-    body = merge("", cells, limit=5000)
-    assert "rows folded" in body
-    assert body.index("**Silently wrong:** `rare`") < body.index("] `rare`") < body.index("] `operator0`")
-    assert "**wrong result**" in item(body, "edge")
+    body = merge("", cells, limit=8000)
+    assert " of 200 folded" in body
+    assert body.index("] `rare`") < body.index("] `operator0`") < body.index("] `edge` gives a wrong value")
 
 
-def test_many_wrong_known_issues_leave_room_for_the_checklists():
-    cells = {f"operator{number}": (NO, with_issues(("wrong_result", "zero", f"root {number}"))) for number in range(60)}
-    body = merge("", cells, ("vmap", "jvp"), limit=13_000)
-    assert body.count("**wrong result**") == 60
-    assert (body.count("RuntimeError") > 10, body.count("off by 1") < 60) == (True, True)
-
-
-def test_one_root_cause_is_one_known_issue_and_keeps_its_notes():
+def test_a_known_issue_keeps_its_notes():
     cells = {"mm": with_issues(SPARSE), "prod": with_issues(ZERO, SPARSE), "cumprod": (YES, with_issues(ZERO))}
     transforms = ("jvpvjp", "jvp")
     body = edit(merge("", cells, transforms), "prod", lambda line: line + " @me")
     assert_expected_inline(
         items(merge(body, cells, transforms)),
         """\
-### `jvpvjp` (Hessian-vector products)
-### `jvp` (forward mode)
-### Known issues (at edge inputs, or under other transforms)
-- [ ] `prod` -- **wrong result** under `jvp`, `jvpvjp` with an exact zero in the input: `torch.op(float32[]): off by 1`; also in `cumprod` | @me
-- [ ] `mm` -- raises under `jvp`, `jvpvjp` with a sparse input: `off by 1`; also in `prod`
+### Wrong values in corners
+- [ ] `prod` and `cumprod` give wrong values in forward mode with an exact zero in the input | @me
+### Corners
+- [ ] `mm` and `prod` raise in forward mode with a sparse input
 """,
     )
     body = merge(body, {**cells, "prod": with_issues(SPARSE)}, transforms)
     assert item(body, "cumprod").endswith(" @me")
-    assert "- [ ] `cumprod` -- not tried in this run | @me" in items(merge(body, {"cumprod": YES}))
-    fixed = merge(body, {"cumprod": with_issues()})
-    assert "- [x] `cumprod` -- no longer seen | @me" in items(fixed)
-    assert item(merge(fixed, {"cumprod": with_issues(ZERO)}), "cumprod").startswith("- [ ]")
+    place = "`cumprod` under `jvp` with an exact zero in the input | @me\n"
+    assert items(merge(body, {"cumprod": YES}, transforms)) == f"### No longer tracked\n- [ ] {place}"
+    fixed = merge(body, {"cumprod": with_issues()}, transforms)
+    assert items(fixed) == f"### Fixed\n- [x] {place}"
+    assert "**regressed**" in item(merge(fixed, {"cumprod": with_issues(ZERO)}, transforms), "cumprod")
     assert "ticked by hand" in item(merge(edit(body, "mm", tick), cells, transforms), "mm")
 
 
-def test_wrong_results_of_other_columns_are_known_issues():
+def test_a_known_issue_that_a_failure_hides_is_not_ticked():
+    body = merge(merge("", {"prod": with_issues(ZERO)}), {"prod": replace(NO, edges=True)})
+    assert ("[x]" in body, "### Unknown" in body) == (False, True)
+
+
+def test_wrong_values_of_other_columns_are_listed():
     whole = matrix({"cat": (YES, with_issues(ZERO)), "solve": (YES, WRONG), "det": WRONG}, ("vmap", "jvpjvp"))
     rows = [
         replace(row, cells={"vmap": row.cells["vmap"]}, other_cells={"jvpjvp": row.cells["jvpjvp"]})
@@ -159,13 +156,24 @@ def test_wrong_results_of_other_columns_are_known_issues():
     assert_expected_inline(
         items(body),
         """\
-### `vmap` (batching, by any means)
-- [ ] `det` -- **wrong result** (some arguments): `torch.op(float32[3]): off by 3`
-### Known issues (at edge inputs, or under other transforms)
-- [ ] `cat` -- **wrong result** under `jvpjvp` with an exact zero in the input: `torch.op(float32[]): off by 1`
-- [ ] `solve` -- **wrong result** under `jvpjvp`: `torch.op(float32[3]): off by 3`
+### Wrong values
+- [ ] `solve` gives a wrong value under `jvp(jvp)`
+- [ ] `det` gives a wrong value under `vmap`
+### Wrong values in corners
+- [ ] `cat` gives a wrong value under `jvp(jvp)` with an exact zero in the input
 """,
     )
+
+
+def test_a_fault_that_spreads_names_only_the_new_operator_as_regressed():
+    _, merged = changes(matrix({"a": SHARED, "b": YES}), matrix({"a": SHARED, "b": SHARED}))
+    assert (merged.changes.lines, "**regressed**" in merged.body) == ({"Regressed": ["`b` under `vmap`"]}, False)
+
+
+def test_an_edge_call_that_was_never_seen_to_work_is_no_regression():
+    after = with_issues(ZERO)
+    after = replace(after, issues=(replace(after.issues[0], edge="abcd"),))
+    assert changes(matrix({"sort": with_issues()}), matrix({"sort": after}))[0] == ["Newly listed"]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +183,7 @@ def test_wrong_results_of_other_columns_are_known_issues():
         (SLOW, NO, ["Regressed"]),
         (with_issues(), with_issues(ZERO), ["Regressed"]),
         (with_issues(ZERO), with_issues(), ["Fixed"]),
-        (YES, with_issues(ZERO), []),
+        (YES, with_issues(ZERO), ["Newly listed"]),
         (NO, SLOW, []),
         (NO, UNKNOWN, ["Unknown now"]),
         (UNKNOWN, NO, ["Newly listed"]),
@@ -195,27 +203,23 @@ def test_a_new_variant_or_a_stricter_probe_is_no_regression():
         assert (titles, "regressed" in merged.body) == (["Newly listed"], False)
 
 
-def test_the_comment_lists_a_failure_once_too():
-    after = matrix({"cdist": (BLOCKED, NO, BLOCKED), "prod": (YES, with_issues(ZERO), YES)}, FORWARD)
+def test_the_comment_lists_a_fault_once_too():
+    after = matrix({"cdist": (BLOCKED, SHARED, BLOCKED), "prod": (YES, with_issues(ZERO), YES)}, FORWARD)
     _, merged = changes(matrix({"cdist": YES, "prod": with_issues()}, FORWARD), after)
     assert_expected_inline(
-        comment_text(merged.changes, after, "default").replace("\N{EM DASH}", "--"),
+        comment_text(merged.changes, "default"),
         """\
-The checklists now describe torch 2.99.0 on cpu.
+The list now describes torch 2.99.0 on cpu.
 
-**Regressed** (4 cells)
+**Regressed** (2)
 
-- `cdist` under `jvp` -- raises: `RuntimeError: no rule`; also under `vmapjvp`, `fast_vmapjvp`
-- `prod` under `jvp` -- a known issue with an exact zero in the input
-
-**New known issues** (1 cause)
-
-- `prod` -- **wrong result** under `jvp` with an exact zero in the input: `torch.op(float32[]): off by 1`
+- `cdist` raises in forward mode
+- `prod` gives a wrong value in forward mode with an exact zero in the input
 """,
     )
 
 
 def test_an_unposted_comment_fits_in_the_body():
     cells = {f"operator{number}": failed(message=f"RuntimeError: {hash((number, 1))}") for number in range(200)}
-    merged = Merger(matrix(cells), limit=6000).merge("", "body", comment=True)
-    assert (len(merged.unposted), len(merged.body) <= 6000) == (1, True)
+    merged = Merger(matrix(cells), limit=8000).merge("", "body", comment=True)
+    assert (len(merged.unposted), len(merged.body) <= 8000) == (1, True)

@@ -75,13 +75,13 @@ def test_the_comment_says_what_changed(issue, github, tracker, waits):
     assert_expected_inline(
         comment.rpartition("\n<!--")[0].replace("\N{EM DASH}", "--"),
         """\
-The checklists now describe torch 2.99.0 on cpu, after torch 2.98.0 on cpu.
+The list now describes torch 2.99.0 on cpu, after torch 2.98.0 on cpu.
 
-**Regressed** (1 cell)
+**Regressed** (1)
 
-- `cat` under `vmap` -- raises: `RuntimeError: no rule`
+- `cat` raises under `vmap`
 
-**Fixed** (1 cell)
+**Fixed** (1)
 
 - `sort` under `vmap`
 """,
@@ -216,7 +216,7 @@ def test_the_next_run_posts_a_failed_comment_once(issue, github, tracker, status
     assert "may not have been posted" in issue("o/r#1", release=1).stderr
     for _ in range(2):
         assert issue("o/r#1", "--write", *flags, release=1).exit_code == 0
-    assert ["**Regressed** (1 cell)" in body for _, body in github.comments[3:]] == [True]
+    assert ["**Regressed** (1)" in body for _, body in github.comments[3:]] == [True]
     assert ("unposted" in tracker["body"], "@me" in tracker["body"]) == (False, True)
 
 

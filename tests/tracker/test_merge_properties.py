@@ -52,7 +52,7 @@ def apply(body, edit, word):
         text = LINES[choice % len(LINES)].format(word)
         lines.insert(where % (len(lines) + 1), text)
         return "\n".join(lines), word
-    wanted = r"^(?!.*opmatrix:)" if kind in ("append", "insert") else r"^- \[.\].*<!--[a-z_]+ \d"
+    wanted = r"^(?!.*opmatrix:)" if kind in ("append", "insert") else r"^- \[.\].*<!--issues:"
     candidates = [index for index, line in enumerate(lines) if re.match(wanted, line)]
     if not candidates:
         return body, ""
@@ -98,7 +98,7 @@ def test_nothing_is_lost_and_a_second_run_changes_nothing(first, rounds, tight):
         for again in (merged, re.sub(r"\r?\n", "\r\n", merged).rstrip()):
             result = merger.merge(again, "body")
             assert result.body == again
-            assert not result.changes.cells
+            assert not result.changes.lines
         body = merged
 
 

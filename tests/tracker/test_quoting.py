@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from opmatrix.tracker.merge import Merger
+from tests.builders import failed
 from tests.tracker.support import NO, SLOW, YES, checklists, edit, item, matrix, merge, rendered
 
-CELLS = {"sort": NO, "bincount": SLOW}
+CELLS = {"sort": NO, "bincount": failed("fallback", "fell back", kernels=["aten::other"])}
 OPERATORS = "triangular_solve,cat,histc,bincount,index_fill,cdist,unique_consecutive,kthvalue"
 
 
@@ -34,7 +35,7 @@ def test_bodies_as_people_edit_them(cli, tmp_path, path):
     assert fenced.findall(after) == fenced.findall(before)
     assert re.findall(r"WORD\d", after) == re.findall(r"WORD\d", before)
     [histc] = re.findall(r"- \[ \] .*`histc` .*", fenced.sub("", after))
-    assert ("version=2" in after, "WORD2" in histc) == (True, False)
+    assert ("version=3" in after, "WORD2" in histc) == (True, False)
     assert ("<del><code>histc</code>" in rendered(histc)) == (path.stem == "strike")
 
 
@@ -49,7 +50,7 @@ def test_bodies_as_people_edit_them(cli, tmp_path, path):
         lambda text: "1. Last week:\n\n" + re.sub("(?m)^", "   ", f"```\n{text}\n```"),
     ],
 )
-@pytest.mark.parametrize("place", ["Intro", "### ", "Open under", "Thanks"])
+@pytest.mark.parametrize("place", ["Intro", "### ", "<sub>1 fault", "Thanks"])
 def test_a_quoted_copy_of_the_block_stays_as_it_is(quote, place):
     block = merge("", CELLS).strip()
     copy = quote(block)
@@ -85,18 +86,18 @@ def test_talk_of_markers_is_a_note(words):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "expected"),
     [
-        (r"(`sort`.*) <", r"~~\1~~ <", "~~`sort` -- slow fallback: `aten::slow`~~"),
-        (r"(`sort`.*)", r"~~\1~~ wontfix", "~~`sort` -- slow fallback: `aten::slow`~~ | wontfix"),
-        (r"(`sort`.*)", r"~~\1 wontfix~~", "~~`sort` -- slow fallback: `aten::slow`~~ | ~~wontfix~~"),
-        (r"(`sort`.*) <", r"~~\1~~ wontfix <", "~~`sort` -- slow fallback: `aten::slow`~~ | wontfix"),
-        (r"(.*) <", r"~~\1~~ <", "~~`sort` -- slow fallback: `aten::slow`~~"),
-        (r"(`sort`)", r"**\1**", "**`sort`** -- slow fallback: `aten::slow`"),
-        (r"(raises.*) <", r"<s>\1</s> <", "`sort` <s>-- slow fallback: `aten::slow`</s>"),
-        (r"(`sort`)", r"\1 ~~@old~~ @new", "`sort` -- slow fallback: `aten::slow` | ~~@old~~ @new"),
+        (r"(`sort`.*) <", r"~~\1~~ <", "~~`sort` falls back to a loop under `vmap`~~"),
+        (r"(`sort`.*)", r"~~\1~~ wontfix", "~~`sort` falls back to a loop under `vmap`~~ | wontfix"),
+        (r"(`sort`.*)", r"~~\1 wontfix~~", "~~`sort` falls back to a loop under `vmap`~~ | ~~wontfix~~"),
+        (r"(`sort`.*) <", r"~~\1~~ wontfix <", "~~`sort` falls back to a loop under `vmap`~~ | wontfix"),
+        (r"(.*) <", r"~~\1~~ <", "~~`sort` falls back to a loop under `vmap`~~"),
+        (r"(`sort`)", r"**\1**", "**`sort`** falls back to a loop under `vmap`"),
+        (r"(raises.*) <", r"<s>\1</s> <", "`sort` <s>falls back to a loop under `vmap`</s>"),
+        (r"(`sort`)", r"\1 ~~@old~~ @new", "`sort` falls back to a loop under `vmap` | ~~@old~~ @new"),
     ],
 )
 def test_emphasis_stays_on_the_one_item(pattern, replacement, expected):
     body = edit(merge("", CELLS), "sort", lambda line: re.sub(pattern, replacement, line, count=1))
     merged = merge(body, {**CELLS, "sort": SLOW})
     assert [line for line in checklists(merged).splitlines() if "`sort`" in line] == [f"- [ ] {expected}"]
-    assert not Merger(matrix({**CELLS, "sort": SLOW})).merge(merged, "body").changes.cells
+    assert not Merger(matrix({**CELLS, "sort": SLOW})).merge(merged, "body").changes.lines
