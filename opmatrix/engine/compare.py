@@ -47,6 +47,11 @@ class Comparison:
         return self.error == math.inf
 
     @property
+    def actual_is_finite(self) -> bool:
+        """False if the worst element is NaN or infinite, where the reference has a number."""
+        return self.error != 1e30
+
+    @property
     def detail(self) -> str:
         return f"{self.actual} instead of {self.expected}"
 

@@ -177,6 +177,26 @@ class Vjp(Derivative):
         return [f"return {self.source_with_value(inner, names)}[1]({tuple_source(names[len(inner.inputs) :])})"]
 
 
+class OrdinaryAutograd(Vjp):
+    """`Vjp` by `torch.autograd.grad`, which shows whether a fault lies outside `torch.func`. It has no script."""
+
+    def wrap(self, inner: Problem) -> Wrapped:
+        function, count, wrt = inner.function, len(inner.inputs), self.indices(inner)
+
+        def pullback(*inputs: Tensor) -> tuple[Tensors, Tensors]:
+            is_nested = any(tensor.requires_grad for tensor in inputs)
+            leaves = [inputs[index] if is_nested else inputs[index].detach().requires_grad_() for index in wrt]
+            outputs = of_primals(function, inputs[:count], wrt)(*leaves)
+            linked = [pair for pair in zip(outputs, inputs[count:], strict=True) if pair[0].requires_grad]
+            gradients = tuple(map(torch.zeros_like, leaves))
+            if linked:
+                ys, ws = zip(*linked, strict=True)
+                gradients = torch.autograd.grad(ys, leaves, ws, create_graph=is_nested, materialize_grads=True)
+            return tuple(g if is_nested else g.detach() for g in gradients), tuple(y.detach() for y in outputs)
+
+        return pullback
+
+
 class Grad(Derivative):
     """The gradient of the output if that is one number, and otherwise of the default loss."""
 

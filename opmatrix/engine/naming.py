@@ -143,8 +143,8 @@ class _Signature:
     positional: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """For every parameter."""
-    takes_tensor: Mapping[str, bool] = field(default_factory=dict)
-    """Known from a schema only, where it tells the overloads apart."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """Known from a schema only, where they tell the overloads apart."""
     rest: str = ""
     """The name of its `*args`."""
     is_open: bool = False
@@ -155,9 +155,14 @@ class _Signature:
         given = dict(zip(self.positional, args, strict=False)) | dict(kwargs)
         unnamed = len(args) + len(kwargs) - len(given.keys() & self.defaults.keys())
         missing = sum(default is REQUIRED and name not in given for name, default in self.defaults.items())
-        typed = ((name, value) for name, value in given.items() if name in self.takes_tensor and value is not None)
-        mistyped = sum(self.takes_tensor[name] != bool(tensors_in(value)) for name, value in typed)
+        mistyped = sum(not _fits(value, self.types[name]) for name, value in given.items() if name in self.types)
         return unnamed + missing, mistyped, self.is_open
+
+
+def _fits(value: Any, schema_type: str) -> bool:
+    if isinstance(value, list | tuple) and "List" not in schema_type:
+        return False
+    return value is None or ("Tensor" in schema_type) == bool(tensors_in(value))
 
 
 @lru_cache(maxsize=64)
@@ -175,7 +180,7 @@ def _schema_signatures(function: Any) -> Iterator[_Signature]:
             yield _Signature(
                 tuple(name for name, one in named.items() if not one.kwarg_only),
                 {name: one.default_value if one.has_default_value() else REQUIRED for name, one in named.items()},
-                {name: "Tensor" in str(one.type) for name, one in named.items()},
+                {name: str(one.type) for name, one in named.items()},
             )
 
 
@@ -193,8 +198,8 @@ def with_values(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The `args` and `kwargs` that `arguments` name, with other values. A default is left out where it can be."""
     args, kwargs = list(args), dict(kwargs)
-    for argument in (argument for argument in arguments if argument.name in values):
-        value = values[argument.name]
+    for argument in arguments:
+        value = values.get(argument.name, argument.value)
         if argument.position is not None:
             args[argument.position] = value
         elif same_value(value, argument.default):

@@ -4,13 +4,15 @@ A script defines a function for each level of a problem, then the inputs, and en
 Each is run before it is kept, and counts only if it fails in its last line, in the expected way.
 """
 
+import ast
 import itertools
+import keyword
 import math
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, IntEnum
 from types import ModuleType
 from typing import Any
@@ -177,6 +179,27 @@ def write_script(
     return "\n".join([*header, "", *seed, body, ""])
 
 
+def with_names(script: str, names: Sequence[str]) -> str:
+    """The script with these names for `x0`, `x1`, ..., and with `tangent2` and `cotangent3` for `t2` and `u3`."""
+    nodes = list(ast.walk(ast.parse(script)))
+    used = {getattr(node, field, None) for node in nodes for field in ("id", "name")}
+    used |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    used -= {f"x{index}" for index in range(len(names))}
+    renamed = {}
+    for index, name in enumerate(names):
+        name = re.sub(r"\W+", "_", name).strip("_")
+        while name in used or keyword.iskeyword(name) or not name.isidentifier():
+            name = f"{name}_" if name[:1].isalpha() else f"x{name}"
+        used.add(renamed.setdefault(f"x{index}", name))
+
+    def rename(match: re.Match[str]) -> str:
+        words = {"t": "tangent", "u": "cotangent"}
+        return words[match[1]] + match[2] if match[1] in words else renamed.get(match[0], match[0])
+
+    # A keyword argument, an attribute and a string keep their spelling.
+    return re.sub(r"(?<![\w.'\"])([xtu])(\d+)\b(?!=)", rename, script)
+
+
 def assertion(comparison: Comparison, tolerance: Tolerance) -> list[str]:
     """Lines that compare `actual` with `expected`, and that would pass if the result were right."""
     if comparison.of_types:
@@ -200,7 +223,22 @@ def showing_error(problem: Problem, error: Exception, before: Sequence[str] = ()
     def is_expected(seen: Exception) -> bool:
         return type(seen) is kind and classify(seen) == classified
 
-    return lambda: _shortest(problem, [*before, problem.call_source], is_expected)
+    def script() -> str:
+        checks = (
+            [before] if before or not problem.inner else [[f"{_without_derivatives(problem).call_source}  # works"], []]
+        )
+        texts = (_shortest(problem, [*lines, problem.call_source], is_expected) for lines in checks)
+        return next(filter(None, texts), "")
+
+    return script
+
+
+def _without_derivatives(problem: Problem) -> Problem:
+    """The innermost level that takes the same inputs. If it runs, a script's random inputs are valid ones."""
+    inner = problem.inner
+    if inner is None or any(own is not other for own, other in zip(problem.inputs, inner.inputs, strict=False)):
+        return problem
+    return _without_derivatives(inner)
 
 
 def showing_fallback(problem: Problem) -> str:
@@ -211,18 +249,25 @@ def showing_fallback(problem: Problem) -> str:
 
     # The second is for calls through `torch.ops`, whose warnings never reach Python's filters.
     switches = ("warnings.filterwarnings('error', '.*performance drop')", f"{FALLBACK_SWITCH}(False)")
-    try:
-        return next(
-            filter(None, (_shortest(problem, [line, problem.call_source], is_expected) for line in switches)), ""
-        )
-    finally:
-        enable_fallback()
+    scripts = (_shortest(problem, [line, problem.call_source], is_expected, unless=line) for line in switches)
+    return next(filter(None, scripts), "")
 
 
-def _shortest(problem: Problem, ending: Sequence[str], is_expected: Callable[[Exception], bool]) -> str:
-    """The script at the lowest fidelity that raises the expected error. Empty if none does."""
-    texts: Iterable[str] = (write_script(problem, ending, fidelity) for fidelity in Fidelity)
-    return next((text for text in texts if (error := _error_in_last_line(text)) and is_expected(error)), "")
+def _shortest(
+    problem: Problem, ending: Sequence[str], is_expected: Callable[[Exception], bool], unless: str = ""
+) -> str:
+    """The script at the lowest fidelity that raises the expected error. Empty if none does.
+
+    Without the line `unless` it must pass, which shows that its random inputs are valid.
+    """
+    for fidelity in Fidelity:
+        text = write_script(problem, ending, fidelity)
+        error = _error_in_last_line(text)
+        if not error or not is_expected(error):
+            continue
+        if not unless or fidelity is Fidelity.EXACT or not _error_in_last_line(text.replace(unless, "")):
+            return text
+    return ""
 
 
 def _error_in_last_line(text: str) -> Exception | None:
@@ -240,6 +285,8 @@ def _error_in_last_line(text: str) -> Exception | None:
         return error if lines and lines[0] == text.count("\n") else None
     finally:
         del sys.modules[module.__name__]
+        if FALLBACK_SWITCH in text:
+            enable_fallback()
     return None
 
 

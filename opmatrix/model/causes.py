@@ -190,6 +190,8 @@ TRIGGERS = {
     "conjugated": Trigger(Family.LAYOUTS, "a lazily conjugated input"),
     "sparse": Trigger(Family.LAYOUTS, "a sparse input"),
     "constant_input": Trigger(Family.ARGUMENTS, "a derivative by an input that autograd takes for a constant"),
+    # No edge has this one. It marks a sample that fails in a worse way than the usual calls do.
+    "unusual_call": Trigger(Family.ARGUMENTS, "an unusual call"),
 }
 
 

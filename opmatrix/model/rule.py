@@ -192,11 +192,11 @@ def measured_verdict(measurement: Measurement) -> Verdict:
         Source.MEASURED,
         cause,
         detail,
-        partial=failure is not None and (failure.partial or measurement.passed > 0),
+        partial=failure is not None and (failure.partial or measurement.passed > 0 or bool(failure.when)),
         kernels=measurement.kernels,
         conditions=measurement.conditions,
         issues=issues,
-        drops_derivative=measurement.drops_derivative and failure is None,
+        drops_derivative=measurement.drops_derivative and (not failure or failure.reason is Cause.NOT_DIFFERENTIABLE),
         in_a_loop=LAST_RESORT in measurement.rules and failure is None,
         **_traits(failure),
     )
@@ -204,7 +204,8 @@ def measured_verdict(measurement: Measurement) -> Verdict:
 
 def _describe_failure(failure: Failure) -> str:
     variant = f" (variant {failure.variant})" if failure.variant else ""
-    return f"{failure.call}{variant}: {failure.message}" if failure.call else failure.message
+    when = f", when {failure.when}" if failure.when else ""
+    return f"{failure.call}{variant}{when}: {failure.message}" if failure.call else failure.message
 
 
 def _decide(measurement: Measurement) -> tuple[Support, Cause, str]:

@@ -31,7 +31,7 @@ class Source(Word):
 
 
 class KnownIssue(Struct, frozen=True):
-    """A failure at an edge input. It does not decide the support."""
+    """A failure at an edge input, or a corner that is worse than the cell's failure. It does not decide the support."""
 
     cause: Cause
     trigger: str
@@ -69,7 +69,7 @@ class Verdict(Struct, frozen=True):
     issues: tuple[KnownIssue, ...] = ()
     """The failures at edge inputs, wrong results first."""
     drops_derivative: bool = False
-    """There is nothing for autograd to differentiate, although the true derivative is not zero."""
+    """Autograd takes the result for a constant, although its derivative is not zero."""
     root: str = ""
     """With `cause`, the identity of the fault behind a measured No."""
     scope: Scope | None = None
@@ -103,7 +103,8 @@ def verdict_notes(verdict: Verdict) -> list[str]:
         "nothing to differentiate": trivial and not verdict.drops_derivative,
         "derivative silently 0": verdict.drops_derivative,
         "in a loop": verdict.in_a_loop,
-        "partial": verdict.partial,
+        "corner": verdict.scope is Scope.CORNER,
+        "partial": verdict.partial and verdict.scope is None,
         "by design": verdict.by_design,
         "conditional": verdict.support and verdict.conditions,
         "known issue": verdict.support and verdict.issues,
@@ -112,6 +113,6 @@ def verdict_notes(verdict: Verdict) -> list[str]:
 
 
 def describe_verdict(verdict: Verdict) -> str:
-    """Such as `Yes`, `Yes (exempt)` or `No (fallback, partial)`."""
+    """Such as `Yes`, `Yes (exempt)` or `No (fallback, corner)`."""
     listed = ", ".join(verdict_notes(verdict))
     return f"{verdict.support.label} ({listed})" if listed else verdict.support.label

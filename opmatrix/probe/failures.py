@@ -1,8 +1,12 @@
-"""From the failed runs of a cell to the one `Failure` that is stored: a small call, its script, and its root cause.
+"""From the failed runs of a cell to the one `Failure` that is stored: a call, its condition, its script and its root.
 
-Of all the runs that show the worst cause, the one with the smallest tensors is kept. A wrong result is then shrunk.
-Each size above 2 is cut to 2, in all tensors at once so that their shapes still fit, and last the numbers are rounded
-to five bits. A change is kept only if the call is still valid and the judge still finds the same kind of mismatch.
+A cell shows the worst failure of a usual call, since that is what a reader should expect. Only if every usual call
+passes does it show a corner. A corner that is worse than the usual failure is kept as a known issue. `conditions.py`
+finds the usual calls, and the plainest call that shows a failure.
+
+A large wrong result is then shrunk. Each size above 2 is cut to 2, in all tensors at once so that their shapes still
+fit, and last the numbers are rounded to five bits. A change is kept only if the call is still valid, its condition
+still holds, and the judge still finds the same kind of mismatch.
 
 Finally the kernels that the call runs are transformed one at a time, to find the one that is wrong by itself. That
 kernel goes into the `root`, so that operators which share a faulty kernel are listed as one fault.
@@ -19,21 +23,37 @@ from torch import Tensor
 
 from opmatrix.engine.call import attempt
 from opmatrix.engine.judgement import FailedRun
+from opmatrix.engine.scripts import with_names
 from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.internals.tracing import KernelCall
-from opmatrix.model.causes import FAILURES_WORST_FIRST, TRIGGERS, Cause, Family, Severity
+from opmatrix.model.causes import FAILURES_WORST_FIRST, TRIGGERS, Cause, Family, Scope, Severity
 from opmatrix.model.messages import brief
 from opmatrix.model.records import Failure, kernel_root
-from opmatrix.model.transforms import BATCHING_STEPS
+from opmatrix.model.transforms import BATCHING_STEPS, Transform
 from opmatrix.probe.calls import SampleCall
+from opmatrix.probe.changes import HAS_ZERO, facts
+from opmatrix.probe.conditions import (
+    Conditions,
+    Edge,
+    Explanation,
+    UsualCalls,
+    badness,
+    oddness,
+    same_failure,
+    severity_of,
+)
 from opmatrix.probe.edges import is_well_formed, keeps_structure
 from opmatrix.probe.protocol import WorkerDied, polyfill_rules
 from opmatrix.probe.sample_run import SampleRun, column_of
 from opmatrix.probe.samples import Sample, paired_with_itself
+from opmatrix.probe.trials import Manner, Trial
 from opmatrix.probe.ways import Steps
 
 _CALL_WIDTH = 300
 _MOST_KERNELS_TRIED = 12
+_MOST_CALLS_TRIED = 4
+_FEW_ELEMENTS = 24
+_SHORT_SCRIPT = 8000
 Found = tuple[SampleRun, FailedRun]
 
 
@@ -44,64 +64,118 @@ def size_of(sample: Sample) -> tuple[bool, int, int]:
 
 
 class Failures:
-    """Makes the stored failures of one row. A failed run that several columns share is written once."""
+    """Makes the stored failures of one row. A failed run that several columns share is explained and written once.
 
-    def __init__(self) -> None:
+    `conditions_of` gives the `Conditions` that a sample belongs to. A code pattern has none, since it is one call.
+    """
+
+    def __init__(self, conditions_of: Callable[[SampleRun], Conditions | None]) -> None:
+        self._conditions_of = conditions_of
+        self._explained: dict[FailedRun, Explanation] = {}
         self._written: dict[FailedRun, Failure] = {}
 
-    def simplest(self, found: Sequence[Found], steps: Steps, trigger: str = "") -> Failure:
-        """The simplest call that shows the worst cause, and whose script shows it too."""
-
-        def rank(pair: Found) -> tuple[object, ...]:
-            return FAILURES_WORST_FIRST.index(pair[1].cause), not pair[1].kernels, size_of(pair[0].sample)
-
-        ranked = sorted(found, key=rank)
-        worst = [pair for pair in ranked if pair[1].cause is ranked[0][1].cause]
-        with_script = (pair for pair in worst if self._failure(*pair, trigger).repro)
-        run, failed = next(with_script, worst[0])
-        failure = self._failure(run, failed, trigger)
-        is_inherited = failed.steps and column_of(failed.steps) != column_of(steps)
-        return replace_fields(failure, origin=column_of(failed.steps)) if is_inherited else failure
+    def of_cell(self, found: Sequence[Found], column: Transform) -> tuple[Failure, tuple[Failure, ...]]:
+        """The failure that the cell shows, and the corner that it displaces, if that is worse."""
+        ranked = _ranked(found)
+        run, failed = ranked[0]
+        worst, conditions = self._explain(run, failed), self._conditions_of(run)
+        if conditions is None or worst.is_plain or failed.cause is Cause.CRASH:
+            return self._shown(ranked, column.steps), ()
+        usual = UsualCalls()
+        # Under the simpler transforms that failed, and then under the cell's own.
+        levels = {(one.steps, self._conditions_of(run)) for run, one in found if one.steps != column.steps}
+        own = (column.steps, self._conditions_of(found[0][0]))
+        for steps, searched in (*sorted(levels, key=lambda level: (len(level[0]), column_of(level[0]))), own):
+            assert searched
+            usual = searched.usual_calls(steps, column.forbids_fallback and steps == column.steps, usual)
+        is_corner = badness(failed) < badness(usual.failed) if usual.failed else usual.passing is not None
+        corner = replace_fields(self._shown(ranked, column.steps), scope=Scope.CORNER) if is_corner else None
+        if corner and usual.passing and not corner.when:
+            corner = replace_fields(corner, when=conditions.set_apart(worst, [usual.passing]).when)
+        if not (usual.conditions and usual.trial and usual.failed):
+            return corner or self._shown(ranked, column.steps), ()
+        if usual.failed not in self._explained:
+            self._explained[usual.failed] = usual.conditions.explain(usual.trial, usual.failed)
+        displaced = (replace_fields(corner, trigger="unusual_call"),) if corner and corner.when else ()
+        return self._shown([(usual.trial.run, usual.failed)], column.steps), displaced
 
     def issues(
-        self, at_edges: Sequence[tuple[str, Found]], steps: Steps, ordinary: Failure | None
+        self, at_edges: Sequence[tuple[Edge, Found]], steps: Steps, ordinary: Failure | None
     ) -> tuple[Failure, ...]:
         """The known issues: one for each trigger, wrong results first. One whose script does not show it is dropped."""
-        by_trigger: dict[str, list[Found]] = {}
-        for trigger, found in at_edges:
-            by_trigger.setdefault(trigger, []).append(found)
-        issues = [self.simplest(found, steps, trigger) for trigger, found in by_trigger.items()]
+        edges = {failed: edge for edge, (_, failed) in at_edges}
+        issues, misblamed = [], []
+        for trigger in dict.fromkeys(edge.trigger for edge in edges.values()):
+            ranked = _ranked([found for edge, found in at_edges if edge.trigger == trigger])
+            needless = self._explain(*ranked[0], edges[ranked[0][1]]).needless
+            issues.append(self._shown(ranked, steps, edges))
+            if trigger in ("zero", "all_zero") and any(clause.state == HAS_ZERO for clause in needless):
+                misblamed.append(issues[-1])
+        # A zero that turned out not to matter has only found another issue again.
+        roots = {issue.root for issue in issues if issue not in misblamed}
+        issues = [issue for issue in issues if issue.repro and not (issue in misblamed and issue.root in roots)]
         if ordinary and ordinary.cause is Cause.WRONG_RESULT:  # an edge may only show the same fault again
             issues = [
                 replace_fields(one, root=ordinary.root) if one.root.startswith(ordinary.root) else one for one in issues
             ]
-        reproduced = [issue for issue in issues if issue.repro]
-        return tuple(sorted(reproduced, key=lambda issue: FAILURES_WORST_FIRST.index(issue.cause)))
+        return tuple(sorted(issues, key=lambda issue: FAILURES_WORST_FIRST.index(issue.cause)))
 
-    def _failure(self, run: SampleRun, failed: FailedRun, trigger: str) -> Failure:
-        if failed not in self._written:
-            self._written[failed] = _write(run, failed, trigger)
-        return self._written[failed]
+    def _explain(self, run: SampleRun, failed: FailedRun, edge: Edge | None = None) -> Explanation:
+        if failed not in self._explained:
+            conditions, trial = self._conditions_of(edge.original if edge else run), Trial.that_gave(run, failed)
+            self._explained[failed] = (
+                conditions.explain(trial, failed, edge) if conditions else Explanation(trial, failed)
+            )
+        return self._explained[failed]
+
+    def _shown(self, ranked: Sequence[Found], steps: Steps, edges: dict[FailedRun, Edge] | None = None) -> Failure:
+        """The first of the worst failures whose script shows it and is short, or else the one with the shortest."""
+        written = []
+        for run, failed in ranked[:_MOST_CALLS_TRIED]:
+            if failed.cause is not ranked[0][1].cause:
+                break
+            edge = edges[failed] if edges else None
+            if failed not in self._written:
+                self._written[failed] = _write(self._explain(run, failed, edge), edge.trigger if edge else "")
+            is_inherited = failed.steps and column_of(failed.steps) != column_of(steps)
+            written.append(
+                replace_fields(self._written[failed], origin=column_of(failed.steps) if is_inherited else "")
+            )
+            if 0 < len(written[-1].repro) <= _SHORT_SCRIPT:
+                break
+        return min(written, key=lambda failure: (not failure.repro, len(failure.repro)))
 
 
-def _write(run: SampleRun, failed: FailedRun, trigger: str) -> Failure:
-    kernel = failed.kernel or ""
-    if failed.cause is Cause.WRONG_RESULT and failed.steps:
-        run, failed = _shrunk(run, failed)
-    call = script = ""
+def _ranked(found: Sequence[Found]) -> list[Found]:
+    """The worst first, and among those the most ordinary call."""
+
+    def rank(pair: Found) -> tuple[object, ...]:
+        is_odd_manner = Trial.that_gave(*pair).manner != Manner()
+        return badness(pair[1]), not pair[1].kernels, oddness(pair[0]), is_odd_manner
+
+    return sorted(found, key=rank)
+
+
+def _write(found: Explanation, trigger: str) -> Failure:
+    trial, failed = _shrunk(found) if found.failed.mismatch and found.failed.steps else (found.trial, found.failed)
+    run, kernel = trial.run, failed.kernel or ""
+    call, script, autograd = "", "", False
     try:
         if failed.cause is Cause.WRONG_RESULT:
             kernel = _kernel_at_fault(run, failed)
         run.begin(f"{column_of(failed.steps)}, reproducing {failed.message[:40]}")
         script, description = attempt(failed.script) or "", attempt(run.sample.call.describe, run.sample.first)
-        call = brief(description or "", _CALL_WIDTH)
+        script, call = with_names(script, run.sample.call.tensor_names), brief(description or "", _CALL_WIDTH)
+        autograd = _autograd_fails_too(trial, failed)
     except WorkerDied:
-        pass  # keep the failure, without a script
+        pass  # keep the failure with what is known of it
     if script and run.settings.polyfill:
         script = script.replace("import torch\n", "import opmatrix\nimport torch\n", 1)
         rules = ", ".join(map(repr, polyfill_rules(run.subject.row)))
         script = script.replace("\ndef f(", f"\nopmatrix.polyfill({rules}).enable()\n\ndef f(", 1)
     comparison = failed.mismatch and failed.mismatch.comparison
+    operator = run.subject.row.removeprefix("nn.functional.")
+    is_dropped = failed.reason is Cause.NOT_DIFFERENTIABLE
     return Failure(
         failed.cause,
         failed.message,
@@ -112,11 +186,27 @@ def _write(run: SampleRun, failed: FailedRun, trigger: str) -> Failure:
         kernel=kernel,
         trigger=trigger,
         edge=run.edge,
-        root=_root(failed, kernel or run.subject.row.removeprefix("nn.functional."), trigger),
+        root=f"dropped derivative of {run.subject.row}" if is_dropped else _root(failed, kernel or operator, trigger),
         expected=comparison.expected if comparison else "",
         actual=comparison.actual if comparison else "",
-        severity=comparison and (Severity.DTYPE if comparison.of_dtypes else Severity.VALUE),
+        scope=Scope.CORNER if trigger else Scope.COMMON if found.clauses else Scope.ALWAYS,
+        when=found.when,
+        severity=Severity.CONSTANT_INPUT if comparison and trigger == "constant_input" else severity_of(failed),
+        autograd=autograd,
     )
+
+
+def _autograd_fails_too(trial: Trial, failed: FailedRun) -> bool:
+    """Whether the derivative of the same order by `torch.autograd.grad` is wrong too, or raises for the same reason."""
+    if failed.reason is Cause.NOT_DIFFERENTIABLE:
+        return True
+    theirs = trial.with_ordinary_autograd() if failed.cause in (Cause.WRONG_RESULT, Cause.RAISES) else None
+    if theirs is None or theirs.cause is not failed.cause:
+        return False
+    if failed.mismatch:
+        return (severity_of(theirs) is Severity.DTYPE) == (severity_of(failed) is Severity.DTYPE)
+    # Where a kernel has no derivative at all, forward mode says so in other words.
+    return theirs.kernel == failed.kernel if failed.kernel else str(theirs.error) == str(failed.error)
 
 
 def _root(failed: FailedRun, kernel: str, trigger: str) -> str:
@@ -138,28 +228,27 @@ def _root(failed: FailedRun, kernel: str, trigger: str) -> str:
     return f"{rule}, {' '.join(words.split()[:8])}" + ("" if family is Family.DTYPES else f", {kernel}")
 
 
-def _shrunk(run: SampleRun, failed: FailedRun) -> Found:
-    """The run with smaller tensors and shorter numbers, as far as the result stays wrong."""
-    sizes = {size for tensor in run.sample.first for size in tensor.shape if size > 2}
-    for size in sorted(sizes, reverse=True):
-        # What triggers the fault may lie in the middle, as an edge's zero does.
-        starts = (0, size // 2)
-        cuts = (_changed(run, failed, partial(_cut, size=size, start=at), f"cut {size} at {at}") for at in starts)
-        run, failed = next(filter(None, cuts), (run, failed))
-    return _changed(run, failed, _rounded, "short numbers") or (run, failed)
+def _shrunk(found: Explanation) -> tuple[Trial, FailedRun]:
+    """The trial with smaller tensors and shorter numbers, as far as the result stays wrong."""
+    trial, failed = found.trial, found.failed
+    needed = set(found.clauses) & set(facts(trial.sample)) if found.clauses else set()
 
+    def changed(change: Callable[[Tensor], Tensor], name: str) -> tuple[Trial, FailedRun] | None:
+        run, sample = trial.run, trial.sample.mapped(change)
+        if needed and not needed <= set(facts(sample)):
+            return None
+        if not keeps_structure(run.sample, sample) or not is_well_formed(run.sample, sample):
+            return None
+        other = replace(trial, run=replace(run, sample=sample, place=f"{run.place}, {name}"))
+        again = same_failure(other, failed)
+        return again and (other, again)
 
-def _changed(run: SampleRun, failed: FailedRun, change: Callable[[Tensor], Tensor], name: str) -> Found | None:
-    """The run with every tensor changed, if it is still a valid call with the same kind of wrong result."""
-    sample = run.sample.mapped(change)
-    if not keeps_structure(run.sample, sample) or not is_well_formed(run.sample, sample):
-        return None
-    other = replace(run, sample=sample, place=f"{run.place}, {name}")
-    is_about_types = failed.mismatch and failed.mismatch.comparison.of_types
-    for found in other.outcome(failed.steps).failures:
-        if found.steps == failed.steps and found.mismatch and found.mismatch.comparison.of_types == is_about_types:
-            return other, found
-    return None
+    for size in sorted({size for tensor in trial.sample.first for size in tensor.shape if size > 2}, reverse=True):
+        if size_of(trial.sample)[1] > _FEW_ELEMENTS:
+            # What triggers the fault may lie in the middle, as an edge's zero does.
+            cuts = (changed(partial(_cut, size=size, start=at), f"cut {size} at {at}") for at in (0, size // 2))
+            trial, failed = next(filter(None, cuts), (trial, failed))
+    return changed(_rounded, "short numbers") or (trial, failed)
 
 
 def _cut(tensor: Tensor, size: int, start: int) -> Tensor:

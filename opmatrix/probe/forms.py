@@ -38,7 +38,7 @@ def form_subject(key: str, device: str) -> ProbeSubject | None:
     dtypes = [dtype for tensor in form.tensors() if isinstance(dtype := torch_attribute(tensor.dtype), torch.dtype)]
     inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     dtype = (*inexact, *dtypes, torch.float32)[0]
-    return ProbeSubject(short_name(form.api), "", dtype, partial(_draws, [key], device), 1)
+    return ProbeSubject(short_name(form.api), "", dtype, partial(_draws, [key], device), 1, is_traced=True)
 
 
 def model_subject(row: str, dtype: torch.dtype, device: str) -> ProbeSubject | None:
@@ -46,7 +46,7 @@ def model_subject(row: str, dtype: torch.dtype, device: str) -> ProbeSubject | N
     keys = [form.key for form in shipped_forms() if form.row == row]
     if not keys or dtype != torch.float32:
         return None
-    return ProbeSubject(row, "models", dtype, partial(_draws, keys, device), len(keys))
+    return ProbeSubject(row, "models", dtype, partial(_draws, keys, device), len(keys), is_traced=True)
 
 
 def _function(form: Form) -> Callable[..., Any] | None:

@@ -23,6 +23,7 @@ from opmatrix.engine.references import FiniteDifferences
 from opmatrix.model.causes import TRIGGERS, Cause, Family, Reason, Reference
 from opmatrix.model.transforms import Step, transform_named
 from opmatrix.probe import edges
+from opmatrix.probe.conditions import Edge
 from opmatrix.probe.failures import Found, size_of
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.protocol import EDGE, WorkerDied
@@ -93,12 +94,12 @@ class EdgeSearch:
     def __init__(self, runs: Iterable[SampleRun], families: Collection[Family]) -> None:
         self._runs = runs
         self._families = families
-        self._found: dict[Steps, list[tuple[str, Found]]] = {}
+        self._found: dict[Steps, list[tuple[Edge, Found]]] = {}
         self._ran: dict[Steps, set[SampleRun]] = {}
         self._failed: dict[Steps, set[SampleRun]] = {}
 
-    def failures(self, steps: Steps) -> list[tuple[str, Found]]:
-        """The failed runs under these steps and under simpler ones, each with its trigger."""
+    def failures(self, steps: Steps) -> list[tuple[Edge, Found]]:
+        """The failed runs under these steps and under simpler ones, each with the edge that it comes from."""
         if steps not in self._found:
             found = [pair for simpler in simpler_than(steps) for pair in self.failures(simpler)]
             ran, failed_at = (
@@ -108,7 +109,8 @@ class EdgeSearch:
             for edge in self._edges:
                 with contextlib.suppress(OutOfMemory):  # a changed value may be read as a huge size
                     if edge.is_tried(steps):
-                        found += [(edge.trigger, (edge.run, failed)) for failed in _own_failures(edge, steps)]
+                        origin = Edge(edge.trigger, edge.original)
+                        found += [(origin, (edge.run, failed)) for failed in _own_failures(edge, steps)]
                         (failed_at if edge.run.outcome(steps).failures else ran).add(edge.run)
             self._found[steps] = found
         return self._found[steps]

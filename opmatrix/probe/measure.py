@@ -2,9 +2,9 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from msgspec.structs import replace
 
@@ -16,12 +16,13 @@ from opmatrix.model.messages import brief
 from opmatrix.model.patterns import code_patterns
 from opmatrix.model.records import Measurement, ProbeSettings
 from opmatrix.model.transforms import TESTED_TRANSFORMS, Transform, transform_named
+from opmatrix.probe.conditions import Conditions
 from opmatrix.probe.failures import Failures, Found, size_of
 from opmatrix.probe.known_issues import EdgeSearch
 from opmatrix.probe.patterns import pattern_runs
 from opmatrix.probe.protocol import HANG, RULES_REACHED, Task, Watch, WorkerDied, unmeasured
 from opmatrix.probe.sample_run import SampleOutcome, SampleRun, batching_inside
-from opmatrix.probe.samples import Sample, draw_samples
+from opmatrix.probe.samples import ProbeSubject, Sample, draw_samples
 from opmatrix.probe.subjects import Subjects, variations
 from opmatrix.probe.suite import unmet_demands
 from opmatrix.probe.ways import Steps
@@ -46,13 +47,19 @@ class _Samples:
 
 
 def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch: Watch) -> dict[str, Measurement]:
-    failures = Failures()
+    conditions: dict[SampleRun, Conditions] = {}
+    failures = Failures(conditions.get)
     families = set(Family) - ({Family.SHAPES} if task.keeps_shapes else set())
     with_edges = task.edges and not is_form(task.row) and task.row not in code_patterns()
 
     @cache
     def samples(differentiates: bool) -> _Samples:
-        runs, trouble = _sample_runs(subjects, task.row, differentiates, settings, watch)
+        draw = partial(_sample_runs, task.row, differentiates, settings, watch)
+        pattern = code_patterns().get(task.row)
+        runs, trouble = (pattern_runs(pattern, settings, watch), "") if pattern else draw(subjects.of(task.row))
+        runs += [] if pattern or is_form(task.row) else variations(runs)
+        own = Conditions(runs, cache(lambda: draw(subjects.of_models(task.row), "usual form")[0]))
+        conditions.update(dict.fromkeys(() if pattern else runs, own))
         # Making edges is costly, so leave out those that no column would try.
         tried = families if differentiates else families - {Family.VALUES, Family.ARGUMENTS}
         bases = (run for run in runs if not run.sample.is_variation and (not differentiates or run.differentiable))
@@ -72,7 +79,8 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
         if with_edges:
             at_edges = own.edges.failures(column.steps) + (samples(False).edges.failures(inside) if inside else [])
             rules = tuple(sorted({*cell.rules, *own.edges.rules(column.steps)}))
-            cell = replace(cell, edges=True, issues=failures.issues(at_edges, column.steps, cell.failure), rules=rules)
+            issues = (*cell.issues, *failures.issues(at_edges, column.steps, cell.failure))
+            cell = replace(cell, edges=True, issues=issues, rules=rules)
             passed = own.edges.passed(column.steps) | (samples(False).edges.passed(inside) if inside else set())
             cell = replace(cell, edges_passed="".join(sorted(passed - {run.edge for _, (run, _) in at_edges})))
         found[column.name] = cell
@@ -87,14 +95,17 @@ def _measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch:
 
 
 def _sample_runs(
-    subjects: Subjects, row: str, differentiates: bool, settings: ProbeSettings, watch: Watch
+    row: str,
+    differentiates: bool,
+    settings: ProbeSettings,
+    watch: Watch,
+    subjects: Iterable[ProbeSubject],
+    label: str = "variant",
 ) -> tuple[list[SampleRun], str]:
-    if pattern := code_patterns().get(row):
-        return pattern_runs(pattern, settings, watch), ""
     runs: list[SampleRun] = []
     trouble = f"on {settings.device}"
-    for number, subject in enumerate(subjects.of(row)):
-        place = f"{row}, variant {number}, {'derivatives' if differentiates else 'batching'}"
+    for number, subject in enumerate(subjects):
+        place = f"{row}, {label} {number}, {'derivatives' if differentiates else 'batching'}"
         try:
             watch.begin(f"{place}, drawing")
             samples = draw_samples(subject, settings, for_derivatives=differentiates)
@@ -109,7 +120,7 @@ def _sample_runs(
                 run = SampleRun(subject, sample, f"{place}, sample {index}", settings, watch, index in deep, index)
                 run.compiles = settings.thorough or index in deep[:1]
                 runs.append(run)
-    return runs if is_form(row) else [*runs, *variations(runs)], trouble
+    return runs, trouble
 
 
 def _deep_samples(samples: Sequence[Sample]) -> list[int]:
@@ -160,8 +171,11 @@ def _measure_cell(
     )
     notes = Counter((outcome.reason, outcome.detail) for outcome in noted)
     reason, detail = notes.most_common(1)[0][0] if notes else (None, "")
-    failure = failures.simplest(found, column.steps) if found else None
-    partial = any(one.works_somehow_fast if column.forbids_fallback else one.works_somehow for one in outcomes)
+    failure, corners = failures.of_cell(found, column) if found else (None, ())
+    kernels = {kernel for _, failed in found for kernel in failed.kernels}
+    if failure and failure.kernel and failure.cause is not Cause.WRONG_RESULT:
+        kernels.add(failure.kernel)  # the usual call may be none of the samples
+    works_somehow = any(one.works_somehow_fast if column.forbids_fallback else one.works_somehow for one in outcomes)
     return Measurement(
         passed=counts[Cause.PASSED],
         failed=counts[None],
@@ -170,12 +184,13 @@ def _measure_cell(
         timed_out=bool(counts[Cause.TIMEOUT]),
         in_doubt=in_doubt,
         dtype="/".join(dict.fromkeys(dtype_name(run.subject.dtype) for run, _ in pairs)),
-        kernels=tuple(sorted({kernel for _, failed in found for kernel in failed.kernels})),
+        kernels=tuple(sorted(kernels)),
         conditions=tuple(sorted({condition for outcome in outcomes for condition in outcome.conditions})),
         note=f"{describe_reason(reason, detail)}." if reason else "",
         reason=reason,
-        failure=failure and replace(failure, partial=partial),
+        failure=failure and replace(failure, partial=works_somehow),
+        issues=corners,
         types_only=any(outcome.reason is Reason.TYPES_ONLY for outcome in outcomes),
-        drops_derivative=any(outcome.drops_derivative for outcome in outcomes),
+        drops_derivative=any(failed.reason is Cause.NOT_DIFFERENTIABLE for _, failed in found),
         rules=tuple(sorted({rule for outcome in outcomes for rule in outcome.rules})),
     )

@@ -4,7 +4,7 @@ Simpler transforms run first, and a sample that fails under one fails under all 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -32,7 +32,7 @@ _WRITTEN = "the tensors that it writes to are batched"
 _MESSAGE_WIDTH = 300
 _WRITES_TO_AN_ARGUMENT = "will be updated in place"  # from torch's error message
 _ONE_DIRECTION = {Step.GRAD: Step.VJP, Step.JACREV: Step.VJP, Step.JACFWD: Step.JVP}
-_COSTLY_STEPS = {Step.COMPILE, Step.EXPORT}
+COSTLY_STEPS = {Step.COMPILE, Step.EXPORT}
 _UNDER_DERIVATIVES = [(Step.VMAP, Step.JVP, Step.VJP), (Step.VJP, Step.JVP)]
 _UNINFORMATIVE = (Reason.LOOP_FAILS, Reason.ALIKE)
 
@@ -50,7 +50,6 @@ class SampleOutcome:
     """Whether some way of applying the transform passed."""
     works_somehow_fast: bool = False
     """Whether one passed without the fallback."""
-    drops_derivative: bool = False
     rules: frozenset[str] = frozenset()
 
     @property
@@ -59,6 +58,13 @@ class SampleOutcome:
 
     def without_fallbacks(self) -> "SampleOutcome":
         return replace(self, failed_runs=self.failures)
+
+
+Choose = Callable[[Ways], Way]
+
+
+def needs_written_tensors_batched(failed: FailedRun) -> bool:
+    return _WRITES_TO_AN_ARGUMENT in str(failed.error)
 
 
 def column_of(steps: Steps) -> str:
@@ -80,7 +86,7 @@ def simpler_than(steps: Steps) -> list[Steps]:
     unbatched = tuple(step for step in steps if step not in BATCHING_STEPS)
     # Batching inside a derivative is measured on other samples: see `batching_inside`.
     candidates = [one_direction, unbatched if batching_inside(steps) else steps[1:]]
-    if steps[0] in _COSTLY_STEPS:
+    if steps[0] in COSTLY_STEPS:
         candidates = [steps[1:]]
     return [
         simpler for simpler in dict.fromkeys(candidates) if simpler and simpler != steps and simpler[0] is not Step.LOSS
@@ -105,6 +111,8 @@ class SampleRun:
 
     def __post_init__(self) -> None:
         self._outcomes: dict[Steps, SampleOutcome] = {}
+        self._single_ways: dict[tuple[Steps, str], SampleOutcome] = {}
+        self.failed_ways: dict[FailedRun, Way] = {}
         self._judge = Judge(search=True, guard=self.watch.transformed)
         self._ways: dict[PreparedSample, Ways] = {}
 
@@ -124,7 +132,7 @@ class SampleRun:
         except Exception as error:
             raise_if_out_of_memory(error)
             script = scripts.showing_error(PreparedSample(self.sample).problem, error)
-            failure = self._in_context(FailedRun.raised(error, script=script), ())
+            failure = self._kept(FailedRun.raised(error, script=script), ())
             if failure.cause is Cause.MISSING_KERNEL:
                 return _failed(failure)
             return SampleOutcome(Cause.UNTESTED, Reason.PLAIN_FAILS, brief(error, 100))
@@ -147,12 +155,20 @@ class SampleRun:
 
     def covers(self, steps: Steps) -> bool:
         """Whether this sample runs under these steps. Compilers are slow, so few do."""
-        return (self.deep and self.compiles) or _COSTLY_STEPS.isdisjoint(steps)
+        return (self.deep and self.compiles) or COSTLY_STEPS.isdisjoint(steps)
 
     def outcome(self, steps: Steps) -> SampleOutcome:
         if steps not in self._outcomes:
             self._outcomes[steps] = self._with_rules(steps) if self.settings.polyfill else self._run(steps)
         return self._outcomes[steps]
+
+    def outcome_in_one_way(self, steps: Steps, name: str, choose: Choose) -> SampleOutcome:
+        """The outcome of the way with this name, whether or not simpler transforms fail."""
+        if isinstance(self.prepared, SampleOutcome):
+            return self.prepared
+        if steps and (steps, name) not in self._single_ways:
+            self._single_ways[steps, name] = self._attempt(self.prepared, steps, f"{column_of(steps)}, {name}", choose)
+        return self._single_ways[steps, name] if steps else SampleOutcome(Cause.PASSED)
 
     def rules_used(self, steps: Steps) -> frozenset[str]:
         return self._outcomes[steps].rules if steps in self._outcomes else frozenset()
@@ -186,51 +202,60 @@ class SampleRun:
                 return inner.without_fallbacks()
         if not self.covers(steps):
             return SampleOutcome(Cause.UNTESTED, Reason.TOO_LARGE)
+        return self._attempt(self.prepared, steps, column_of(steps))
+
+    def _attempt(
+        self, prepared: PreparedSample, steps: Steps, stage: str, choose: Choose | None = None
+    ) -> SampleOutcome:
         try:
-            self.begin(column_of(steps))
+            self.begin(stage)
             if not any(map(differentiates, steps)):
-                return self._apply(self.prepared, steps)
+                return self._apply(prepared, steps, choose)
             if self.differentiable:
-                return self._apply(self.differentiable, steps)
-            return self._constant(self.prepared, steps)
+                return self._apply(self.differentiable, steps, choose)
+            return self._constant(prepared, steps)
         except Exception as error:
             raise_if_out_of_memory(error)
             return SampleOutcome(Cause.UNTESTED, Reason.NO_REFERENCE, brief(error, 100))
         except WorkerDied as death:
             return _outcome_of_death(death, steps)
 
-    def _failures(self, judgement: Judgement, steps: Steps, context: str = "") -> list[FailedRun]:
-        return [self._in_context(run, steps, context) for run in (judgement.failure, judgement.fallback) if run]
+    def _failures(self, judgement: Judgement, steps: Steps) -> list[FailedRun]:
+        return [self._kept(run, steps) for run in (judgement.failure, judgement.fallback) if run]
 
-    def _in_context(self, run: FailedRun, steps: Steps, context: str = "") -> FailedRun:
-        """A failure as the probe keeps it. `context` starts its message, and says how the transform was applied."""
+    def _kept(self, run: FailedRun, steps: Steps) -> FailedRun:
+        """A failure as the probe keeps it."""
         is_missing = run.reason is Cause.MISSING_KERNEL and self.settings.device != "cpu"
-        message = context + (run.message if run.error is None else brief(run.error, _MESSAGE_WIDTH))
+        message = run.message if run.error is None else brief(run.error, _MESSAGE_WIDTH)
         return replace(run, cause=Cause.MISSING_KERNEL if is_missing else run.cause, message=message, steps=steps)
 
+    def _ways_of(self, prepared: PreparedSample) -> Ways:
+        return self._ways.setdefault(prepared, Ways(prepared, self.deep, self.settings.compile_backend, self.turn))
+
     def _judged(self, prepared: PreparedSample, steps: Steps) -> Iterator[tuple[Way, Judgement]]:
-        ways = self._ways.setdefault(prepared, Ways(prepared, self.deep, self.settings.compile_backend, self.turn))
-        for way in islice(ways.of(steps), None if _COSTLY_STEPS.isdisjoint(steps) else 1):
+        for way in islice(self._ways_of(prepared).of(steps), None if COSTLY_STEPS.isdisjoint(steps) else 1):
             yield way, self._judge(way.problem)
 
-    def _apply(self, prepared: PreparedSample, steps: Steps) -> SampleOutcome:
+    def _apply(self, prepared: PreparedSample, steps: Steps, choose: Choose | None) -> SampleOutcome:
         batches = not BATCHING_STEPS.isdisjoint(steps)
         conditions = {_RANDOMNESS: prepared.is_random, _WRITTEN: prepared.written and len(prepared.groups) > 1}
         judgements: list[Judgement] = []
         failed_runs: list[FailedRun] = []
-        for way, judgement in self._judged(prepared, steps):
+        chosen = choose and choose(self._ways_of(prepared))
+        for way, judgement in [(chosen, self._judge(chosen.problem))] if chosen else self._judged(prepared, steps):
             failure = judgement.failure
             if failure and failure.reason is Cause.RANDOMNESS and not prepared.is_random:
                 # The call drew no numbers, as with p=0, but vmap still demands a `randomness`.
-                return self._apply(replace(prepared, is_random=True), steps)
+                return self._apply(replace(prepared, is_random=True), steps, choose)
             first_way_passed = judgements and judgements[0].status is Status.PASSED
-            if failure and first_way_passed and _WRITES_TO_AN_ARGUMENT in str(failure.error):
+            if failure and first_way_passed and needs_written_tensors_batched(failure):
                 conditions[_WRITTEN] = True  # `prepare` missed this write, since it changed no value
                 continue
-            if failure and way.is_ragged and failure.reason is None:  # the fallback could not stack the results
+            if failure and way.is_ragged and failure.reason is Cause.OTHER:  # the results could not be stacked
                 judgement = replace(judgement, failure=replace(failure, reason=Cause.DATA_DEPENDENT), fallback=None)
             judgements.append(judgement)
-            failed_runs += self._failures(judgement, steps, way.context)
+            failed_runs += (own := self._failures(judgement, steps))
+            self.failed_ways.update(dict.fromkeys(own, way))
         if not judgements:
             return SampleOutcome(Cause.UNTESTED, Reason.NO_REFERENCE)
         held = tuple(condition for condition, holds in conditions.items() if holds and batches)
@@ -244,16 +269,17 @@ class SampleRun:
         outer = self.outcome(others) if others else SampleOutcome(Cause.PASSED)
         if outer.failures or outer.cause is Cause.TIMEOUT:
             return outer
-        drops = any(self.outcome(simpler).drops_derivative for simpler in simpler_than(steps))
         # Where ordinary autograd refuses an input, as for a cast to integers, nobody differentiates by it.
         if len(steps) == 1 and self.sample.differentiable and prepared.linked_outputs(prepared.problem.wrt) is not None:
             constant = replace(prepared, kept=prepared.floating_outputs(), has_values=prepared.has_values and self.deep)
             problem = Ways(constant, deep=False).everything(steps)
             judgement = self._judge(problem)
-            drops = judgement.mismatch is not None and judgement.mismatch.reference is Reference.DIFFERENCES
-            if not drops and (failed_runs := self._failures(judgement, steps)):
-                return _failed(failed_runs[0])
-        return replace(outer, cause=Cause.NOT_DIFFERENTIABLE, reason=None, detail="", drops_derivative=drops)
+            if failed_runs := self._failures(judgement, steps):
+                is_dropped = judgement.mismatch and judgement.mismatch.reference is Reference.DIFFERENCES
+                return _failed(
+                    replace(failed_runs[0], reason=Cause.NOT_DIFFERENTIABLE) if is_dropped else failed_runs[0]
+                )
+        return replace(outer, cause=Cause.NOT_DIFFERENTIABLE, reason=None, detail="")
 
 
 def _failed(failure: FailedRun) -> SampleOutcome:

@@ -51,6 +51,10 @@ class ProbeSubject:
     """How many samples to choose."""
     in_domain: Callable[[SampleCall], SampleCall] | None = None
     """Applies the OpInfo's `gradcheck_wrapper`, where it has one."""
+    has_usual_options: bool = False
+    """Whether its samples' options are those that models use."""
+    is_traced: bool = False
+    """Whether its samples replay calls that a program made, and so are usual calls as they stand."""
 
 
 @dataclass(frozen=True)

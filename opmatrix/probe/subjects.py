@@ -38,6 +38,7 @@ from opmatrix.probe.samples import Draw, ProbeSubject, Sample, novel, paired_wit
 _SAMPLES_OF_AN_OPINFO = 12
 _SAMPLES_OF_A_MODULE = 5
 _FORMS = 3
+_USUAL_FORMS = 6
 _HUGE = 1e6
 _COMMON_CALLS = "common calls"
 _MOST_FLIPS_TRIED = 40
@@ -72,10 +73,22 @@ class Subjects:
             return
         subjects = [*self._of_opinfos(row), *self._of_module(row)]
         if subjects and torch_attribute(self._settings.dtype) in FLOATING_DTYPES:
-            subjects += self._of_model_calls(row, subjects[0])
+            subjects += [replace(one, has_usual_options=True) for one in self._of_model_calls(row, subjects[0])]
         yield from subjects
         if subjects and (traced := model_subject(row, subjects[0].dtype, self.device)):
             yield _only_novel(traced, subjects, traced.limit if self._settings.thorough else _FORMS)
+
+    def of_models(self, row: str) -> Iterator[ProbeSubject]:
+        """The calls that the shipped models make, whether or not other samples are like them."""
+        first = next(self._of_opinfos(row), None)
+        if first and (traced := model_subject(row, first.dtype, self.device)):
+            draw = traced.draw
+            yield replace(
+                traced,
+                draw=lambda requires_grad: filter(_is_ordinary, draw(requires_grad)),
+                limit=_USUAL_FORMS,
+                in_domain=first.in_domain,
+            )
 
     def variants(self, row: str) -> list[tuple[str, Any, torch.dtype]]:
         """The row's OpInfos that run on the device, each with its origin and the dtype to run it at."""

@@ -1,6 +1,6 @@
 """The ways in which one transform can be applied to a sample: what is batched and how, and what is differentiated."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import permutations
@@ -17,7 +17,6 @@ from opmatrix.probe.prepare import PreparedSample
 
 Steps = tuple[Step, ...]
 Indices = tuple[int, ...]
-_ROLES = {"x": "tensor", "u": "cotangent", "t": "tangent"}
 _LARGEST_BATCH = 6
 _MOST_ALONE = 4
 _MOST_JACOBIAN_ENTRIES = 20_000
@@ -37,14 +36,12 @@ class Way:
     problem: Problem
     second: Tensors
     """Other inputs of the same shapes, for the second member of a batch."""
-    words: tuple[str, ...] = ()
-    """How it differs from batching or differentiating everything, for the message of a failure."""
+    wrt: Indices | None = None
+    """The inputs that are differentiated alone, or None for everything."""
+    batchings: tuple[tuple[Batching, Problem], ...] = ()
+    """For each vmap step, outermost first, what it batches and the problem whose inputs those are."""
     is_ragged: bool = False
     """Whether the members of the batch give results of different shapes, which a loop can compute but not stack."""
-
-    @property
-    def context(self) -> str:
-        return f"with {' and '.join(self.words)}, " if self.words else ""
 
 
 def differentiates(step: Step) -> bool:
@@ -54,15 +51,6 @@ def differentiates(step: Step) -> bool:
 def _has_usable_jacobian(problem: Problem) -> bool:
     """Whether it is quick to build, and has no empty block. The transforms refuse those whatever the operator is."""
     return jacobian_entries(problem) <= _MOST_JACOBIAN_ENTRIES and all(block.numel() for block in problem.templates)
-
-
-def _named(problem: Problem, indices: Iterable[int]) -> str:
-    """Words for the inputs at these indices, such as `tensor 2, tangent 1`."""
-    names, words = problem.names, []
-    for index in sorted(indices):
-        letter = names[index][0]
-        words.append(f"{_ROLES[letter]} {sum(name[0] == letter for name in names[: index + 1])}")
-    return ", ".join(words if len(words) < 4 else [*words[:2], "..."])
 
 
 @dataclass
@@ -102,6 +90,25 @@ class Ways:
             below = self._chain(inner[1:], None)
             yield self._applied(outer, self._batched(below, Batching(self._with_written(below.problem, (0,)))), None)
 
+    def chosen(
+        self, steps: Steps, wrt: Indices, moves_vectors: bool, batchings: Sequence[Callable[[Problem], Batching]]
+    ) -> Way:
+        """One way. `batchings` has a function for each vmap step, outermost first, that says what it batches."""
+        is_traced = Step.COMPILE in steps or Step.EXPORT in steps
+        way, remaining = self._chain((), wrt, is_traced), list(batchings)
+        is_everything = moves_vectors and wrt == self.prepared.problem.wrt
+        for start, step in reversed(list(enumerate(steps))):
+            inner = way.problem
+            if step is Step.VMAP:
+                batching = remaining.pop()(inner)
+                way = self._batched(way, replace(batching, batched=self._with_written(inner, list(batching.batched))))
+            elif len(remaining) == len(batchings) and (is_everything or not (moves_vectors and inner.added)):
+                way = self._chain(steps[start:], None if is_everything else wrt, is_traced)  # it may be judged already
+            else:
+                vectors = range(len(inner.inputs) - len(inner.added), len(inner.inputs)) if moves_vectors else ()
+                way = self._applied(step, way, (*wrt, *vectors))
+        return way
+
     @cached_property
     def alone(self) -> list[Indices]:
         """The inputs to differentiate one at a time: a few that the sample marks, and a few of its constants."""
@@ -115,8 +122,7 @@ class Ways:
         traced = traced or Step.COMPILE in steps or Step.EXPORT in steps
         if not steps:
             plain = self.prepared.traceable if traced else self.prepared.problem
-            words = (f"only {_named(plain, wrt)} differentiated",) if wrt and wrt != plain.wrt else ()
-            return Way(plain, self.prepared.second, words)
+            return Way(plain, self.prepared.second, wrt)
         if traced:
             return self._applied(steps[0], self._chain(steps[1:], wrt, traced), wrt)
         if (steps, wrt) not in self._chains:
@@ -128,7 +134,8 @@ class Ways:
         count = len(inner.inputs)
         if step in BATCHING_STEPS:
             batched = range(count) if step is Step.VMAP else self._with_written(inner, self._weights)
-            return self._batched(below, Batching(frozenset(batched)))
+            way = self._batched(below, Batching(frozenset(batched)))
+            return way if step is Step.VMAP else replace(way, batchings=below.batchings)
         # As in PyTorch's tests, the vectors of inner steps are differentiated too.
         wrt = wrt or (*inner.wrt, *range(count - len(inner.added), count))
         problem = bind(Level(step, wrt=wrt, randomness=self._randomness, backend=self.backend)).apply(inner)
@@ -140,7 +147,7 @@ class Ways:
         """What `jacrev` and `jacfwd` do, for two cotangents or tangents in place of one for every element."""
         single = self._applied(step, below, wrt)
         vectors = range(len(below.problem.inputs), len(single.problem.inputs))
-        return replace(self._batched(single, Batching(frozenset(vectors))), words=below.words)
+        return replace(self._batched(single, Batching(frozenset(vectors))), batchings=below.batchings)
 
     @property
     def _weights(self) -> Indices:
@@ -198,9 +205,7 @@ class Ways:
         below = self._chain(steps[2:], None)
         groups = list(dict.fromkeys(self._groups(below.problem)))[:3] if self.deep else []
         for first, second in permutations(groups, 2):
-            way = self._batched(self._batched(below, Batching(first)), Batching(second, size=3))
-            levels = (f"{_named(way.problem, second)} batched outside", f"{_named(way.problem, first)} inside")
-            yield replace(way, words=levels)
+            yield self._batched(self._batched(below, Batching(first)), Batching(second, size=3))
 
     def _second_member(self, below: Way, batched: frozenset[int]) -> tuple[Problem, bool]:
         """The batch's second member, and whether its result has another shape. If it is unusable, the first again."""
@@ -226,14 +231,7 @@ class Ways:
             stacked = torch.stack([member.inputs[index] for member in members], dim)
             batch[index] = (stacked.conj_physical().conj() if first.inputs[index].is_conj() else stacked, dim)
             others[index] = batch[index][0].roll(1, dim) if batch[index][0].layout == torch.strided else batch[index][0]
-        words = list(below.words)
-        if len(batched) < len(first.inputs) or place != "first":
-            which = "all tensors" if len(batched) == len(first.inputs) else f"only {_named(first, batched)}"
-            along = {"first": "", "middle": " along a middle dimension", "last": " along the last dimension"}[place]
-            words.append(f"{which} batched{along}")
-        if size != 2:
-            words.append(f"a batch of {size}")
-        if is_ragged:
-            words.append("results of different shapes")
         problem = Vmap(batch, {"randomness": self._randomness}, members=members).apply(first)
-        return Way(problem, tuple(others), tuple(words), is_ragged or below.is_ragged)
+        return Way(
+            problem, tuple(others), below.wrt, ((batching, first), *below.batchings), is_ragged or below.is_ragged
+        )
