@@ -13,10 +13,22 @@ from opmatrix.system.errors import OpmatrixError, warn
 from opmatrix.system.github import Client, find_token
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import plural
-from opmatrix.tracker.issues import Address, IssueBody, choose_server, create_issue, find_duplicate, parse_address
 from opmatrix.tracker.markers import BODY_LIMIT, DEFAULT_NAME, MAX_WAIT, block_name
 from opmatrix.tracker.merge import Merger, refusal_to_publish, remembered_settings
-from opmatrix.tracker.publish import Body, FileBody, Update, diff_text, post_comments, store
+from opmatrix.tracker.publish import (
+    Address,
+    Body,
+    FileBody,
+    IssueBody,
+    Update,
+    choose_server,
+    create_issue,
+    diff_text,
+    find_duplicate,
+    parse_address,
+    post_comments,
+    store,
+)
 from opmatrix.tracker.state import BlockSelection
 
 _TITLE = "Function transform support"

@@ -8,7 +8,7 @@ code. So this package is a small interpreter over the syntax tree, which goes th
 2. `statements.py`, `calls.py` and `expressions.py` evaluate it, into the stand-in values of `values.py`.
 3. `entries.py` knows what each entry and decorator of PyTorch's test suite does.
 4. `reader.py` collects the nine tests, with the entries and the guards of each.
-5. `patch.py` goes the other way, and writes a diff that changes entries. `editing.py` makes its changes to the text.
+5. `patch.py` goes the other way, and writes a diff that changes entries. `source.py` edits the text.
 
 The interpreter never guesses. A value that it cannot work out is `Opaque`. Code that may or may not run, such as the
 body of an `if` on an unknown flag, is followed with a `doubt`: the syntax node that causes the uncertainty. Whatever

@@ -19,9 +19,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from opmatrix.model.records import Declaration, with_variant
-from opmatrix.skiplists.editing import Display, Editor, NewEntry, entry_lines
 from opmatrix.skiplists.locate import SIZE_LIMIT
 from opmatrix.skiplists.reader import FileReader
+from opmatrix.skiplists.source import Display, Editor, NewEntry, entry_lines
 from opmatrix.skiplists.values import Symbol
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import decode, read_bytes, real_path

@@ -6,7 +6,7 @@ import pytest
 
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.github import find_token
-from opmatrix.tracker.issues import Address, choose_server, parse_address
+from opmatrix.tracker.publish import Address, choose_server, parse_address
 
 ALL_TOKENS = {name: name for name in ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")}
 

@@ -134,7 +134,8 @@ def test_stored_blocks_keep_their_notes_and_their_selection(cli, readme, snapsho
 
 
 @pytest.mark.parametrize(
-    ("others", "selection"), [({}, "3 operators (all that"), ({"mm": 1}, "The 3 most used"), ({"mm": 100}, "3 chosen operators")]
+    ("others", "selection"),
+    [({}, "3 operators (all that"), ({"mm": 1}, "The 3 most used"), ({"mm": 100}, "3 chosen operators")],
 )
 def test_the_selection_of_a_format_1_block_is_told_from_its_rows(cli, readme, tmp_path, others, selection):
     shutil.copy(Path(__file__).parents[1] / "fixtures" / "formats" / "issue-block-1.md", readme)

@@ -226,7 +226,7 @@ def test_an_interrupted_comment_is_posted_before_the_next_one(issue, github, tra
 
     issue("o/r#1", "--write")
     with monkeypatch.context() as patch:
-        patch.setattr("opmatrix.tracker.issues.IssueBody.post", interrupt)
+        patch.setattr("opmatrix.tracker.publish.IssueBody.post", interrupt)
         assert issue("o/r#1", "--write", "--comment", release=1).exit_code == 130
     assert "Posted 2 comments" in issue("o/r#1", "--write", "--comment").stderr
     assert [body.split()[5] for _, body in github.comments] == ["2.99.0", "2.98.0"]
