@@ -37,6 +37,13 @@ def test_a_baseline_still_accepts_an_audits_findings(cli, tmp_path):
     assert (cli(*gate).exit_code, cli(*gate, "--baseline", FORMATS / "baseline-1.txt").exit_code) == (1, 0)
 
 
+def test_a_baseline_of_format_2_has_the_default_ranking(cli):
+    gate = "summary --snapshot 2.13.0 --ops cat,cdist,bincount --fail-under 100 --format json --baseline"
+    results = [cli(*gate.split(), FORMATS / f"baseline-{version}.txt") for version in (1, 2)]
+    rankings = [json.loads(result.stdout)["ranking"] for result in results]
+    assert rankings == ["PyTorch's GitHub count", "the GitHub count and current models"]
+
+
 def test_a_diagnosis_still_fits_its_schema_and_its_record():
     data = (FORMATS / "diagnose-1.json").read_bytes()
     jsonschema.validate(json.loads(data), json.loads((DATA / "schemas" / "diagnose.schema.json").read_bytes()))
