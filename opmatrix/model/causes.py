@@ -177,6 +177,7 @@ TRIGGERS = {
     "fewer_dims": Trigger(Family.SHAPES, "an argument with one dimension less"),
     "zero_dim": Trigger(Family.SHAPES, "a 0-d tensor"),
     "equal_sizes": Trigger(Family.SHAPES, "sizes that coincide"),
+    "vector_or_matrix": Trigger(Family.SHAPES, "equal sizes, and one dimension less in an argument"),
     "broadcast": Trigger(Family.SHAPES, "an argument that broadcasts"),
     "mixed_precision": Trigger(Family.DTYPES, "arguments of different precision"),
     "zero_dim_promotion": Trigger(Family.DTYPES, "a 0-d tensor of another precision"),

@@ -140,15 +140,18 @@ def _with_leading_dim(sample: Sample, index: int, size: int) -> Sample:
     return sample.with_input(index, first, second)
 
 
-def _equal_sizes(sample: Sample, size: int, longer: int | None = None, shorter: int | None = None) -> Sample:
-    """A sample whose sizes are all equal. The input at `longer` gains a dimension, and that at `shorter` loses one.
-
-    Some operators tell a vector from a matrix by comparing shapes, and a batch of the same size then misleads them.
-    """
+def _equal_sizes(sample: Sample, size: int, longer: int | None) -> Sample:
+    """A sample whose sizes are all equal. The input at `longer`, if any, also gets another dimension."""
     square = sample.mapped(partial(_resized, size))
-    if shorter is not None:
-        square = square.mapped(lambda x: x[..., 0], [shorter])
     return square if longer is None else _with_leading_dim(square, longer, size)
+
+
+def _vectors_beside_matrices(sample: Sample, size: int, index: int) -> Sample:
+    """Equal sizes, with one dimension less at `index`.
+
+    Some operators tell vectors from a matrix by comparing shapes, and a batch dimension then changes what they read.
+    """
+    return _equal_sizes(sample, size, None).mapped(lambda x: x[..., 0], [index])
 
 
 def _first_element(tensor: Tensor) -> Tensor:
@@ -178,8 +181,8 @@ def shape_edges(sample: Sample) -> Iterator[Edge]:
     for size in () if sample.parameter_count else (2, 3):
         for longer in [*(inputs[::-1] if len(inputs) > 1 else ()), None]:
             yield "equal_sizes", partial(_equal_sizes, sample, size, longer)
-        for shorter in inputs[1:2]:
-            yield "equal_sizes", partial(_equal_sizes, sample, size, shorter=shorter)
+        if len(inputs) > 1 and sample.first[inputs[0]].dim() > 1:
+            yield "vector_or_matrix", partial(_vectors_beside_matrices, sample, size, inputs[1])
 
 
 def _complex(sample: Sample, indices: list[int]) -> Sample:

@@ -47,13 +47,16 @@ _TRIES = {"zero": 4, "equal_sizes": 5, "zero_dim": 4, "complex": 3}
 _TRIES |= dict.fromkeys(("sparse", "autocast", "transposed", "conjugate_view", "zero_target"), 1)
 _USUAL_TRIES = 2
 """How many valid edges of one trigger a variant gets under all its columns."""
-_FIRST_ORDER_TRIES = {"more_dims": 8, "equal_sizes": 8, "whole_numbers": 10, "zero_target": 3}
+_FIRST_ORDER_TRIES = {"more_dims": 8, "vector_or_matrix": 4, "whole_numbers": 10, "zero_target": 3}
 _FIRST_ORDER_TRIES |= dict.fromkeys(("sparse", "transposed", "conjugate_view"), 2)
 _USUAL_FIRST_ORDER_TRIES = 5
 """How many it gets under a single step, which costs far less."""
 _MANY_KERNELS = 12
 """A call that runs more is made of operators that have rows of their own, and gets one edge of each trigger."""
-_NOT_IF_POINTWISE = ("identity", "singular", "fewer_dims", "equal_sizes", "broadcast", "transposed", "channels_last")
+_NOT_IF_POINTWISE = (
+    *("identity", "singular", "fewer_dims", "equal_sizes", "vector_or_matrix", "broadcast"),
+    *("transposed", "channels_last"),
+)
 _ONLY_IF_POINTWISE = ("real_and_integer",)
 """Pointwise kernels promote integers by design. Others take them by accident."""
 _Candidate = tuple[SampleRun, int, Callable[[], Sample | None]]
