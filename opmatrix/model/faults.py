@@ -13,13 +13,13 @@ one kind, that of the most used operator comes first. `views/wording.py` has the
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Scope, Severity, Word
+from opmatrix.model.causes import Cause, Scope, Severity, Word
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.rule import Cell, measured_verdict
@@ -35,11 +35,6 @@ Root = tuple[Cause, str]
 def root_of(failure: Failure) -> Root:
     """The identity of a failure's fault. It is the same in every operator, column and torch release."""
     return failure.cause, failure.root
-
-
-def badness(cause: Cause) -> int:
-    """Where a cause stands in a list of faults. The worst is 0, and whatever no run has shown comes last."""
-    return FAILURES_WORST_FIRST.index(cause) if cause in FAILURES_WORST_FIRST else len(FAILURES_WORST_FIRST)
 
 
 class Kind(Word):
@@ -61,6 +56,7 @@ class Kind(Word):
     BY_DESIGN = "by_design"
 
 
+STOPS_USUAL_CALLS = (Kind.WRONG_VALUE, Kind.CRASH, Kind.NAN, Kind.FAILS, Kind.DECLARED)
 _POSITIONS = {kind: position for position, kind in enumerate(Kind)}
 _SILENT_KINDS = {
     Severity.VALUE: Kind.WRONG_VALUE,
@@ -290,33 +286,6 @@ def _listed(row: Row, transform: str, cell: Cell) -> Iterator[Occurrence]:
         root = f"dropped derivative of {row.alias_of or row.name}"
         dropped = Failure(Cause.WRONG_RESULT, message, reason=Cause.NOT_DIFFERENTIABLE, root=root, autograd=True)
         yield Occurrence(row.name, transform, dropped)
-
-
-def wrong_results(matrix: Matrix) -> list[Fault]:
-    """The faults that give a wrong answer and no error, at ordinary calls and at edge inputs alike."""
-    return group_faults(occurrences_in(matrix, lambda failure: failure.cause is Cause.WRONG_RESULT))
-
-
-def known_issues(matrix: Matrix) -> list[Fault]:
-    """The faults that raise or crash at edge inputs."""
-    at_edges = occurrences_in(matrix, lambda failure: failure.trigger)
-    return group_faults(found for found in at_edges if found.failure.cause is not Cause.WRONG_RESULT)
-
-
-def occurrences_in(matrix: Matrix, wanted: Callable[[Failure], object] = bool) -> Iterator[Occurrence]:
-    """The wanted failures that were measured, also in other columns and in traced calls, unless they are by design."""
-    for row in matrix.rows:
-        traced = [(transform, group.cell) for transform, groups in row.groups.items() for group in groups]
-        for transform, cell in (*row.cells.items(), *row.other_cells.items(), *traced):
-            for failure in cell.measurement.failures if cell.measurement else ():
-                if wanted(failure) and (failure.cause is Cause.WRONG_RESULT or not cell.verdict.by_design):
-                    yield Occurrence(row.name, transform, failure, _polyfills_for(failure, cell))
-
-
-def occurrences_of(operator: str, transform: str, cell: Cell) -> Iterator[Occurrence]:
-    """The failure that was measured in one cell, and then the cell's known issues."""
-    for failure in cell.measurement.failures if cell.measurement else ():
-        yield Occurrence(operator, transform, failure, _polyfills_for(failure, cell))
 
 
 def _polyfills_for(failure: Failure, cell: Cell) -> tuple[str, ...]:

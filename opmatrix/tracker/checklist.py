@@ -173,7 +173,7 @@ class Checklists:
         # The probe cuts only a message whose first sentence is far too long.
         message = "" if words.message.endswith("...") or (call and not explained) else quote(words.message)
         operators = [*words.operators, *words.also]
-        is_shared = words.also or len(operators) > 2  # Otherwise the title names them all.
+        is_shared = words.unnamed  # Otherwise the title names them all.
         shared = f"Shared by {len(operators):,} operators: {_names(operators)}." if is_shared else ""
         happens = ": ".join(filter(None, [call, message]))
         return list(filter(None, [happens, shared, code_span(repro_command(fault, self._basis))]))

@@ -8,7 +8,16 @@ from msgspec.structs import replace
 
 from opmatrix.analysis.document import CellDocument, cell_document, fault_document
 from opmatrix.model.causes import Cause, Scope
-from opmatrix.model.faults import Fault, Kind, Occurrence, all_faults, count_faults, occurrences_in_row, worst_in
+from opmatrix.model.faults import (
+    STOPS_USUAL_CALLS,
+    Fault,
+    Kind,
+    Occurrence,
+    all_faults,
+    count_faults,
+    occurrences_in_row,
+    worst_in,
+)
 from opmatrix.model.matrix import Matrix, Row, fold_columns
 from opmatrix.model.records import LAST_RESORT
 from opmatrix.model.rule import Cell
@@ -144,7 +153,7 @@ def _section(kind: Kind, faults: Sequence[Fault], matrix: Matrix) -> Section:
     rows: list[list[Text]] = []
     for fault in faults:
         words = fault_words(fault)
-        also = ("; also in ", *listed(words.also, _OTHERS_NAMED)) if words.also else ()
+        also = ("; also in ", *listed(words.unnamed, _OTHERS_NAMED)) if words.unnamed else ()
         helps = ", ".join(words.helps) or next(iter(fault_advice(fault, matrix)), "")
         rows.append([(*words.sentence, *also), words.call, with_code(helps), fault.id])
     return Section(title, [Section("Show them", [meaning, Table(columns, rows), how], folded=True)])
@@ -152,12 +161,11 @@ def _section(kind: Kind, faults: Sequence[Fault], matrix: Matrix) -> Section:
 
 def _fault_item(fault: Fault, matrix: Matrix) -> Item:
     words, command = fault_words(fault), repro_command(fault, matrix.basis)
-    others = [*words.operators[2:], *words.also]
     # Advice is a way around the fault, which nobody needs who can upgrade or switch the polyfill on.
     helps = describe_help(fault) or fault_advice(fault, matrix)
     facts: list[Text] = [
         (Code(words.call), f": {words.message}") if words.call else words.message,
-        ("Also in ", *listed(others, _OTHERS_NAMED), ".") if others else "",
+        ("Also in ", *listed(words.unnamed, _OTHERS_NAMED), ".") if words.unnamed else "",
         with_code(" ".join(helps)) if helps else "",
         ("Script: ", Code(command)) if command else "",
     ]
@@ -204,18 +212,15 @@ def _unknowns(matrix: Matrix) -> Section:
 
 def _cell_label(row: Row, transform: str, fast: str) -> Text:
     """Yes, No or Unknown, as the totals count the cell, and in brackets the worst that it holds."""
-    verdict, worst = row.cells[transform].verdict, worst_in(row, transform, fast)
+    verdict, worst = row.cells[transform].verdict, worst_in(row, transform)
     notes = [_QUALIFIERS[worst.kind]] if worst and worst.kind in _QUALIFIERS else []
     if verdict.scope is Scope.CORNER and not notes:
-        notes = ["corner"]
-    if verdict.support and fast and row.cells[fast].verdict.support is Support.NO:
-        is_rare = row.cells[fast].verdict.scope is Scope.CORNER
-        notes = [note for note in notes if note not in ("slow", "declared")] + [
-            "slow in a corner" if is_rare else "slow"
-        ]
+        notes.append("corner")
+    without_loop = row.cells[fast or transform].verdict
+    if fast and without_loop.support is Support.NO and (verdict.support or without_loop.cause is Cause.FALLBACK):
+        notes.append("slow in a corner" if without_loop.scope is Scope.CORNER else "slow")
     label = verdict.support.label + (f" ({', '.join(notes)})" if notes else "")
-    hits_usual_calls = worst and worst.rank < (list(Kind).index(Kind.SLOW), 0)
-    return Styled(label, "bold" if hits_usual_calls else "")
+    return Styled(label, "bold" if worst and worst.kind in STOPS_USUAL_CALLS else "")
 
 
 def _matrix_table(rows: Sequence[Row], matrix: Matrix) -> Table:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
-from opmatrix.model.faults import Fault, Kind, all_faults, count_faults
+from opmatrix.model.faults import STOPS_USUAL_CALLS, Fault, Kind, all_faults, count_faults
 from opmatrix.model.matrix import Matrix, Row, Tally, describe_basis, fold_columns
 from opmatrix.model.rule import Cell, measured_verdict
 from opmatrix.model.snapshot import Snapshot
@@ -50,8 +50,7 @@ _FEWEST_FAULT_LINES = 8
 _OUTCOMES = (Support.YES, *FAILURES_WORST_FIRST, Support.UNKNOWN)
 _NAMES_IN_A_NOTE = 5
 _NAMES_IN_A_LINE = 3
-_URGENT = (Kind.WRONG_VALUE, Kind.CRASH, Kind.NAN, Kind.FAILS, Kind.DECLARED)
-_ALWAYS_SHOWN = (*_URGENT, Kind.SLOW, Kind.CORNER_VALUE, Kind.CORNER)
+_ALWAYS_SHOWN = (*STOPS_USUAL_CALLS, Kind.SLOW, Kind.CORNER_VALUE, Kind.CORNER)
 _CORNERS = (Kind.CORNER_VALUE, Kind.CORNER, Kind.CONSTANT_INPUT)
 """These share one label, so each of their lines says what happens."""
 _POLYFILL_KEY = "Polyfill: it works inside `with opmatrix.polyfill():`."
@@ -258,7 +257,7 @@ def _by_claim(candidates: Sequence[_Line]) -> list[_Line]:
     by_kind = {kind: [line for line in candidates if line.kind is kind] for kind in Kind}
     stages = [
         [by_kind[kind][:1] for kind in _ALWAYS_SHOWN],
-        [by_kind[kind][1:] for kind in _URGENT],
+        [by_kind[kind][1:] for kind in STOPS_USUAL_CALLS],
         [by_kind[Kind.SLOW][1:]],
         [by_kind[Kind.CORNER_VALUE][1:], by_kind[Kind.CORNER][1:], by_kind[Kind.DTYPE], by_kind[Kind.CONSTANT_INPUT]],
     ]

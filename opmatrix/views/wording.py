@@ -135,6 +135,12 @@ class FaultWords(Struct, frozen=True):
         return (*listed(self.operators, _NAMES_IN_A_TITLE), f" {self.verb} ", *self.under)
 
     @property
+    def unnamed(self) -> tuple[str, ...]:
+        """The operators that have the fault, and that the title does not name."""
+        is_cut = len(self.operators) > _NAMES_IN_A_TITLE + 1
+        return (*(self.operators[_NAMES_IN_A_TITLE:] if is_cut else ()), *self.also)
+
+    @property
     def sentence(self) -> Phrase:
         """The title, the condition and the mark for ordinary autograd."""
         condition = (" ", *self.condition) if self.condition else ()
@@ -269,9 +275,11 @@ def under(simplest: Sequence[str]) -> Phrase:
 
 
 def listed(names: Sequence[str], most: int = 0) -> Phrase:
-    """Names as code, as in `a, b and c` or `a, b and 3 more`. 0 lists all."""
-    if len(names) < 2 or 0 < most < len(names):
+    """Names as code, as in `a, b and c` or `a, b and 3 more`. One more is named too, and 0 lists all."""
+    if 0 < most < len(names) - 1:
         return code_list(names, most)
+    if len(names) < 2:
+        return code_list(names)
     return (*code_list(names[:-1]), " and ", Code(names[-1]))
 
 
@@ -288,16 +296,6 @@ def describe_selection(matrix: Matrix) -> str:
     if not matrix.weighted:
         return f"{operators}, weighted equally, since {basis.ranking} gives them no weight."
     return f"{operators}: {percent(matrix.usage_share)} of all usage, ranked by {basis.ranking}."
-
-
-def describe_call(call: str, message: str) -> str:
-    """A failing call, if it is known, and what went wrong in it."""
-    return f"{call}: {message}" if call else message
-
-
-def describe_count(usage: float) -> str:
-    """An operator's raw count, which a user's file may give as a fraction."""
-    return f"{usage:,.0f}" if usage == int(usage) or usage >= 100 else f"{usage:.3g}"
 
 
 def describe_weighing(matrix: Matrix) -> str:
@@ -323,13 +321,6 @@ def name_transforms(transforms: Sequence[str], columns: Collection[str]) -> str:
     if len(transforms) > 3 and list(transforms) == [name for name in columns if "vmap" in name]:
         return f"all {len(transforms)} with vmap"
     return ", ".join(transforms)
-
-
-def without_implied(transforms: Sequence[str]) -> list[str]:
-    """Leave out each `fast_` column whose plain one is listed, since it fails wherever that does."""
-    parsed = list(map(transform_named, transforms))
-    plain = {transform.column for transform in parsed if not transform.forbids_fallback}
-    return [transform.name for transform in parsed if not (transform.forbids_fallback and transform.runner in plain)]
 
 
 def code_list(names: Sequence[str], most: int = 0) -> tuple[str | Code, ...]:
