@@ -24,6 +24,8 @@ from opmatrix.system.package import __version__
 _LEVELS = {cause: level for level, cause in enumerate(reversed(FAILURES_WORST_FIRST), 1)}
 # A missing kernel is an error like any other, so a move between those two is no change.
 _LEVELS[Cause.MISSING_KERNEL] = _LEVELS[Cause.RAISES]
+_UNUSUAL_CALL = "unusual_call"
+"""The one trigger that needs no edge inputs: a corner that is worse than the failure of a usual call."""
 _STRICTER_PROBES = ((0, 1), (0, 2), (0, 3))
 """The releases in which the probe began to find more failures. Each other release has the probe of the one before."""
 
@@ -224,7 +226,7 @@ class _Comparison(Struct, frozen=True):
         broken = new.support is Support.NO and not new.partial and not same_code and old_ran
         if self.in_new_variant or (self.stricter and not broken):
             return ChangeKind.FOUND
-        if old.support is Support.NO and _is_error(old.cause) and new.cause is not old.cause:
+        if old.support is Support.NO and _is_error(old.cause) and new.cause is not old.cause and not _widens(old, new):
             return kind if _is_dangerous(new.cause, new.call_at("")) or (broken and old.partial) else ChangeKind.CHANGED
         return ChangeKind.FOUND if worked is False and self.as_many_pass else kind
 
@@ -235,7 +237,11 @@ class _Comparison(Struct, frozen=True):
         old_call, new_call = old.call_at(trigger), new.call_at(trigger)
         if new_cause is None:
             works = self._works(old_call, on_later_side=True)
-            looked = new.edges and new.support is not Support.UNKNOWN and not _hides(new, old, old_cause)
+            looked = (
+                (new.edges or trigger == _UNUSUAL_CALL)
+                and new.support is not Support.UNKNOWN
+                and not _hides(new, old, old_cause)
+            )
             return ChangeKind.FIXED if (looked if works is None else works) else None
         worked = self._works(new_call, on_later_side=False)
         if old_cause and _level(old_cause) == _level(new_cause):
@@ -246,7 +252,7 @@ class _Comparison(Struct, frozen=True):
             return ChangeKind.CHANGED
         if not old_cause and _hides(old, new, new_cause):
             return None
-        looked = old.edges and not self.stricter and variant not in self.new_variants
+        looked = (old.edges or trigger == _UNUSUAL_CALL) and not self.stricter and variant not in self.new_variants
         return ChangeKind.REGRESSED if looked and (old_cause or worked is None) else ChangeKind.FOUND
 
     def _works(self, call: FailedCall, *, on_later_side: bool) -> bool | None:
@@ -276,13 +282,18 @@ def _direction(old: CellRun, new: CellRun) -> ChangeKind | None:
         return ChangeKind.FIXED if new.support else ChangeKind.CHANGED
     if old.cause not in _LEVELS or new.cause not in _LEVELS:
         return None if old.cause is new.cause else ChangeKind.CHANGED
-    # Usual calls that worked now fail, which a milder kind of failure does not make up for.
-    scopes = old.call_at("").scope, new.call_at("").scope
-    if scopes[0] is Scope.CORNER and scopes[1] in (Scope.COMMON, Scope.ALWAYS) and new.passed < old.passed:
+    if _widens(old, new):
         return ChangeKind.REGRESSED
-    narrowed = scopes[0] in (Scope.COMMON, Scope.ALWAYS) and scopes[1] is Scope.CORNER
+    if _widens(new, old):  # The corner that shows now was hidden before, unless it is worse than all that was known.
+        known = max(_level(old.cause), _level(old.issue_at(_UNUSUAL_CALL)[0]))
+        return ChangeKind.REGRESSED if _level(new.cause) > known else ChangeKind.CHANGED
     was, now = ((_LEVELS[run.cause], not run.partial) for run in (old, new))
-    return ChangeKind.REGRESSED if now > was else ChangeKind.CHANGED if now < was or narrowed else None
+    return None if was == now else ChangeKind.REGRESSED if now > was else ChangeKind.CHANGED
+
+
+def _widens(one: CellRun, other: CellRun) -> bool:
+    """Whether every usual call works on one side, and some fail on the other."""
+    return one.call_at("").scope is Scope.CORNER and other.call_at("").scope in (Scope.COMMON, Scope.ALWAYS)
 
 
 def _level(cause: Cause | None) -> int:

@@ -108,7 +108,8 @@ class Failures:
         for trigger in dict.fromkeys(edge.trigger for edge in edges.values()):
             ranked = _ranked([found for edge, found in at_edges if edge.trigger == trigger])
             needless = self._explain(*ranked[0], edges[ranked[0][1]]).needless
-            issues.append(self._shown(ranked, steps, edges))
+            checksums = "".join(sorted({run.edge for run, _ in ranked}))
+            issues.append(replace_fields(self._shown(ranked, steps, edges), edge=checksums))
             if trigger in ("zero", "all_zero") and any(clause.state == HAS_ZERO for clause in needless):
                 misblamed.append(issues[-1])
         # A zero that turned out not to matter has only found another issue again.
@@ -185,7 +186,6 @@ def _write(found: Explanation, trigger: str) -> Failure:
         reason=failed.reason,
         kernel=kernel,
         trigger=trigger,
-        edge=run.edge,
         root=f"dropped derivative of {run.subject.row}" if is_dropped else _root(failed, kernel or operator, trigger),
         expected=comparison.expected if comparison else "",
         actual=comparison.actual if comparison else "",

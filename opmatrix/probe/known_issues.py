@@ -21,6 +21,7 @@ from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.reference_checks import has_repeated_indices
 from opmatrix.engine.references import FiniteDifferences
 from opmatrix.model.causes import TRIGGERS, Cause, Family, Reason, Reference
+from opmatrix.model.records import CHECKSUM_LENGTH
 from opmatrix.model.transforms import Step, transform_named
 from opmatrix.probe import edges
 from opmatrix.probe.conditions import Edge
@@ -224,10 +225,10 @@ def _edge_run(
 
 
 def _checksum(original: SampleRun, trigger: str, number: int) -> str:
-    """Three letters for an edge input. They come from the call's text, since a sample's position differs by release."""
+    """A few letters for an edge input. They come from the call's text, since a sample's position differs by release."""
     call = attempt(original.sample.call.describe, original.sample.first)
     digest = hashlib.sha256(f"{original.subject.variant} {call} {trigger} {number}".encode()).digest()
-    return base64.b64encode(digest).decode()[:3]
+    return base64.b64encode(digest).decode()[:CHECKSUM_LENGTH]
 
 
 def _own_failures(edge: EdgeRun, steps: Steps) -> list[FailedRun]:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from opmatrix.analysis.diff import Change, Diff, OneSided, Side
 from opmatrix.analysis.regressions import ChangeKind
-from opmatrix.model.causes import Cause
+from opmatrix.model.causes import Cause, Scope
 from opmatrix.model.faults import Fault, Kind, Occurrence, group_faults
 from opmatrix.model.records import Failure
 from opmatrix.model.transforms import transform_named
@@ -187,12 +187,20 @@ def _moves_in(change: Change, if_regressed: _Heading) -> Iterator[tuple[_Heading
             yield if_regressed, after
         case ChangeKind.FOUND:
             yield _FOUND if after else _OTHER, after
+        case ChangeKind.CHANGED if before and after and _is_mended(before, after):
+            yield _heading_of_fix(before.cause), before
         case ChangeKind.CHANGED:
             yield _STILL if after else _OTHER, after
     yield from ((if_regressed, issue) for issue in change.new_issues if issue not in change.found_issues)
     yield from ((_FOUND, issue) for issue in change.found_issues)
     yield from ((_heading_of_fix(issue.cause), issue) for issue in change.fixed_issues)
     yield from ((_STILL, issue) for issue in change.changed_issues)
+
+
+def _is_mended(before: Verdict, after: Verdict) -> bool:
+    """Whether the calls that failed now work, although the cell stays a No for a corner or for the fallback."""
+    only_a_corner = before.scope in (Scope.ALWAYS, Scope.COMMON) and after.scope is Scope.CORNER
+    return only_a_corner or (after.cause is Cause.FALLBACK and before.cause is not Cause.FALLBACK)
 
 
 def _heading_of_fix(cause: Cause) -> _Heading:
@@ -202,7 +210,8 @@ def _heading_of_fix(cause: Cause) -> _Heading:
 def _occurrence(change: Change, failing: Verdict | KnownIssue) -> Occurrence:
     """A verdict or a known issue as a place where a fault shows. A saved report holds no more of its failure."""
     traits = {name: getattr(failing, name) for name in ("scope", "when", "severity", "autograd")}
-    failure = Failure(failing.cause, failing.detail, root=failing.root or change.operator, **traits)
+    detail = failing.detail.replace(f", when {failing.when}: ", ": ", 1)  # The note itself gives the condition.
+    failure = Failure(failing.cause, detail, root=failing.root or change.operator, **traits)
     if isinstance(failing, KnownIssue):
         return Occurrence(change.operator, change.transform, replace(failure, trigger=failing.trigger))
     failure = replace(failure, partial=failing.partial)

@@ -84,7 +84,7 @@ operator  usage  samples
 new       10.0%  none
 
 torch 2.99.0+cpu, measured on the CPU in float32 (snapshot s.json).
-9 operators (chosen operators): 100% of all usage, ranked by PyTorch's GitHub count.
+9 chosen operators: 100% of all usage, ranked by PyTorch's GitHub count.
 What a gap unlocks is a share of this usage, as a mean over the 2 columns. It is an upper bound: a fix can uncover
 another fault.
 Gaps are not the summary's faults one for one: some need several, and some are hidden behind a worse one.

@@ -71,6 +71,10 @@ def test_kinds_of_change(outcome, before, after, expected):
     assert outcome() == expected
 
 
+USUAL = failed(passed=1, scope=Scope.COMMON)
+WITH_A_CORNER = replace(USUAL, issues=(issue(trigger="unusual_call"),))
+
+
 def edges(*issues, passing=""):
     return replace(at_edges(*issues), edges_passed=passing)
 
@@ -91,6 +95,10 @@ def edges(*issues, passing=""):
         (edges(issue(edge="aaa")), edges(passing="bbb"), ""),
         (failed(passed=2, scope=Scope.CORNER), failed(passed=1, scope=Scope.COMMON), "regressed"),
         (failed(passed=1, scope=Scope.COMMON), failed(passed=2, scope=Scope.CORNER), "changed"),
+        (failed(passed=2, scope=Scope.CORNER), failed("fallback", passed=2, scope=Scope.COMMON), "regressed"),
+        (WITH_A_CORNER, failed("wrong_result", passed=2, scope=Scope.CORNER), "changed"),
+        (USUAL, failed("wrong_result", passed=2, scope=Scope.CORNER), "regressed"),
+        (USUAL, WITH_A_CORNER, "regressed"),
         (failed(), failed("wrong_result", severity=Severity.DTYPE), "changed"),
     ],
 )

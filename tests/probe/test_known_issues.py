@@ -2,7 +2,7 @@
 
 import pytest
 
-from opmatrix.model.records import ProbeSettings
+from opmatrix.model.records import CHECKSUM_LENGTH, ProbeSettings
 from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import load_shipped
 from opmatrix.probe.run import probe
@@ -110,7 +110,7 @@ def test_the_shipped_measurements_hold_these_faults():
 
 def test_a_cell_keeps_which_edge_inputs_passed(measured):
     forward, batched = (measured["cholesky_solve"][column] for column in ("jvp", "vmapjvp"))
-    failing = issue_at(forward, "equal_sizes").edge
+    failing = issue_at(forward, "equal_sizes").edge[:CHECKSUM_LENGTH]
     assert failing and forward.edges_passed and batched.edges_passed
     assert failing not in forward.edges_passed and failing not in batched.edges_passed
     # The same input has the same checksum in a column where it passes.
