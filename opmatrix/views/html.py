@@ -20,12 +20,13 @@ from opmatrix.model.advice import (
     polyfill_advice,
 )
 from opmatrix.model.causes import Cause
+from opmatrix.model.checks import OLDEST_TORCH_WITH_POLYFILL
 from opmatrix.model.faults import Fault, Kind, Occurrence, all_faults, is_corner, occurrences_in_row
 from opmatrix.model.matrix import Matrix, Row, Tally, describe_basis, fold_columns, remedy_for
 from opmatrix.model.messages import MESSAGE_PATTERNS
 from opmatrix.model.names import Names
 from opmatrix.model.patterns import code_patterns
-from opmatrix.model.records import LAST_RESORT
+from opmatrix.model.records import LAST_RESORT, minor_version
 from opmatrix.model.rule import Cell, describe_samples
 from opmatrix.model.transforms import NAMES, transform_named
 from opmatrix.model.verdict import Source, Support
@@ -189,7 +190,7 @@ def _document(matrix: Matrix, whole: Matrix, names: Names) -> dict[str, object]:
         "rows": rows,
         "patterns": [code_patterns()[row.name] for row in whole.patterns],
         "patternsSelected": bool(matrix.patterns),
-        "search": _search_tables(names) | {"messages": list(messages)},
+        "search": _search_tables(names, matrix.basis.build.release) | {"messages": list(messages)},
         "evidence": evidence.packed(),
     }
 
@@ -243,7 +244,7 @@ def _messages(row: Row) -> list[str]:
     return list(dict.fromkeys(gist(failure.message) for failure in failures if failure.cause is Cause.RAISES))
 
 
-def _search_tables(names: Names) -> dict[str, object]:
+def _search_tables(names: Names, torch: str) -> dict[str, object]:
     """The tables with which `explain` reads a question, but for the spellings that are part of a row's own name."""
     spellings: dict[str, str] = {}
     for spelling in names.spellings:
@@ -259,7 +260,8 @@ def _search_tables(names: Names) -> dict[str, object]:
                 for one in entry.when
                 if not (one.trigger or one.under) and re.search(one.operator, "")
             ],
-            (entry.meaning, (*polyfill_advice(topic), *entry.advice, *entry.edit), entry.code.strip("\n")),
+            (entry.meaning, (*entry.advice, *entry.edit), entry.code.strip("\n")),
+            polyfill_advice(topic) if minor_version(torch) >= OLDEST_TORCH_WITH_POLYFILL else (),
         )
         for topic, entry in advice_table().items()
     ]
@@ -367,4 +369,4 @@ class _Evidence:
             "more": len(others[_OTHERS_NAMED:]),
         }
         numbers = {"advice": self._advice[advise_on_fault(fault, row)], "script": self._scripts[failure.repro]}
-        return {name: value for name, value in fields.items() if value} | numbers
+        return {**{name: value for name, value in fields.items() if value}, **numbers}

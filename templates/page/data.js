@@ -15,7 +15,13 @@ const OUTCOMES = [
   { id: "dtype", colour: "slow", sign: "≈", word: "Dtype", legend: "the result has another dtype" },
   { id: "by_design", colour: "design", sign: "⊘", word: "By design", legend: "No, on purpose" },
   { id: "slow", colour: "slow", sign: "↻", word: "Slow", legend: "right, but in a loop" },
-  { id: "corner", colour: "corner", sign: "◐", word: "Works", legend: "usual calls work; a corner fails, so it counts as No" },
+  {
+    id: "corner",
+    colour: "corner",
+    sign: "◐",
+    word: "Works",
+    legend: "usual calls work; a corner fails, so it counts as No",
+  },
   { id: "unknown", colour: "unknown", sign: "?", word: "Unknown", legend: "nothing decides it" },
   { id: "exempt", colour: "exempt", sign: "E", word: "Exempt", legend: "Yes, by exemption" },
   { id: "trivial", colour: "trivial", sign: "○", word: "Trivial", legend: "Yes: nothing to differentiate" },
@@ -27,7 +33,14 @@ const MARKS = [
   { flag: "conditional", sign: "*", legend: "under a condition" },
   { flag: "disagrees", sign: "≠", legend: "PyTorch declares otherwise" },
 ];
-const IN_A_CORNER = { wrong_value: "wrong", crash: "crashes", nan: "NaN", slow: "slow", dtype: "dtype", constant_input: "wrong" };
+const IN_A_CORNER = {
+  wrong_value: "wrong",
+  crash: "crashes",
+  nan: "NaN",
+  slow: "slow",
+  dtype: "dtype",
+  constant_input: "wrong",
+};
 
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
 const spaced = (cause) => cause.replaceAll("_", " ");
@@ -65,7 +78,8 @@ function notesOf({ failures, partial, wrongAtEdges, fixedIn, polyfill, polyfille
   const corner = failures.find(({ scope }) => scope === "corner");
   const help = polyfill && (polyfill === "works" ? "polyfill helps" : "polyfill loops");
   return [
-    first && !corner && (first.scope ? first.scope === "common" : partial) && "in some calls",
+    first?.scope === "common" && "in a usual call",
+    first && !first.scope && partial && "in some calls",
     corner && `${IN_A_CORNER[corner.effect] ?? "raises"} in a corner`,
     !first && wrongAtEdges && "wrong at an edge",
     fixedIn ? `Fixed in ${fixedIn}` : help || (polyfilled && "by polyfill"),
@@ -81,7 +95,11 @@ function makeLook({ failures = [], issues = [], ...stored }) {
   const outcome = OUTCOMES[position];
   const [marks, notes] = [MARKS.filter(({ flag }) => look[flag]), notesOf(look)];
   const wrongInACorner = outcome.id === "corner" && look.effects.includes("wrong_value");
-  const spoken = [[outcome.word, outcome.legend].filter(Boolean).join(": "), ...notes, ...marks.map(({ legend }) => legend)];
+  const spoken = [
+    [outcome.word, outcome.legend].filter(Boolean).join(": "),
+    ...notes,
+    ...marks.map(({ legend }) => legend),
+  ];
   return {
     ...look,
     outcome,
@@ -137,7 +155,11 @@ function button(attributes, onClick, ...children) {
 
 function chipParts({ outcome, marks, notes }) {
   const signs = marks.map((mark) => element("u", { class: mark.flag }, mark.sign));
-  const lead = [element("b", {}, outcome.sign), element("span", {}, outcome.word), marks.length && element("i", {}, ...signs)];
+  const lead = [
+    element("b", {}, outcome.sign),
+    element("span", {}, outcome.word),
+    marks.length && element("i", {}, ...signs),
+  ];
   return [element("span", { class: "lead" }, ...lead), ...notes.map((note) => element("small", {}, note))];
 }
 

@@ -5,7 +5,11 @@ const paragraph = (text, kind = "") => text && element("p", kind ? { class: kind
 const sentence = (text) => text && element("p", {}, ...withCode(text));
 const section = (title, ...parts) => parts.some(Boolean) && element("section", {}, element("h3", {}, title), ...parts);
 const nameList = (label, names = []) => names.length && element("p", { class: "names" }, label, ...names.map(code));
-const evidenceOf = (all, row, transform) => ({ failures: [], issues: [], ...all.cells[all.rows[row.index][transform.column]] });
+const evidenceOf = (all, row, transform) => ({
+  failures: [],
+  issues: [],
+  ...all.cells[all.rows[row.index][transform.column]],
+});
 const describeCause = (cause) => data.causes[cause]?.[0] ?? spaced(cause);
 
 function openCell() {
@@ -47,8 +51,12 @@ function verdict(row, look, { failures, issues }) {
   if (first?.scope === "corner") lead = ["Usual calls work."];
   else if (first) {
     const subject = row.pattern ? "This code" : first.scope === "common" ? "A usual call" : "It";
-    lead = [{ slow: "Works, but slowly. ", by_design: "No, by design. " }[id] ?? "No. ", ...whatHappens(first, subject, look.partial)];
-  } else if (id === "yes") lead = [look.source === "measured" ? "Yes, it works." : "Yes, by PyTorch's tests. No run has confirmed it."];
+    lead = [
+      { slow: "Works, but slowly. ", by_design: "No, by design. " }[id] ?? "No. ",
+      ...whatHappens(first, subject, look.partial),
+    ];
+  } else if (id === "yes")
+    lead = [look.source === "measured" ? "Yes, it works." : "Yes, by PyTorch's tests. No run has confirmed it."];
   else if (id === "trivial" || id === "exempt") lead = [`${legend}.`];
   const wrong = issues.find(({ effect }) => effect === "wrong_value");
   const others = [first?.scope === "corner" && first, second].filter(Boolean);
@@ -57,7 +65,9 @@ function verdict(row, look, { failures, issues }) {
     "div",
     { class: `verdict ${look.classes}` },
     element("p", { class: "lead" }, element("b", {}, sign), element("span", {}, ...lead)),
-    ...others.map((failure) => element("p", {}, ...whatHappens(failure, failure.scope === "corner" ? "In a corner, it" : "It also"))),
+    ...others.map((failure) =>
+      element("p", {}, ...whatHappens(failure, failure.scope === "corner" ? "In a corner, it" : "It also")),
+    ),
     wrong && element("p", {}, ...whatHappens(wrong, "At an edge input, it")),
     fixedIn && element("p", { class: "fixed" }, `Fixed in ${fixedIn}.`),
     sentence(polyfill),
@@ -72,7 +82,7 @@ function cellSections({ pattern }, look, cell, all) {
   const advice = all.advice[cell.advice?.[0] ?? first?.advice];
   const script = first && all.scripts[first.script];
   return [
-    pattern && section("The pattern", sentence(pattern.meaning), element("pre", { tabindex: 0 }, pattern.example)),
+    pattern && section("The pattern", element("p", {}, ...withCode(pattern.meaning), " As in ", code(pattern.example))),
     section(
       "What happens",
       look.outcome.id === "exempt" && first && element("p", {}, ...whatHappens(first, "When it runs, it")),
@@ -81,7 +91,8 @@ function cellSections({ pattern }, look, cell, all) {
       look.effects.includes("by_design") && cell.exemption && paragraph(`By design: ${cell.exemption[2]}`),
       nameList("Kernels:", cell.kernels),
       nameList("Conditions:", cell.conditions),
-      cell.withoutEdges && paragraph("It was measured without edge inputs, so known issues were not looked for.", "hint"),
+      cell.withoutEdges &&
+        paragraph("It was measured without edge inputs, so known issues were not looked for.", "hint"),
     ),
     section(
       "What to do",
@@ -101,7 +112,8 @@ function failureParts({ call, message, origin, autograd, others, more }) {
     element("p", { class: "quoted" }, call && element("b", {}, call), message),
     origin && element("p", {}, "It fails under ", code(origin), " already."),
     autograd && sentence("Ordinary autograd fails in the same way, so this is no gap of `torch.func`."),
-    others && element("p", { class: "names" }, "The same fault shows in", ...others.map(code), more && `and ${more} more`),
+    others &&
+      element("p", { class: "names" }, "The same fault shows in", ...others.map(code), more && `and ${more} more`),
   ];
 }
 
@@ -171,7 +183,12 @@ function scriptParts(script, command, attributes) {
     }
   };
   return [
-    element("div", { class: "top" }, element("h3", {}, "Reproduction"), button({ "aria-live": "polite" }, copy, "Copy")),
+    element(
+      "div",
+      { class: "top" },
+      element("h3", {}, "Reproduction"),
+      button({ "aria-live": "polite" }, copy, "Copy"),
+    ),
     listing,
     command && element("p", { class: "hint" }, "To print it: ", code(command)),
   ];

@@ -39,7 +39,8 @@ function restore() {
 
 // A cell that was opened from the list of faults gives the focus back to the list by itself.
 function focusCell({ row, transform }) {
-  if (!document.activeElement.closest("#faults, #answer")) chipAt(listed.indexOf(row), columns.indexOf(transform))?.focus();
+  if (!document.activeElement.closest("#faults, #answer"))
+    chipAt(listed.indexOf(row), columns.indexOf(transform))?.focus();
 }
 
 // On a phone, the table lies far below what was tapped.
@@ -58,7 +59,10 @@ function setUpMenus() {
     byId("sort").append(option(name, `${label}, worst first`), option(`-${name}`, `${label}, best first`));
     byId("meanings")?.append(element("div", {}, element("dt", {}, code(label)), element("dd", {}, meaning)));
   }
-  byId("rows").append(option("all", `All ${count(operators.length)}`), ...(patterns.length ? [option("patterns", "Code patterns")] : []));
+  byId("rows").append(
+    option("all", `All ${count(operators.length)}`),
+    ...(patterns.length ? [option("patterns", "Code patterns")] : []),
+  );
   byId("rows").parentElement.hidden = selection.length === allRows.length;
   byId("columns").append(option("all", `All ${transforms.length}`));
   byId("columns").parentElement.hidden = !others.length;
@@ -73,7 +77,9 @@ function setUpWarning() {
   const lead = `${plural(wrong.length, "operator")}, selected or not, can silently give a wrong value`;
   byId("wrong").hidden = !wrong.length;
   byId("wrong").append(element("b", {}, lead), printable(`: ${names.join(", ")}${rest}.`));
-  byId("wrong").addEventListener("click", () => showInTable({ ...NO_FILTERS, rows: "all", columns: "all", transform: "", status: "wrong" }));
+  byId("wrong").addEventListener("click", () =>
+    showInTable({ ...NO_FILTERS, rows: "all", columns: "all", transform: "", status: "wrong" }),
+  );
 }
 
 function setUpTheme() {

@@ -10,14 +10,16 @@ const weightOf = (operator) => (data.weighted ? operator.share / totalShare : 1 
 const reach = [];
 for (const operator of weighed) reach.push((reach.at(-1) ?? 0) + weightOf(operator));
 
-const curves = transforms.filter(({ selected }) => selected).map((transform) => {
-  let supported = 0;
-  const values = weighed.map((operator, index) => {
-    supported += weightOf(operator) * operator.working[transform.column];
-    return supported / reach[index];
+const curves = transforms
+  .filter(({ selected }) => selected)
+  .map((transform) => {
+    let supported = 0;
+    const values = weighed.map((operator, index) => {
+      supported += weightOf(operator) * operator.working[transform.column];
+      return supported / reach[index];
+    });
+    return { transform, values };
   });
-  return { transform, values };
-});
 plot.style.minHeight = `${curves.length * 15 + 60}px`;
 
 let cursor = null;
@@ -38,7 +40,11 @@ function drawPlot() {
   if (cursor !== null) {
     plot.append(svg("path", { class: "cursor", d: `M${x(reach[at])} ${box.top}V${box.bottom}` }));
   }
-  const labels = spread(curves.map((curve) => y(curve.values.at(-1))), box.top, box.bottom);
+  const labels = spread(
+    curves.map((curve) => y(curve.values.at(-1))),
+    box.top,
+    box.bottom,
+  );
   curves.forEach(({ transform, values }, index) => {
     const points = values.map((value, rank) => `L${x(reach[rank]).toFixed(1)} ${y(value).toFixed(1)}`);
     const dimmed = view.transform && view.transform !== transform.name;

@@ -43,7 +43,8 @@ function splitQuestion(text) {
       if (!(compositions.length && ["(", "of", "over"].includes(previous))) compositions.push([]);
       compositions.at(-1).push(lower);
     }
-    if (inside === "arguments" || (inside === "function" && !"(),".includes(token) && !COLUMN_OF.has(lower))) words.push(token);
+    if (inside === "arguments" || (inside === "function" && !"(),".includes(token) && !COLUMN_OF.has(lower)))
+      words.push(token);
     previous = lower;
   }
   // A word by itself may be the start of a name that is still being typed.
@@ -73,10 +74,18 @@ function readMessage(text) {
   const [traceback, message] = last ? [log.slice(0, last.index), log.slice(last.index + last[0].length)] : ["", log];
   const { cause, kernel } = classify(message);
   const holds = ([causes, words, call]) =>
-    (!causes.length || causes.includes(cause)) && regex(words).test(message) && regex(call).test(`${kernel ?? ""} ${traceback}`.trim());
+    (!causes.length || causes.includes(cause)) &&
+    regex(words).test(message) &&
+    regex(call).test(`${kernel ?? ""} ${traceback}`.trim());
   const topic = data.search.topics.slice(0, -1).find(([conditions]) => conditions.some(holds)); // the last fits anything
   const pasted = gist(message);
   const within = (part, whole) => part.length >= SHORTEST_QUOTE && whole.includes(part);
-  const quoted = data.search.messages.map((known) => within(known.slice(0, TELLING_START), pasted) || within(pasted, known));
-  return { kernel, quoted, advice: topic?.[1], called: new Set(log.match(/\w+(?=\()/g)) };
+  const quoted = data.search.messages.map(
+    (known) => within(known.slice(0, TELLING_START), pasted) || within(pasted, known),
+  );
+  // Where an operator's runs met the kernel, its cells say whether the polyfill helps.
+  const isMeasured = kernel && operators.some(({ kernels }) => kernels.includes(kernel.toLowerCase()));
+  const [, [meaning, sentences, skeleton], polyfill] = topic ?? [[], []];
+  const advice = topic && [meaning, [...(isMeasured ? [] : polyfill), ...sentences], skeleton];
+  return { kernel, quoted, advice, called: new Set(log.match(/\w+(?=\()/g)) };
 }

@@ -53,7 +53,11 @@ function matcher(word) {
   };
 }
 
-const folded = (text) => text.toLowerCase().replace(/\s+/g, "").replace(/^[`'":]+|[`'":]+$/g, "");
+const folded = (text) =>
+  text
+    .toLowerCase()
+    .replace(/\s+/g, "")
+    .replace(/^[`'":]+|[`'":]+$/g, "");
 const spellingsOf = (pattern) => [pattern.name, pattern.example, ...pattern.words];
 
 // As in `explain`, a pattern's own name comes before any operator, and its other words after one of that very name.
@@ -61,18 +65,26 @@ function patternScore({ pattern }, subject) {
   const wanted = folded(subject.match(/^(if|while|assert)\b/)?.[0] ?? subject);
   if (folded(pattern.name) === wanted) return NAME - 1;
   if (spellingsOf(pattern).some((spelling) => folded(spelling) === wanted)) return ANY_CASE + 0.5;
-  return spellingsOf({ ...pattern, example: "" }).some((spelling) => folded(spelling).includes(wanted)) ? PART + 0.5 : NO_MATCH;
+  return spellingsOf({ ...pattern, example: "" }).some((spelling) => folded(spelling).includes(wanted))
+    ? PART + 0.5
+    : NO_MATCH;
 }
 
 function scoresByName(subject) {
   const trimmed = (word) => word.replace(/^[`'"]+|[`'"?:;.,]+$/g, "").replace(/\.__get__$/, "");
-  const words = subject.replace(/\s*\(.*\)?/, "").split(" ").map(trimmed).filter(Boolean);
-  const [each, whole] = [words.map(matcher), matcher(words.join("_"))]; // `layer norm` is `layer_norm`
+  const words = subject
+    .replace(/\s*\((.*\)|[^)]*$)/, "")
+    .split(" ")
+    .map(trimmed)
+    .filter(Boolean);
+  const each = words.map(matcher);
+  // `layer norm` is `layer_norm`.
+  const joined = words.length > 1 && words.slice(1).every((word) => /^\w+$/.test(word)) && matcher(words.join("_"));
   const score = (row) => {
     if (row.pattern) return patternScore(row, subject);
     if (!words.length) return NO_MATCH;
+    const found = joined && joined(row) < KERNEL ? joined(row) : each.reduce((sum, match) => sum + match(row), 0);
     // A row with answers comes before a like one without.
-    const found = Math.min(words.length > 1 && whole(row) < KERNEL ? whole(row) : NO_MATCH, each.reduce((sum, match) => sum + match(row), 0));
     return found + (found && row.cells.every(({ support }) => support === "unknown") ? 1.5 : 0);
   };
   return scored(score);
@@ -95,7 +107,7 @@ const scored = (score) => new Map(allRows.map((row) => [row, score(row)]).filter
 // `scores` is missing if no row was asked for, and `asked` is the transform, which the page may lack.
 function readQuery(typed) {
   const text = typed.trim();
-  if (text.length <= LONGEST_NAME) {
+  if (text.length <= LONGEST_NAME && !text.match(ERROR_TYPE)) {
     const isPattern = patterns.some(({ pattern }) => spellingsOf(pattern).map(folded).includes(folded(text)));
     const { named, subject } = isPattern ? { named: [], subject: text } : splitQuestion(text);
     const scores = subject ? scoresByName(subject) : undefined;

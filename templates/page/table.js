@@ -9,7 +9,8 @@ let columns = [];
 let tabStop = null;
 
 // A name breaks only after a dot, an underscore or a bracket.
-const breakable = (name) => name.split(/(?<=[^_.][_.(])(?=[^_)])/).flatMap((part, index) => [index && element("wbr"), part]);
+const breakable = (name) =>
+  name.split(/(?<=[^_.][_.(])(?=[^_)])/).flatMap((part, index) => [index && element("wbr"), part]);
 
 function tableRow(row) {
   const chosen = chosenTransform();
@@ -32,7 +33,9 @@ function tableRow(row) {
 }
 
 function groupHeading({ pattern }) {
-  const words = pattern ? [element("b", {}, "Code patterns"), " Ways of writing code. They are in no count of operators."] : [element("b", {}, "Operators")];
+  const words = pattern
+    ? [element("b", {}, "Code patterns"), " Ways of writing code. The counts of operators leave them out."]
+    : [element("b", {}, "Operators")];
   return element("tr", { class: "group" }, element("td", { colspan: columns.length + 2 }, ...words));
 }
 
@@ -52,7 +55,9 @@ function drawHeadings() {
   const [usage, heading] = [table.querySelector("th.usage"), document.activeElement.closest("th.transform")];
   while (usage.nextElementSibling) usage.nextElementSibling.remove();
   for (const { name, label, meaning, column } of columns) {
-    const [yes, no, unknown] = ["yes", "no", "unknown"].map((word) => counted.filter(({ cells }) => cells[column].support === word).length);
+    const [yes, no, unknown] = ["yes", "no", "unknown"].map(
+      (word) => counted.filter(({ cells }) => cells[column].support === word).length,
+    );
     const totals = [`${count(yes)} Yes`, `${count(no)} No`, unknown && `${count(unknown)} ?`].filter(Boolean);
     const title = `${capital(meaning)}. Of the rows listed, ${yes} are Yes, ${no} No and ${unknown} Unknown.`;
     const small = element("small", {}, ...totals.map((total) => element("span", {}, total)));
@@ -144,9 +149,16 @@ new IntersectionObserver(
 function drawLegend() {
   const outcomes = OUTCOMES.filter((outcome) => looks.some((look) => look.outcome === outcome)).reverse();
   const marks = MARKS.filter((mark) => looks.some((look) => look[mark.flag]));
-  const polyfill = looks.some((look) => look.polyfill) && { sign: "polyfill", legend: "as measured inside opmatrix.polyfill()" };
+  const polyfill = looks.some((look) => look.polyfill) && {
+    sign: "polyfill helps",
+    legend: "it was measured to work inside opmatrix.polyfill()",
+  };
   byId("legend").append(
-    ...outcomes.map(({ colour, sign, word, legend }) => element("li", {}, element("b", { class: `chip ${colour}` }, `${sign} ${word}`), legend)),
-    ...[...marks, polyfill].filter(Boolean).map(({ flag, sign, legend }) => element("li", {}, element("b", { class: flag ?? "note" }, sign), legend)),
+    ...outcomes.map(({ colour, sign, word, legend }) =>
+      element("li", {}, element("b", { class: `chip ${colour}` }, `${sign} ${word}`), legend),
+    ),
+    ...[...marks, polyfill]
+      .filter(Boolean)
+      .map(({ flag, sign, legend }) => element("li", {}, element("b", { class: flag ?? "note" }, sign), legend)),
   );
 }

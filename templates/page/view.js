@@ -1,13 +1,22 @@
 // The view: search, filters, sorting and the open cell. It lives in the address, so that a link restores it.
 
-const CONTROLS = { q: "search", rows: "rows", columns: "columns", transform: "transform", status: "status", cause: "cause", sort: "sort" };
+const CONTROLS = {
+  q: "search",
+  rows: "rows",
+  columns: "columns",
+  transform: "transform",
+  status: "status",
+  cause: "cause",
+  sort: "sort",
+};
 const NO_FILTERS = { status: "", cause: "" };
 const view = { ...Object.fromEntries(Object.keys(CONTROLS).map((key) => [key, ""])), op: "", under: "", fault: "" };
 let query = readQuery("");
 
 const STATUSES = {
   // Where no scope was measured, it is known that a usual call fails only if every call does.
-  usual: (look) => look.failures.some(({ scope, effect }) => effect !== "slow" && (scope ? scope !== "corner" : !look.partial)),
+  usual: (look) =>
+    look.failures.some(({ scope, effect }) => effect !== "slow" && (scope ? scope !== "corner" : !look.partial)),
   corner: (look) => look.failures.some(({ scope }) => scope === "corner"),
   slow: (look) => look.effects.includes("slow") || look.inALoop,
   wrong: (look) => look.effects.includes("wrong_value"),
@@ -32,14 +41,18 @@ const chosenTransform = () => transformNamed(query.asked ?? view.transform);
 // An error may have been met under any transform, so a pasted one shows them all.
 function shownTransforms() {
   const asked = [chosenTransform(), transformNamed(view.sort.replace(/^-/, ""))];
-  return transforms.filter((transform) => transform.selected || view.columns || query.message || asked.includes(transform));
+  return transforms.filter(
+    (transform) => transform.selected || view.columns || query.message || asked.includes(transform),
+  );
 }
 
 function readAddress() {
   const parameters = new URLSearchParams(location.hash.slice(1));
   for (const key of Object.keys(view)) {
     const given = parameters.get(key) ?? "";
-    const value = ["transform", "sort"].includes(key) ? given.replace(/[^-].*/, (name) => transformNamed(name)?.name ?? name) : given;
+    const value = ["transform", "sort"].includes(key)
+      ? given.replace(/[^-].*/, (name) => transformNamed(name)?.name ?? name)
+      : given;
     const options = key in CONTROLS && byId(CONTROLS[key]).options;
     view[key] = !options || [...options].some((option) => option.value === value) ? value : "";
   }
@@ -87,7 +100,9 @@ function ordering() {
 function visibleRows() {
   const key = ordering();
   const direction = view.sort.startsWith("-") ? -1 : 1;
-  const rows = filtered(candidateRows()).sort((one, other) => direction * ((key(one) > key(other)) - (key(one) < key(other))));
+  const rows = filtered(candidateRows()).sort(
+    (one, other) => direction * ((key(one) > key(other)) - (key(one) < key(other))),
+  );
   const groups = [rows.filter((row) => !row.pattern), rows.filter((row) => row.pattern)];
   return (query.scores && rows[0]?.pattern ? groups.reverse() : groups).flat();
 }

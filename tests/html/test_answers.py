@@ -89,9 +89,9 @@ def words(locator):
 @pytest.mark.parametrize(
     ("operator", "transform", "chip", "lead"),
     [
-        ("triangular_solve", "jvp", "! Wrong in some calls Fixed in 2.16.0", "! No. A usual call gives a wrong value when transpose is set. Fixed in 2.16.0."),
+        ("triangular_solve", "jvp", "! Wrong in a usual call Fixed in 2.16.0", "! No. A usual call gives a wrong value when transpose is set. Fixed in 2.16.0."),
         ("F.cross_entropy", "vmap", "◐ Works raises in a corner", "◐ Usual calls work. In a corner, it raises when label_smoothing is set."),
-        ("F.mse_loss", "jvp(grad)", "✕ Raises in some calls", "✕ No. A usual call raises when target is a constant."),
+        ("F.mse_loss", "jvp(grad)", "✕ Raises in a usual call", "✕ No. A usual call raises when target is a constant."),
         ("F.scaled_dot_product_attention", "jvp", "✕ Raises polyfill helps", "✕ No. Every call raises. It works with opmatrix.polyfill(), as measured (rule: attention)."),
         ("F.scaled_dot_product_attention", "vmap", "↻ Slow", "↻ Works, but slowly. Every call falls back to a loop."),
         ("prod", "jvp", "✓ Yes ‼ wrong at an edge", "✓ Yes, it works. At an edge input, it gives a wrong value when input holds a zero."),
@@ -228,6 +228,7 @@ def test_a_question_gets_its_row_and_its_column(visit, scoped):
         "if x.sum() > 0:": (["if tensor"], None),
         "one_hot(labels)": (["one_hot(labels)"], None),
         traceback: (["nn.functional.mse_loss"], None),
+        "Mismatch in shape: an output of torch.add([2]) is not known": ([], None),
         "ZeroTensors are immutable": (["nn.functional.mse_loss"], None),
     }
     for error, row in {NO_FORMULA: SDPA, IMMUTABLE: "nn.functional.mse_loss", CONTROL_FLOW: "if tensor"}.items():
