@@ -28,8 +28,8 @@ const OUTCOMES = [
   { id: "yes", colour: "yes", sign: "✓", word: "Yes", legend: "" },
 ];
 const MARKS = [
-  { flag: "wrongAtEdges", sign: "‼", legend: "a wrong value at an edge input" },
-  { flag: "otherIssues", sign: "△", legend: "another known issue at an edge input" },
+  { flag: "wrongAtEdges", sign: "‼", legend: "a known issue gives a wrong value" },
+  { flag: "otherIssues", sign: "△", legend: "another known issue, at an unusual input" },
   { flag: "conditional", sign: "*", legend: "under a condition" },
   { flag: "disagrees", sign: "≠", legend: "PyTorch declares otherwise" },
 ];
@@ -72,17 +72,17 @@ function outcomeOf({ support, source, causes, failures, inALoop }) {
   return causes.includes("not_differentiable") ? "trivial" : "yes";
 }
 
-// The small print of a cell: which calls fail, and then what helps.
+// The small print of a cell: which calls fail, and what helps them. A corner that comes second goes last.
 function notesOf({ failures, partial, wrongAtEdges, fixedIn, polyfill, polyfilled }) {
-  const [first] = failures;
-  const corner = failures.find(({ scope }) => scope === "corner");
+  const [first, second] = failures;
+  const inACorner = (effect) => `${IN_A_CORNER[effect] ?? "raises"} in a corner`;
+  const calls = ({ scope, effect }) =>
+    scope ? { common: "in a usual call", corner: inACorner(effect) }[scope] : partial && "in some calls";
   const help = polyfill && (polyfill === "works" ? "polyfill helps" : "polyfill loops");
   return [
-    first?.scope === "common" && "in a usual call",
-    first && !first.scope && partial && "in some calls",
-    corner && `${IN_A_CORNER[corner.effect] ?? "raises"} in a corner`,
-    !first && wrongAtEdges && "wrong at an edge",
+    first ? calls(first) : wrongAtEdges && inACorner("wrong_value"),
     fixedIn ? `Fixed in ${fixedIn}` : help || (polyfilled && "by polyfill"),
+    second?.scope === "corner" && inACorner(second.effect),
   ].filter(Boolean);
 }
 

@@ -58,19 +58,25 @@ function verdict(row, look, { failures, issues }) {
   } else if (id === "yes")
     lead = [look.source === "measured" ? "Yes, it works." : "Yes, by PyTorch's tests. No run has confirmed it."];
   else if (id === "trivial" || id === "exempt") lead = [`${legend}.`];
+  const help = ({ fixedIn, polyfill }) => [
+    fixedIn && element("p", { class: "fixed" }, `Fixed in ${fixedIn}.`),
+    sentence(polyfill),
+  ];
+  const other = (failure) => [
+    element(
+      "p",
+      {},
+      ...whatHappens(failure, failure.scope === "corner" || issues.includes(failure) ? "In a corner, it" : "It also"),
+    ),
+    ...help(failure),
+  ];
   const wrong = issues.find(({ effect }) => effect === "wrong_value");
-  const others = [first?.scope === "corner" && first, second].filter(Boolean);
-  const { fixedIn, polyfill } = first ?? wrong ?? {};
   return element(
     "div",
     { class: `verdict ${look.classes}` },
     element("p", { class: "lead" }, element("b", {}, sign), element("span", {}, ...lead)),
-    ...others.map((failure) =>
-      element("p", {}, ...whatHappens(failure, failure.scope === "corner" ? "In a corner, it" : "It also")),
-    ),
-    wrong && element("p", {}, ...whatHappens(wrong, "At an edge input, it")),
-    fixedIn && element("p", { class: "fixed" }, `Fixed in ${fixedIn}.`),
-    sentence(polyfill),
+    ...(first ? (first.scope === "corner" ? other(first) : help(first)) : []),
+    ...[second, wrong].filter(Boolean).flatMap(other),
     look.polyfilled && sentence("That is with `opmatrix.polyfill()`, whose rules took part."),
   );
 }

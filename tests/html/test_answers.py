@@ -94,7 +94,7 @@ def words(locator):
         ("F.mse_loss", "jvp(grad)", "✕ Raises in a usual call", "✕ No. A usual call raises when target is a constant."),
         ("F.scaled_dot_product_attention", "jvp", "✕ Raises polyfill helps", "✕ No. Every call raises. It works with opmatrix.polyfill(), as measured (rule: attention)."),
         ("F.scaled_dot_product_attention", "vmap", "↻ Slow", "↻ Works, but slowly. Every call falls back to a loop."),
-        ("prod", "jvp", "✓ Yes ‼ wrong at an edge", "✓ Yes, it works. At an edge input, it gives a wrong value when input holds a zero."),
+        ("prod", "jvp", "✓ Yes ‼ wrong in a corner", "✓ Yes, it works. In a corner, it gives a wrong value when input holds a zero."),
         ("add", "vmap", "✓ Yes △", "✓ Yes, it works."),
     ],
 )  # fmt: skip
