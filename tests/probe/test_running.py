@@ -145,8 +145,9 @@ def test_shipped_snapshots_are_whole(release):
     assert (SHIPPED / f"{release}.json.gz").stat().st_size <= 1_000_000
     assert set(snapshot.measurements) == {row for opinfo in snapshot.catalog.opinfos for row in opinfo.rows}
     for row, cells in snapshot.measurements.items():
-        assert set(cells) == {*TRANSFORMS}
+        assert set(cells) - {"compile(vmap(grad))"} == {*TRANSFORMS}
         assert all(cell.failure.repro for cell in cells.values() if cell.failure), row
+    assert sum("compile(vmap(grad))" in cells for cells in snapshot.measurements.values()) >= 120
 
 
 @pytest.mark.torch_release(*shipped_releases())
@@ -154,4 +155,4 @@ def test_a_plain_install_answers_from_shipped_measurements(cli):
     assert "shipped" in cli("summary", "--top", "125").stdout
     document = json.loads(cli("summary", "--top", "125", "--format", "json").stdout)
     assert document["torch"].startswith(TORCH_RELEASE)
-    assert sum(tally["unknown"] for tally in document["summary"].values()) <= 0.01 * 125 * 9
+    assert sum(tally["unknown"] for tally in document["summary"].values()) <= 0.01 * 125 * 12

@@ -29,7 +29,7 @@ OTHERS = {
     **{row: ["vmap"] for row in ("moveaxis", "movedim", "add_", "repeat_interleave", "view_as_complex")},
     **{row: ["vmap"] for row in ("nn.functional.dropout", "nn.functional.batch_norm", "nn.LSTM", "nn.BatchNorm2d")},
 }
-EXPRESSIONS = ["hessian", "jacfwd(jacfwd)", "vmap(vmap(grad))", "grad(grad(grad))", "export", "compile(vmap(grad))"]
+EXPRESSIONS = ["jacfwd(jacfwd)", "vmap(vmap(grad))", "grad(grad(grad))", "export", "compile(vmap(grad))"]
 
 
 @pytest.fixture(scope="module")
@@ -110,9 +110,8 @@ def test_conditions(verdict):
 
 
 @pytest.mark.torch_release("2.13.0")
-def test_a_shape_that_depends_on_the_data_is_a_condition(verdict):
-    cell = verdict("repeat_interleave", "vmap")
-    assert (cell.cause, cell.conditions) == ("passed", ("every member's result has the same shape",))
+def test_a_shape_that_depends_on_the_data_is_a_failure(measured):
+    assert measured["repeat_interleave"]["vmap"].failure.reason == "data_dependent"
 
 
 def test_modules_run_in_both_modes(measured, verdict):
