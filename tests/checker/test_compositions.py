@@ -24,6 +24,19 @@ def test_a_fast_name_forbids_the_fallback():
     assert (outcomes(report), report.passed()) == ({"vmap": "fallback", "fast_vmap": "raises"}, False)
 
 
+def test_functionalize_is_compared_with_a_plain_run():
+    def writes(x):
+        y = x.clone()
+        y[:, 0].mul_(2)
+        return y.sin()
+
+    names = ["functionalize", "grad(functionalize)", "functionalize(grad)"]
+    assert outcomes(check(writes, rows(), transforms=names)) == dict.fromkeys(names, "works")
+    assert outcomes(check(lambda x: x * x.tolist()[0][0], rows(), transforms="functionalize", fixes=False)) == {
+        "functionalize": "raises"
+    }
+
+
 def test_nested_vmaps_take_further_dimensions_where_there_are_any():
     seen = set()
 

@@ -10,7 +10,7 @@ from tests.probe.scripts import error_of
 pytestmark = pytest.mark.torch_release("2.13.0")
 
 SETTINGS = ProbeSettings("cpu", "float32")
-FACTORIES = ("tensor", "full", "arange", "linspace", "full_like")
+FACTORIES = {"tensor": "vmap", "full": "vmap", "arange": "vmap", "full_like": "vmap", "linspace": "jvp"}
 ORDINARY = {
     "nn.functional.multi_head_attention_forward": ["jvp"],
     "nn.functional.rrelu": ["jvp"],
@@ -25,7 +25,7 @@ ORDINARY = {
     "imag": ["jacfwd", "hessian"],
     "add_": ["functionalize", "vmap(functionalize)", "functionalize(grad)"],
     "as_tensor": ["functionalize"],
-    **{factory: ["vmap"] for factory in FACTORIES},
+    **{factory: [column] for factory, column in FACTORIES.items()},
 }
 AT_EDGES = [
     ("imag", "vmap", "conjugate_view"),
@@ -66,7 +66,7 @@ def test_a_flip_that_leaves_an_output_empty_accuses_nothing(measured):
 
 @pytest.mark.parametrize("factory", FACTORIES)
 def test_factories_are_judged_by_one_standard(measured, factory):
-    failure = measured[factory]["vmap"].failure
+    failure = measured[factory][FACTORIES[factory]].failure
     assert (failure.cause, failure.scope) == ("raises", "corner")
 
 

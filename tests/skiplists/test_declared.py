@@ -126,6 +126,12 @@ def test_forward_ad_is_asked_of_each_variant_by_itself():
     assert said(opinfos=opinfos, transform="jvp") == "yes tested"
 
 
+def test_a_jacobian_takes_the_yes_of_its_stricter_test_but_not_the_no():
+    assert said(transform="jacrev") == "yes tested"
+    assert said(entry(transform="vmapvjp"), transform="jacrev") == "unknown untested"
+    assert said(transform="hessian") == "unknown untested"
+
+
 def test_a_test_may_run_an_operator_without_forward_ad():
     options = {"opinfos": [opinfo("op", supports_forward_ad=False)], "transform": "jvp"}
     assert said(tests=nine(runs_without_forward_ad=("op",)), **options) == "yes tested"
