@@ -167,6 +167,7 @@ def _layout_state(tensor: Tensor) -> str:
 def tensor_changes(sample: Sample, *, is_factory: bool, of_values: bool) -> Iterator[SampleChange]:
     """The changes towards ordinary tensors: dense and contiguous, with dimensions, and with moderate nonzero values."""
     tensors = _own_tensors(sample)
+    last_shape = tuple(tensors[-1][2].shape if tensors else ()) or (2,)  # which a 0-d tensor may be broadcast to
     for index, name, tensor in tensors:
         if state := _layout_state(tensor):
             yield (
@@ -174,7 +175,7 @@ def tensor_changes(sample: Sample, *, is_factory: bool, of_values: bool) -> Iter
                 partial(sample.mapped, lambda x: x.to_dense().resolve_conj().contiguous(), [index]),
             )
         if not tensor.dim() and not is_factory and index not in sample.call.changes:
-            for shape in dict.fromkeys(filter(all, (tuple(tensors[0][2].shape) or (2,), (2,)))):
+            for shape in dict.fromkeys(filter(all, (tuple(tensors[0][2].shape) or (2,), (2,), last_shape))):
                 yield Clause(name, "is 0-d", "shape"), partial(_with_dimensions, sample, index, shape)
         if is_factory or (not tensor.dim() and index):
             yield Clause(name, "is a tensor", "shape"), partial(_as_numbers, sample, index)
