@@ -145,7 +145,7 @@ def _what_fails(worst: Occurrence, subject: str) -> tuple[str, str]:
         return f"It {describe_effect(worst)}", (NO_LOOP if only_fast else "") + end
     if failure.scope is None and failure.partial:
         return f"At least one call {describe_effect(worst)}", f"{end}; this evidence does not say whether usual ones do"
-    return f"{subject} {describe_effect(worst)}", end + (f" when {failure.when}" if failure.when else "")
+    return f"{subject} {describe_effect(worst)}", (f" when {failure.when}" if failure.when else "") + end
 
 
 def _faults(answer: Answer, row: Row) -> Block:

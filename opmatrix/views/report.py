@@ -70,6 +70,7 @@ _OTHERS_NAMED = 8
 _WRONG = (Kind.WRONG_VALUE, Kind.CORNER_VALUE)
 _FOLDED = (Kind.CORNER, Kind.CONSTANT_INPUT, Kind.DTYPE)
 """These are many, and few readers meet one, so each gets a line of a closed table."""
+_CALLS: dict[Scope | None, str] = {Scope.ALWAYS: "Every call, such as ", Scope.COMMON: "A usual call, such as "}
 _QUALIFIERS = {
     Kind.WRONG_VALUE: "wrong value",
     Kind.CRASH: "crash",
@@ -164,7 +165,7 @@ def _fault_item(fault: Fault, matrix: Matrix) -> Item:
     # Advice is a way around the fault, which nobody needs who can upgrade or switch the polyfill on.
     helps = describe_help(fault) or fault_advice(fault, matrix)
     facts: list[Text] = [
-        (Code(words.call), f": {words.message}") if words.call else words.message,
+        (_CALLS.get(fault.scope, ""), Code(words.call), f": {words.message}") if words.call else words.message,
         ("Also in ", *listed(words.unnamed, _OTHERS_NAMED), ".") if words.unnamed else "",
         with_code(" ".join(helps)) if helps else "",
         ("Script: ", Code(command)) if command else "",

@@ -53,7 +53,7 @@ _NAMES_IN_A_LINE = 3
 _ALWAYS_SHOWN = (*STOPS_USUAL_CALLS, Kind.SLOW, Kind.CORNER_VALUE, Kind.CORNER)
 _CORNERS = (Kind.CORNER_VALUE, Kind.CORNER, Kind.CONSTANT_INPUT)
 """These share one label, so each of their lines says what happens."""
-_POLYFILL_KEY = "Polyfill: it works inside `with opmatrix.polyfill():`."
+_POLYFILL_KEY = "Polyfill: works in `with opmatrix.polyfill():`."
 _FAULT_COLUMNS = (Column("Kind"), Column("Fault", "prose"), Column("What helps"))
 
 
@@ -183,10 +183,10 @@ def legend(summary: Mapping[str, Tally]) -> str:
     """What the totals' words mean, as far as the table uses them."""
     tallies, has_scope = summary.values(), tells_corners(summary)
     sentences = {
-        "Usual calls have default options or come from real models; their share is weighted by usage.": has_scope,
-        "Corner: usual calls work, and some other call fails.": any(tally.corner for tally in tallies),
+        "Usual calls have default options or come from real models. An operator's usage counts if all work.": has_scope,
+        "Corner: only unusual calls fail.": any(tally.corner for tally in tallies),
         "This evidence does not say whether a No hits usual calls or only rare ones.": not has_scope,
-        "Slow: vmap loops over the batch.": any(tally.slow for tally in tallies),
+        "Slow: vmap loops.": any(tally.slow is not None for tally in tallies),
     }
     return " ".join(sentence for sentence, holds in sentences.items() if holds)
 
@@ -222,7 +222,8 @@ class _Line(Struct):
         words, example = self.words, self.faults[0].example
         needs_verb = self.kind in _CORNERS or example.failure.reason is Cause.NOT_DIFFERENTIABLE
         verb = f" {describe_effect(example, several=len(self.operators) > 1)}" if needs_verb else ""
-        condition = (", ", *words.condition) if words.condition else ()
+        unquoted = (Code(part.text) if isinstance(part, Code) else part for part in words.condition)
+        condition = (", ", *unquoted) if words.condition else ()
         mark = f" ({AUTOGRAD_TOO})" if words.autograd else ""
         return (*listed(self.operators, _NAMES_IN_A_LINE), f"{verb} ", *words.under, *condition, mark)
 

@@ -69,7 +69,7 @@ Fails
     - Test: pytest test/functorch/test_ops.py -k test_jvp_cdist
 
 Slow
-  - put, take and 1 more fall back to a loop under vmap. Unlocks 10.000% of usage.
+  - put, take and ormqr fall back to a loop under vmap. Unlocks 10.000% of usage.
     - Add a batching rule for aten::put_ in aten/src/ATen/functorch/BatchRules*.cpp.
     - Test: pytest test/functorch/test_vmap.py -k test_op_has_batch_rule_put
   - histc falls back to a loop under vmap. Unlocks 7.500% of usage.

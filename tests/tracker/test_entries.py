@@ -51,10 +51,10 @@ def test_a_fault_has_one_checkbox_whatever_it_shows_in():
 ### Wrong values
 - [ ] `hides` gives a wrong value under `vmap(jvp)`
 ### Fails
-- [ ] `cdist`, `pdist` and 1 more raise in forward mode
+- [ ] `cdist`, `pdist` and `hides` raise in forward mode
 """,
     )
-    assert "Shared by 3 operators: `cdist`, `pdist` and `hides`." in body
+    assert "Shared by" not in body  # The title names them all.
 
 
 def test_a_note_follows_its_call_to_the_next_fault_and_to_the_fix():
@@ -79,7 +79,7 @@ def test_notes_on_items_that_become_one_fault_keep_their_subjects():
         """\
 ### Fails
 
-- [ ] `a`, `b` and 1 more raise under `vmap`
+- [ ] `a`, `b` and `c` raise under `vmap`
   - [x] `a` under `vmap`: done in #1
 See the log.
 

@@ -67,17 +67,16 @@ jacrev                  5       -   0         0            0        0           
 jacfwd                  5       -   0         0            0        0                   100%
 hessian                 4       -   1         0            0        0                  86.7%
 
-Wrong values  F.layer_norm under hessian                                                    polyfill
-Fails         F.scaled_dot_product_attention in forward mode                         fixed in 2.99.1
+Wrong values  F.layer_norm under hessian                                                  polyfill
+Fails         F.scaled_dot_product_attention in forward mode                       fixed in 2.99.1
 Slow          F.scaled_dot_product_attention under vmap
-Corners       F.cross_entropy raises under vmap, when `label_smoothing` is set
-              F.cross_entropy raises under vmap, when `input` holds a zero (ordinary autograd too)
+Corners       F.cross_entropy raises under vmap, when label_smoothing is set
+              F.cross_entropy raises under vmap, when input holds a zero (ordinary autograd too)
 Wrong dtypes  F.linear under vmap, when autocast is on
 By design     nonzero under vmap
 
-Usual calls have default options or come from real models; their share is weighted by usage. Corner:
-usual calls work, and some other call fails. Slow: vmap loops over the batch. Polyfill: it works
-inside `with opmatrix.polyfill():`.
+Usual calls have default options or come from real models. An operator's usage counts if all work.
+Corner: only unusual calls fail. Slow: vmap loops. Polyfill: works in `with opmatrix.polyfill():`.
 Details: opmatrix explain F.layer_norm
 """,
     )
@@ -122,7 +121,7 @@ Wrong values (1)
 The call returns a wrong number or shape, or a derivative of zero, with no error.
 
 - `F.layer_norm` gives a wrong value under `hessian`
-  - `torch.op(float32[3])`: it is 1, not 2
+  - Every call, such as `torch.op(float32[3])`: it is 1, not 2
   - It works inside `with opmatrix.polyfill():`.
   - Script: `opmatrix explain F.layer_norm --transforms hessian --snapshot s.json --fault ae9298 --repro`
 
@@ -131,7 +130,7 @@ The call returns a wrong number or shape, or a derivative of zero, with no error
 The call works without the transform, and raises an error under it.
 
 - `F.scaled_dot_product_attention` raises in forward mode
-  - `torch.op(float32[3])`: RuntimeError: no
+  - Every call, such as `torch.op(float32[3])`: RuntimeError: no
   - Fixed in torch 2.99.1.
   - Script: `opmatrix explain F.scaled_dot_product_attention --transforms jvp --snapshot s.json --fault 1c4b5a --repro`
 
@@ -140,7 +139,7 @@ The call works without the transform, and raises an error under it.
 The result is right, but a kernel has no batching rule, so vmap loops over the batch.
 
 - `F.scaled_dot_product_attention` falls back to a loop under `vmap`
-  - `torch.op(float32[3])`: RuntimeError: no
+  - Every call, such as `torch.op(float32[3])`: RuntimeError: no
   - Run the transform inside `with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):`, which builds the whole score matrix.
   - Script: `opmatrix explain F.scaled_dot_product_attention --transforms fast_vmap --snapshot s.json --fault 26c8c8 --repro`
 

@@ -36,7 +36,7 @@ The 7 most used operators: 100% of all usage, ranked by PyTorch's GitHub count.
 | `vmap` | batching, by any means | 4 | 1 | 2 | 1 | 1 | 82.0% (2.0% unknown) |
 | `jvp` | forward mode | 5 | - | 1 | 0 | 1 | 90.0% (2.0% unknown) |
 
-This evidence does not say whether a No hits usual calls or only rare ones. Slow: vmap loops over the batch.
+This evidence does not say whether a No hits usual calls or only rare ones. Slow: vmap loops.
 
 - 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with opmatrix check.
 - Yes under a condition, which opmatrix explain states: F.gelu.

@@ -40,8 +40,7 @@ Fails         cdist in forward mode
 Slow          histc under vmap
 By design     nonzero under vmap
 
-This evidence does not say whether a No hits usual calls or only rare ones. Slow: vmap loops over
-the batch.
+This evidence does not say whether a No hits usual calls or only rare ones. Slow: vmap loops.
 3 Unknown cells (no_opinfo): give samples with --opinfos MODULE:NAME, or try your own call with
 opmatrix check.
 Yes under a condition, which opmatrix explain states: F.gelu.
