@@ -210,7 +210,8 @@ def _within_domain(check: DerivativeCheck, runner: Rerunner) -> Iterator[Derivat
         yield _repeated(check, problem, tangents, runner)
     if wrapped := problem.plain.in_domain and attempt(problem.plain.in_domain):
         if problem.plain.function is problem.plain.double_function:
-            wrapped = replace(wrapped, function=wrapped.double_function or wrapped.function)
+            function, source = wrapped.double_function or wrapped.function, wrapped.double_source or wrapped.source
+            wrapped = replace(wrapped, function=function, source=source)
         yield _repeated(check, problem.at(problem.inputs, wrapped), check.tangents, runner)
 
 

@@ -75,6 +75,8 @@ class Problem:
     """Lines that define the plain function as `f(x0, x1, ...)`. A wrong result must then show in a script too."""
     double_function: Function | None = None
     """The function for inputs in double precision. By default a mode widens every tensor that `function` meets."""
+    double_source: Callable[[], list[str]] | None = None
+    """`source` for such inputs, where that differs. A recorded call holds the dtypes that it was recorded with."""
     in_domain: Callable[[], Problem] | None = None
     """The same call behind a wrapper that keeps its inputs in the function's domain."""
 
@@ -191,7 +193,8 @@ class Problem:
         def convert() -> Problem | None:
             inputs = tuple(widen(tensor.detach()) for tensor in self.inputs)
             function = self.double_function or doubling(self.function)
-            float64 = replace(self, function=function, double_function=function, inputs=inputs)
+            source = self.source and (self.double_source or self.source)
+            float64 = replace(self, function=function, double_function=function, inputs=inputs, source=source)
             if [tensor.shape for tensor in float64.outputs] != [tensor.shape for tensor in self.outputs]:
                 return None
             pairs = zip((*inputs, *float64.outputs), (*self.inputs, *self.outputs), strict=True)

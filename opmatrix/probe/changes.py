@@ -17,10 +17,11 @@ from opmatrix.engine.directions import directions, structures_of
 from opmatrix.engine.naming import Argument, dtype_name
 from opmatrix.engine.scripts import tensor_type, to_source
 from opmatrix.internals.tensors import is_inexact, substituted, tensors_in
+from opmatrix.model.causes import TRIGGERS, Family
 from opmatrix.model.transforms import Step
 from opmatrix.probe.calls import ModuleCall
 from opmatrix.probe.edges import is_well_formed, keeps_structure
-from opmatrix.probe.samples import Sample, with_call
+from opmatrix.probe.samples import Sample, paired_with_itself, with_call
 from opmatrix.probe.trials import PARAMETERS, Batch, Input, Trial, batch_of_values, marked_names, names_of
 from opmatrix.probe.ways import differentiates
 
@@ -54,11 +55,20 @@ class Clause:
     state: str
     aspect: Literal["", "option", "shape", "type"] = field(default="", compare=False)
     """Of several clauses about one aspect of an argument, the first is enough."""
+    alternatives: tuple[str, ...] = field(default=(), compare=False)
+    """If the same state of another argument suffices too, all those names."""
+
+    @property
+    def subject(self) -> str:
+        return self.name and listed([quoted(name) for name in self.alternatives or [self.name]], "or")
 
     def is_covered_by(self, others: Sequence["Clause"]) -> bool:
         return self in others or any(self.aspect and (self.name, self.aspect) == (x.name, x.aspect) for x in others)
 
 
+_CHOICES = (str, bool, float)
+"""The types of the arguments that can safely take a value from another sample."""
+_IS_A_TENSOR = "is a tensor"
 IS_SET = "is set"
 RAGGED = Clause("", "the results for the members of the batch differ in shape")
 SampleChange = tuple[Clause, Callable[[], Sample | None]]
@@ -124,6 +134,18 @@ def _as_numbers(sample: Sample, index: int) -> Sample:
     return with_arguments(sample, {holder.name: substituted(holder.value, [tensor], [sample.first[index].tolist()])})
 
 
+def numbers_as_tensors(sample: Sample, clause: Clause) -> Iterator[tuple[str, Callable[[], Sample]]]:
+    """If the clause blames a tensor in place of a number, the changes that make each other number such a tensor."""
+
+    def changed(name: str) -> Sample:
+        number = sample.first[0].new_tensor(sample.call.arguments[name].value)
+        return paired_with_itself(sample.call.with_arguments({name: number}))
+
+    for name, argument in sample.call.arguments.items() if clause.state == _IS_A_TENSOR else ():
+        if type(argument.value) in (int, float) and argument.position is not None:
+            yield name, partial(changed, name)
+
+
 def _with_dimensions(sample: Sample, index: int, shape: Sequence[int]) -> Sample | None:
     draws = (sample.first[index], sample.second[index])
     first, second = (torch.stack(pair).repeat(max(shape))[: shape[-1]].expand(shape) for pair in (draws, draws[::-1]))
@@ -167,7 +189,7 @@ def _layout_state(tensor: Tensor) -> str:
 def tensor_changes(sample: Sample, *, is_factory: bool, of_values: bool) -> Iterator[SampleChange]:
     """The changes towards ordinary tensors: dense and contiguous, with dimensions, and with moderate nonzero values."""
     tensors = _own_tensors(sample)
-    last_shape = tuple(tensors[-1][2].shape if tensors else ()) or (2,)  # which a 0-d tensor may be broadcast to
+    shapes = [tuple(tensor.shape) for _, _, tensor in tensors]
     for index, name, tensor in tensors:
         if state := _layout_state(tensor):
             yield (
@@ -175,11 +197,10 @@ def tensor_changes(sample: Sample, *, is_factory: bool, of_values: bool) -> Iter
                 partial(sample.mapped, lambda x: x.to_dense().resolve_conj().contiguous(), [index]),
             )
         if not tensor.dim() and not is_factory and index not in sample.call.changes:
-            for shape in dict.fromkeys(filter(all, (tuple(tensors[0][2].shape) or (2,), (2,), last_shape))):
+            for shape in dict.fromkeys(filter(all, (max(shapes, key=len) or (2,), (2,)))):
                 yield Clause(name, "is 0-d", "shape"), partial(_with_dimensions, sample, index, shape)
         if is_factory or (not tensor.dim() and index):
-            yield Clause(name, "is a tensor", "shape"), partial(_as_numbers, sample, index)
-    shapes = [tensor.shape for _, _, tensor in tensors]
+            yield Clause(name, _IS_A_TENSOR, "shape"), partial(_as_numbers, sample, index)
     shape = attempt(torch.broadcast_shapes, *shapes) if len(set(shapes)) > 1 and shapes[0] else None
     if shape and shape != shapes[0]:
         yield Clause(tensors[0][1], "is broadcast", "shape"), partial(_first_expanded, sample, shape)
@@ -209,13 +230,15 @@ def _cast_back(sample: Sample, original: Sample, indices: Sequence[int]) -> Samp
 
 
 def _restored(sample: Sample, original: Sample, indices: Sequence[int], keeps_rank: bool = False) -> Sample | None:
-    """The sample with the original's tensors at these indices. With `keeps_rank`, an added dimension stays."""
+    """The sample with the original's tensors at these indices. With `keeps_rank`, they keep their new ranks."""
     changed = sample
     for index in indices:
         before = original.call.tensor_names.index(sample.call.tensor_names[index])
         first, second = original.first[before], original.second[before]
         if keeps_rank and sample.first[index].dim() > first.dim():
             first, second = torch.stack([first, second]), torch.stack([second, first])
+        elif keeps_rank and sample.first[index].dim() < first.dim():
+            first, second = first[..., 0], second[..., 0]
         changed = changed.with_input(index, first, second)
     return changed if is_well_formed(sample, changed) else None
 
@@ -248,22 +271,29 @@ def edge_changes(sample: Sample, original: Sample, trigger: str) -> Iterator[Sam
         if twin := next((name for _, name, other in _named_tensors(sample)[:index] if other is new), None):
             yield Clause(names[index], f"equals `{twin}`"), partial(_restored, sample, original, [index])
             return
+    for index, new, old in pairs if trigger in _EDGE_VALUES else ():
+        if new.shape == old.shape and new.layout == torch.strided and not torch.equal(new, old):
+            yield Clause(names[index], _EDGE_VALUES[trigger]), partial(_restored, sample, original, [index])
+    if TRIGGERS[trigger].family is Family.SHAPES:
+        yield from _shape_changes(sample, original, trigger, pairs)
+
+
+def _shape_changes(
+    sample: Sample, original: Sample, trigger: str, pairs: Sequence[tuple[int, Tensor, Tensor]]
+) -> Iterator[SampleChange]:
+    """`pairs` holds each tensor's index, with its value in the sample and in the original."""
     # If the only tensor was 0-d, its passing was the corner, and the edge is the ordinary call.
     reshaped = [index for index, new, old in pairs if new.shape != old.shape and (old.dim() or len(pairs) > 1)]
     if trigger == "equal_sizes" and len({size for x in sample.first for size in x.shape if size > 1}) == 1:
         yield Clause("", "all sizes are equal"), partial(_restored, sample, original, reshaped, keeps_rank=True)
         reshaped = [index for index, new, old in pairs if new.dim() != old.dim()]
-    known = facts(original) if reshaped else []
-    for index in reshaped:
-        exact = Clause(names[index], f"has shape {tuple(sample.first[index].shape)}", "shape")
-        clause = next((fact for fact in _shape_facts(sample, index) if fact not in known), exact)
-        if trigger == "equal_sizes" and sample.first[index].dim() > before[call.tensor_names[index]].dim():
+    for index, new, old in (pair for pair in pairs if pair[0] in reshaped):
+        exact = Clause(names_of(sample)[index], f"has shape {tuple(new.shape)}", "shape")
+        clause = next((fact for fact in _shape_facts(sample, index) if fact not in facts(original)), exact)
+        if trigger == "equal_sizes" and new.dim() > old.dim():
             yield clause, partial(sample.mapped, lambda tensor: tensor[0], [index])
         else:
             yield clause, partial(_restored, sample, original, [index])
-    for index, new, old in pairs if trigger in _EDGE_VALUES else ():
-        if new.shape == old.shape and new.layout == torch.strided and not torch.equal(new, old):
-            yield Clause(names[index], _EDGE_VALUES[trigger]), partial(_restored, sample, original, [index])
 
 
 def _shape_facts(sample: Sample, index: int) -> Iterator[Clause]:
@@ -273,10 +303,9 @@ def _shape_facts(sample: Sample, index: int) -> Iterator[Clause]:
     if not tensor.numel():
         states.append("is empty")
     for _, name, other in [one for one in _own_tensors(sample) if one[0] != index and is_inexact(one[2])][:1]:
-        if tensor.dim() == other.dim():
-            states.append(f"has as many dimensions as `{name}`")
-        else:
-            states.append(f"has {'more' if tensor.dim() > other.dim() else 'fewer'} dimensions than `{name}`")
+        gap = tensor.dim() - other.dim()
+        difference = f"{abs(gap)} {'more' if gap > 0 else 'fewer'} dimension{'' if abs(gap) == 1 else 's'} than"
+        states.append(f"has {difference if gap else 'as many dimensions as'} `{name}`")
     states.append(f"is {tensor.dim()}-d")
     if 1 in tensor.shape:
         states.append("has a dimension of size 1")
@@ -289,7 +318,7 @@ def facts(sample: Sample) -> list[Clause]:
     found = [Clause("", f"the module is in {sample.call.mode} mode")] if isinstance(sample.call, ModuleCall) else []
     found += map(_option_clause, options_of(sample))
     for _, name, tensor in tensors:
-        found += [Clause(name, "is a tensor"), Clause(name, f"has dtype {dtype_name(tensor.dtype)}")]
+        found += [Clause(name, _IS_A_TENSOR), Clause(name, f"has dtype {dtype_name(tensor.dtype)}")]
     found += [clause for clause, _ in tensor_changes(sample, is_factory=False, of_values=True)]
     for argument in arguments:
         if type(argument.value) in (int, tuple, list) and not tensors_in(argument.value):
@@ -307,8 +336,8 @@ def other_values(sample: Sample, name: str, others: Sequence[Sample]) -> list[An
     """A few other values that these samples give to a choice. An integer may be a size that a kernel trusts."""
     argument = sample.call.arguments[name]
     values = (other.call.arguments.get(name, argument).value for other in (sample, *others))
-    choices = dict.fromkeys(value for value in values if isinstance(value, str | bool | float))
-    return list(choices)[1 : 1 + _MOST_VALUES] if isinstance(argument.value, str | bool | float) else []
+    choices = dict.fromkeys(value for value in values if isinstance(value, _CHOICES))
+    return list(choices)[1 : 1 + _MOST_VALUES] if isinstance(argument.value, _CHOICES) else []
 
 
 def choice_clause(argument: Argument, failing: Sequence[Any], passing: Sequence[Any]) -> Clause:

@@ -20,9 +20,10 @@ from opmatrix.engine.call import OutOfMemory, attempt
 from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.naming import REQUIRED
 from opmatrix.engine.scripts import tensor_type, to_source
+from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Severity, describe_trigger
 from opmatrix.probe import changes
-from opmatrix.probe.changes import Clause, SampleChange, facts, listed, quoted
+from opmatrix.probe.changes import Clause, SampleChange, facts, listed
 from opmatrix.probe.edges import leaves_domain
 from opmatrix.probe.prepare import PreparedSample
 from opmatrix.probe.protocol import WorkerDied
@@ -34,7 +35,7 @@ from opmatrix.probe.ways import Steps
 _MOST_TRIALS = 40
 _MOST_COSTLY_TRIALS = 4
 _MOST_FAILING_CALLS = 8
-_MOST_OTHER_CALLS = 3
+_MOST_OTHER_CALLS = 2
 _MOST_PASSING_SAMPLES = 6
 _MOST_CLAUSES = 3
 _PLURALS = {"is": "are", "has": "have", "holds": "hold", "spans": "span"}
@@ -91,7 +92,7 @@ class Explanation:
         by_state: dict[str, list[str]] = {}
         for clause in self.clauses:
             if clause.state != changes.IS_SET or clause.name not in named:
-                by_state.setdefault(clause.state, []).append(clause.name and quoted(clause.name))
+                by_state.setdefault(clause.state, []).append(clause.subject)
         by_subject: dict[str, list[str]] = {}
         for state, names in by_state.items():
             verb, _, rest = state.partition(" ")
@@ -112,6 +113,10 @@ class Conditions:
     @cached_property
     def _is_factory(self) -> bool:
         return any(not run.sample.first for run in self._runs)
+
+    def _is_telling(self, run: SampleRun) -> bool:
+        """False for an empty tensor or a single number, which take short cuts, unless the operator takes no other."""
+        return not _is_degenerate(run.sample) or all(_is_degenerate(other.sample) for other in self._runs)
 
     def _changed(self, run: SampleRun, key: str, make: Callable[[], Sample | None]) -> SampleRun | None:
         """The run of a changed sample, or None if that is no valid call. `key` tells it from the run's others."""
@@ -185,7 +190,7 @@ class Conditions:
                 if (is_needed or _passes(other, failed)) and not clause.is_covered_by(clauses):
                     clauses.append(clause)
         clauses = [self._with_alternatives(clause, trial, taken, failed, edge) for clause in clauses]
-        is_plain = is_plain and budget > 0 and not _is_empty(trial.sample) and not changes.options_of(trial.sample)
+        is_plain = is_plain and budget > 0 and self._is_telling(trial.run) and not changes.options_of(trial.sample)
         return Explanation(trial, failed, tuple(clauses), tuple(taken), is_plain)
 
     def _with_alternatives(
@@ -200,13 +205,15 @@ class Conditions:
         for run in () if edge else self._failing_runs(trial, failed):
             alike = (fact for fact in facts(run.sample) if fact.state == clause.state and fact not in own)
             others = {fact.name: replace(trial, run=run) for fact in alike} | others
+        for name, change in changes.numbers_as_tensors(trial.sample, clause) if self._is_factory else ():
+            if changed := self._changed(trial.run, f"{name} as a tensor", change):
+                others[name] = replace(trial, run=changed)
         names = [clause.name]
         for name, other in islice(others.items(), _MOST_CLAUSES):
             without = [make() for fact, make in self._plainer(other, failed, edge) if fact == clause] or [other]
             names += [name] if any(one and _fails_as_badly(one.outcome, failed) for one in without) else []
         order = [*trial.sample.call.arguments, *names]
-        words = listed([quoted(name) for name in sorted(names, key=order.index)], "or")
-        return Clause("", f"{words} {clause.state}", clause.aspect) if names[1:] else clause
+        return replace(clause, alternatives=tuple(sorted(names, key=order.index))) if names[1:] else clause
 
     def _failing_runs(self, trial: Trial, like: FailedRun) -> list[SampleRun]:
         """The samples that fail in the same way."""
@@ -246,7 +253,7 @@ class Conditions:
         """Clauses for the arguments that make the call pass when they take a value from another sample."""
         trial, samples = found.trial, [run.sample for run in self._runs]
         has_passing = edge or self._passing_runs(found)
-        is_corner = edge or any(clause.aspect for clause in found.clauses)
+        is_corner = edge or any(clause.aspect or not clause.name for clause in found.clauses)
         for name, argument in trial.sample.call.arguments.items() if has_passing else ():
             # An option that is set has been tried already. In a corner, one at its default is not worth a clause.
             is_open = argument.default is REQUIRED or not (argument.is_set or is_corner)
@@ -264,7 +271,7 @@ class Conditions:
     def set_apart(self, found: Explanation, passing: Sequence[SampleRun]) -> Explanation:
         """Add facts that set the trial apart from the samples that pass although the clauses hold for them too."""
         trial, failed, clauses = found.trial, found.failed, list(found.clauses)
-        if not passing or changes.RAGGED in clauses:
+        if not passing or changes.RAGGED in clauses or (clauses and not found.is_plain):
             return found
         own = facts(trial.sample)
         failing = [facts(run.sample) for run in self._failing_runs(trial, failed)]
@@ -281,9 +288,12 @@ class Conditions:
 
         # An empty tensor or a single number takes a short cut, so its passing says little.
         telling = [run for run in passing if not _is_degenerate(run.sample)] or ([] if clauses else passing)
+        # An option has been changed by itself already, which is better evidence than another sample.
+        options = {name for name, one in trial.sample.call.arguments.items() if not tensors_in(one.value)}
+        untried = [fact for fact in own if not (clauses and fact.name in options)]
         left = list(filter(still_passes, islice(filterfalse(is_explained, telling), _MOST_PASSING_SAMPLES)))
         while left and len(clauses) < _MOST_CLAUSES:
-            differing = [fact for fact in own if any(fact not in theirs[run] for run in left)]
+            differing = [fact for fact in untried if any(fact not in theirs[run] for run in left)]
             shared = [fact for fact in differing if all(fact in one for one in failing)]
             # Best is a fact of every failing sample. Otherwise, one that sets this call apart from the nearest.
             candidates = shared or [fact for fact in differing if not clauses and fact not in theirs[left[0]]]
@@ -305,25 +315,29 @@ class Conditions:
 
         def rank(run: SampleRun) -> tuple[object, ...]:
             failed = worst_of(run.outcome(steps))
-            return (False, badness(failed), not failed.kernels, oddness(run)) if failed else (True, oddness(run))
+            if failed:
+                return False, badness(failed), not failed.kernels, oddness(run)
+            return True, not run.outcome(steps).failures, oddness(run)  # one that inherits a failure has not run
 
         def may_be_worse(failed: FailedRun | None) -> bool:
             return found.failed is None or (failed is not None and badness(failed) < badness(found.failed))
 
         ranked = sorted((run for run in self._runs if run.covers(steps)), key=rank)
-        samples = [run for run in ranked if not _is_empty(run.sample)] or ranked
+        has_own_failures = any(worst_of(run.outcome(steps)) for run in ranked)
         seen: set[object] = set()
-        for run in chain(samples, _lazily(self._of_models)):
-            is_sample = run in samples
-            known = worst_of(run.outcome(steps)) if is_sample else None
-            if not may_be_worse(known) or (is_costly and len(seen) >= 2):
+        for run in chain(ranked, _lazily(self._of_models) if has_own_failures and not is_costly else ()):
+            known = worst_of(run.outcome(steps)) if run in ranked else None
+            if not may_be_worse(known):
                 break
-            if is_sample and len(seen) >= (_MOST_FAILING_CALLS if known else _MOST_OTHER_CALLS):
+            if run in ranked and len(seen) >= (_MOST_FAILING_CALLS if known else _MOST_OTHER_CALLS):
                 continue
-            if not (usual := self._usual_version(run)) or (key := (_outline(usual.sample), bool(known))) in seen:
+            usual = self._usual_version(run)
+            if not usual or not self._is_telling(usual) or (key := (_outline(usual.sample), bool(known))) in seen:
                 continue
             seen.add(key)
-            for trial in islice(usual_trials(usual, steps), 1 if is_costly else None):
+            # The ordinary probe has run the others in many manners already.
+            manners = 1 if is_costly else None if known and len(seen) <= _MOST_OTHER_CALLS else 2
+            for trial in islice(usual_trials(usual, steps), manners):
                 if found.passing is None and trial.passes(without_fallback=counts_fallback):
                     found = replace(found, passing=usual)
                 if (failed := worst_of(trial.outcome)) and may_be_worse(failed):
@@ -380,25 +394,21 @@ class UsualCalls:
     failed: FailedRun | None = None
 
 
-def oddness(run: SampleRun) -> tuple[bool, bool, int, int]:
+def oddness(run: SampleRun) -> tuple[int, ...]:
     """A sort key that puts first the samples that make the most convincing example: ordinary, and then small."""
     sample = run.sample
     outputs = run.prepared.problem.outputs if isinstance(run.prepared, PreparedSample) else ()
-    is_degenerate = _is_degenerate(sample) or not all(output.numel() for output in outputs)
+    degeneracy = _is_degenerate(sample) + any(output.numel() < 2 for output in outputs if output.dim())
     has_unit = any(1 in tensor.shape for tensor in sample.first)
-    return is_degenerate, has_unit, len(changes.options_of(sample)), sum(tensor.numel() for tensor in sample.first)
+    return degeneracy, has_unit, len(changes.options_of(sample)), sum(tensor.numel() for tensor in sample.first)
 
 
 def _lazily(make: Callable[[], Sequence[SampleRun]]) -> Iterator[SampleRun]:
     yield from make()
 
 
-def _is_empty(sample: Sample) -> bool:
-    return any(not tensor.numel() for tensor in sample.first)
-
-
 def _is_degenerate(sample: Sample) -> bool:
-    return _is_empty(sample) or any(tensor.numel() == 1 for tensor in sample.first[:1])
+    return not all(tensor.numel() for tensor in sample.first) or any(tensor.numel() == 1 for tensor in sample.first[:1])
 
 
 def _outline(sample: Sample) -> tuple[object, ...]:

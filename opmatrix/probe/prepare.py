@@ -15,7 +15,7 @@ from opmatrix.engine.call import attempt
 from opmatrix.engine.compare import identical
 from opmatrix.engine.directions import directions
 from opmatrix.engine.naming import api_name
-from opmatrix.engine.problem import Problem, Tensors, merged
+from opmatrix.engine.problem import Problem, Tensors, merged, widen
 from opmatrix.engine.references import by_autograd
 from opmatrix.engine.scripts import new_module, tuple_source
 from opmatrix.internals.tensors import inexact, is_inexact, tensors_in, write_count
@@ -94,8 +94,9 @@ class PreparedSample:
             outputs = tuple(output.abs() if output.is_complex() else output for output in outputs)
         return outputs if self.kept is None else tuple(outputs[index] for index in self.kept)
 
-    def _source(self) -> list[str]:
-        setup, body = self.sample.call.setup_source(self.sample.first), self.sample.call.source(self.sample.first)
+    def _source(self, in_double: bool = False) -> list[str]:
+        call, tensors = self.sample.call, self.sample.first
+        setup, body = call.setup_source(tensors), call.source(tuple(map(widen, tensors)) if in_double else tensors)
         copies = [f"x{index} = x{index}.clone()" for index in sorted(self.written)]
         paths = [f"torch.zeros_like({y})" if index in self.blanked else y for index, y in enumerate(self.paths)]
         paths = paths if self.kept is None else [paths[index] for index in self.kept]
@@ -125,6 +126,7 @@ class PreparedSample:
             is_random=self.is_random,
             source=self._source,
             double_function=lambda *tensors: self._outputs(self._call_in_double, *tensors),
+            double_source=partial(self._source, in_double=True),
             in_domain=wrapped if in_domain else None,
         )
 

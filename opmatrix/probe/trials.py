@@ -194,15 +194,16 @@ def usual_trials(run: SampleRun, steps: Steps) -> Iterator[Trial]:
     weights = set(filter(_WEIGHT.search, names))
     derivatives = sum(map(differentiates, steps))
     subsets = [marked - set(filter(_TARGET.search, names)), marked & {names[0]}, marked & weights]
-    wrts = [None, *dict.fromkeys(wrt for wrt in subsets if derivatives and wrt and wrt != marked)]
+    wrts = [wrt for wrt in subsets if derivatives and wrt and wrt != marked]
     # A loss gives a constant cotangent, and the layers before it give one that is batched, and depends on the inputs.
     inner = steps[steps.index(Step.VMAP) :] if Step.VMAP in steps else ()
     vectors = (True, False) if Step.VJP in inner or Step.JVP in inner else (True,)
-    data = dict.fromkeys(filter(None, (tuple(names), tuple(n for n in names if n not in weights), tuple(names[:1]))))
-    batches = [batch_of_values(own, tangents=also, cotangents=also) for own in data for also in vectors][1:]
-    for wrt in wrts:
-        for moves_vectors in (True, False) if derivatives > 1 and steps[-1] is not Step.LOSS else (True,):
-            for batch in (Batch(), *(batches if inner else ())):
-                manner = Manner(wrt, moves_vectors).with_batches([batch] * steps.count(Step.VMAP))
-                if manner != Manner():
-                    yield Trial(run, steps, manner)
+    data = tuple(name for name in names if name not in weights) or tuple(names)
+    batched = dict.fromkeys((data, tuple(names[:1]), tuple(names)) if inner else ())
+    batches = [batch_of_values(own, tangents=also, cotangents=also) for own in batched for also in vectors]
+    batches = [Batch() if batch == batch_of_values(names) else batch for batch in batches] or [Batch()]
+    manners = [Manner().with_batches([batch] * steps.count(Step.VMAP)) for batch in batches]
+    manners += [replace(manners[0], wrt=wrt) for wrt in wrts]
+    if derivatives > 1 and steps[-1] is not Step.LOSS:
+        manners += [replace(manner, moves_vectors=False) for manner in manners]
+    yield from (Trial(run, steps, manner) for manner in dict.fromkeys(manners) if manner != Manner())

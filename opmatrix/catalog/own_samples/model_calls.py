@@ -31,6 +31,12 @@ def _attention(make: Make) -> list[SampleArguments]:
     ]
 
 
+def _attention_without_weights(make: Make) -> list[SampleArguments]:
+    """As the transformer layers call it."""
+    inputs, projection = [make(3, 2, 4) for _ in range(3)], (make(12, 4), make(12))
+    return [call(*inputs, 4, 2, *projection, None, None, False, 0.0, make(4, 4), make(4), need_weights=False)]
+
+
 def _padded_labels(make: Make) -> torch.Tensor:
     return torch.cat([make.indices(4, 3), make.exactly([_IGNORED])])
 
@@ -41,6 +47,7 @@ def _ctc(make: Make) -> list[SampleArguments]:
 
 _FUNCTIONAL: dict[str, MakeCalls] = {
     "scaled_dot_product_attention": _attention,
+    "multi_head_attention_forward": _attention_without_weights,
     # Channels-last activations
     "conv2d": lambda make: [call(_image(make), make.channels_last(2, 4, 2, 2), make(2), padding=1)],
     "conv3d": lambda make: [call(make.channels_last(1, 2, 3, 2, 3), make(2, 2, 2, 2, 2))],
