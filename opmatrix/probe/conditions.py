@@ -257,7 +257,7 @@ class Conditions:
         for name, argument in trial.sample.call.arguments.items() if has_passing else ():
             # An option that is set has been tried already. In a corner, one at its default is not worth a clause.
             is_open = argument.default is REQUIRED or not (argument.is_set or is_corner)
-            if is_open and (not edge or isinstance(argument.value, str)):
+            if is_open and (not is_corner or isinstance(argument.value, str)):
                 failing_values, passing_values = [], []
                 for value in changes.other_values(trial.sample, name, samples):
                     change = partial(changes.with_arguments, trial.sample, {name: value})
