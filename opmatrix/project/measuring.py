@@ -175,7 +175,7 @@ class Prober(Struct, frozen=True):
                 key: [name for name, cell in cells.items() if key in reached or cell.failure or cell.has_wrong_result]
                 for key, cells in plain.items()
             }
-            found |= with_rules(self.run(touched, edges=edges))
+            found |= with_rules(self.run({key: names for key, names in touched.items() if names}, edges=edges))
         return found | with_rules(self.run({name: list(cells) for name, cells in patterns.items()}))
 
 

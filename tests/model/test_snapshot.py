@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from opmatrix import Operator
 from opmatrix.model import snapshot as snapshots
-from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause
+from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Severity
 from opmatrix.model.records import Declaration, Failure, Measurement, ProbeSettings, SkipLists
 from opmatrix.model.snapshot import encode_snapshot, load_snapshot, merge_snapshots, missing_shards, save_snapshot
 from opmatrix.model.transforms import TRANSFORMS
@@ -26,7 +26,17 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=6
 TEXT, COUNT = st.text(max_size=6), st.integers(0, 10**6)
 NAME = st.text(min_size=1, max_size=6)
 TEXTS = st.lists(TEXT, max_size=2).map(tuple)
-FAILURES = st.builds(Failure, st.sampled_from(FAILURES_WORST_FIRST), TEXT, TEXT, TEXT, TEXT, kernel=NAME, root=NAME)
+FAILURES = st.builds(
+    Failure,
+    st.sampled_from(FAILURES_WORST_FIRST),
+    TEXT,
+    TEXT,
+    TEXT,
+    TEXT,
+    kernel=NAME,
+    root=NAME,
+    severity=st.sampled_from(Severity),
+)
 CELLS = st.builds(
     Measurement,
     passed=COUNT,
