@@ -29,8 +29,8 @@ would hold the stand-ins for good. So the first block loads Dynamo before it rep
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial, update_wrapper
-from types import FunctionType, GetSetDescriptorType, MethodType
+from functools import cache, lru_cache, partial, update_wrapper, wraps
+from types import ClassMethodDescriptorType, FunctionType, GetSetDescriptorType, MethodType
 from typing import Any
 
 import torch
@@ -198,6 +198,9 @@ dispatch.never_compile(_TensorProperty.__get__.__code__, callees_too=False)
 def _stand_in_function(patches: list[Patch], original: Any) -> Any:
     if isinstance(original, classmethod | staticmethod):
         return type(original)(_stand_in_function(patches, original.__func__))
+    if isinstance(original, ClassMethodDescriptorType):  # a class method in C, such as `Function.apply` since 2.14
+        in_python = wraps(original)(lambda cls, /, *args, **kwargs: original(cls, *args, **kwargs))
+        return classmethod(_stand_in_function(patches, in_python))
     eager = _with_patches(original, patches)
     traced = [(patch.rule.name, patch.function) for patch in patches if patch.compiled]
 

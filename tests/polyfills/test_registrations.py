@@ -14,6 +14,7 @@ from opmatrix import polyfill
 from opmatrix.internals import dispatch
 from opmatrix.internals.lookup import find
 from opmatrix.polyfills.cases import case_fails
+from opmatrix.polyfills.install import _stand_in_function
 from opmatrix.polyfills.rule import Rule
 from opmatrix.polyfills.switch import all_rules
 from tests.polyfills import test_no_harm as no_harm
@@ -191,3 +192,13 @@ def test_every_registration_returns_a_result(monkeypatch):
 
 def test_the_list_of_rules_is_up_to_date():
     assert polyfill_list.PATH.read_text(encoding="utf-8") == polyfill_list.rule_list(), "python -m tools.polyfill_list"
+
+
+def test_a_stand_in_for_a_class_method_in_c_gets_its_class():
+    """`Function.apply` is one from torch 2.14 on."""
+
+    class Table(dict):
+        fromkeys = _stand_in_function([], vars(dict)["fromkeys"])
+
+    made = Table.fromkeys("a", 1)
+    assert (type(made), made) == (Table, {"a": 1})
