@@ -31,6 +31,8 @@ from opmatrix.model.messages import classify
 TensorWriter = Callable[[torch.Tensor], str]
 CONSTRUCTOR = "_opmatrix_constructor"
 """The attribute in which a module keeps its constructor's arguments."""
+LONG_SCRIPT = 8000
+"""Above this many characters, a shorter script is looked for."""
 _SHORT_LITERAL = 16
 
 
@@ -105,7 +107,9 @@ def tensor_source(tensor: torch.Tensor, fidelity: Fidelity = Fidelity.EXACT) -> 
     options += "" if tensor.device.type == "cpu" else f", device='{tensor.device}'"
     if not tensor.numel():
         return f"torch.zeros({shape}{options})"
-    if is_inexact(tensor) and fidelity <= Fidelity.RANDOM_FLOATS:
+    if is_inexact(tensor) and fidelity <= Fidelity.RANDOM_FLOATS and tensor.element_size() == 1:
+        values = f"torch.rand({shape}).to({options.removeprefix(', ')})"  # `rand` has no kernel for float8
+    elif is_inexact(tensor) and fidelity <= Fidelity.RANDOM_FLOATS:
         values = f"torch.rand({shape}{options})"
     elif fidelity is Fidelity.RANDOM and tensor.numel() > _SHORT_LITERAL:
         values = f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape}{options})"
@@ -213,7 +217,13 @@ def assertion(comparison: Comparison, tolerance: Tolerance) -> list[str]:
 def showing_mismatch(problem: Problem, ending: Sequence[str], extra: Mapping[str, Tensor] | None = None) -> str:
     """A script whose last line fails its assertion. Empty if the mismatch does not reproduce."""
     text = write_script(problem, ending, Fidelity.EXACT, extra)
-    return text if isinstance(_error_in_last_line(text), AssertionError) else ""
+    # Random inputs may leave the function's domain. That matters to finite differences, which bring `extra` tensors.
+    shorter = (
+        [write_script(problem, ending, Fidelity.RANDOM_FLOATS)] if len(text) > LONG_SCRIPT and extra is None else []
+    )
+    if not isinstance(_error_in_last_line(text), AssertionError):
+        return ""
+    return next((one for one in shorter if isinstance(_error_in_last_line(one), AssertionError)), text)
 
 
 def showing_error(problem: Problem, error: Exception, before: Sequence[str] = ()) -> Callable[[], str]:

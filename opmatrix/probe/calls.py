@@ -1,6 +1,7 @@
 """A sample's call, which can also describe itself in one line and write itself as a script."""
 
 import copy
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -179,7 +180,10 @@ class ModuleCall(SampleCall):
 
     @cached_property
     def _of_constructor(self) -> list[Argument]:
-        return named_arguments([partial(type(self.args[0]).__init__, None)], self.made.args, self.made.kwargs)
+        initialiser = type(self.args[0]).__init__
+        # A recurrent layer takes `*args`, and names them in an overload. Python 3.10 does not keep those.
+        versions = (initialiser, *getattr(typing, "get_overloads", lambda function: ())(initialiser))
+        return named_arguments([partial(one, None) for one in versions], self.made.args, self.made.kwargs)
 
     @cached_property
     def _of_forward(self) -> list[Argument]:

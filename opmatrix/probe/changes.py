@@ -29,6 +29,7 @@ _LARGE = 16
 _MOST_TENSORS = 4
 _MOST_VALUES = 4
 HAS_ZERO = "has an exact zero"
+_OF_EQUAL_SIZES = ("equal_sizes", "vector_or_matrix")
 _EDGE_VALUES = {
     "zero": HAS_ZERO,
     "all_zero": "is all zeros",
@@ -284,13 +285,13 @@ def _shape_changes(
     """`pairs` holds each tensor's index, with its value in the sample and in the original."""
     # If the only tensor was 0-d, its passing was the corner, and the edge is the ordinary call.
     reshaped = [index for index, new, old in pairs if new.shape != old.shape and (old.dim() or len(pairs) > 1)]
-    if trigger == "equal_sizes" and len({size for x in sample.first for size in x.shape if size > 1}) == 1:
+    if trigger in _OF_EQUAL_SIZES and len({size for x in sample.first for size in x.shape if size > 1}) == 1:
         yield Clause("", "all sizes are equal"), partial(_restored, sample, original, reshaped, keeps_rank=True)
         reshaped = [index for index, new, old in pairs if new.dim() != old.dim()]
     for index, new, old in (pair for pair in pairs if pair[0] in reshaped):
         exact = Clause(names_of(sample)[index], f"has shape {tuple(new.shape)}", "shape")
         clause = next((fact for fact in _shape_facts(sample, index) if fact not in facts(original)), exact)
-        if trigger == "equal_sizes" and new.dim() > old.dim():
+        if trigger in _OF_EQUAL_SIZES and new.dim() > old.dim():
             yield clause, partial(sample.mapped, lambda tensor: tensor[0], [index])
         else:
             yield clause, partial(_restored, sample, original, [index])

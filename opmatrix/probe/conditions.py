@@ -20,7 +20,6 @@ from opmatrix.engine.call import OutOfMemory, attempt
 from opmatrix.engine.judgement import FailedRun
 from opmatrix.engine.naming import REQUIRED
 from opmatrix.engine.scripts import tensor_type, to_source
-from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.causes import FAILURES_WORST_FIRST, Cause, Severity, describe_trigger
 from opmatrix.probe import changes
 from opmatrix.probe.changes import Clause, SampleChange, facts, listed
@@ -289,8 +288,7 @@ class Conditions:
         # An empty tensor or a single number takes a short cut, so its passing says little.
         telling = [run for run in passing if not _is_degenerate(run.sample)] or ([] if clauses else passing)
         # An option has been changed by itself already, which is better evidence than another sample.
-        options = {name for name, one in trial.sample.call.arguments.items() if not tensors_in(one.value)}
-        untried = [fact for fact in own if not (clauses and fact.name in options)]
+        untried = [fact for fact in own if not (clauses and fact.aspect == "option")]
         left = list(filter(still_passes, islice(filterfalse(is_explained, telling), _MOST_PASSING_SAMPLES)))
         while left and len(clauses) < _MOST_CLAUSES:
             differing = [fact for fact in untried if any(fact not in theirs[run] for run in left)]

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from opmatrix.engine.call import attempt
 from opmatrix.engine.judgement import FailedRun
-from opmatrix.engine.scripts import with_names
+from opmatrix.engine.scripts import LONG_SCRIPT, with_names
 from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.internals.tracing import KernelCall
 from opmatrix.model.causes import FAILURES_WORST_FIRST, TRIGGERS, Cause, Family, Scope, Severity
@@ -53,7 +53,6 @@ _CALL_WIDTH = 300
 _MOST_KERNELS_TRIED = 12
 _MOST_CALLS_TRIED = 4
 _FEW_ELEMENTS = 24
-_SHORT_SCRIPT = 8000
 Found = tuple[SampleRun, FailedRun]
 
 
@@ -142,7 +141,7 @@ class Failures:
             written.append(
                 replace_fields(self._written[failed], origin=column_of(failed.steps) if is_inherited else "")
             )
-            if 0 < len(written[-1].repro) <= _SHORT_SCRIPT:
+            if 0 < len(written[-1].repro) <= LONG_SCRIPT:
                 break
         return min(written, key=lambda failure: (not failure.repro, len(failure.repro)))
 
