@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opmatrix.engine.call import attempt
-from opmatrix.engine.compare import compare
+from opmatrix.engine.compare import compare, compare_types
 from opmatrix.engine.directions import directions, structures_of
 from opmatrix.engine.naming import Argument, dtype_name
 from opmatrix.engine.scripts import tensor_type, to_source
@@ -105,7 +105,8 @@ def _value_clause(argument: Argument) -> Clause:
 
 def _option_clause(argument: Argument) -> Clause:
     """A choice such as `reduction` is named by its value. Of an amount such as `max_norm`, only its presence counts."""
-    return Clause(argument.name, IS_SET, "option") if isinstance(argument.value, float) else _value_clause(argument)
+    is_amount = isinstance(argument.value, float) and argument.value != 0
+    return Clause(argument.name, IS_SET, "option") if is_amount else _value_clause(argument)
 
 
 def options_of(sample: Sample) -> list[Argument]:
@@ -159,8 +160,9 @@ def _first_expanded(sample: Sample, shape: Sequence[int]) -> Sample | None:
     changed = sample.mapped(lambda tensor: tensor.expand(shape).clone(), [0])
     if not is_well_formed(sample, changed):
         return None
-    before, after = (tensors_in(one.call([tensor.clone() for tensor in one.first])) for one in (sample, changed))
-    return changed if compare(before, after).same else None
+    before, again, after = (tensors_in(x.call([t.clone() for t in x.first])) for x in (sample, sample, changed))
+    is_random = not compare(before, again).same
+    return changed if (compare_types if is_random else compare)(before, after).same else None
 
 
 def _without_zeros(tensor: Tensor, kept: int = 0) -> Tensor:
@@ -256,7 +258,8 @@ def edge_changes(sample: Sample, original: Sample, trigger: str) -> Iterator[Sam
     for index, text in call.changes.items():
         state = next((words for method, words in _INSIDE.items() if method in text), "is a Python number")
         others = {other: text for other, text in call.changes.items() if other != index}
-        yield Clause(names[index], state, "type"), partial(_with_call_fields, sample, changes=others)
+        undone = sample.mapped(torch.abs, [index]) if "relu" in text else sample  # its zeros were negative numbers
+        yield Clause(names[index], state, "type"), partial(_with_call_fields, undone, changes=others)
     before = dict(zip(original.call.tensor_names, original.first, strict=True))
     pairs = [(index, new, before[name]) for index, name, new in _named_tensors(sample) if name in before]
     recast = [index for index, new, old in pairs if new.dtype != old.dtype]

@@ -155,13 +155,18 @@ class Conditions:
         found = Explanation(trial, failed)
         if failed.cause is not Cause.CRASH:  # each further crash would cost a worker
             found = self._with_contrasts(self._simplified(found, edge), edge)
-        if edge and edge.trigger == "constant_input":
-            constants = (Clause(name, "is differentiated") for name in marked_names(found.trial.sample))
-            found = replace(found, clauses=(*found.clauses, *constants))
         if not edge:
             return self.set_apart(found, self._passing_runs(found))
-        fallback = Clause("", f"the call has {describe_trigger(edge.trigger)}")
-        return found if found.clauses else replace(found, clauses=(fallback,))
+        if edge.trigger == "constant_input":
+            return replace(
+                found, clauses=tuple(Clause(name, "is differentiated") for name in marked_names(trial.sample))
+            )
+        if found.clauses:
+            return found
+        # No part could be undone by itself. The original sample passed, so together they are the condition.
+        parts = changes.edge_changes(found.trial.sample, edge.original.sample, edge.trigger)
+        clauses = tuple(islice(dict.fromkeys(clause for clause, _ in parts), _MOST_CLAUSES))
+        return replace(found, clauses=clauses or (Clause("", f"the call has {describe_trigger(edge.trigger)}"),))
 
     def _simplified(self, found: Explanation, edge: Edge | None) -> Explanation:
         """Take facts away until each that is left matters. After each success, those that mattered are tried again."""
