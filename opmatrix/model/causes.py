@@ -167,7 +167,7 @@ class Trigger(Struct, frozen=True):
 TRIGGERS = {
     "zero": Trigger(Family.VALUES, "an exact zero in the input"),
     "all_zero": Trigger(Family.VALUES, "an input of zeros"),
-    "zero_target": Trigger(Family.VALUES, "zeros that stay zero in a target or second argument"),
+    "zero_target": Trigger(Family.VALUES, "exact zeros in a second argument, such as a target"),
     "ties": Trigger(Family.VALUES, "equal values in the input"),
     "whole_numbers": Trigger(Family.VALUES, "whole numbers in the input"),
     "identity": Trigger(Family.VALUES, "an identity matrix"),

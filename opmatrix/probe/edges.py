@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from opmatrix.engine.call import attempt
-from opmatrix.engine.compare import SINGLE, all_finite, compare, compare_types, compare_values, identical
+from opmatrix.engine.compare import SINGLE, all_finite, compare, compare_types, identical
 from opmatrix.engine.directions import is_hermitian, structures_of
 from opmatrix.engine.problem import Problem, Tensors, merged
 from opmatrix.internals.tensors import inexact, is_inexact
@@ -318,12 +318,19 @@ def uses_its_arguments(original: PreparedSample, sample: Sample) -> bool:
         if part is None or not compare_types(outputs, part).same:
             return True
         return problem.has_values and not all(map(identical, outputs, part))
-    if len(changed) > 1 or [output.shape for output in outputs] != [output.shape for output in problem.outputs]:
+    if len(changed) > 1 and len(reranked) != 1:
         return True
     # With results of the same shapes, the smaller argument has to act as if it were broadcast.
-    (index,) = changed
-    expanded = with_input(index, inputs[index].expand(problem.inputs[index].shape).contiguous())
-    return expanded is not None and not (problem.has_values and compare_values(outputs, expanded, SINGLE).different)
+    (index,) = reranked or changed
+    shape = problem.inputs[index].shape
+    if len(changed) > 1:  # all sizes were made equal
+        shape = torch.Size(min(length, max(inputs[0].shape, default=1)) for length in shape)
+    elif [output.shape for output in outputs] != [output.shape for output in problem.outputs]:
+        return True
+    expanded = attempt(lambda: with_input(index, inputs[index].expand(shape).contiguous()))
+    if expanded is not None and not compare_types(outputs, expanded).same:
+        return True
+    return expanded is not None and (not problem.has_values or compare(outputs, expanded, SINGLE).same)
 
 
 def loses_outputs(original: Problem, changed: Problem) -> bool:

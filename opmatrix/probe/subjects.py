@@ -42,6 +42,7 @@ _USUAL_FORMS = 6
 _HUGE = 1e6
 _COMMON_CALLS = "common calls"
 _MOST_FLIPS_TRIED = 40
+_WITH_TENSORS = 4
 _NEVER_FLIPPED = re.compile(
     r"hermitian|unitriangular|assume_unique|is_coalesced|unsafe|(\w+_)?is_causal"
     r"|requires_grad|pin_memory|non_blocking|_\w+"
@@ -229,7 +230,7 @@ def variations(runs: Sequence[SampleRun]) -> list[SampleRun]:
     """Further runs for a row, for arguments that its samples never vary."""
     valid = [run for run in runs if isinstance(run.prepared, PreparedSample)]
     with_tensors = (_variation(run, "tensors for numbers", _with_tensors_for_numbers) for run in valid)
-    return [*_flips(valid), *islice(filter(None, with_tensors), 1)]
+    return [*_flips(valid), *islice(filter(None, with_tensors), _WITH_TENSORS)]
 
 
 def _variation(run: SampleRun, name: str, change: Callable[[SampleRun], Sample | None]) -> SampleRun | None:
