@@ -47,7 +47,10 @@ def overload_schemas(function: Any) -> list[Any]:
         return [schema]
     if not isinstance(function, require("torch._ops.OpOverloadPacket", _FEATURE)):
         function = getattr(require("torch._ops.ops", _FEATURE).aten, getattr(function, "__name__", "?"), None)
-    return [getattr(function, name)._schema for name in getattr(function, "overloads", tuple)()]
+    overloads = {name: getattr(function, name) for name in getattr(function, "overloads", tuple)()}
+    # TorchScript adds overloads of its own, such as `aten::tensor.float(float t)`, whose names no user knows.
+    is_dispatched = require("torch._C._dispatch_has_kernel", _FEATURE)
+    return [one._schema for name, one in overloads.items() if name == "default" or is_dispatched(one.name())]
 
 
 HOLD_CUSTOM_OPS = "torch.library.CustomOpDef.__deepcopy__ = lambda op, memo: op  # lets an OpInfo hold a custom_op"

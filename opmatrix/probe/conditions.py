@@ -217,7 +217,8 @@ class Conditions:
             without = [make() for fact, make in self._plainer(other, failed, edge) if fact == clause] or [other]
             names += [name] if any(one and _fails_as_badly(one.outcome, failed) for one in without) else []
         order = [*trial.sample.call.arguments, *names]
-        return replace(clause, alternatives=tuple(sorted(names, key=order.index))) if names[1:] else clause
+        whole = [name for name in names if "[" not in name or name.partition("[")[0] not in names]
+        return replace(clause, alternatives=tuple(sorted(whole, key=order.index))) if names[1:] else clause
 
     def _failing_runs(self, trial: Trial, like: FailedRun) -> list[SampleRun]:
         """The samples that fail in the same way."""

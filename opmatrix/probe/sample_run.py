@@ -1,6 +1,7 @@
 """One sample under any transform: every way of applying it goes to the judge, and the judgements are added up.
 
-Simpler transforms run first, and a sample that fails under one fails under all that are built on it.
+Simpler transforms run first, and a sample that fails under one fails under all that are built on it. Only `jacrev` can
+get round an error: `hessian` of `huber_loss` works, although `jvp(grad)` raises.
 """
 
 import contextlib
@@ -197,7 +198,13 @@ class SampleRun:
     def _run(self, steps: Steps) -> SampleOutcome:
         if isinstance(self.prepared, SampleOutcome):
             return self.prepared
-        for inner in map(self.outcome, simpler_than(steps)):
+        for simpler in simpler_than(steps):
+            inner = self.outcome(simpler)
+            if inner.cause is Cause.RAISES and Step.JACREV in steps and Step.JACREV not in simpler:
+                # `jacrev` runs the backward pass under vmap, which may replace the very kernel that raised.
+                own = self._attempt(self.prepared, steps, column_of(steps)) if self.covers(steps) else inner
+                if own.cause is Cause.PASSED:
+                    return own
             if inner.failures or inner.cause is Cause.TIMEOUT:
                 return inner.without_fallbacks()
         if not self.covers(steps):

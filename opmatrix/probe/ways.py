@@ -147,7 +147,8 @@ class Ways:
         """What `jacrev` and `jacfwd` do, for two cotangents or tangents in place of one for every element."""
         single = self._applied(step, below, wrt)
         vectors = range(len(below.problem.inputs), len(single.problem.inputs))
-        return replace(self._batched(single, Batching(frozenset(vectors))), batchings=below.batchings)
+        # All the vectors belong to one call of the function, so they share its random numbers.
+        return replace(self._batched(single, Batching(frozenset(vectors)), "same"), batchings=below.batchings)
 
     @property
     def _weights(self) -> Indices:
@@ -220,7 +221,7 @@ class Ways:
             self._members[first, batched] = (second, is_ragged) if is_usable else (first, False)
         return self._members[first, batched]
 
-    def _batched(self, below: Way, batching: Batching) -> Way:
+    def _batched(self, below: Way, batching: Batching, randomness: str = "") -> Way:
         first, batched, place, size = below.problem, batching.batched, batching.place, batching.size
         second, is_ragged = self._second_member(below, batched)
         members = [first, second, second, second, first, second][:size]
@@ -231,7 +232,7 @@ class Ways:
             stacked = torch.stack([member.inputs[index] for member in members], dim)
             batch[index] = (stacked.conj_physical().conj() if first.inputs[index].is_conj() else stacked, dim)
             others[index] = batch[index][0].roll(1, dim) if batch[index][0].layout == torch.strided else batch[index][0]
-        problem = Vmap(batch, {"randomness": self._randomness}, members=members).apply(first)
+        problem = Vmap(batch, {"randomness": randomness or self._randomness}, members=members).apply(first)
         return Way(
             problem, tuple(others), below.wrt, ((batching, first), *below.batchings), is_ragged or below.is_ragged
         )

@@ -12,8 +12,8 @@ from tests.probe.scripts import error_of
 pytestmark = pytest.mark.torch_release("2.13.0")
 
 ORDINARY = [
-    ("nn.functional.mse_loss", "jvpvjp", "raises", "only tensor 1 differentiated"),
-    ("nn.functional.mse_loss", "vmapvmap", "raises", "batched outside"),
+    ("nn.functional.mse_loss", "jvpvjp", "raises", "`target` is a constant"),
+    ("nn.functional.mse_loss", "vmapvmap", "raises", "only `input` is batched"),
     ("nn.functional.layer_norm", "jvpjvp", "wrong_result", "finite differences"),
     ("item", "vmapvjp", "raises", ".item()"),
 ]

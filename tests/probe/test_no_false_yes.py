@@ -25,6 +25,10 @@ ORDINARY = {
     "imag": ["jacfwd", "hessian"],
     "add_": ["functionalize", "vmap(functionalize)", "functionalize(grad)"],
     "as_tensor": ["functionalize"],
+    "nn.functional.huber_loss": ["jvpvjp", "hessian"],
+    "nn.functional.scaled_dot_product_attention": ["jacrev"],
+    "randn_like": ["jacrev", "jacfwd"],
+    "masked_scatter": ["jvpvjp"],
     **{factory: [column] for factory, column in FACTORIES.items()},
 }
 AT_EDGES = [
@@ -79,6 +83,26 @@ def test_results_of_different_shapes_are_a_failure(measured):
     failure = measured["bincount"]["vmap"].failure
     assert (failure.cause, failure.reason) == ("raises", "data_dependent")
     assert "stack expects each tensor to be equal size" in str(error_of(failure.repro))
+
+
+def test_a_hessian_can_work_where_its_product_with_a_vector_raises(measured):
+    cells = measured["nn.functional.huber_loss"]
+    assert cells["jvpvjp"].failure.cause == "raises"
+    assert cells["hessian"].passed
+    assert cells["hessian"].failure is None
+
+
+def test_the_rows_of_a_jacobian_share_their_random_numbers(measured):
+    assert measured["nn.functional.scaled_dot_product_attention"]["jacrev"].failure is None
+    assert [cell.failure for cell in measured["randn_like"].values()] == [None, None]
+
+
+def test_a_source_of_another_shape_is_tried(measured):
+    assert "forward gradient" in measured["masked_scatter"]["jvpvjp"].failure.message
+
+
+def test_a_condition_uses_the_documented_name(measured):
+    assert measured["tensor"]["vmap"].failure.when == "`data` is a tensor"
 
 
 def test_a_jacobian_does_not_batch_the_inputs(measured):

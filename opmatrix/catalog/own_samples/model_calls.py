@@ -78,6 +78,8 @@ FUNCTIONS: dict[str, MakeCalls] = {
     **{f"nn.functional.{name}": calls for name, calls in _FUNCTIONAL.items()},
     "cdist": lambda make: [call(make(3, 2), make(26, 2))],  # above 25 rows, it multiplies matrices
     "bincount": lambda make: [call(make.indices(50, 3))],  # so few values that the samples' maxima differ
+    # The source has another shape than the input, as when image features are put among a text's embeddings.
+    "masked_scatter": lambda make: [call(make(2, 3), make.padding(2, 3), make(7))],
     "linalg.lstsq": lambda make: [call(make(4, 2), make(4)), call(make(4, 2), make(4, 3))],
 }
 
