@@ -84,7 +84,7 @@ def test_running_out_of_memory_is_no_verdict_and_is_not_cached(tmp_path):
 def test_a_fallback_fails_the_fast_column_alone_and_names_its_kernel(measured):
     plain, fast = (measured_verdict(measured["falls_back"][each]) for each in ("vmap", "fast_vmap"))
     assert (plain.cause, fast.cause, fast.kernels) == ("passed", "fallback", ("planted::no_rule",))
-    assert measured["falls_back"]["fast_vmap"].failure.repro.endswith("g(x0)\n")
+    assert measured["falls_back"]["fast_vmap"].failure.repro.endswith("g(x)\n")
 
 
 def test_a_wrong_derivative_is_wrong_under_vmap_too(measured):

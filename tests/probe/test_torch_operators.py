@@ -59,7 +59,7 @@ def test_every_column_has_a_runner(verdict):
 def test_silently_wrong_results_are_found(verdict):
     assert verdict("index_fill", "vmap").cause == "wrong_result"
     assert verdict("index_fill", "vmap").detail.startswith(
-        "torch.index_fill(float32[], 0, int64[1], float32[]): with only tensor 3 batched"
+        "torch.index_fill(float32[5, 5], -1, int64[5], float32[]), when `value` is a tensor, and only `value` is batched"
     )
     for row in ("triangular_solve", "cholesky_inverse"):
         assert (verdict(row, "jvp").cause, verdict(row, "vjp").cause) == ("wrong_result", "passed")
