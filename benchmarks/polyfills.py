@@ -17,7 +17,7 @@ from torch import Tensor, nn, rand, randint, randn
 from torch.func import functional_call, grad, jvp, vmap
 
 import opmatrix
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import observe
 
 BATCH = 64
 Workload = tuple[Callable[..., Tensor], dict[str, Tensor], tuple[Tensor, ...]]

@@ -23,8 +23,7 @@ from opmatrix.checker.places import Site, Trail, is_own_file
 from opmatrix.checker.replay import error_of, followed, judge_call, kernel_behind, predict
 from opmatrix.checker.subject import BatchedCall, CheckedModel
 from opmatrix.engine.direct import looped_samples
-from opmatrix.engine.judgement import FailedRun, Mismatch
-from opmatrix.engine.observe import Observation
+from opmatrix.engine.judgement import FailedRun, Mismatch, Observation
 from opmatrix.internals.instruments import FAST_PATH_KERNELS
 from opmatrix.internals.lookup import patched
 from opmatrix.model.advice import advise, routes_for

@@ -21,8 +21,7 @@ from opmatrix.checker.state import SavedState, using_switches
 from opmatrix.checker.subject import CheckedModel, Setup, first_sample
 from opmatrix.checker.watching import CallWatcher, SeenCall, watched_only_by, watching
 from opmatrix.engine.call import Call
-from opmatrix.engine.judgement import FailedRun
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import FailedRun, observe
 from opmatrix.model.causes import Cause
 from opmatrix.model.checks import MAX_JACOBIAN, Blocker, DiagnosedCall, TransformResult
 from opmatrix.model.messages import brief

@@ -22,8 +22,7 @@ from opmatrix.checker.places import Places, enter
 from opmatrix.checker.replay import error_of, kernel_behind, watch
 from opmatrix.checker.subject import CheckedModel, Holder, Setup
 from opmatrix.engine.judge import Judge
-from opmatrix.engine.judgement import FailedRun, Judgement, inconclusive
-from opmatrix.engine.observe import Observation, observe
+from opmatrix.engine.judgement import FailedRun, Judgement, Observation, inconclusive, observe
 from opmatrix.engine.problem import Result
 from opmatrix.engine.steps import Export
 from opmatrix.internals.instruments import without_compiling

@@ -17,7 +17,7 @@ from opmatrix.checker.calls import Collector
 from opmatrix.checker.runs import TransformRunner
 from opmatrix.checker.subject import BatchedCall, CheckedModel, Setup, first_sample
 from opmatrix.engine.call import OutOfMemory, raise_if_out_of_memory
-from opmatrix.engine.observe import Observation, observe
+from opmatrix.engine.judgement import Observation, observe
 from opmatrix.internals.tensors import inexact, tensors_in, with_tensors
 from opmatrix.model.checks import OLDEST_TORCH, ModelError
 from opmatrix.model.messages import brief

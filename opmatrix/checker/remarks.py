@@ -12,7 +12,7 @@ from opmatrix.checker.places import live_frames, operator_name
 from opmatrix.checker.subject import BatchedCall, CheckedModel, batch_sizes
 from opmatrix.engine.compare import all_finite, compare
 from opmatrix.engine.derivative_steps import default_loss
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import observe
 from opmatrix.internals.instruments import is_batch_norm
 from opmatrix.internals.tensors import attributes, is_inexact, tensors_in
 from opmatrix.model.transforms import FORWARD_STEPS, REVERSE_STEPS

@@ -13,8 +13,7 @@ from opmatrix.checker.subject import BatchedCall
 from opmatrix.engine.derivative_steps import Vjp, default_loss
 from opmatrix.engine.directions import tangents_at
 from opmatrix.engine.judge import Judge
-from opmatrix.engine.judgement import FailedRun, Judgement, inconclusive
-from opmatrix.engine.observe import Observation, observe
+from opmatrix.engine.judgement import FailedRun, Judgement, Observation, inconclusive, observe
 from opmatrix.engine.problem import Problem, Result, Tensors
 from opmatrix.engine.references import by_autograd
 from opmatrix.engine.steps import Vmap, bind, compose, jacobian_entries

@@ -21,8 +21,7 @@ from opmatrix.engine.compare import compare
 from opmatrix.engine.derivative_steps import Grad, Jacobian, Jvp, Vjp
 from opmatrix.engine.direct import MAX_LOOPED_SAMPLES
 from opmatrix.engine.judge import Judge
-from opmatrix.engine.judgement import Judgement
-from opmatrix.engine.observe import Observation, observe
+from opmatrix.engine.judgement import Judgement, Observation, observe
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.references import by_autograd
 from opmatrix.engine.steps import Vmap, compose

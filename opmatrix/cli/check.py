@@ -8,7 +8,7 @@ import click
 
 from opmatrix.cli.options import RUNNING, examples, with_settings
 from opmatrix.cli.output import emit_page, format_option, output_option
-from opmatrix.cli.supervise import supervised
+from opmatrix.cli.user_code import Loader, supervised, users_code
 from opmatrix.model.checks import KINDS, MAX_JACOBIAN, parse_names
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
@@ -119,7 +119,6 @@ def command(
     names = parse_names(transforms) if transforms else None
     with supervised("check") as announce:
         from opmatrix.checker.check import check, on_stage
-        from opmatrix.cli.factory import Loader, users_code
 
         on_stage.set(announce)
         with users_code():

@@ -8,8 +8,8 @@ import click
 
 from opmatrix.cli.options import examples, with_settings
 from opmatrix.cli.output import emit_page, format_option, output_option
-from opmatrix.cli.supervise import supervised, wait_for_threads
 from opmatrix.cli.trace import ProgramCommand
+from opmatrix.cli.user_code import supervised, users_code, wait_for_threads
 from opmatrix.project.settings import Settings
 from opmatrix.system.errors import INTERRUPTED, OpmatrixError
 
@@ -50,7 +50,6 @@ def command(
     output = output if output is None or to_stdout else output.absolute()  # the program may change its folder
     with supervised("diagnose") as announce:
         from opmatrix.checker.diagnose import Diagnosis
-        from opmatrix.cli.factory import users_code
         from opmatrix.tracer.program import Program, run_program
         from opmatrix.views.checks import diagnosis_page
 

@@ -19,8 +19,7 @@ from opmatrix.engine.compare import compare, compare_types, identical, tolerance
 from opmatrix.engine.derivative_steps import Derivative, Loss
 from opmatrix.engine.derivatives import judge_derivative
 from opmatrix.engine.direct import EAGER, LOOP, is_close_enough, judge_directly, loop_source, members_of, wrong_result
-from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Status, inconclusive, passed
-from opmatrix.engine.observe import Observation, observe
+from opmatrix.engine.judgement import FailedRun, Judgement, Mismatch, Observation, Status, inconclusive, observe, passed
 from opmatrix.engine.problem import Problem, Result
 from opmatrix.engine.steps import Vmap
 from opmatrix.model.causes import Reason, Reference

@@ -257,7 +257,7 @@ class Measurement(Record, frozen=True):
     edges_passed: str | None = None
     """The checksums of the edge inputs that ran without failing, joined together. None if they were not kept.
 
-    A known issue is a regression only if the earlier side has one of its checksums here. It is one string, to load quickly.
+    A known issue is a regression only if the earlier side has one of its checksums here. One string loads quickly.
     """
     types_only: bool = False
     """Whether random or uninitialised results left only shapes and dtypes to judge."""

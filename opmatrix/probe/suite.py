@@ -11,7 +11,7 @@ from torch.func import jvp, vjp, vmap
 
 from opmatrix.engine.call import Call
 from opmatrix.engine.compare import compare, identical
-from opmatrix.engine.observe import Observation, observe
+from opmatrix.engine.judgement import Observation, observe
 from opmatrix.internals.tensors import is_inexact, tensors_in
 from opmatrix.model.causes import Cause
 from opmatrix.model.declared import DEMANDS, OWN_SAMPLES_PASS

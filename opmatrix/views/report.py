@@ -279,16 +279,23 @@ def _patterns(matrix: Matrix) -> Section:
     for row in matrix.patterns:
         cells = {name: row.cells[name] for name in fold_columns(row.cells) if row.cells[name].measurement}
         failing = {name: cell for name, cell in cells.items() if not cell.verdict.support}
-        rules = [cell.polyfills for cell in failing.values()]
-        loops = any(LAST_RESORT in one for one in rules) or any(cell.verdict.in_a_loop for cell in cells.values())
-        helped = (
-            "" if not (rules or loops) else "still fails" if not all(rules) else "works in a loop" if loops else "works"
-        )
-        rows.append([row.name, ", ".join(simplest_transforms(failing)) or "-", helped])
+        rows.append([row.name, ", ".join(simplest_transforms(failing)) or "-", _with_polyfill([*cells.values()])])
     note = f"Ways of writing code, which are in no count above: {tally}. opmatrix explain takes their names."
     return Section(
         "Code patterns", [Table([Column("Pattern", "code"), "Fails under", "With the polyfill"], rows, note)]
     )
+
+
+def _with_polyfill(cells: Sequence[Cell]) -> str:
+    """What the polyfill does for a pattern, or nothing if the pattern needs no help."""
+    failing = [cell for cell in cells if not cell.verdict.support]
+    if any(cell.polyfilled is None for cell in failing):
+        return "not measured"
+    if not all(cell.polyfills for cell in failing):
+        return "still fails"
+    if any(LAST_RESORT in cell.polyfills or cell.verdict.in_a_loop for cell in cells):
+        return "works in a loop"
+    return "works" if failing else ""
 
 
 def _view(row: Row, share: float) -> OperatorView:

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opmatrix
 from opmatrix.analysis.tracebacks import failing_code
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import observe
 from opmatrix.model.advice import advice_table, advise
 from opmatrix.model.causes import Cause
 from opmatrix.model.messages import brief, classify

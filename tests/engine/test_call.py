@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from opmatrix.engine.call import Call
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import observe
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.steps import compose, sample_of
 from opmatrix.internals.functorch import clean_compiler_state

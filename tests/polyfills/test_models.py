@@ -5,7 +5,7 @@ import torch
 from torch.func import functional_call, grad, vmap
 
 from opmatrix import polyfill
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import observe
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 

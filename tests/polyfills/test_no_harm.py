@@ -13,7 +13,7 @@ from torch.func import jvp, vjp, vmap
 from torch.testing import assert_close
 
 from opmatrix import polyfill
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import observe
 from opmatrix.internals.tensors import tensors_in
 from tests.polyfills.calls import CALLS, KINDS, Draw
 

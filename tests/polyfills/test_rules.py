@@ -14,8 +14,7 @@ from torch.testing import assert_close
 
 from opmatrix import polyfill
 from opmatrix.engine.judge import Judge
-from opmatrix.engine.judgement import Status
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import Status, observe
 from opmatrix.engine.problem import Problem
 from opmatrix.engine.steps import compose
 from opmatrix.internals.tensors import tensors_in

@@ -13,7 +13,7 @@ from torch.func import grad, jacrev, jvp, vjp, vmap
 from torch.testing import assert_close
 
 from opmatrix import OpmatrixError, polyfill
-from opmatrix.engine.observe import observe
+from opmatrix.engine.judgement import observe
 from opmatrix.internals import dispatch
 from opmatrix.internals.lookup import find
 from opmatrix.polyfills.switch import all_rules
