@@ -86,6 +86,7 @@ masked_scatter = Rule("masked_scatter", "masked_scatter has no batching rule.", 
 def scatter_by_mask(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     if source.numel() == 0:
         return NotImplemented
+    x, source = x.resolve_conj(), source.resolve_conj()  # forward mode cannot take a view of a conjugate view
     x, mask = torch.broadcast_tensors(x, mask)
     positions = (mask.flatten().cumsum(0) - 1).clamp_min(0)  # gather refuses them if the source is too short
     return torch.where(mask, source.flatten().gather(0, positions).reshape(x.shape), x)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -26,6 +25,7 @@ from opmatrix.views.wording import (
     KIND_HEADINGS,
     NO_LOOP,
     FaultWords,
+    Phrase,
     advice_on_unknowns,
     describe_effect,
     describe_selection,
@@ -50,7 +50,6 @@ _FEWEST_FAULT_LINES = 8
 _OUTCOMES = (Support.YES, *FAILURES_WORST_FIRST, Support.UNKNOWN)
 _NAMES_IN_A_NOTE = 5
 _NAMES_IN_A_LINE = 3
-_ALWAYS_SHOWN = (*STOPS_USUAL_CALLS, Kind.SLOW, Kind.CORNER_VALUE, Kind.CORNER)
 _CORNERS = (Kind.CORNER_VALUE, Kind.CORNER, Kind.CONSTANT_INPUT)
 """These share one label, so each of their lines says what happens."""
 _POLYFILL_KEY = "Polyfill: works in `with opmatrix.polyfill():`."
@@ -197,26 +196,31 @@ def heading(matrix: Matrix, start: str = "") -> Section:
 
 
 def describe_patterns(matrix: Matrix) -> str:
-    """Such as `2 of 24 work; 24 with opmatrix.polyfill()`, or nothing if no code pattern was measured."""
+    """Such as `2 of 24 work; 24 with the polyfill`, or nothing if no code pattern was measured."""
     tally = matrix.pattern_tally()
     if tally is None:
         return ""
     loops = f", {tally.in_a_loop} of them in a loop" if tally.in_a_loop else ""
     if tally.with_polyfill is None or matrix.basis.settings.polyfill:
         return f"{tally.work} of {tally.total} work{loops}"
-    return f"{tally.work} of {tally.total} work; {tally.with_polyfill} with opmatrix.polyfill(){loops}"
+    return f"{tally.work} of {tally.total} work; {tally.with_polyfill} with the polyfill{loops}"
 
 
 class _Line(Struct):
-    """Faults that differ only in their operators, and so share a line."""
+    """Faults that differ only in their operators, or only in their transforms, and so share a line."""
 
     faults: list[Fault]
     words: FaultWords
     operators: list[str]
+    under: Phrase
 
     @property
     def kind(self) -> Kind:
         return self.faults[0].kind
+
+    @property
+    def heading(self) -> str:
+        return KIND_HEADINGS[Kind.CORNER if self.kind in _CORNERS else self.kind]
 
     def text(self) -> Text:
         words, example = self.words, self.faults[0].example
@@ -225,53 +229,61 @@ class _Line(Struct):
         unquoted = (Code(part.text) if isinstance(part, Code) else part for part in words.condition)
         condition = (", ", *unquoted) if words.condition else ()
         mark = f" ({AUTOGRAD_TOO})" if words.autograd else ""
-        return (*listed(self.operators, _NAMES_IN_A_LINE), f"{verb} ", *words.under, *condition, mark)
+        return (*listed(self.operators, _NAMES_IN_A_LINE), f"{verb} ", *self.under, *condition, mark)
+
+    def take(self, fault: Fault, words: FaultWords) -> bool:
+        """Add a fault with the same effect, condition and help, if the line can then still be read as true of all."""
+        operators = list(dict.fromkeys([*self.operators, *words.operators]))
+        if words.under == self.under and len(operators) <= _NAMES_IN_A_LINE:
+            self.operators = operators
+        elif list(words.operators) == self.operators and self.under == self.words.under != words.under:
+            self.under = (*self.under, " and ", *words.under)
+        else:
+            return False
+        self.faults.append(fault)
+        return True
 
 
 def _fault_lines(faults: Sequence[Fault], most: int) -> list[_Line]:
     """The lines in the order of the faults, up to `most` of each kind. 0 makes them all."""
     found: list[_Line] = []
-    with_room: dict[object, _Line] = {}
+    alike: dict[object, list[_Line]] = {}
     counts = Counter[Kind]()
     for fault in faults:
         if fault.kind is Kind.BY_DESIGN or 0 < most <= counts[fault.kind]:
             continue
         words = fault_words(fault)
-        key = (fault.rank, describe_effect(fault.example), words.under, words.condition, words.helps, words.autograd)
-        line = with_room.get(key)
-        operators = list(dict.fromkeys([*(line.operators if line else ()), *words.operators]))
-        if line and len(operators) <= _NAMES_IN_A_LINE:
-            line.faults.append(fault)
-            line.operators = operators
-        else:
-            with_room[key] = _Line([fault], words, list(words.operators))
-            found.append(with_room[key])
+        key = (fault.rank, describe_effect(fault.example), words.condition, words.helps, words.autograd)
+        if not any(line.take(fault, words) for line in alike.setdefault(key, [])):
+            found.append(_Line([fault], words, list(words.operators), words.under))
+            alike[key].append(found[-1])
             counts[fault.kind] += 1
     return found
 
 
-def _by_claim(candidates: Sequence[_Line]) -> list[_Line]:
-    """The order in which lines get a place: one of each main kind, then what hits a usual call, then the rest.
+def _by_claim(candidates: Sequence[_Line], matrix: Matrix) -> list[_Line]:
+    """The order in which lines get a place.
 
-    Within each stage the kinds take turns, so that many wrong values do not hide that something fails.
+    First comes one line under each heading, so that many wrong values do not hide that something fails. Then comes what
+    stops a usual call, most used first, and then the rest in its order.
     """
-    by_kind = {kind: [line for line in candidates if line.kind is kind] for kind in Kind}
-    stages = [
-        [by_kind[kind][:1] for kind in _ALWAYS_SHOWN],
-        [by_kind[kind][1:] for kind in STOPS_USUAL_CALLS],
-        [by_kind[Kind.SLOW][1:]],
-        [by_kind[Kind.CORNER_VALUE][1:], by_kind[Kind.CORNER][1:], by_kind[Kind.DTYPE], by_kind[Kind.CONSTANT_INPUT]],
-    ]
-    return [line for stage in stages for turn in zip_longest(*stage) for line in turn if line]
+    places = {row.name: place for place, row in enumerate(matrix.rows)}
+    firsts = {line.heading: line for line in reversed(candidates) if line.kind is not Kind.DTYPE}
+
+    def claim(line: _Line) -> tuple[int, int]:
+        if firsts.get(line.heading) is line:
+            return 0, 0
+        return (1, places[line.faults[0].example.operator]) if line.kind in STOPS_USUAL_CALLS else (2, 0)
+
+    return sorted(candidates, key=claim)
 
 
 def _fault_table(shown: Sequence[_Line], last_rows: Sequence[Sequence[Text]]) -> Table:
     rows: list[Sequence[Text]] = []
     previous = ""
     for line in shown:
-        label = KIND_HEADINGS[Kind.CORNER if line.kind in _CORNERS else line.kind]
-        rows.append(["" if label == previous else label, line.text(), ", ".join(line.words.helps)])
-        previous = label
+        rows.append(["" if line.heading == previous else line.heading, line.text(), ", ".join(line.words.helps)])
+        previous = line.heading
     return Table(_FAULT_COLUMNS, [*rows, *last_rows], whole=True)
 
 
@@ -282,12 +294,12 @@ def _last_rows(matrix: Matrix, faults: Sequence[Fault]) -> list[Sequence[Text]]:
     rows: list[Sequence[Text]] = []
     if places:
         names = [short_operator(row.name) for row in matrix.rows if row.name in refusing]
-        some = ", some only for certain arguments" if any(found.failure.partial for found in places) else ""
+        some = ", some for certain arguments" if any(found.failure.partial for found in places) else ""
         where = under(simplest_transforms(found.transform for found in places))
-        text = (*listed(names, _NAMES_IN_A_LINE), " ", *where, some if names[1:] else some.replace("some ", ""))
+        text = (*listed(names, _NAMES_IN_A_LINE), " ", *where, some if names[1:] else some.replace("some ", "only "))
         rows.append([KIND_HEADINGS[Kind.BY_DESIGN], text, ""])
     if patterns := describe_patterns(matrix):
-        rows.append(["Code patterns", f"such as branching on a tensor: {patterns}", ""])
+        rows.append(["Code patterns", f"such as branches and masks: {patterns}", ""])
     return rows
 
 
@@ -319,7 +331,7 @@ def _findings(matrix: Matrix, key: str, room: int) -> list[Block]:
     longest_ending = lines(f"{key} {_POLYFILL_KEY}", *notes, _footer(faults, []))
     left = max(room - _height(longest_ending) + 1, _FEWEST_FAULT_LINES)
     chosen: list[_Line] = []
-    for line in _by_claim(candidates):
+    for line in _by_claim(candidates, matrix):
         with_it = [other for other in candidates if other is line or any(other is kept for kept in chosen)]
         if _height(_fault_table(with_it, last_rows)) > left:
             break

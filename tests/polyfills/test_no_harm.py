@@ -295,3 +295,15 @@ def test_an_assignment_by_an_index_that_only_the_outer_vmap_maps_over(before, si
         lambda rows, index: loop(assign, [(row, index) for row in rows]), list(zip(x, indices, strict=True))
     )
     assert_close(list(vmap(vmap(assign, (0, None)))(x, indices)), expected)
+
+
+def test_masked_scatter_takes_a_conjugate_view_in_forward_mode():
+    x, source, tangent = torch.rand(3, 2, 2, dtype=torch.complex64)
+    mask = torch.eye(2, dtype=torch.bool)
+
+    def run():
+        return torch.func.jvp(lambda s: x.masked_scatter(mask, s), (source.conj(),), (tangent,))
+
+    expected = run()
+    with polyfill():
+        torch.testing.assert_close(run(), expected)
