@@ -29,7 +29,7 @@ from opmatrix.internals.tracing import KernelCall
 from opmatrix.model.causes import FAILURES_WORST_FIRST, TRIGGERS, Cause, Family, Scope, Severity
 from opmatrix.model.messages import brief
 from opmatrix.model.records import Failure, kernel_root
-from opmatrix.model.transforms import BATCHING_STEPS, Transform
+from opmatrix.model.transforms import BATCHING_STEPS, Step, Transform
 from opmatrix.probe.calls import SampleCall
 from opmatrix.probe.changes import HAS_ZERO, facts
 from opmatrix.probe.conditions import (
@@ -47,7 +47,7 @@ from opmatrix.probe.protocol import WorkerDied, polyfill_rules
 from opmatrix.probe.sample_run import SampleRun, column_of
 from opmatrix.probe.samples import Sample, paired_with_itself
 from opmatrix.probe.trials import Manner, Trial
-from opmatrix.probe.ways import Steps
+from opmatrix.probe.ways import Steps, differentiates
 
 _CALL_WIDTH = 300
 _MOST_KERNELS_TRIED = 12
@@ -208,9 +208,19 @@ def _autograd_fails_too(trial: Trial, failed: FailedRun) -> bool:
     return theirs.kernel == failed.kernel if failed.kernel else str(theirs.error) == str(failed.error)
 
 
+def _fails_in_batching(failed: FailedRun) -> bool:
+    """A Jacobian runs only once a single product has passed, so what fails then is the vmap inside it.
+
+    A wrong Hessian is the exception: there that vmap swaps a kernel for a formula whose derivative is wrong.
+    """
+    if failed.steps and failed.steps[0] in (Step.JACREV, Step.JACFWD):
+        return not failed.mismatch or sum(map(differentiates, failed.steps)) == 1
+    return bool(failed.steps) and failed.steps[0] in BATCHING_STEPS
+
+
 def _root(failed: FailedRun, kernel: str, trigger: str) -> str:
     """A key that failures with one cause share. Tracking issues identify their items by it, so keep it stable."""
-    rule = "batching" if failed.steps and failed.steps[0] in BATCHING_STEPS else "derivative"
+    rule = "batching" if _fails_in_batching(failed) else "derivative"
     # A conjugated input is a complex one too, and mostly fails for that.
     family = TRIGGERS["complex" if trigger == "conjugated" else trigger].family if trigger else None
     if trigger == "sparse":

@@ -29,6 +29,7 @@ ORDINARY = {
     "nn.functional.scaled_dot_product_attention": ["jacrev"],
     "randn_like": ["jacrev", "jacfwd"],
     "masked_scatter": ["jvpvjp"],
+    "cdist": ["vmapvjp", "jacrev"],
     **{factory: [column] for factory, column in FACTORIES.items()},
 }
 AT_EDGES = [
@@ -95,6 +96,11 @@ def test_a_hessian_can_work_where_its_product_with_a_vector_raises(measured):
 def test_the_rows_of_a_jacobian_share_their_random_numbers(measured):
     assert measured["nn.functional.scaled_dot_product_attention"]["jacrev"].failure is None
     assert [cell.failure for cell in measured["randn_like"].values()] == [None, None]
+
+
+def test_a_jacobian_shares_the_fault_of_the_vmap_inside_it(measured):
+    roots = {cell.failure.root for cell in measured["cdist"].values()}
+    assert roots == {"batching of aten::_cdist_forward"}
 
 
 def test_a_source_of_another_shape_is_tried(measured):
