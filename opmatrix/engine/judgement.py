@@ -18,7 +18,7 @@ from opmatrix.engine.call import raise_if_out_of_memory
 from opmatrix.engine.compare import Comparison
 from opmatrix.engine.problem import Problem
 from opmatrix.internals.functorch import enable_fallback_warnings
-from opmatrix.model.causes import Cause, Reason, Reference
+from opmatrix.model.causes import Cause, Reason, Reference, describe_fallback
 from opmatrix.model.messages import brief, classify
 from opmatrix.model.transforms import Step
 
@@ -72,7 +72,7 @@ class FailedRun:
 
     @classmethod
     def fell_back(cls, kernels: Sequence[str], **fields: Any) -> FailedRun:
-        message = f"no batching rule for {', '.join(kernels)}, so vmap loops."
+        message = describe_fallback(kernels)
         return cls(Cause.FALLBACK, message, Cause.FALLBACK, tuple(kernels), **fields)
 
     @property

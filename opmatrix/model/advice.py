@@ -32,6 +32,8 @@ _ROUTES: dict[int, dict[str, tuple[str, ...]]] = {
     2: {"jacfwd(grad)": ("jvpvjp", "vmapjvp"), "jacrev(grad)": ("vjpvjp", "vmapvjp")},
 }
 """By the order of a derivative, other ways to take it, each with the columns that measure it."""
+_OF_COMPLEX = ("complex", "conjugated", "conjugate_view")
+"""`jacrev` and `jacfwd` refuse complex tensors, so they are no way round a fault at these edges."""
 _OF_DTYPES = ("mixed_precision", "real_and_complex", "autocast")
 
 
@@ -42,6 +44,13 @@ class Advice(NamedTuple):
     """A skeleton to start from, where sentences are not enough."""
     meaning: str = ""
     """What went wrong, in a sentence."""
+
+    @property
+    def particulars(self) -> tuple[str, ...]:
+        """The sentences without those that hold for any error or any wrong result, which a list would repeat."""
+        entry = advice_table()[self.topic]
+        general = (*entry.advice, *entry.edit) if self.topic in (GENERAL, "wrong_result") else ()
+        return tuple(sentence for sentence in self.sentences if sentence not in general)
 
 
 class _Condition(msgspec.Struct, forbid_unknown_fields=True):
@@ -143,7 +152,7 @@ def right_columns(runs: Mapping[str, Measurement]) -> tuple[str, ...]:
 
 
 def _measured_routes(failure: Failure, row: Row, transform: str) -> tuple[str, ...]:
-    if failure.cause is not Cause.WRONG_RESULT or failure.trigger in _OF_DTYPES:
+    if failure.cause is not Cause.WRONG_RESULT or failure.trigger in (*_OF_DTYPES, *_OF_COMPLEX):
         return ()
     routes = routes_for(transform_named(transform))
     return tuple(route for route, columns in routes.items() if set(columns) <= set(row.right_columns))

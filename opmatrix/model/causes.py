@@ -3,6 +3,7 @@
 `views/wording.py` has the words for a `Cause`.
 """
 
+from collections.abc import Iterable
 from enum import Enum
 
 from msgspec import Struct
@@ -199,3 +200,7 @@ TRIGGERS = {
 def describe_trigger(code: str) -> str:
     """The words for a trigger. One that a later release added is shown by its code."""
     return TRIGGERS[code].words if code in TRIGGERS else code.replace("_", " ")
+
+
+def describe_fallback(kernels: Iterable[str]) -> str:
+    return f"no batching rule for {', '.join(kernels)}, so vmap loops."

@@ -19,7 +19,7 @@ from functools import cache, cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
-from opmatrix.model.causes import Cause, Scope, Severity, Word
+from opmatrix.model.causes import Cause, Scope, Severity, Word, describe_fallback
 from opmatrix.model.matrix import Matrix, Row
 from opmatrix.model.records import Failure, kernel_root
 from opmatrix.model.rule import Cell, measured_verdict
@@ -279,13 +279,23 @@ def _listed(row: Row, transform: str, cell: Cell) -> Iterator[Occurrence]:
     for failure in measurement.failures:
         is_silent = failure.cause is Cause.WRONG_RESULT
         if is_silent or failure is cell.failure or (failure.trigger and not verdict.by_design):
-            by_design = verdict.by_design and not is_silent
+            gaps = _gaps_beside(failure, row, transform, cell)
+            by_design = (verdict.by_design or bool(gaps)) and not is_silent
             yield Occurrence(row.name, transform, failure, _polyfills_for(failure, cell), by_design)
+            yield from (Occurrence(row.name, transform, gap) for gap in gaps)
     if verdict.drops_derivative and not measurement.has_wrong_result:
         message = "the derivative is 0, since autograd takes the result for a constant, which it is not."
         root = f"dropped derivative of {row.alias_of or row.name}"
         dropped = Failure(Cause.WRONG_RESULT, message, reason=Cause.NOT_DIFFERENTIABLE, root=root, autograd=True)
         yield Occurrence(row.name, transform, dropped)
+
+
+def _gaps_beside(failure: Failure, row: Row, transform: str, cell: Cell) -> list[Failure]:
+    """If only a cell's worst failure is by design, the others. `bincount` refuses a ragged batch, and also loops."""
+    is_designed = cell.exemption is not None and failure.reason in cell.exemption.designed_causes
+    if cell.verdict.by_design or failure is not cell.failure or not is_designed:
+        return []
+    return _measured_failures(row, transform, cell, failure)[1:]
 
 
 def _polyfills_for(failure: Failure, cell: Cell) -> tuple[str, ...]:
@@ -305,7 +315,10 @@ def failures_behind(row: Row, transform: str, cell: Cell) -> dict[Root, Failure]
     if cell.verdict.support is not Support.NO:
         return {}
     worst = cell.failure
-    failures = _measured_failures(row, transform, cell, worst) if worst else _declared_failures(row, transform, cell)
+    if worst is None:
+        failures = _declared_failures(row, transform, cell)
+    else:
+        failures = _gaps_beside(worst, row, transform, cell) or _measured_failures(row, transform, cell, worst)
     return {root_of(failure): failure for failure in failures}
 
 
@@ -328,7 +341,8 @@ def _measured_failures(row: Row, transform: str, cell: Cell, worst: Failure) -> 
 def _failure_of_kernel(reason: Cause, kernel: str) -> Failure:
     """What the probe would store for a kernel that fails for this reason."""
     cause = reason if reason in (Cause.FALLBACK, Cause.MISSING_KERNEL) else Cause.RAISES
-    return Failure(cause, "", reason=reason, kernel=kernel, root=kernel_root(reason, kernel))
+    message = describe_fallback([kernel]) if cause is Cause.FALLBACK else ""
+    return Failure(cause, message, reason=reason, kernel=kernel, root=kernel_root(reason, kernel))
 
 
 def _declared_failures(row: Row, transform: str, cell: Cell) -> list[Failure]:

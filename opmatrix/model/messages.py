@@ -108,6 +108,7 @@ def brief(error: BaseException | str, width: int = 400) -> str:
     )
     sentences = [first, *(sentence for sentence in rest if not _BOILERPLATE.match(sentence))]
     sentences = [_without_request(sentence) for sentence in sentences]
+    sentences[1:] = (sentence for sentence in sentences[1:] if not sentence.endswith(":."))  # only its label is left
     if len(sentences[0]) > width:
         start = sentences[0][: width - 3]
         return (start.rpartition(" ")[0] if " " in start[width // 2 :] else start) + "..."

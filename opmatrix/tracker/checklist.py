@@ -172,9 +172,7 @@ class Checklists:
         quote = code_span if fault.example.effect is Kind.FAILS else markdown_text
         # The probe cuts only a message whose first sentence is far too long.
         message = "" if words.message.endswith("...") or (call and not explained) else quote(words.message)
-        operators = [*words.operators, *words.also]
-        is_shared = words.unnamed  # Otherwise the title names them all.
-        shared = f"Shared by {len(operators):,} operators: {_names(operators)}." if is_shared else ""
+        shared = inline_markdown(words.shared_by(_NAMES_IN_A_LIST))
         happens = ": ".join(filter(None, [call, message]))
         return list(filter(None, [happens, shared, code_span(repro_command(fault, self._basis))]))
 

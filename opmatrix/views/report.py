@@ -66,7 +66,7 @@ _CSV_HEADER = (
     *("partial", "disagrees", "kernels", "conditions", "detail", "by_design", "edges", "issues", "polyfill"),
     *("scope", "when", "severity", "autograd", "fixed_in"),
 )
-_OTHERS_NAMED = 8
+_OPERATORS_NAMED = 8
 _WRONG = (Kind.WRONG_VALUE, Kind.CORNER_VALUE)
 _FOLDED = (Kind.CORNER, Kind.CONSTANT_INPUT, Kind.DTYPE)
 """These are many, and few readers meet one, so each gets a line of a closed table."""
@@ -154,9 +154,10 @@ def _section(kind: Kind, faults: Sequence[Fault], matrix: Matrix) -> Section:
     rows: list[list[Text]] = []
     for fault in faults:
         words = fault_words(fault)
-        also = ("; also in ", *listed(words.unnamed, _OTHERS_NAMED)) if words.unnamed else ()
+        shared = words.shared_by(_OPERATORS_NAMED)
         helps = ", ".join(words.helps) or next(iter(fault_advice(fault, matrix)), "")
-        rows.append([(*words.sentence, *also), words.call, with_code(helps), fault.id])
+        title = (*words.sentence, ". ", *shared) if shared else words.sentence
+        rows.append([title, words.call, with_code(helps), fault.id])
     return Section(title, [Section("Show them", [meaning, Table(columns, rows), how], folded=True)])
 
 
@@ -166,7 +167,7 @@ def _fault_item(fault: Fault, matrix: Matrix) -> Item:
     helps = describe_help(fault) or fault_advice(fault, matrix)
     facts: list[Text] = [
         (_CALLS.get(fault.scope, ""), Code(words.call), f": {words.message}") if words.call else words.message,
-        ("Also in ", *listed(words.unnamed, _OTHERS_NAMED), ".") if words.unnamed else "",
+        words.shared_by(_OPERATORS_NAMED),
         with_code(" ".join(helps)) if helps else "",
         ("Script: ", Code(command)) if command else "",
     ]

@@ -134,11 +134,11 @@ class FaultWords(Struct, frozen=True):
         """Such as "`F.layer_norm` gives a wrong value under `hessian`"."""
         return (*listed(self.operators, _NAMES_IN_A_TITLE), f" {self.verb} ", *self.under)
 
-    @property
-    def unnamed(self) -> tuple[str, ...]:
-        """The operators that have the fault, and that the title does not name."""
-        is_cut = len(self.operators) > _NAMES_IN_A_TITLE + 1
-        return (*(self.operators[_NAMES_IN_A_TITLE:] if is_cut else ()), *self.also)
+    def shared_by(self, most: int) -> Phrase:
+        """A sentence that names up to `most` of all its operators, unless the title names them all."""
+        names = [*self.operators, *self.also]
+        is_cut = self.also or len(self.operators) > _NAMES_IN_A_TITLE + 1
+        return (f"Shared by {len(names):,} operators: ", *listed(names, most), ".") if is_cut else ()
 
     @property
     def sentence(self) -> Phrase:
@@ -197,10 +197,10 @@ def describe_condition(failure: Failure) -> Phrase:
 
 def fault_advice(fault: Fault, matrix: Matrix) -> tuple[str, ...]:
     """Sentences on how to get around a fault, with code in backticks, unless the table has only general advice."""
-    from opmatrix.model.advice import GENERAL, advise_on_fault  # Its table is slow to read, and a summary needs none.
+    from opmatrix.model.advice import advise_on_fault  # Its table is slow to read, and a summary needs none.
 
     advice = advise_on_fault(fault, next(row for row in matrix.rows if row.name == fault.example.operator))
-    return advice.sentences if advice and advice.topic != GENERAL else ()
+    return advice.particulars if advice else ()
 
 
 def describe_help(fault: Fault) -> list[str]:

@@ -436,6 +436,12 @@ def test_a_wrong_result_gets_only_routes_that_are_right(operator, transform, fun
         torch.testing.assert_close(eval(route, {**vars(torch.func), "f": function})(point), right)
 
 
+def test_no_jacobian_is_advised_for_complex_inputs():
+    explained = opmatrix.explain("F.silu", transforms=["jvp"], snapshot="2.13.0")
+    assert "gives a wrong value in forward mode when `input` is complex" in " ".join(explained.split())
+    assert "jacrev(f)" not in explained
+
+
 def test_one_dtype_avoids_a_wrong_promotion():
     assert advise(cause=Cause.WRONG_RESULT, trigger="real_and_complex").topic == "promotion"
     order, radius = torch.tensor(0.5 + 2j), torch.tensor([0.8, 1.9])

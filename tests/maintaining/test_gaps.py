@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from opmatrix import OperatorSet
 from opmatrix.analysis.gaps import Blocked, in_order_of_gain
 from opmatrix.model.causes import Cause, Scope
+from opmatrix.model.faults import all_faults
 from opmatrix.model.snapshot import save_snapshot
 from tests import builders
 from tests.builders import at_edges, failed, issue, opinfo, write_snapshot
@@ -298,3 +300,11 @@ def test_what_a_later_release_fixed_or_removed_is_left_out_unless_asked(cli, as_
         "cdist": "fixed 2.10.0",
     }
     assert "Removed in 2.11.0." in cli("gaps", "--snapshot", "2.9.0", "--include-fixed").stdout
+
+
+def test_a_fallback_is_a_gap_beside_an_error_that_is_by_design():
+    matrix = OperatorSet.from_names(["bincount"], snapshot="2.13.0").matrix(["vmap", "fast_vmap"])
+    assert [(fault.kind, fault.cause) for fault in all_faults(matrix)] == [
+        ("slow", "fallback"),
+        ("by_design", "raises"),
+    ]

@@ -250,7 +250,7 @@ def test_a_title_holds_for_every_operator_that_it_names(show):
         {"rare": {"jvp": failed(root="lu", when="it is odd", **CORNER)}, "usual": {"jvp": failed(root="lu", **ALWAYS)}}
     )
     assert "- `usual` raises in forward mode\n" in show("report")
-    assert "Also in `rare`." in show("report")
+    assert "Shared by 2 operators: `usual` and `rare`." in show("report")
 
 
 def test_code_patterns(show):
