@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from opmatrix.analysis.audit import Audit
     from opmatrix.analysis.diff import Compared, Diff
     from opmatrix.analysis.document import ForwardAd
-    from opmatrix.skiplists.patch import Patch
+    from opmatrix.skiplists.patch import SkipListPatch
     from opmatrix.views.gaps import WordedGaps
 
 
@@ -92,7 +92,7 @@ class MaintainerSet(OperatorSet):
         related = self._of(strict, retest).matrix()
         return audit(matrix, related, workspace.declarations, self.lookup, workspace.skip_lists_in_evidence), matrix
 
-    def patch(self, audit: Audit, matrix: Matrix) -> Patch:
+    def patch(self, audit: Audit, matrix: Matrix) -> SkipListPatch:
         """A diff for the test files, which mends the stale and the missing entries of an audit."""
         from opmatrix.analysis.audit import missing_entries, stale_entries
 

@@ -148,7 +148,8 @@ def _render_own_template(output_format):
     ):
         own = Path(folder, "own.j2")
         own.touch()
-        selection = ["--snapshot", "2.13.0", "--ops", "cat,histc,triangular_solve", "--transforms", "jvp,fast_vmap"]
+        operators = "cat,histc,triangular_solve,F.dropout"
+        selection = ["--snapshot", "2.13.0", "--ops", operators, "--transforms", "jvp,fast_vmap"]
         run(["report", *selection, "--format", output_format, "--template", str(own)])
     template, variables = render.call_args.args
     return template.environment, variables

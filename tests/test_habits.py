@@ -79,7 +79,7 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
 
 
 def test_two_runs_share_an_empty_cache(tmp_path, warm_children):
-    arguments = ["report", "--ops", "sin,bincount", "--dtype", "float64", "--format", "json", "--cache-dir", tmp_path]
+    arguments = ["report", "--ops", "sin,histc", "--dtype", "float64", "--format", "json", "--cache-dir", tmp_path]
     processes = [start(*arguments, python=warm_children) for _ in range(2)]
     outputs = [process.communicate()[0] for process in processes]
     assert outputs[0] == outputs[1] == start(*arguments).communicate()[0]

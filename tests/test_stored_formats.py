@@ -56,6 +56,11 @@ def test_a_diagnosis_still_fits_its_schema_and_its_record():
     assert (raising.transform, raising.blockers[0].where) == ("vmap(grad)", "train.py:6")
 
 
+# The probe shows two faults of `cdist` by other calls than when these blocks were written, and so with other errors.
+# The fault in the same place takes such an item over. Format 2 did not keep the place, so there the item stays open.
+SHOWN_OTHERWISE = ("issues:395a68d6", "issues:862462ad")
+
+
 @pytest.mark.parametrize("name", ["issue-block-2-known-issues.md", "issue-block-3.md"])
 def test_each_item_of_a_tracking_issue_keeps_its_identity_and_its_note(cli, tmp_path, name):
     """Each note repeats what identifies its item: the hidden transform or id, and the operator."""
@@ -68,6 +73,7 @@ def test_each_item_of_a_tracking_issue_keeps_its_identity_and_its_note(cli, tmp_
     for text in re.split(r"\n(?=- |#)", body.read_text(encoding="utf-8")):
         for identity, operator in re.findall(r"NOTE (\S+) (\S+)", text):
             kept.append((operator, identity))
-            assert text.startswith("- [ ]") and f"`{operator}`" in text and "opmatrix explain" in text
-            assert f"<!--{identity} " in text or not identity.startswith("issues:")
+            assert text.startswith("- [ ]") and f"`{operator}`" in text
+            assert "opmatrix explain" in text or identity in SHOWN_OTHERWISE
+            assert f"<!--{identity} " in text or not identity.startswith("issues:") or identity in SHOWN_OTHERWISE
     assert sorted(kept) == sorted(item.findall(written))

@@ -11,7 +11,9 @@ from opmatrix.cli.baseline import Baseline, baseline_options
 from opmatrix.cli.options import EVIDENCE, SELECTION, examples, with_settings
 from opmatrix.cli.output import emit, fail_gate, format_option, output_option
 from opmatrix.maintaining import MaintainerSet
-from opmatrix.model.matrix import Matrix
+from opmatrix.model.faults import failures_behind
+from opmatrix.model.matrix import Matrix, Row
+from opmatrix.model.rule import Cell
 from opmatrix.model.transforms import TESTED_TRANSFORMS
 from opmatrix.operators import REPORT_FORMATS, OperatorSet
 from opmatrix.project.settings import Settings
@@ -93,11 +95,17 @@ def summary(
         fail_gate(f"{counted} is under {fail_under:g}%: {listed}.")
 
 
+def _finding(row: Row, transform: str, cell: Cell) -> tuple[str, str]:
+    """A No as a baseline names it: by its worst failure that is not by design."""
+    causes = (failure.cause for failure in failures_behind(row, transform, cell).values() if cell.failure)
+    return row.name, f"{transform}: {next(causes, cell.verdict.cause)}"
+
+
 def _yes_percentages(matrix: Matrix, transforms: Sequence[str], baseline: Baseline) -> dict[str, float]:
     """Each transform's Yes share of the usage that is neither by design nor accepted."""
     shares = matrix.shares()
     calls = [
-        (name, (row.name, f"{name}: {verdict.cause}"), verdict.support, shares[row.name] * group.fraction)
+        (name, _finding(row, name, group.cell), verdict.support, shares[row.name] * group.fraction)
         for row in matrix.rows
         for name in transforms
         for group in row.calls(name)

@@ -49,9 +49,9 @@ class KnownIssue(Struct, frozen=True):
 class Verdict(Struct, frozen=True):
     """What one cell says, and why.
 
-    >>> verdict = Operator("bincount", snapshot="2.13.0").verdict("fast_vmap")
+    >>> verdict = Operator("histc", snapshot="2.13.0").verdict("fast_vmap")
     >>> print(verdict.support, verdict.cause, verdict.kernels)
-    no fallback ('aten::bincount',)
+    no fallback ('aten::histc',)
     """
 
     support: Support

@@ -22,7 +22,7 @@ from opmatrix.model.transforms import Step
 from opmatrix.probe.calls import ModuleCall
 from opmatrix.probe.edges import is_well_formed, keeps_structure
 from opmatrix.probe.samples import Sample, paired_with_itself, with_call
-from opmatrix.probe.trials import PARAMETERS, Batch, Input, Trial, batch_of_values, marked_names, names_of
+from opmatrix.probe.trials import PARAMETERS, BatchLevel, Input, Trial, batch_of_values, marked_names, names_of
 from opmatrix.probe.ways import differentiates
 
 _LARGE = 16
@@ -402,7 +402,7 @@ def manner_contrasts(trial: Trial) -> Iterator[MannerChange]:
     if trial.batches and all(batch.members is None for batch in trial.batches):
         for name in names:
             others = batch_of_values([other for other in names if other != name])
-            batches: list[Batch] = [replace(batch, members=others.members) for batch in trial.batches]
+            batches: list[BatchLevel] = [replace(batch, members=others.members) for batch in trial.batches]
             yield Clause(name, "is batched"), trial.with_batches(batches)
     if any(map(differentiates, trial.steps)) and (prepared := trial.run.differentiable):
         for name in names if len(trial.wrt) > 1 else ():

@@ -74,7 +74,7 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Explanation:
+class PlainestFailure:
     trial: Trial
     """The plainest trial that was found to fail in this way."""
     failed: FailedRun
@@ -151,8 +151,8 @@ class Conditions:
             yield from self._neighbours(trial, changes.edge_changes(sample, edge.original.sample, edge.trigger), "undo")
         yield from ((clause, partial(replace, other)) for clause, other in changes.manner_changes(trial))
 
-    def explain(self, trial: Trial, failed: FailedRun, edge: Edge | None = None) -> Explanation:
-        found = Explanation(trial, failed)
+    def explain(self, trial: Trial, failed: FailedRun, edge: Edge | None = None) -> PlainestFailure:
+        found = PlainestFailure(trial, failed)
         if failed.cause is not Cause.CRASH:  # each further crash would cost a worker
             found = self._with_contrasts(self._simplified(found, edge), edge)
         if not edge:
@@ -168,7 +168,7 @@ class Conditions:
         clauses = tuple(islice(dict.fromkeys(clause for clause, _ in parts), _MOST_CLAUSES))
         return replace(found, clauses=clauses or (Clause("", f"the call has {describe_trigger(edge.trigger)}"),))
 
-    def _simplified(self, found: Explanation, edge: Edge | None) -> Explanation:
+    def _simplified(self, found: PlainestFailure, edge: Edge | None) -> PlainestFailure:
         """Take facts away until each that is left matters. After each success, those that mattered are tried again."""
         trial, failed = found.trial, found.failed
         budget = _MOST_TRIALS if COSTLY_STEPS.isdisjoint(trial.steps) else _MOST_COSTLY_TRIALS
@@ -195,7 +195,7 @@ class Conditions:
                     clauses.append(clause)
         clauses = [self._with_alternatives(clause, trial, taken, failed, edge) for clause in clauses]
         is_plain = is_plain and budget > 0 and self._is_telling(trial.run) and not changes.options_of(trial.sample)
-        return Explanation(trial, failed, tuple(clauses), tuple(taken), is_plain)
+        return PlainestFailure(trial, failed, tuple(clauses), tuple(taken), is_plain)
 
     def _with_alternatives(
         self, clause: Clause, trial: Trial, taken: dict[Clause, Trial], failed: FailedRun, edge: Edge | None
@@ -225,7 +225,7 @@ class Conditions:
         runs = (run for run in self._runs if run.covers(trial.steps))
         return [run for run in runs if _fails_as_badly(run.outcome(trial.steps), like)]
 
-    def _passing_runs(self, found: Explanation) -> list[SampleRun]:
+    def _passing_runs(self, found: PlainestFailure) -> list[SampleRun]:
         """The samples that passed the transform, those most like the failing one first."""
         forbids_fallback = found.failed.cause is Cause.FALLBACK
         outcomes = ((run, run.outcome(found.trial.steps)) for run in self._runs if run.covers(found.trial.steps))
@@ -237,7 +237,7 @@ class Conditions:
         own = set(facts(found.trial.sample)) if passing else set()
         return sorted(passing, key=lambda run: (_is_degenerate(run.sample), len(own - set(facts(run.sample)))))
 
-    def _with_contrasts(self, found: Explanation, edge: Edge | None) -> Explanation:
+    def _with_contrasts(self, found: PlainestFailure, edge: Edge | None) -> PlainestFailure:
         """Add the facts that matter although they are not unusual, such as that a mask is batched."""
         trial, failed, clauses = found.trial, found.failed, list(found.clauses)
         if not COSTLY_STEPS.isdisjoint(trial.steps) or not trial.steps:
@@ -254,7 +254,7 @@ class Conditions:
                 clauses.append(clause)
         return replace(found, clauses=tuple(clauses))
 
-    def _choices(self, found: Explanation, edge: Edge | None) -> Iterator[Clause]:
+    def _choices(self, found: PlainestFailure, edge: Edge | None) -> Iterator[Clause]:
         """Clauses for the arguments that make the call pass when they take a value from another sample."""
         trial, samples = found.trial, [run.sample for run in self._runs]
         has_passing = edge or self._passing_runs(found)
@@ -273,7 +273,7 @@ class Conditions:
                 if passing_values:
                     yield changes.choice_clause(argument, failing_values, passing_values)
 
-    def set_apart(self, found: Explanation, passing: Sequence[SampleRun]) -> Explanation:
+    def set_apart(self, found: PlainestFailure, passing: Sequence[SampleRun]) -> PlainestFailure:
         """Add facts that set the trial apart from the samples that pass although the clauses hold for them too."""
         trial, failed, clauses = found.trial, found.failed, list(found.clauses)
         if not passing or changes.RAGGED in clauses or (clauses and not found.is_plain):

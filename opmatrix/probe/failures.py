@@ -35,7 +35,7 @@ from opmatrix.probe.changes import HAS_ZERO, facts
 from opmatrix.probe.conditions import (
     Conditions,
     Edge,
-    Explanation,
+    PlainestFailure,
     UsualCalls,
     badness,
     oddness,
@@ -70,7 +70,7 @@ class Failures:
 
     def __init__(self, conditions_of: Callable[[SampleRun], Conditions | None]) -> None:
         self._conditions_of = conditions_of
-        self._explained: dict[FailedRun, Explanation] = {}
+        self._explained: dict[FailedRun, PlainestFailure] = {}
         self._written: dict[FailedRun, Failure] = {}
 
     def of_cell(self, found: Sequence[Found], column: Transform) -> tuple[Failure, tuple[Failure, ...]]:
@@ -120,11 +120,11 @@ class Failures:
             ]
         return tuple(sorted(issues, key=lambda issue: FAILURES_WORST_FIRST.index(issue.cause)))
 
-    def _explain(self, run: SampleRun, failed: FailedRun, edge: Edge | None = None) -> Explanation:
+    def _explain(self, run: SampleRun, failed: FailedRun, edge: Edge | None = None) -> PlainestFailure:
         if failed not in self._explained:
             conditions, trial = self._conditions_of(edge.original if edge else run), Trial.that_gave(run, failed)
             self._explained[failed] = (
-                conditions.explain(trial, failed, edge) if conditions else Explanation(trial, failed)
+                conditions.explain(trial, failed, edge) if conditions else PlainestFailure(trial, failed)
             )
         return self._explained[failed]
 
@@ -156,7 +156,7 @@ def _ranked(found: Sequence[Found]) -> list[Found]:
     return sorted(found, key=rank)
 
 
-def _write(found: Explanation, trigger: str) -> Failure:
+def _write(found: PlainestFailure, trigger: str) -> Failure:
     trial, failed = _shrunk(found) if found.failed.mismatch and found.failed.steps else (found.trial, found.failed)
     run, kernel = trial.run, failed.kernel or ""
     call, script, autograd = "", "", False
@@ -237,7 +237,7 @@ def _root(failed: FailedRun, kernel: str, trigger: str) -> str:
     return f"{rule}, {' '.join(words.split()[:8])}" + ("" if family is Family.DTYPES else f", {kernel}")
 
 
-def _shrunk(found: Explanation) -> tuple[Trial, FailedRun]:
+def _shrunk(found: PlainestFailure) -> tuple[Trial, FailedRun]:
     """The trial with smaller tensors and shorter numbers, as far as the result stays wrong."""
     trial, failed = found.trial, found.failed
     needed = set(found.clauses) & set(facts(trial.sample)) if found.clauses else set()

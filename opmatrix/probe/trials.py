@@ -36,7 +36,7 @@ class Input(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchLevel:
     """One level of vmap."""
 
     members: frozenset[Input] | None = None
@@ -53,11 +53,11 @@ class Manner:
     """What is differentiated, or None for all that the sample marks."""
     moves_vectors: bool = True
     """Whether an outer derivative is also by the tangents and cotangents of an inner one."""
-    batches: tuple[Batch, ...] = ()
+    batches: tuple[BatchLevel, ...] = ()
     """Outermost first. It is empty if every level has the default."""
 
-    def with_batches(self, batches: Sequence[Batch]) -> "Manner":
-        return replace(self, batches=tuple(batches) if any(batch != Batch() for batch in batches) else ())
+    def with_batches(self, batches: Sequence[BatchLevel]) -> "Manner":
+        return replace(self, batches=tuple(batches) if any(batch != BatchLevel() for batch in batches) else ())
 
 
 def digest(text: str) -> str:
@@ -86,16 +86,18 @@ def _inputs_of(problem: Problem, sample: Sample) -> list[Input]:
     return inputs
 
 
-def _batch_of(batching: Batching, problem: Problem, sample: Sample) -> Batch:
+def _batch_of(batching: Batching, problem: Problem, sample: Sample) -> BatchLevel:
     inputs = _inputs_of(problem, sample)
     members = {inputs[index] for index in batching.batched}
     cotangents = {one for one in inputs if one.role == "cotangent"}
     if cotangents and cotangents <= members:
         members = members - cotangents | {Input("cotangent", "")}
-    return Batch(frozenset(members) if len(batching.batched) < len(inputs) else None, batching.place, batching.size)
+    return BatchLevel(
+        frozenset(members) if len(batching.batched) < len(inputs) else None, batching.place, batching.size
+    )
 
 
-def _batching_of(batch: Batch, sample: Sample, problem: Problem) -> Batching:
+def _batching_of(batch: BatchLevel, sample: Sample, problem: Problem) -> Batching:
     members, inputs = batch.members, list(enumerate(_inputs_of(problem, sample)))
     batched = [i for i, one in inputs if members is None or one in members or Input(one.role, "") in members]
     return Batching(frozenset(batched or range(len(inputs))), batch.place, batch.size)
@@ -127,8 +129,8 @@ class Trial:
         return marked_names(self.sample) if self.manner.wrt is None else self.manner.wrt
 
     @property
-    def batches(self) -> tuple[Batch, ...]:
-        return self.manner.batches or (Batch(),) * self.steps.count(Step.VMAP)
+    def batches(self) -> tuple[BatchLevel, ...]:
+        return self.manner.batches or (BatchLevel(),) * self.steps.count(Step.VMAP)
 
     @property
     def outcome(self) -> SampleOutcome:
@@ -160,7 +162,7 @@ class Trial:
     def with_manner(self, **changes: object) -> "Trial":
         return replace(self, manner=replace(self.manner, **changes))  # type: ignore[arg-type]
 
-    def with_batches(self, batches: Sequence[Batch]) -> "Trial":
+    def with_batches(self, batches: Sequence[BatchLevel]) -> "Trial":
         return replace(self, manner=self.manner.with_batches(batches))
 
     @property
@@ -176,9 +178,9 @@ class Trial:
         return ways.chosen(self.steps, self._indices, self.manner.moves_vectors, batchings)
 
 
-def batch_of_values(names: Sequence[str], *, tangents: bool = True, cotangents: bool = True) -> Batch:
+def batch_of_values(names: Sequence[str], *, tangents: bool = True, cotangents: bool = True) -> BatchLevel:
     members = {Input("value", name) for name in names} | {Input("tangent", name) for name in names if tangents}
-    return Batch(frozenset(members | ({Input("cotangent", "")} if cotangents else set())))
+    return BatchLevel(frozenset(members | ({Input("cotangent", "")} if cotangents else set())))
 
 
 def usual_trials(run: SampleRun, steps: Steps) -> Iterator[Trial]:
@@ -201,7 +203,7 @@ def usual_trials(run: SampleRun, steps: Steps) -> Iterator[Trial]:
     data = tuple(name for name in names if name not in weights) or tuple(names)
     batched = dict.fromkeys((data, tuple(names[:1]), tuple(names)) if inner else ())
     batches = [batch_of_values(own, tangents=also, cotangents=also) for own in batched for also in vectors]
-    batches = [Batch() if batch == batch_of_values(names) else batch for batch in batches] or [Batch()]
+    batches = [BatchLevel() if batch == batch_of_values(names) else batch for batch in batches] or [BatchLevel()]
     manners = [Manner().with_batches([batch] * steps.count(Step.VMAP)) for batch in batches]
     manners += [replace(manners[0], wrt=wrt) for wrt in wrts]
     if derivatives > 1 and steps[-1] is not Step.LOSS:

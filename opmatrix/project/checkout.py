@@ -17,7 +17,7 @@ from opmatrix.system.files import read_bytes, readable
 from opmatrix.system.text import first_few, one_line
 
 if TYPE_CHECKING:
-    from opmatrix.skiplists.patch import Patch
+    from opmatrix.skiplists.patch import SkipListPatch
 
 T = TypeVar("T")
 _WARNINGS_LIMIT = 5  # Fewer than the command line shows, so that the count of the rest is not cut off.
@@ -47,7 +47,7 @@ class Checkout:
         given = [*(locate.test_files(self.root) if self.root else ()), *self._settings.skip_list]
         return list({os.path.realpath(path): path for path in given}.values())
 
-    def patch(self, device: str, stale: Sequence[Declaration], missing: Sequence[Declaration]) -> "Patch":
+    def patch(self, device: str, stale: Sequence[Declaration], missing: Sequence[Declaration]) -> "SkipListPatch":
         from opmatrix.skiplists.patch import write_patch
 
         files = {self._label(path): path for path in self.test_files}

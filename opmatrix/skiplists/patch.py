@@ -32,7 +32,7 @@ _HELPERS = "common_utils"
 """The module beside PyTorch's test files that defines `xfail` and `skip`."""
 
 
-class Patch(Struct):
+class SkipListPatch(Struct):
     folder: Path
     """Where to apply it."""
     diff: str = ""
@@ -51,9 +51,9 @@ def write_patch(
     device: str,
     stale: Collection[Declaration],
     missing: Sequence[Declaration],
-) -> Patch:
+) -> SkipListPatch:
     """`files` are the test files by the names that entries give them. `stale` are those that pass on `device`."""
-    patch = Patch(_base_folder([real_path(path) for path in files.values()], root))
+    patch = SkipListPatch(_base_folder([real_path(path) for path in files.values()], root))
     for name, path in files.items():
         found = [[entry for entry in entries if entry.file == name] for entries in (stale, missing)]
         if not any(found):
@@ -68,7 +68,7 @@ def write_patch(
 
 
 class _FilePatch:
-    def __init__(self, reader: FileReader, text: str, device: str, patch: Patch) -> None:
+    def __init__(self, reader: FileReader, text: str, device: str, patch: SkipListPatch) -> None:
         self._reader = reader
         self._device = device
         self._patch = patch

@@ -21,7 +21,7 @@ _LINES_PER_KIND = 40
 _COMMENT_LIMIT = 60_000
 
 
-class Comparison:
+class RunComparison:
     """The cells of a matrix beside those that the last run stored."""
 
     def __init__(self, before: State, matrix: Matrix, selection: BlockSelection) -> None:
@@ -58,7 +58,7 @@ class Changes(Struct, frozen=True):
     """A line of Markdown for each change, by the heading that it gets in a comment, worst and most used first."""
 
     @classmethod
-    def of(cls, before: State, cells: Comparison, items: Items) -> "Changes":
+    def of(cls, before: State, cells: RunComparison, items: Items) -> "Changes":
         regressed, fixed, new = [], [], []
         for key, entry in items.entries.items():
             was = items.was.get(key, set())

@@ -17,7 +17,7 @@ from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
 from opmatrix.system.text import code_span, markdown_text
 from opmatrix.tracker.notes import Note, Notes, claim_items, trimmed
-from opmatrix.tracker.state import FIXED, OPEN, REGRESSED, Item, Key, Place, item_key
+from opmatrix.tracker.state import FIXED, OPEN, REGRESSED, UNRECOGNISED, Item, Key, Place, item_key
 from opmatrix.views.wording import func_name, short_operator
 
 FIXED_NOW, UNKNOWN_NOW, UNTRACKED = GONE = ("fixed", "unknown", "untracked")
@@ -143,6 +143,8 @@ def _without_fault(item: Item, row: Row | None) -> Entry:
 
 def _support_at(place: Place, row: Row) -> Support | None:
     """What this run says of a place where no fault is listed, or None if it did not look there."""
+    if place.trigger == UNRECOGNISED:
+        return Support.UNKNOWN
     if not place.transform:  # A block of format 2 kept only the operator of a known issue.
         return Support.YES if any(cell.measurement and cell.measurement.edges for cell in row.cells.values()) else None
     cell = row.cells.get(place.transform) or row.other_cells.get(place.transform)

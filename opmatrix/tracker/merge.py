@@ -29,7 +29,7 @@ from opmatrix.project.settings import Settings
 from opmatrix.system.errors import OpmatrixError
 from opmatrix.system.files import unix_lines
 from opmatrix.system.text import one_line, plural
-from opmatrix.tracker.changes import Changes, Comparison, comment_text, with_id
+from opmatrix.tracker.changes import Changes, RunComparison, comment_text, with_id
 from opmatrix.tracker.checklist import Checklists, summary_lines
 from opmatrix.tracker.items import Items, faults_by_key
 from opmatrix.tracker.markers import BODY_LIMIT, DEFAULT_NAME, STATE, MarkedBlock, ParsedBody, block_name, find_blocks
@@ -79,7 +79,7 @@ class Merger:
         block = live_block(parsed, self.name, place)
         stored, notes = read_block(block, place)
         before, notes = upgraded(stored.state, notes, self.matrix)
-        cells = Comparison(before, self.matrix, self._selection)
+        cells = RunComparison(before, self.matrix, self._selection)
         items = Items(before.items, notes, self.matrix, self._faults, cells.regressed)
         changes = Changes.of(before, cells, items)
         state, unposted = changes.after, stored.unposted

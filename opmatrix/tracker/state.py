@@ -101,6 +101,10 @@ class Place(Struct, frozen=True):
     trigger: str = ""
 
 
+UNRECOGNISED = "unrecognised"
+"""The trigger of a known issue of format 2 that the same torch no longer shows under its id, and so is not fixed."""
+
+
 class Item(Struct, frozen=True):
     state: str
     place: Place

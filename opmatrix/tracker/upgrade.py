@@ -16,7 +16,19 @@ from opmatrix.model.verdict import Source, Support
 from opmatrix.operators import OperatorSet
 from opmatrix.project.settings import Settings
 from opmatrix.tracker.notes import Notes, is_item
-from opmatrix.tracker.state import FAULT, FIXED, OPEN, REGRESSED, BlockSelection, Item, Key, Place, State, item_key
+from opmatrix.tracker.state import (
+    FAULT,
+    FIXED,
+    OPEN,
+    REGRESSED,
+    UNRECOGNISED,
+    BlockSelection,
+    Item,
+    Key,
+    Place,
+    State,
+    item_key,
+)
 
 _TICKED = ("y", FIXED)
 _FAILING = (OPEN, REGRESSED)
@@ -82,9 +94,14 @@ def upgraded(state: State, notes: Notes, matrix: Matrix) -> tuple[State, Notes]:
             item_state = FIXED if letter in _TICKED else REGRESSED if letter.lower() == REGRESSED else OPEN
             # Of a known issue only the operator is known, from its line. Without a note, it is not kept for that.
             subject = notes[key].subject if notes.get(key) else ""
-            place = Place(subject, "") if key.transform == FAULT else Place(key.operator, key.transform)
+            issue = Place(subject, "", UNRECOGNISED if _is_same_torch(state, matrix) else "")
+            place = issue if key.transform == FAULT else Place(key.operator, key.transform)
             items[new_key] = Item(item_state, place)
     return replace(_with_runs(state, matrix), items=items), moved
+
+
+def _is_same_torch(state: State, matrix: Matrix) -> bool:
+    return (state.torch, state.device) == (matrix.basis.build.version, matrix.basis.device)
 
 
 def _with_runs(state: State, matrix: Matrix) -> State:
@@ -106,6 +123,5 @@ def _with_runs(state: State, matrix: Matrix) -> State:
                 runs[key] = CellRun(support, Cause.PASSED if support else Cause.OTHER, source)
     if state.selection is not None:
         return replace(state, runs=runs)
-    same_torch = (state.torch, state.device) == (matrix.basis.build.version, matrix.basis.device)
-    method = Method(method_of(matrix.basis).build if same_torch else "", "0.1.0")
+    method = Method(method_of(matrix.basis).build if _is_same_torch(state, matrix) else "", "0.1.0")
     return replace(state, runs=runs, method=method, variants={row.name: row.variants for row in matrix.rows})

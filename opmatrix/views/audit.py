@@ -14,7 +14,7 @@ from opmatrix.views.page import Code, Column, Page, Section, Table, Text, lines
 from opmatrix.views.wording import describe_selection
 
 if TYPE_CHECKING:
-    from opmatrix.skiplists.patch import Patch
+    from opmatrix.skiplists.patch import SkipListPatch
 
 _OPERATOR, _PLACE, _DETAIL = Column("operator", "code"), Column("place", "code"), Column("detail", "detail")
 _EFFECTS = {"test": "Sets PyTorch's test aside", "by_design": "Calls a No by design"}
@@ -93,7 +93,7 @@ def _closing(audit: Audit, doubtful: bool) -> Iterable[str]:
         yield "Declarations were not compared with runs; that takes --evidence both, on one device."
 
 
-def describe_patch(patch: "Patch", audit: Audit) -> str:
+def describe_patch(patch: "SkipListPatch", audit: Audit) -> str:
     """What the diff does, what it leaves alone, and how to go on."""
     unplaced = [
         f"{_place(stale)}: the entry for {stale.operator} stays, since it is not in a skip list."

@@ -19,8 +19,8 @@ from opmatrix.views.page import (
     Code,
     Column,
     Facts,
-    Item,
     Listing,
+    NestedBullet,
     Page,
     Paragraph,
     Section,
@@ -301,14 +301,16 @@ def _listed(nodes: list[Submodule]) -> str:
     return ", ".join(names) if len(names) <= 4 else f"{names[0]}, {names[1]} ... {names[-1]} [{len(names)}]"
 
 
-def _tree_item(node: Submodule, label: str) -> Item:
+def _tree_item(node: Submodule, label: str) -> NestedBullet:
     """The submodules with blockers. Neighbours with the same findings share their lines."""
     by_outcome: dict[str, list[str]] = {}
     for transform, outcome in node.blocks.items():
         by_outcome.setdefault(outcome, []).append(transform)
     groups = [list(alike) for _, alike in groupby((child for child in node.children if child.blocks), key=_findings)]
-    children: list[Text | Item] = [_tree_item(group[0], f"{_listed(group)} ({group[0].type})") for group in groups]
+    children: list[Text | NestedBullet] = [
+        _tree_item(group[0], f"{_listed(group)} ({group[0].type})") for group in groups
+    ]
     if clear := [child for child in node.children if not child.blocks]:
         children.append((Code(_listed(clear)), ": no blocker found"))
     found = "; ".join(f"{', '.join(names)} ({outcome})" for outcome, names in by_outcome.items())
-    return Item((Code(label), f": {found}"), children)
+    return NestedBullet((Code(label), f": {found}"), children)

@@ -15,7 +15,7 @@ from opmatrix.model.verdict import KnownIssue, Source, Support, Verdict
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import plural
 from opmatrix.views.layout import page_text
-from opmatrix.views.page import Bullets, Item, Page, Section, Text, lines
+from opmatrix.views.page import Bullets, NestedBullet, Page, Section, Text, lines
 from opmatrix.views.wording import (
     AUTOGRAD_TOO,
     CAUSE_WORDS,
@@ -256,9 +256,9 @@ def _verdict_notes(changes: Sequence[Change]) -> Iterator[_Note]:
         yield _Note((*listed(operators, _OPERATORS_IN_A_NOTE), " ", *where, what), group[0].after.detail)
 
 
-def _item(note: _Note, heading: _Heading) -> Item:
+def _item(note: _Note, heading: _Heading) -> NestedBullet:
     """A call that fails in a new way is shown under its note."""
-    return Item(note.text, [note.example] if note.example and heading in (_REGRESSED, _STILL) else [])
+    return NestedBullet(note.text, [note.example] if note.example and heading in (_REGRESSED, _STILL) else [])
 
 
 def _added(operator: OneSided) -> Text:

@@ -30,8 +30,8 @@ from opmatrix.views.page import (
     Code,
     Column,
     Facts,
-    Item,
     Listing,
+    NestedBullet,
     Page,
     Paragraph,
     Section,
@@ -164,7 +164,7 @@ def _faults(answer: Answer, row: Row) -> Block:
             *map(with_code, helps),
             ("For its script, add ", Code(f"--fault {fault.id} --repro")) if fault.example.failure.repro else "",
         ]
-        items.append(Item(words.sentence, list(filter(None, facts))))
+        items.append(NestedBullet(words.sentence, list(filter(None, facts))))
         skeletons += [advice.code] if advice and not given else []
     return Section("Faults, worst first", [Bullets(items), *map(Listing, dict.fromkeys(skeletons))])
 

@@ -13,7 +13,7 @@ from opmatrix.model.faults import LACKING_IN_A_KERNEL, Fault, Kind
 from opmatrix.model.matrix import Matrix
 from opmatrix.system.package import DATA
 from opmatrix.system.text import plural
-from opmatrix.views.page import Bullets, Code, Column, Item, Page, Section, Table, lines
+from opmatrix.views.page import Bullets, Code, Column, NestedBullet, Page, Section, Table, lines
 from opmatrix.views.summary import heading
 from opmatrix.views.wording import (
     CAUSE_WORDS,
@@ -56,9 +56,13 @@ def worded(gaps: Gaps, faults: Sequence[Fault], matrix: Matrix) -> WordedGaps:
 
 def gaps_page(found: WordedGaps, matrix: Matrix) -> Page:
     gaps, count = found.gaps, len(found.entries)
-    items: dict[str, list[Item]] = {title: [] for title in (*(KIND_HEADINGS[kind] for kind in _USUAL), _UNUSUAL)}
+    items: dict[str, list[NestedBullet]] = {
+        title: [] for title in (*(KIND_HEADINGS[kind] for kind in _USUAL), _UNUSUAL)
+    }
     for entry in sorted(found.entries, key=lambda entry: list(Kind).index(entry.kind)):
-        items[KIND_HEADINGS[entry.kind] if entry.kind in _USUAL else _UNUSUAL].append(Item(entry.title, entry.details))
+        items[KIND_HEADINGS[entry.kind] if entry.kind in _USUAL else _UNUSUAL].append(
+            NestedBullet(entry.title, entry.details)
+        )
     shares = matrix.shares() if gaps.no_opinfo else {}
     lacking = [
         [

@@ -16,8 +16,8 @@ from opmatrix.views.page import (
     Code,
     Column,
     Facts,
-    Item,
     Listing,
+    NestedBullet,
     Page,
     Paragraph,
     Section,
@@ -61,9 +61,9 @@ def _bullets(block: Bullets, limit: int) -> Iterator[tuple[int, Text]]:
     return _outline([*items, rest] if rest else items)
 
 
-def _outline(items: Sequence[Text | Item], depth: int = 0) -> Iterator[tuple[int, Text]]:
+def _outline(items: Sequence[Text | NestedBullet], depth: int = 0) -> Iterator[tuple[int, Text]]:
     for item in items:
-        if isinstance(item, Item):
+        if isinstance(item, NestedBullet):
             yield depth, item.text
             yield from _outline(item.children, depth + 1)
         else:

@@ -42,15 +42,15 @@ class Paragraph(Struct, frozen=True):
     """How many spaces a terminal puts before it."""
 
 
-class Item(Struct, frozen=True):
+class NestedBullet(Struct, frozen=True):
     """A bullet with bullets under it."""
 
     text: Text
-    children: Sequence["Text | Item"] = ()
+    children: Sequence["Text | NestedBullet"] = ()
 
 
 class Bullets(Struct, frozen=True):
-    items: Sequence[Text | Item]
+    items: Sequence[Text | NestedBullet]
     cut: bool = False
     """Whether the limit on a table's rows applies."""
 

@@ -29,7 +29,7 @@ from opmatrix.views.page import (
     Bullets,
     Code,
     Column,
-    Item,
+    NestedBullet,
     Paragraph,
     Section,
     Styled,
@@ -156,12 +156,12 @@ def _section(kind: Kind, faults: Sequence[Fault], matrix: Matrix) -> Section:
         words = fault_words(fault)
         shared = words.shared_by(_OPERATORS_NAMED)
         helps = ", ".join(words.helps) or next(iter(fault_advice(fault, matrix)), "")
-        title = (*words.sentence, ". ", *shared) if shared else words.sentence
-        rows.append([title, words.call, with_code(helps), fault.id])
+        sentences = (*words.sentence, ". ", *shared) if shared else words.sentence
+        rows.append([sentences, words.call, with_code(helps), fault.id])
     return Section(title, [Section("Show them", [meaning, Table(columns, rows), how], folded=True)])
 
 
-def _fault_item(fault: Fault, matrix: Matrix) -> Item:
+def _fault_item(fault: Fault, matrix: Matrix) -> NestedBullet:
     words, command = fault_words(fault), repro_command(fault, matrix.basis)
     # Advice is a way around the fault, which nobody needs who can upgrade or switch the polyfill on.
     helps = describe_help(fault) or fault_advice(fault, matrix)
@@ -171,7 +171,7 @@ def _fault_item(fault: Fault, matrix: Matrix) -> Item:
         with_code(" ".join(helps)) if helps else "",
         ("Script: ", Code(command)) if command else "",
     ]
-    return Item(words.sentence, list(filter(None, facts)))
+    return NestedBullet(words.sentence, list(filter(None, facts)))
 
 
 def _grouped(places: Iterable[tuple[str, str, Text]]) -> Bullets:

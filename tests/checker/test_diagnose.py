@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import opmatrix
-from opmatrix.cli import supervise
+from opmatrix.cli import user_code
 from opmatrix.model.transforms import composition
 from opmatrix.system.package import DATA
 from tests.checker.parts import OldStyleSquare, custom
@@ -248,14 +248,14 @@ def test_exit_statuses(cli, tmp_path, code, status, said):
     ("ending", "message"), [("os._exit(0)", "exit status 0.*Remove the call"), ("os.kill(os.getpid(), 9)", "memory")]
 )
 def test_a_child_that_ends_suddenly_is_no_success(monkeypatch, ending, message):
-    monkeypatch.setattr(supervise, "_START", f"import os; {ending}")
+    monkeypatch.setattr(user_code, "_START", f"import os; {ending}")
     monkeypatch.setattr(signal, "signal", lambda *args: None)
     with pytest.raises(opmatrix.OpmatrixError, match=message):
-        supervise._run_child()
+        user_code._run_child()
 
 
 def test_a_crash_on_windows_is_not_taken_for_an_exit():
-    message = supervise._sudden_end(0xC0000005, "while running train.py")
+    message = user_code._sudden_end(0xC0000005, "while running train.py")
     assert ("0xC0000005" in message, "Remove the call" in message) == (True, False)
 
 

@@ -42,5 +42,5 @@ def test_brief(message, width, expected):
 
 
 def test_a_request_takes_its_label_along():
-    message = "It looks like (1) this or (2) that. For (1): we don't support it. For (2): please file a report."
+    message = "It looks like (1) this or (2) that. For (1): we don't support it. For (2): please file an issue."
     assert brief(message) == "It looks like (1) this or (2) that. For (1): we don't support it."

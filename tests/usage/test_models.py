@@ -103,7 +103,7 @@ def test_each_release_ships_the_verdicts_of_the_models_calls(release, polyfill):
     ).matrix()
     assert max(tally.usage_by_operator for tally in matrix.summary().values()) <= 0.05
     (indexing,) = (row for row in matrix.rows if row.name == "__getitem__")
-    assert not indexing.cells["vmap"].verdict.support
+    assert bool(indexing.cells["vmap"].verdict.support) == polyfill  # for a batch of masks
     assert sum(group.fraction for group in indexing.calls("vmap") if group.cell.verdict.support) > 0.9
     assert all(group.cell.verdict.support for group in indexing.calls("vmap") if group.call)
 

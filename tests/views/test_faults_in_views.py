@@ -256,7 +256,7 @@ def test_a_title_holds_for_every_operator_that_it_names(show):
 def test_code_patterns(show):
     branch = dict.fromkeys(DEFAULT_TRANSFORMS, passed()) | {"vmap": failed(root="branch", **ALWAYS)}
     write({"cat": {}}, patterns={"if tensor": branch}, polyfilled={"if tensor": {"vmap": passed(rules=(LAST_RESORT,))}})
-    assert "0 of 1 work; 1 with opmatrix.polyfill(), 1 of them in a loop" in " ".join(show("summary").split())
+    assert "0 of 1 work; 1 with the polyfill, 1 of them in a loop" in " ".join(show("summary").split())
     assert "| `if tensor` | vmap | works in a loop |" in show("report")
     text = show("explain", "if tensor")
     assert "This code raises under vmap." in text

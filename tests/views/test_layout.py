@@ -4,7 +4,19 @@ import pytest
 
 from opmatrix.system.terminal import Terminal
 from opmatrix.views.layout import page_html, page_markdown, page_text
-from opmatrix.views.page import Bullets, Code, Column, Facts, Item, Listing, Page, Paragraph, Section, Styled, Table
+from opmatrix.views.page import (
+    Bullets,
+    Code,
+    Column,
+    Facts,
+    Listing,
+    NestedBullet,
+    Page,
+    Paragraph,
+    Section,
+    Styled,
+    Table,
+)
 
 PAGE = Page(
     ("Check of ", Code("net")),
@@ -15,7 +27,7 @@ PAGE = Page(
             ("vmap: ", Styled("raises", "red")),
             [Section("1. item", [Facts([("line", Code("net.py:3")), ("kernel", "")])]), Listing("x = 1")],
         ),
-        Section("More", [Bullets([Item("encoder", ["norm"]), "head"])], folded=True),
+        Section("More", [Bullets([NestedBullet("encoder", ["norm"]), "head"])], folded=True),
     ],
 )
 

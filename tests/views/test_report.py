@@ -51,7 +51,6 @@ The call returns a wrong number or shape, or a derivative of zero, with no error
 
 - `index_fill` gives a wrong value under `vmap`
   - `torch.op(float32[3])`: differs from a loop by 2.5
-  - Do not use this result, and confirm any change with `opmatrix check`. Compute the same values with other operators. If the formula is your own, test it with `torch.autograd.gradcheck(..., check_forward_ad=True)`.
   - Script: `opmatrix explain index_fill --transforms vmap --snapshot small.json --fault 9fbcd3 --repro`
 
 ## Fails (1)
