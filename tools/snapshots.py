@@ -16,6 +16,7 @@ from opmatrix.cli.main import group
 from opmatrix.model.snapshot import Snapshot, load_snapshot, merge_snapshots, save_snapshot, shipped_path
 
 MOST_USED = 125
+EAGER = ("--transforms", "all", "--usage", "models", "--edges")
 BACKEND = "aot_eager"
 """It traces as the default backend does, but generates no kernels, which would take hours."""
 
@@ -31,9 +32,12 @@ def probe(*options: str) -> Snapshot:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.snapshots", description=__doc__.partition("\n")[0])
     parser.add_argument("--ops", default="*", help="measure only these again, and keep the other rows")
+    parser.add_argument("--patterns", action="store_true", help="with --ops, measure the code patterns again too")
     chosen, options = parser.parse_known_args()
     path = shipped_path(version("torch").partition("+")[0])
-    eager = probe("--ops", chosen.ops, "--transforms", "all", "--usage", "models", "--edges", *options)
+    # The code patterns go with any selection but a list of operators, so the smallest top stands for them.
+    selections = [("--ops", chosen.ops), *([("--top", "1")] if chosen.patterns else [])]
+    eager = merge_snapshots([(words[0], probe(*words, *EAGER, *options)) for words in selections])
     parts = [("the eager columns", eager)]
     if top := ",".join(name for name in OperatorSet.top(MOST_USED).names if name in eager.measurements):
         parts.append(("the compiled column", probe("--ops", top, "--transforms", "compile(vmap(grad))", *options)))
