@@ -293,7 +293,8 @@ def _is_lost_in_rounding(check: DerivativeCheck) -> bool:
         return True
     # A function that computes in 16 bits looks flat, unless epsilon is huge.
     looks_flat = is_zero(differences.central or ()) and reference_checks.looks_half_precision(check.inner.outputs)
-    if looks_flat and all_finite(check.outputs) and check.against(attempt(differences.estimate, 0.5)).error < 1:
+    slope = attempt(differences.estimate, 0.5) if looks_flat and all_finite(check.outputs) else None
+    if slope is not None and not is_zero(slope) and check.against(slope).error < 1:
         return True
     # A result that is only cancellation error changes wholly when the inputs are scaled a little. Scaling, unlike a
     # random move, keeps the zeros, ties and singular matrices that may be the cause of a real fault.

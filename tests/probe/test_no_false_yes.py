@@ -30,6 +30,7 @@ ORDINARY = {
     "randn_like": ["jacrev", "jacfwd"],
     "masked_scatter": ["jvpvjp"],
     "cdist": ["vmapvjp", "jacrev"],
+    "logical_and_": ["vjp"],
     **{factory: [column] for factory, column in FACTORIES.items()},
 }
 AT_EDGES = [
@@ -101,6 +102,11 @@ def test_the_rows_of_a_jacobian_share_their_random_numbers(measured):
 def test_a_jacobian_shares_the_fault_of_the_vmap_inside_it(measured):
     roots = {cell.failure.root for cell in measured["cdist"].values()}
     assert roots == {"batching of aten::_cdist_forward"}
+
+
+def test_a_flat_function_of_small_whole_numbers_is_not_excused_as_half_precision(measured):
+    cell = measured["logical_and_"]["vjp"]
+    assert (cell.passed, cell.failure.cause, cell.failure.scope) == (0, "wrong_result", "common")
 
 
 def test_a_source_of_another_shape_is_tried(measured):
