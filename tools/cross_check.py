@@ -16,6 +16,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -173,8 +175,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     check = CrossCheck(snapshots)
     if options.again:
         check.outcomes = {key: passed for key, passed in check.outcomes.items() if key[0] not in pythons}
-    for release in pythons:
-        check.run(release, lambda name, scripts: run_with(pythons[name], name, scripts))
+
+    def run(release: str, scripts: Sequence[str]) -> list[bool | None]:
+        return run_with(pythons[release], release, scripts)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(partial(check.run, run=run), pythons))
     for release, stored in snapshots.items():
         if (snapshot := check.annotated(release)) != stored:
             save_snapshot(snapshot, shipped_path(release))

@@ -42,7 +42,7 @@ def main() -> None:
     if top := ",".join(name for name in OperatorSet.top(MOST_USED).names if name in eager.measurements):
         parts.append(("the compiled column", probe("--ops", top, "--transforms", "compile(vmap(grad))", *options)))
     if chosen.ops != "*":
-        parts.append(("the shipped snapshot", without_rows_of(eager, load_snapshot(path))))
+        parts.append(("the shipped snapshot", without_rows_of(eager, load_snapshot(str(path)))))
     save_snapshot(merge_snapshots(parts), path)
 
 

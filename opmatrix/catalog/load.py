@@ -1,7 +1,5 @@
-"""The catalog of the installed torch, from the cache or from a child process that runs `main`."""
+"""The catalog of the installed torch, from the cache or from a child process."""
 
-import os
-import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -45,7 +43,7 @@ def _collect(imports: Sequence[str], opinfos: Sequence[str]) -> Collected:
 
     from opmatrix.system.children import last_stderr_line, start_child
 
-    with tempfile.TemporaryFile() as log, start_child("opmatrix.catalog.load", log) as child:
+    with tempfile.TemporaryFile() as log, start_child("opmatrix.catalog.collect", log) as child:
         try:
             output, _ = child.communicate(msgspec.json.encode([imports, opinfos]))
         finally:
@@ -59,38 +57,3 @@ def _collect(imports: Sequence[str], opinfos: Sequence[str]) -> Collected:
     if isinstance(reply, str):
         raise OpmatrixError(reply)
     return reply
-
-
-def main() -> None:
-    """The child's side: reply with a catalog, or with the text of an error."""
-    from opmatrix.model.messages import brief
-    from opmatrix.system.children import claim_stdout
-
-    replies = claim_stdout()
-    imports, opinfos = msgspec.json.decode(sys.stdin.buffer.read())
-    reply: Collected | str
-    try:
-        from opmatrix.catalog.describe import describe_torch
-
-        catalog = describe_torch(imports, opinfos)
-        files = _library_files() if imports or opinfos else []
-        reply = Collected(catalog, files, files_fingerprint(files))
-    except OpmatrixError as error:
-        reply = str(error)
-    except Exception as error:
-        reply = (
-            f"torch or its OpInfos failed to import: {brief(error)}. "
-            "Reinstall torch, with expecttest and a numpy that suits it, or use `--snapshot VERSION`."
-        )
-    replies.write(msgspec.json.encode(reply))
-    replies.flush()
-    os._exit(0)  # tearing torch down takes most of a second
-
-
-def _library_files() -> list[bytes]:
-    """The files of the loaded modules outside Python, torch and opmatrix, and the custom operators' libraries."""
-    covered = {"torch", "opmatrix", *sys.stdlib_module_names}
-    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] not in covered]
-    files = [getattr(module, "__dict__", {}).get("__file__") for module in modules]
-    files += sys.modules["torch"].ops.loaded_libraries
-    return sorted({os.fsencode(os.path.abspath(file)) for file in files if isinstance(file, str)})

@@ -189,7 +189,7 @@ def with_names(script: str, names: Sequence[str]) -> str:
     used = {getattr(node, field, None) for node in nodes for field in ("id", "name")}
     used |= {node.arg for node in nodes if isinstance(node, ast.arg)}
     used -= {f"x{index}" for index in range(len(names))}
-    renamed = {}
+    renamed: dict[str, str] = {}
     for index, name in enumerate(names):
         name = re.sub(r"\W+", "_", name).strip("_")
         while name in used or keyword.iskeyword(name) or not name.isidentifier():

@@ -19,8 +19,7 @@ from opmatrix.polyfills.calls import (
     forward_mode,
     values_in_batch,
 )
-from opmatrix.polyfills.cases import Values, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_jvp, try_vmap
 
 composites = Rule(
     "composites",

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from opmatrix.polyfills.calls import batched, known_to_hold, values_in_batch
-from opmatrix.polyfills.cases import Values, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_vmap
 
 
 def _bincount_case(values: Values) -> None:

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from opmatrix.internals import dispatch
 from opmatrix.polyfills.calls import forward_mode, values_in_batch
-from opmatrix.polyfills.cases import Values, try_jvp
 from opmatrix.polyfills.losses import MEAN, NONE
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_jvp
 
 _NEVER = -1e30
 """Stands for the logarithm of zero, whose derivatives would be NaN."""

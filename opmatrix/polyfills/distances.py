@@ -12,8 +12,7 @@ from opmatrix.internals import dispatch
 from opmatrix.internals.tensors import with_tensors
 from opmatrix.polyfills.batching import with_batch_of, with_rank
 from opmatrix.polyfills.calls import batched_unevenly, called_from, forward_mode, forward_or_second_order
-from opmatrix.polyfills.cases import Values, expect_equal, try_jvp
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, expect_equal, try_jvp
 
 _MATMUL_FROM = 26
 """The number of points from which torch computes Euclidean distances with a matrix product."""

@@ -19,8 +19,7 @@ from opmatrix.polyfills.calls import (
     needs_gradient,
     second_order,
 )
-from opmatrix.polyfills.cases import Values, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_jvp, try_vmap
 
 _SUM, _MEAN, _MAX = range(3)
 

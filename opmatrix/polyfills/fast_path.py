@@ -17,8 +17,7 @@ from torch import Tensor, nn
 
 from opmatrix.internals import dispatch
 from opmatrix.polyfills.calls import batched, forward_mode, needs_gradient
-from opmatrix.polyfills.cases import Values, try_jvp
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_jvp
 
 _PADDING_MASK = 1
 """The `mask_type` of a mask that has one entry for each key of each sequence."""

@@ -15,8 +15,7 @@ from opmatrix.polyfills.calls import (
     known_to_hold,
     values_in_batch,
 )
-from opmatrix.polyfills.cases import Values, expect_equal, try_jvp, try_vmap, try_vmap_grad
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, expect_equal, try_jvp, try_vmap, try_vmap_grad
 
 take_and_put = Rule(
     "take_and_put",

@@ -11,9 +11,8 @@ from opmatrix.internals import dispatch
 from opmatrix.internals.tensors import with_tensors
 from opmatrix.polyfills.batching import run_on_sample
 from opmatrix.polyfills.calls import batched
-from opmatrix.polyfills.cases import Values, try_vmap
 from opmatrix.polyfills.install import install_if_needed
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_vmap
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 _DTYPE_CASTS = (

@@ -23,13 +23,12 @@ from torch.utils.checkpoint import CheckpointFunction, noop_context_fn
 
 from opmatrix.internals import dispatch, levels
 from opmatrix.internals.tensors import distinct_tensors, substituted, with_tensors
-from opmatrix.polyfills.cases import Values, try_vmap, try_vmap_grad
 from opmatrix.polyfills.patterns import last_resort, runs
 from opmatrix.polyfills.patterns.autograd_calls import current_weights, swap_parameters
 from opmatrix.polyfills.patterns.derivatives import ByPosition, OwnDerivative, attach
 from opmatrix.polyfills.patterns.fresh import written_by
 from opmatrix.polyfills.patterns.reads import is_replaying_draws
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_vmap, try_vmap_grad
 
 
 def _checkpoint_case(values: Values) -> None:

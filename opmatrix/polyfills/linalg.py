@@ -20,8 +20,7 @@ from opmatrix.polyfills.calls import (
     known_to_hold,
     second_order,
 )
-from opmatrix.polyfills.cases import Values, expect_equal, try_forward, try_forward_twice, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, expect_equal, try_forward, try_forward_twice, try_jvp, try_vmap
 
 _SMALL = 3
 """The size up to which a determinant is expanded by cofactors, which divide by nothing."""

@@ -19,8 +19,7 @@ from opmatrix.polyfills.calls import (
     forward_and_second_order,
     forward_mode,
 )
-from opmatrix.polyfills.cases import Case, Values, try_forward, try_hvp, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Case, Rule, Values, try_forward, try_hvp, try_jvp, try_vmap
 
 NONE, MEAN, SUM = range(3)
 _SMALLEST_DENOMINATOR = 1e-12

@@ -23,8 +23,7 @@ from opmatrix.polyfills.calls import (
     mixed_precision,
     second_order,
 )
-from opmatrix.polyfills.cases import Values, try_forward_twice, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_forward_twice, try_jvp, try_vmap
 
 
 def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:

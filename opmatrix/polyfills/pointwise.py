@@ -11,8 +11,7 @@ from torch.func import grad, jacfwd, jacrev, jvp
 from opmatrix.internals.tensors import tensors_in, with_tensors
 from opmatrix.polyfills.batching import with_rank
 from opmatrix.polyfills.calls import differentiated, forward_mode, second_order
-from opmatrix.polyfills.cases import Values, expect_equal, try_forward_twice, try_hvp, try_jvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, expect_equal, try_forward_twice, try_hvp, try_jvp, try_vmap
 
 special_functions = Rule(
     "special_functions",

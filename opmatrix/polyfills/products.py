@@ -9,8 +9,7 @@ from torch import Tensor
 
 from opmatrix.polyfills.batching import offset_indices
 from opmatrix.polyfills.calls import differentiated, forward_mode, second_order
-from opmatrix.polyfills.cases import Values, try_forward, try_forward_twice, try_jvp
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_forward, try_forward_twice, try_jvp
 
 _MAX_ZEROS = 4
 """A product with more zeros than this has no derivative up to this order but zero."""

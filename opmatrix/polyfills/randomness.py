@@ -10,8 +10,7 @@ from torch import Tensor
 from opmatrix.internals import dispatch
 from opmatrix.polyfills.batching import run_on_sample, with_levels
 from opmatrix.polyfills.calls import batch_levels
-from opmatrix.polyfills.cases import Values
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values
 
 
 def with_own_noise(x: Tensor) -> Tensor:

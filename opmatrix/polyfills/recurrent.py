@@ -13,9 +13,8 @@ from torch import Tensor
 
 from opmatrix.internals import dispatch
 from opmatrix.polyfills.calls import batched, forward_mode, values_in_batch
-from opmatrix.polyfills.cases import Values, try_vmap
 from opmatrix.polyfills.randomness import with_own_noise
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_vmap
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]

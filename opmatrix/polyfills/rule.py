@@ -1,5 +1,7 @@
 """How a rule is written: a sentence and a small case that show the failure, and functions that mend it.
 
+The case is a call that raises, falls back or gives a wrong result on a torch that needs the rule.
+
 Every rule keeps to four principles, so that it cannot make a result worse:
 
 1. The value is torch's. A rule for a derivative supplies only the derivative (`differentiates`).
@@ -15,15 +17,73 @@ A function for an operator gets every argument of the operator's schema, default
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
+from torch.func import grad, jacfwd, jacrev, jvp
 
+from opmatrix.internals import dispatch
 from opmatrix.internals.dispatch import Overload
 from opmatrix.polyfills import batching, derivatives
 from opmatrix.polyfills.calls import batched, batched_innermost, forward_or_second_order
-from opmatrix.polyfills.cases import Case, case_fails
+
+Values = Callable[..., Tensor]
+"""Takes sizes, and gives distinct numbers between 0 and 1. It draws no random numbers."""
+Case = Callable[[Values], object]
+
+
+def _values(*shape: int) -> Tensor:
+    return (torch.arange(1, prod(shape) + 1, dtype=torch.float32).square() * 0.618 % 1).view(shape)
+
+
+def case_fails(case: Case, prepare_thread: Callable[[], None] = lambda: None) -> bool:
+    """Run a case in a thread of its own, where none of the caller's transforms, modes or autocast is active.
+
+    It runs on the CPU, whatever the caller's device: batching rules and derivative formulas are the same on all. On
+    another device it would open a context there, and wait for the autograd thread that the caller may be running on.
+    """
+
+    def run() -> bool:
+        try:
+            return dispatch.falls_back(lambda: case(_values))
+        except Exception:
+            return True
+
+    with ThreadPoolExecutor(1, initializer=prepare_thread) as pool:
+        return pool.submit(run).result()
+
+
+def expect_equal(actual: Any, expected: Any) -> None:
+    torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-3)
+
+
+def try_forward(function: Callable[[Tensor], Any], x: Tensor) -> None:
+    expect_equal(jacfwd(function)(x), jacrev(function)(x))
+
+
+def try_forward_twice(function: Callable[[Tensor], Any], x: Tensor) -> None:
+    expect_equal(jacfwd(jacfwd(function))(x), jacrev(jacrev(function))(x))
+
+
+def try_jvp(function: Callable[[Tensor], Any], x: Tensor) -> None:
+    jvp(function, (x,), (x,))
+
+
+def try_hvp(function: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    try_jvp(grad(lambda y: function(y).sum()), x)
+
+
+def try_vmap(function: Callable[[Tensor], Any], x: Tensor) -> None:
+    expect_equal(torch.vmap(function)(x), torch.stack([function(sample) for sample in x]))
+
+
+def try_vmap_grad(function: Callable[[Tensor], Tensor], x: Tensor) -> None:
+    try_vmap(grad(lambda y: function(y).sum()), x)
+
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Condition = Callable[..., object]

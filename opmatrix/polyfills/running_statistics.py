@@ -24,9 +24,8 @@ from torch.func import grad
 from opmatrix.internals import dispatch
 from opmatrix.polyfills.batching import run_on_sample, widened
 from opmatrix.polyfills.calls import batch_levels
-from opmatrix.polyfills.cases import Values
 from opmatrix.polyfills.patterns.runs import note_write
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values
 
 _USED_AGAIN = (
     "vmap: the samples share the running statistics of a batch norm or instance norm layer, and the function uses them "

@@ -10,8 +10,7 @@ from torch import Tensor
 from opmatrix.internals.tensors import with_tensors
 from opmatrix.polyfills.batching import fold
 from opmatrix.polyfills.calls import batched, differentiated, forward_mode, second_order
-from opmatrix.polyfills.cases import Values, try_hvp, try_vmap
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_hvp, try_vmap
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

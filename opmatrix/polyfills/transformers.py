@@ -18,9 +18,8 @@ from opmatrix.internals import dispatch
 from opmatrix.internals.tensors import with_tensors
 from opmatrix.polyfills.batching import fold, with_rank
 from opmatrix.polyfills.calls import batched, batched_innermost, forward_mode, forward_or_second_order, needs_gradient
-from opmatrix.polyfills.cases import Values, try_hvp, try_vmap
 from opmatrix.polyfills.randomness import shares_input_but_not_noise, with_own_noise
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_hvp, try_vmap
 
 _ATTENTION = "scaled_dot_product_attention"
 _CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"

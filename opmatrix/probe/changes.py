@@ -133,7 +133,8 @@ def option_changes(sample: Sample, options: Sequence[Argument]) -> Iterator[Samp
 def _as_numbers(sample: Sample, index: int) -> Sample:
     tensor = sample.call.tensors[index]
     holder = next(one for one in sample.call.arguments.values() if any(x is tensor for x in tensors_in(one.value)))
-    return with_arguments(sample, {holder.name: substituted(holder.value, [tensor], [sample.first[index].tolist()])})
+    numbers: Any = sample.first[index].tolist()
+    return with_arguments(sample, {holder.name: substituted(holder.value, [tensor], [numbers])})
 
 
 def numbers_as_tensors(sample: Sample, clause: Clause) -> Iterator[tuple[str, Callable[[], Sample]]]:
@@ -204,9 +205,9 @@ def tensor_changes(sample: Sample, *, is_factory: bool, of_values: bool) -> Iter
                 yield Clause(name, "is 0-d", "shape"), partial(_with_dimensions, sample, index, shape)
         if is_factory or (not tensor.dim() and index):
             yield Clause(name, _IS_A_TENSOR, "shape"), partial(_as_numbers, sample, index)
-    shape = attempt(torch.broadcast_shapes, *shapes) if len(set(shapes)) > 1 and shapes[0] else None
-    if shape and shape != shapes[0]:
-        yield Clause(tensors[0][1], "is broadcast", "shape"), partial(_first_expanded, sample, shape)
+    common = attempt(torch.broadcast_shapes, *shapes) if len(set(shapes)) > 1 and shapes[0] else None
+    if common and common != shapes[0]:
+        yield Clause(tensors[0][1], "is broadcast", "shape"), partial(_first_expanded, sample, common)
     for index, name, tensor in tensors[:_MOST_TENSORS] if of_values else ():
         if not is_inexact(tensor) or tensor.layout != torch.strided or tensor.element_size() < 2 or not tensor.numel():
             continue

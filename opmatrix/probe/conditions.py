@@ -131,7 +131,7 @@ class Conditions:
     def _neighbours(self, trial: Trial, listed: Iterable[SampleChange], kind: str) -> Iterator[Neighbour]:
         def make(key: str, change: Callable[[], Sample | None]) -> Trial | None:
             run = self._changed(trial.run, key, change)
-            return run and replace(trial, run=run)
+            return replace(trial, run=run) if run else None
 
         seen: list[Clause] = []
         for clause, change in listed:

@@ -250,7 +250,7 @@ def _shrunk(found: PlainestFailure) -> tuple[Trial, FailedRun]:
             return None
         other = replace(trial, run=replace(run, sample=sample, place=f"{run.place}, {name}"))
         again = same_failure(other, failed)
-        return again and (other, again)
+        return (other, again) if again else None
 
     for size in sorted({size for tensor in trial.sample.first for size in tensor.shape if size > 2}, reverse=True):
         if size_of(trial.sample)[1] > _FEW_ELEMENTS:

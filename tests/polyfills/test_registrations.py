@@ -13,9 +13,8 @@ from torch.testing import assert_close
 from opmatrix import polyfill
 from opmatrix.internals import dispatch
 from opmatrix.internals.lookup import find
-from opmatrix.polyfills.cases import case_fails
 from opmatrix.polyfills.install import _stand_in_function
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, case_fails
 from opmatrix.polyfills.switch import all_rules
 from tests.polyfills import test_no_harm as no_harm
 from tests.polyfills.calls import CALLS, Draw

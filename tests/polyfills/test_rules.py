@@ -19,8 +19,7 @@ from opmatrix.engine.problem import Problem
 from opmatrix.engine.steps import compose
 from opmatrix.internals.tensors import tensors_in
 from opmatrix.model.transforms import transform_named
-from opmatrix.polyfills.cases import case_fails
-from opmatrix.polyfills.rule import REFERENCE_RELEASE
+from opmatrix.polyfills.rule import REFERENCE_RELEASE, case_fails
 from opmatrix.polyfills.switch import all_rules
 from tests.cases import harmed
 

@@ -19,9 +19,8 @@ from torch.func import functional_call, grad, hessian
 from torch.utils.checkpoint import checkpoint
 
 from opmatrix.internals import dispatch, levels
-from opmatrix.polyfills.cases import Values, expect_equal, try_vmap_grad
 from opmatrix.polyfills.patterns import runs
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, expect_equal, try_vmap_grad
 
 inner_autograd = Rule(
     "inner_autograd",

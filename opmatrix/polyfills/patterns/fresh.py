@@ -21,12 +21,11 @@ from torch.overrides import TorchFunctionMode
 
 from opmatrix.internals import dispatch, levels
 from opmatrix.polyfills.calls import batch_levels, batched
-from opmatrix.polyfills.cases import try_vmap
 from opmatrix.polyfills.patterns import runs
 from opmatrix.polyfills.patterns.autograd_calls import inner_autograd
 from opmatrix.polyfills.patterns.functions import adapted_functions, call_custom_operator
 from opmatrix.polyfills.patterns.reads import has_batched_mask, read_and_split, with_flags_read
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, try_vmap
 
 fresh_tensors = Rule(
     "fresh_tensors",

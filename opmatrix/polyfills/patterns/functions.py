@@ -24,12 +24,11 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from opmatrix.internals import dispatch, levels
 from opmatrix.internals.tensors import is_inexact, tensors_in, with_tensors
-from opmatrix.polyfills.cases import Values, try_vmap_grad
 from opmatrix.polyfills.patterns import runs
 from opmatrix.polyfills.patterns.autograd_calls import current_weights
 from opmatrix.polyfills.patterns.derivatives import ByPosition, Layout, OwnDerivative, attach, without_derivative
 from opmatrix.polyfills.patterns.reads import as_batch, for_each_sample, item
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, Values, try_vmap_grad
 
 
 def _case(values: Values) -> None:

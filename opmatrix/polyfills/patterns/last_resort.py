@@ -20,13 +20,12 @@ from torch.overrides import TorchFunctionMode
 from opmatrix.internals import dispatch, levels
 from opmatrix.internals.levels import pytree
 from opmatrix.internals.tensors import is_inexact
-from opmatrix.polyfills.cases import try_vmap
 from opmatrix.polyfills.patterns import runs
 from opmatrix.polyfills.patterns.autograd_calls import current_weights
 from opmatrix.polyfills.patterns.derivatives import Attached, ByPosition, Layout, transposed, without_derivative
 from opmatrix.polyfills.patterns.functions import backward_of, holds_objects, is_once_differentiable
 from opmatrix.polyfills.patterns.reads import check_shapes, combined
-from opmatrix.polyfills.rule import Rule, switch
+from opmatrix.polyfills.rule import Rule, switch, try_vmap
 from opmatrix.system.errors import OpmatrixWarning
 
 last_resort = Rule(

@@ -20,9 +20,8 @@ from opmatrix.internals import dispatch, levels
 from opmatrix.internals.levels import pytree
 from opmatrix.internals.tensors import unwrapped
 from opmatrix.polyfills.calls import batch_levels, batched
-from opmatrix.polyfills.cases import try_vmap
 from opmatrix.polyfills.patterns.runs import Refused, RunFrame, Stop, stop, tensors_of, thread
-from opmatrix.polyfills.rule import Rule
+from opmatrix.polyfills.rule import Rule, try_vmap
 
 read_and_split = Rule(
     "read_and_split",
