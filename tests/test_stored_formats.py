@@ -27,7 +27,9 @@ FORMATS = Path(__file__).parent / "fixtures" / "formats"
 def test_a_baseline_still_accepts_its_findings(cli, gate):
     assert cli(*gate.split()).exit_code == 1
     result = cli(*gate.split(), "--baseline", FORMATS / "baseline-1.txt")
-    assert (result.exit_code, result.stderr) == (0, "")
+    # Most cells of `repeat_interleave` fail on both releases with a ragged batch, and so are no regressions.
+    needless = r"warning: \S+ accepts what this run did not find: repeat_interleave .*\n"
+    assert (result.exit_code, re.sub(needless, "", result.stderr)) == (0, "")
 
 
 def test_a_baseline_still_accepts_an_audits_findings(cli, tmp_path):
@@ -77,3 +79,9 @@ def test_each_item_of_a_tracking_issue_keeps_its_identity_and_its_note(cli, tmp_
             assert "opmatrix explain" in text or identity in SHOWN_OTHERWISE
             assert f"<!--{identity} " in text or not identity.startswith("issues:") or identity in SHOWN_OTHERWISE
     assert sorted(kept) == sorted(item.findall(written))
+
+
+def test_only_an_old_baseline_accepts_a_known_issue_at_other_edges(cli, tmp_path):
+    (marked := tmp_path / "ok.txt").write_text((FORMATS / "baseline-1.txt").read_text() + "# format 2\n")
+    gate = ["diff", "2.13.0", "2.16.0", "--ops", "det", "--fail-on-regression", "--baseline"]
+    assert [cli(*gate, path).exit_code for path in (FORMATS / "baseline-1.txt", marked)] == [0, 1]

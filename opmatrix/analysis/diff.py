@@ -132,10 +132,28 @@ class Diff(Struct, frozen=True):
     accepted: tuple[Change, ...] = ()
     """Regressions that the baseline holds. They are not in `regressed`."""
 
-    def with_baseline(self, keys: set[tuple[str, str]]) -> "Diff":
-        accepted = tuple(change for change in self.regressed if keys.issuperset(change.baseline_keys))
-        regressed = tuple(change for change in self.regressed if not keys.issuperset(change.baseline_keys))
-        return replace(self, regressed=regressed, accepted=accepted)
+    def with_baseline(self, keys: set[tuple[str, str]], *, by_fault: bool = False) -> "Diff":
+        """With `by_fault`, a known issue is also accepted if its operator's same fault is, at another edge or column.
+
+        That is for a baseline whose probe tried fewer edge inputs, and so could not list them all.
+        """
+        faults = {
+            (change.operator, issue.cause, issue.root)
+            for change in self.regressed
+            for issue, key in zip(change.new_issues, change.baseline_keys[1:], strict=True)
+            if by_fault and key in keys
+        }
+
+        def is_accepted(change: Change) -> bool:
+            cell, *edges = change.baseline_keys
+            only_issues = by_fault and change.after.cause is Cause.PASSED and edges
+            issues = zip(change.new_issues, edges, strict=True)
+            return bool(cell in keys or only_issues) and all(
+                key in keys or (change.operator, issue.cause, issue.root) in faults for issue, key in issues
+            )
+
+        regressed = tuple(change for change in self.regressed if not is_accepted(change))
+        return replace(self, regressed=regressed, accepted=tuple(filter(is_accepted, self.regressed)))
 
 
 def load_side(source: str) -> Snapshot | Compared:

@@ -225,7 +225,7 @@ def diff(
 
     found, operators = diff_of(before, after, settings)
     keys = [key for change in found.regressed for key in change.baseline_keys]
-    found = found.with_baseline(baseline.accept(keys, operators, found.summary))
+    found = found.with_baseline(baseline.accept(keys, operators, found.summary), by_fault=baseline.is_format_1)
     page = diff_page(found)
     if limit is None and output_format == "text":
         limit = fitting_limit(page, Terminal.for_output(output))

@@ -163,7 +163,7 @@ def test_code_patterns_are_a_group_outside_the_counts(visit, scoped):
     assert names(page)[-3:] == ["polar", "if tensor", "one_hot(labels)"]
     assert page.inner_text("#count") == "9 of 9 operators, 100% of all usage; 2 code patterns"
     assert words(page.locator('th[data-sort="vmap"]')) == "vmap 8 Yes 1 No"
-    assert "1 of 2 work; 2 with opmatrix.polyfill()" in page.inner_text("#patterns")
+    assert "1 of 2 work; 2 with the polyfill" in page.inner_text("#patterns")
     page.click("#patterns")
     assert (names(page), page.inner_text("#count")) == (["if tensor", "one_hot(labels)"], "2 code patterns")
     cell(page, "if tensor", "vmap").click()
