@@ -15,6 +15,7 @@ from opmatrix.analysis.regressions import (
     detailed_run_of,
     run_verdict,
 )
+from opmatrix.model.causes import Cause
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
 from opmatrix.model.records import Build, Catalog, ProbeSettings
