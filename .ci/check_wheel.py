@@ -36,8 +36,8 @@ with tempfile.TemporaryDirectory() as name:
     assert output_of(python, "-c", "import opmatrix; print(opmatrix.__file__)", cwd=folder).startswith(str(site))
 
     top = ("--top", "125", "--cache-dir", "cache")
-    assert "fast_vmapjvp" in output_of(python, "-m", "opmatrix", "summary", *top, cwd=folder)
-    assert "`nn.functional.conv2d`" in output_of(script, "report", *top, cwd=folder)
+    assert "vmap(jvp) (vmapjvp)" in output_of(python, "-m", "opmatrix", "summary", *top, cwd=folder)
+    assert "`F.conv2d`" in output_of(script, "report", *top, cwd=folder)
     assert "</html>" in output_of(script, "report", *top, "--format", "html", cwd=folder)
     assert len(json.loads(output_of(script, "report", *top, "--format", "json", cwd=folder))["operators"]) == 125
     assert "triangular_solve" in output_of(script, "diff", "2.13.0", "2.16.0", cwd=folder)
