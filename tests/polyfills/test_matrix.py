@@ -17,7 +17,7 @@ ROWS = os.environ.get("OPMATRIX_TEST_POLYFILL_ROWS", QUICK_ROWS)
 def changes(snapshot):
     """The cells that the rules turn Yes, and those that they make worse."""
     won, lost = [], []
-    plain = {**snapshot.measurements, **snapshot.forms}
+    plain = {**snapshot.measurements, **snapshot.forms, **snapshot.patterns}
     for row, cells in snapshot.polyfilled.items():
         for column, measurement in cells.items():
             before, after = measured_verdict(plain[row][column]), measured_verdict(measurement)
@@ -35,10 +35,13 @@ def test_the_shipped_measurements_lose_no_yes(release):
     assert won and lost == []
 
 
-def test_half_of_the_default_matrixs_no_cells_turn_yes():
+def test_half_of_the_default_matrixs_gaps_turn_yes():
+    """What is by design, or fails in ordinary autograd too, is no gap of `torch.func`."""
+
     def gaps(polyfill):
-        tallies = OperatorSet.all(snapshot="2.13.0", polyfill=polyfill).summary().values()
-        return sum(tally.no - tally.by_design for tally in tallies)
+        rows = OperatorSet.all(snapshot="2.13.0", polyfill=polyfill).matrix().rows
+        verdicts = (cell.verdict for row in rows for cell in row.cells.values())
+        return sum(one.support is Support.NO and not (one.by_design or one.autograd) for one in verdicts)
 
     assert 0 < 2 * gaps(polyfill=True) <= gaps(polyfill=False)
 
