@@ -17,9 +17,9 @@ _FRAME = re.compile(
     re.MULTILINE,
 )
 _ERROR = re.compile(r"(?<![\w.\"'(])(?:\w+\.)*\w*(?:Error|Exception|Unsupported|SymNode|Failed): ")
-_LIBRARY = re.compile(
-    r"(?:site|dist)-packages[/\\]|[/\\]lib[/\\]python[\d.]*[/\\]|^<frozen|^<eval_with_key|[/\\]opmatrix[/\\]\w+[/\\]\w+\.py$"
-)
+_LIBRARY = re.compile(r"(?:site|dist)-packages[/\\]|[/\\]lib[/\\]python[\d.]*[/\\]|^<frozen|^<eval_with_key")
+# These parts of opmatrix stand between a program and torch. The polyfills stay there after a block has ended.
+_OPMATRIX = re.compile(r"[/\\]opmatrix[/\\](?:checker|cli|engine|internals|polyfills|probe|tracer)[/\\]")
 _TORCH = re.compile(r"(?:^|[/\\])(?:torch|functorch)[/\\]")
 _WARNING = re.compile(r"(?P<file>\S{1,300}\.py):(?P<line>\d+): \w*Warning: ")
 
@@ -72,10 +72,11 @@ def failing_code(log: BaseException | str) -> FailingCode:
 
 
 def _is_library(file: str) -> bool:
-    return bool(_LIBRARY.search(file) or _TORCH.search(file))
+    return bool(_LIBRARY.search(file) or _TORCH.search(file) or _OPMATRIX.search(file))
 
 
 def _frames(text: str) -> list[_Frame]:
+    """opmatrix's own frames are left out, since they only pass calls on."""
     matches = list(_FRAME.finditer(text))
     frames = []
     for match, following in zip(matches, [*matches[1:], None], strict=False):
@@ -86,4 +87,4 @@ def _frames(text: str) -> list[_Frame]:
         marked = re.search(r"^-+> *\d+ (.*)", body, re.MULTILINE)  # IPython shows the lines around it too
         code = marked[1] if marked else body.strip().partition("\n")[0]
         frames.append(_Frame(file, line, name, re.sub(r"\s[~^]{3,}\s*$|^E\s*$", "", code).strip()))
-    return frames
+    return [frame for frame in frames if not _OPMATRIX.search(frame.file)]

@@ -1,5 +1,6 @@
 """Each topic of the advice table: torch's real failure leads to it, and doing what it says helps."""
 
+import contextlib
 import copy
 import dataclasses
 import io
@@ -327,6 +328,17 @@ NAMING_THE_POLYFILL = [case for case in CASES if advice_table()[case[0]].polyfil
 def test_the_polyfill_helps_wherever_it_is_named(case):
     with polyfill():
         assert observe(case[1]).failures == ()
+
+
+@pytest.mark.parametrize("rules", [None, ("attention",)], ids=["after a block", "in a block without that rule"])
+def test_installed_polyfills_are_not_taken_for_the_code_that_failed(rules):
+    with polyfill():
+        vmap(grad(scaled))(X)
+    with polyfill(*rules) if rules else contextlib.nullcontext():
+        error = observe(lambda: vmap(grad(scaled))(X)).error
+    code = failing_code(error)
+    assert (code.calls, code.in_library) == ("return sine(row) * row.max().item()", False)
+    assert advise(error, source=code.source).topic == "python_value"
 
 
 def test_only_that_flag_names_the_polyfill():
