@@ -29,6 +29,7 @@ GRAD = "torch._functorch.eager_transforms.grad_and_value_impl"
 JVP = "torch._functorch.eager_transforms._jvp_with_argnums"
 SWAP_PARAMETERS = "torch.nn.utils.stateless._reparametrize_module"
 CUSTOM_OPERATOR_CALL = "torch._library.custom_ops.CustomOpDef.__call__"
+SCRIPT_CALLS = ("torch._C.ScriptFunction.__call__", "torch._C.ScriptMethod.__call__")
 SET_UP_HOOKS = "torch.utils.hooks.BackwardHook._apply_on_tensors"
 COMPILED_DATA = "torch._C._autograd._get_data_attr"
 TRACE_FOR_LINEARIZE = "torch._functorch.eager_transforms.lazy_dynamo_disallow"
@@ -286,6 +287,15 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return buffers
 
 
+def buffers_of_script(script: Any) -> list[Tensor]:
+    """The buffers of the module that a TorchScript method belongs to, and of its submodules. A function has none."""
+    owners = [script.owner] if isinstance(script, torch.ScriptMethod) else []
+    modules = [owner for owner in owners if isinstance(owner, torch._C.ScriptModule)]
+    for parent in modules:
+        modules += [child for _, child in torch._C.ModuleDict(parent).items()]
+    return [buffer for module in modules for _, buffer in torch._C.BufferDict(module).items()]
+
+
 def has_repeated_module(module: torch.nn.Module) -> bool:
     """Whether a submodule with tensors of its own is registered under two names."""
     modules = [module]
@@ -304,6 +314,19 @@ def custom_operator(operator: Any) -> tuple[Any, Any, Any] | None:
     if not isinstance(operator, operators.CustomOpDef):
         return None
     return operator._opoverload, operator._setup_context_fn, operator._backward_fn
+
+
+def declared_writes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator's schema says it writes to, however it is spelled. Other functions have none."""
+    if isinstance(operator, torch._library.custom_ops.CustomOpDef):
+        operator = operator._opoverload
+    elif isinstance(operator, torch._ops.OpOverloadPacket):
+        operator = getattr(operator, "default", None)
+    if not (isinstance(operator, torch._ops.OpOverload) and operator._schema.is_mutable):
+        return []
+    arguments = operator._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    return [given.get(argument.name) for argument in arguments if argument.is_write]
 
 
 def schema_of(overload: Any) -> Any:

@@ -59,7 +59,7 @@ def written_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     in_place = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_", "detach_")
     if in_place or name in IN_PLACE_METHODS or kwargs.get("inplace"):
         return runs.tensors_of(args[:1] or [kwargs.get("tensor")])
-    return []
+    return runs.tensors_of(levels.declared_writes(function, args, kwargs))
 
 
 class WatchMode(TorchFunctionMode):

@@ -4,11 +4,12 @@ Each open transform call has a `RunFrame`. A rule that cannot go on raises `Stop
 is a BaseException, so that `except Exception` in the user's code lets it pass. It is also kept until the frame has seen
 it, because a bare `except`, TorchScript and torch's argument parser all swallow or replace it.
 
-A first run must cost almost nothing, so only the in-place methods of Tensor report their writes. The first write to an
-input saves a copy. So does the first write to a tensor that no transform wraps, which may be a module's buffer, a
-temporary, or a constant that the function builds and caches. Restoring the last kind would destroy it, and nothing
-tells them apart yet. The next run does: if it writes the same memory again, that is state. Such a run is discarded, the
-state is restored, and the function runs once more. Where a write cannot be undone, the call is refused.
+A first run must cost almost nothing, so only the in-place methods of Tensor, the norms, custom operators and TorchScript
+report their writes. The first write to an input saves a copy. So does the first write to a tensor that no transform
+wraps, which may be a module's buffer, a temporary, or a constant that the function builds and caches. Restoring the
+last kind would destroy it, and nothing tells them apart yet. The next run does: if it writes the same memory again,
+that is state. Such a run is discarded, the state is restored, and the function runs once more. Where a write cannot be
+undone, the call is refused.
 """
 
 import dis
@@ -306,9 +307,9 @@ class RunFrame:
         return stop.frame is self
 
 
-def _back_up_memory(storage: torch.UntypedStorage, target: Tensor) -> Callable[[Any], None]:
+def _back_up_memory(storage: torch.UntypedStorage | None, target: Tensor) -> Callable[[Any], None]:
     owner, copy = weakref.ref(levels.base_of(target)), None
-    if storage.nbytes() <= LARGEST_BACKUP and type(unwrapped(target)) in (Tensor, nn.Parameter):
+    if storage is not None and storage.nbytes() <= LARGEST_BACKUP and type(unwrapped(target)) in (Tensor, nn.Parameter):
         with levels.plainly():
             copy = storage.clone()
 
@@ -356,8 +357,8 @@ def stop(frame: RunFrame, groups: list[list[int]] | None = None, reason: str = "
     raise root.pending
 
 
-def note_write(target: Tensor) -> None:
-    """Call this before a write that a second run must not repeat."""
+def note_write(target: Tensor, *, has_happened: bool = False) -> None:
+    """Call this before a write that a second run must not repeat. One that has happened already cannot be undone."""
     storage = levels.storage_of(target)
     if storage is None:
         return
@@ -366,10 +367,10 @@ def note_write(target: Tensor) -> None:
         inputs = frame.inputs_in(storage)
         if inputs:
             level = levels.level_of(inputs[0])
-            for tensor in inputs if frame.reruns else ():
+            for tensor in inputs if frame.reruns and not has_happened else ():
                 frame.save_input(tensor, target)
         elif frame.reruns and level < frame.level:  # what is wrapped at this level and is no input was made here
-            frame.save_state(storage, partial(_back_up_memory, storage, target))
+            frame.save_state(storage, partial(_back_up_memory, None if has_happened else storage, target))
 
 
 def note_new_buffer(module: nn.Module, name: str) -> None:

@@ -365,6 +365,26 @@ def norm_with_statistics(original: Callable[..., Any], /, *args: Any, **kwargs: 
     return original(*args, **kwargs)
 
 
+def operator_with_writes(original: Callable[..., Any], operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for target in runs.tensors_of(levels.declared_writes(operator, args, kwargs)) if thread.frames else ():
+        runs.note_write(target)
+    return original(operator, *args, **kwargs)
+
+
+def script_call(original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript runs no Python, so its writes show only afterwards, in the versions of the tensors that it can reach."""
+    if not thread.frames:
+        return original(script, *args, **kwargs)
+    tensors = runs.tensors_of([args, kwargs, levels.buffers_of_script(script)])
+    versions = [levels.version_of(tensor) for tensor in tensors]
+    try:
+        return original(script, *args, **kwargs)
+    finally:
+        for tensor, version in zip(tensors, versions, strict=True):
+            if levels.version_of(tensor) != version:
+                runs.note_write(tensor, has_happened=True)
+
+
 def draw(*args: Any, generator: torch.Generator | None = None, **options: Any) -> Any:
     runs.note_generator(generator or next((arg for arg in args if isinstance(arg, torch.Generator)), None))
     return NotImplemented
@@ -388,5 +408,7 @@ for _rule in (read_and_split, fresh_tensors, adapted_functions, inner_autograd, 
     _rule.wraps(levels.JVP)(jvp)
     _rule.wraps(*(f"torch.Tensor.{name}" for name in sorted(IN_PLACE_METHODS)))(in_place_method)
     _rule.wraps("torch.nn.functional.batch_norm", "torch.nn.functional.instance_norm")(norm_with_statistics)
+    _rule.wraps(levels.CUSTOM_OPERATOR_CALL)(operator_with_writes)
+    _rule.wraps(*levels.SCRIPT_CALLS)(script_call)
 for _rule in (read_and_split, last_resort):
     _rule.redirects(*_DRAWS)(draw)

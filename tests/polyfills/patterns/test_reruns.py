@@ -277,6 +277,41 @@ def test_a_write_that_cannot_be_undone_is_refused(pattern):
             vmap(lambda x, write=write: (write(x), pattern(x))[1])(X.clone())
 
 
+@torch.library.custom_op("test_reruns::count", mutates_args=("counter",))
+def count_in_an_operator(counter: torch.Tensor) -> None:
+    counter.add_(1)
+
+
+def count_in_place(counter):
+    return counter.add_(1)
+
+
+@pytest.mark.parametrize("pattern", [branch, through_numpy])
+def test_a_custom_operator_writes_as_a_loop_would(pattern):
+    counter = torch.zeros(())
+    vmap(lambda x: (count_in_an_operator(counter), pattern(x))[1])(X)
+    assert counter == len(X)
+
+
+@pytest.mark.parametrize("pattern", [branch, through_numpy])
+@pytest.mark.parametrize("writer", ["operator by name", "scripted function", "scripted module"])
+def test_a_write_outside_python_is_not_repeated_silently(pattern, writer):
+    counter, norm = torch.zeros(()), torch.jit.script(nn.Sequential(nn.BatchNorm1d(4).double()))
+    write = {
+        "operator by name": lambda: torch.ops.test_reruns.count(counter),
+        "scripted function": lambda: torch.jit.script(count_in_place)(counter),
+        "scripted module": lambda: norm(X),
+    }[writer]
+    with pytest.raises(RuntimeError, match="cannot undo"):
+        vmap(lambda x: (write(), pattern(x))[1])(X)
+
+
+@each_mechanism
+def test_a_script_may_write_to_a_temporary(pattern):
+    count = torch.jit.script(count_in_place)
+    assert_close(vmap(lambda x: count(torch.ones(())) * pattern(x))(X), loop(pattern, X) * 2)
+
+
 class Normed(nn.Module):
     def __init__(self, pattern):
         super().__init__()
