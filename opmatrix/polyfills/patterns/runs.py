@@ -4,12 +4,12 @@ Each open transform call has a `RunFrame`. A rule that cannot go on raises `Stop
 is a BaseException, so that `except Exception` in the user's code lets it pass. It is also kept until the frame has seen
 it, because a bare `except`, TorchScript and torch's argument parser all swallow or replace it.
 
-A first run must cost almost nothing, so only the in-place methods of Tensor, the norms, custom operators and TorchScript
-report their writes. The first write to an input saves a copy. So does the first write to a tensor that no transform
-wraps, which may be a module's buffer, a temporary, or a constant that the function builds and caches. Restoring the
-last kind would destroy it, and nothing tells them apart yet. The next run does: if it writes the same memory again,
-that is state. Such a run is discarded, the state is restored, and the function runs once more. Where a write cannot be
-undone, the call is refused.
+A first run must cost almost nothing, so only the in-place methods of Tensor, the norms, custom operators and
+TorchScript report their writes. The first write to an input saves a copy. So does the first write to a tensor that no
+transform wraps, which may be a module's buffer, a temporary, or a constant that the function builds and caches.
+Restoring the last kind would destroy it, and nothing tells them apart yet. The next run does: if it writes the same
+memory again, that is state. Such a run is discarded, the state is restored, and the function runs once more. Where a
+write cannot be undone, the call is refused.
 """
 
 import dis

@@ -372,7 +372,7 @@ def operator_with_writes(original: Callable[..., Any], operator: Any, /, *args: 
 
 
 def script_call(original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript runs no Python, so its writes show only afterwards, in the versions of the tensors that it can reach."""
+    """TorchScript runs no Python, so its writes show only afterwards, in the versions of its tensors."""
     if not thread.frames:
         return original(script, *args, **kwargs)
     tensors = runs.tensors_of([args, kwargs, levels.buffers_of_script(script)])
