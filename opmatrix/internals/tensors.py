@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 
+from opmatrix.internals.lookup import find
 from opmatrix.system.errors import OpmatrixError
 
 MAX_DEPTH = 64
 _SHORT_CUT_DEPTH = 4
 _NUMBERS = int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool
 _ATOMS = frozenset({*_NUMBERS, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_is_dynamo_compiling = find("torch.compiler.is_dynamo_compiling") or (lambda: False)  # It came in torch 2.3.
 
 Path = tuple[Any, ...]
 
@@ -69,7 +71,7 @@ def tensors_in(value: Any, depth: int = 0) -> list[torch.Tensor]:
         return [value]
     # Plain containers take a short cut, which is several times as fast, and which torch.compile can trace.
     is_plain = type(value) in (tuple, list, dict) and depth < _SHORT_CUT_DEPTH
-    if not (is_plain or (torch.compiler.is_dynamo_compiling() and isinstance(value, (tuple, list, dict)))):
+    if not (is_plain or (_is_dynamo_compiling() and isinstance(value, (tuple, list, dict)))):
         return [] if value is None else [tensor for _, tensor in named_tensors(value)]
     found = []
     for part in value.values() if isinstance(value, dict) else value:

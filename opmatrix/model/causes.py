@@ -116,6 +116,7 @@ class Reason(Word):
     NO_SAMPLES = "no_samples"
     TIMEOUT = "timeout"
     OUT_OF_MEMORY = "out_of_memory"
+    PROBE_FAILED = "probe_failed"
 
 
 _CLAUSES = {
@@ -142,6 +143,7 @@ _CLAUSES = {
     Reason.NO_SAMPLES: "it has no samples that can be drawn",
     Reason.TIMEOUT: "a sample ran past the time limit, which --timeout raises",
     Reason.OUT_OF_MEMORY: "memory ran out, which says nothing of the operator; try fewer --jobs",
+    Reason.PROBE_FAILED: "opmatrix itself raised an error, which says nothing of the operator",
 }
 
 

@@ -36,6 +36,9 @@ def measure_row(subjects: Subjects, task: Task, settings: ProbeSettings, watch: 
         return _measure_row(subjects, task, settings, watch)
     except OutOfMemory:
         return task.unmeasured(Reason.OUT_OF_MEMORY)
+    except Exception as error:  # If this ended the worker, the pool would take it for a crash in torch.
+        watch.begin("after an error")  # A device that has failed does end the worker here.
+        return task.unmeasured(Reason.PROBE_FAILED, brief(error, 160))
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 from opmatrix.model.records import Measurement, ProbeSettings
+from opmatrix.model.rule import measured_verdict
 from opmatrix.model.snapshot import SHIPPED, load_shipped, load_snapshot, shipped_releases
 from opmatrix.model.transforms import TRANSFORMS
 from opmatrix.probe import pool
+from opmatrix.probe.measure import measure_row
+from opmatrix.probe.protocol import POSITION_BYTES, Task, Watch
 from opmatrix.probe.run import Journal, probe
 from opmatrix.project.measuring import shipped_for
 from opmatrix.system import children
@@ -88,6 +91,18 @@ def test_an_accelerator_gets_one_worker_unless_more_are_asked_for(monkeypatch, d
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4), raising=False)
     cells = {f"row{number}": ["vmap"] for number in range(100)}
     assert probe(cells, ProbeSettings(device, "float32"), Cache(None), "", jobs)["row0"]["vmap"].passed == expected
+
+
+def test_an_error_in_the_probe_itself_is_no_crash_and_no_verdict(tmp_path):
+    class BrokenSubjects:
+        def of(self, row):
+            raise AttributeError("module 'torch' has no attribute 'compiler'")
+
+    (tmp_path / "position").write_bytes(bytes(POSITION_BYTES))
+    watch = Watch(tmp_path / "position", lambda: None)
+    cell = measure_row(BrokenSubjects(), Task("sin", ["vmap"]), ProbeSettings("cpu", "float32"), watch)["vmap"]
+    assert (measured_verdict(cell).support, cell.reason) == ("unknown", "probe_failed")
+    assert "no attribute 'compiler'" in cell.note
 
 
 def test_a_torn_or_damaged_line_costs_that_line_alone(tmp_path):
