@@ -4,6 +4,9 @@ A `detach`, a `no_grad` block, a straight-through estimator and `padding_idx` al
 cannot know that, so their mismatch is then no fault. The function is run once under a mode that notes three things:
 calls that are documented to redefine the gradient, custom functions, and "cuts", which are values that depend on the
 inputs but that autograd treats as constants. A cut counts only if it is used, and changes when the inputs move.
+
+A value that leaves torch, as by `.item()`, cannot be followed. It may scale the result, or only go to a log. So the
+function runs once more with that value nudged, and the value counts if the result changes.
 """
 
 import contextlib
@@ -25,7 +28,7 @@ from opmatrix.internals.lookup import patched
 from opmatrix.internals.tensors import inexact, is_inexact, tensors_in
 
 _CUTS = frozenset({"detach", "detach_", "data", "tensor", "new_tensor", "requires_grad_", "__deepcopy__"})
-_LEAVES_TORCH = frozenset({"item", "tolist", "numpy", "__float__", "__complex__", "__array__", "register_hook"})
+_LEAVES_TORCH = frozenset({"item", "tolist", "numpy", "__float__", "__complex__", "__array__"})
 _RESCALING_OPTIONS = ("padding_idx", "scale_grad_by_freq", "max_norm")
 CustomForward = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
 
@@ -37,9 +40,9 @@ def call_name(function: Any) -> str:
 
 
 def _redefines_gradient(name: str, kwargs: dict[str, Any]) -> bool:
-    """Whether a call of torch's own leaves autograd, or has a gradient that is documented not to be its derivative."""
+    """Whether a call of torch's own has a gradient that is documented not to be its derivative."""
     rescales = any(kwargs.get(option) is not None and kwargs[option] is not False for option in _RESCALING_OPTIONS)
-    return rescales or name in _LEAVES_TORCH or "fake_quant" in name
+    return rescales or name == "register_hook" or "fake_quant" in name
 
 
 @contextlib.contextmanager
@@ -111,8 +114,12 @@ class _Cut:
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, nudges_reads: bool) -> None:
         super().__init__()
+        self.nudges_reads = nudges_reads
+        self.read_by = ""
+        """The first call that takes a value which depends on the inputs out of torch."""
+        self.outputs: Sequence[Tensor] = ()
         self.redefined = ""
         """The first call that redefines the gradient."""
         self.cuts: list[_Cut] = []
@@ -140,7 +147,11 @@ class _Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         name, tensors = call_name(func), tensors_in((args, kwargs))
         is_tracked = any(tensor.requires_grad for tensor in tensors)
-        if is_tracked and _redefines_gradient(name, kwargs):
+        if name in _LEAVES_TORCH and (is_tracked or any(cut.tensor is args[0] for cut in self.cuts)):
+            self.read_by = self.read_by or name
+            if self.nudges_reads:
+                args = (args[0] + _nudge(args[0]) * (args[0].abs() + 1), *args[1:])
+        elif is_tracked and _redefines_gradient(name, kwargs):
             self.redefined = self.redefined or name
         elif inspect.isfunction(func) and func.__module__ == "torch.nn.functional" and _REDISPATCH:
             with self:  # look inside the Python function, since some of these clamp under no_grad
@@ -166,8 +177,8 @@ class _Watcher(TorchFunctionMode):
 _REDISPATCH = getattr(torch.overrides, "redispatch_function", None)
 
 
-def _watch(problem: Problem, wrt: Sequence[int], primals: Sequence[Tensor]) -> _Watcher:
-    watcher = _Watcher()
+def _watch(problem: Problem, wrt: Sequence[int], primals: Sequence[Tensor], nudges_reads: bool = False) -> _Watcher:
+    watcher = _Watcher(nudges_reads)
     with torch.enable_grad():
         tracked = [primal.detach().requires_grad_().clone() for primal in primals]
 
@@ -175,7 +186,9 @@ def _watch(problem: Problem, wrt: Sequence[int], primals: Sequence[Tensor]) -> _
             with seeing_custom_functions(watcher.custom), watcher:
                 return problem.function(*inputs)
 
-        watcher.used.update(map(id, problem.evaluate(watched, merged(problem.inputs, wrt, tracked))))
+        outputs = problem.evaluate(watched, merged(problem.inputs, wrt, tracked))
+    watcher.used.update(map(id, outputs))
+    watcher.outputs = [output.detach().clone() for output in outputs]
     return watcher
 
 
@@ -195,6 +208,10 @@ def scan_gradients(plain: Problem, wrt: Sequence[int]) -> GradientScan:
         surrogates = (name for name, call in here.customs if _has_surrogate_gradient(call))
         if name := here.redefined or next(surrogates, ""):
             return GradientScan(name, composite)
+        if here.read_by:
+            nudged = attempt(_watch, plain, wrt, primals, True)
+            if not nudged or not all(map(identical, here.outputs, nudged.outputs)):
+                return GradientScan(here.read_by, composite)
         # A cut matters only if its value is used, and moves with the inputs: the sign of `slogdet` does not.
         used = [index for index, cut in enumerate(here.cuts) if id(cut.tensor) in here.used]
         moved = [x + _nudge(x) * v for x, v in zip(primals, tangents_at(primals), strict=True)]

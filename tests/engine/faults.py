@@ -44,6 +44,11 @@ def scaled_without_gradient(x):
     return x / scale
 
 
+def logged(function):
+    """The function also reads values in Python, which have no effect on its result."""
+    return lambda x: (x.sum().item(), x.norm().detach().item(), function(x))[-1]
+
+
 def ill_conditioned(x):
     steps = torch.arange(4, dtype=x.dtype)
     hilbert = 1 / (steps[:, None] + steps + 1)
@@ -95,6 +100,7 @@ FAULTS = {
         ("jvpvjp", "vjpvjp", "vjpjvp", "jacfwd(jacrev)"),
         FIRST_ORDER,
     ),
+    "wrong_beside_a_log": Case(logged(custom(torch.square, slope(5))), ("vjp",)),
     "nan_tangent": Case(custom(torch.square, RIGHT, slope(float("nan"))), ("jvp",), ("vjp",)),
 }
 _EVERYTHING = (*FIRST_ORDER, "vmapvjp", "vmapjvp", "jvpvjp", "vjpvjp", "hessian")
@@ -108,6 +114,7 @@ SOUND = {
     "kinks": Case(lambda x: (x * 0).abs() + x.clamp(0, 1), works=_EVERYTHING),
     "detach": Case(lambda x: x + (x.round() - x).detach(), works=_EVERYTHING),
     "no_grad": Case(scaled_without_gradient, works=FIRST_ORDER),
+    "python_scale": Case(lambda x: x.exp() * x.norm().detach().item(), works=("vjp", "jvp")),
     "straight_through": Case(custom(torch.round, lambda g, x: g, lambda t, x: t), works=FIRST_ORDER),
     "reversal": Case(custom(torch.clone, lambda g, x: -g, lambda t, x: -t), works=FIRST_ORDER),
     "padding_idx": Case(padded, works=FIRST_ORDER),
