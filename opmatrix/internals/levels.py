@@ -289,7 +289,7 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def buffers_of_script(script: Any) -> list[Tensor]:
     """The buffers of the module that a TorchScript method belongs to, and of its submodules. A function has none."""
-    owners = [script.owner] if isinstance(script, torch.ScriptMethod) else []
+    owners = [script.owner] if isinstance(script, torch._C.ScriptMethod) else []
     modules = [owner for owner in owners if isinstance(owner, torch._C.ScriptModule)]
     for parent in modules:
         modules += [child for _, child in torch._C.ModuleDict(parent).items()]

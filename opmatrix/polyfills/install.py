@@ -12,7 +12,8 @@ rule is on and a transform is open. Looked up on the class it always gives torch
 recognises a method by its identity.
 
 torch's Python functions are different: TorchScript and Dynamo read their source, and other libraries patch them too.
-They are replaced while a block is open, and put back afterwards. Their stand-ins are built once and reused.
+They are replaced while a block is open, and put back afterwards. Their stand-ins are built once and reused. Do not
+replace a special method of a class with many subclasses, such as `Module.__setattr__`: Python then updates them all.
 
 NOTE [torch.compile]
 
@@ -59,6 +60,8 @@ def install_rules(names: frozenset[str], always: Sequence["StandIn"]) -> None:
     wanted, waiting = _prepare(names)
     for rule in waiting:
         install_if_needed(rule)
+    if _in_place and _in_place[-1] is _guard_maker(names):  # these rules are in place already
+        return
     if _in_place:
         _in_place.pop().remove()  # the last is the guard for the rules that were on until now
     for stand_in in (*always, *wanted, _guard_breaker(), _guard_maker(names)):

@@ -19,6 +19,7 @@ from torch.func import functional_call, grad, hessian
 from torch.utils.checkpoint import checkpoint
 
 from opmatrix.internals import dispatch, levels
+from opmatrix.polyfills.calls import batched
 from opmatrix.polyfills.patterns import runs
 from opmatrix.polyfills.rule import Rule, Values, expect_equal, try_vmap_grad
 
@@ -179,12 +180,17 @@ def _swapped(
         _swaps.open = before
 
 
-def set_module_attribute(original: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
-    """A buffer that `functional_call` has put in is taken out again, so replacing that leaves no trace."""
-    old = levels.buffers_of(module).get(name, value) if runs.thread.frames else value
-    if old is not value and not any(old is tensor for given, _ in _swaps.open for tensor in given.values()):
+def register_buffer(
+    original: Callable[..., None], module: nn.Module, /, name: str, tensor: Any, *args: Any, **kwargs: Any
+) -> None:
+    """An assignment to a buffer comes here. One that `functional_call` has put in is taken out again anyway."""
+    old = levels.buffers_of(module).get(name, tensor) if runs.thread.frames else tensor
+    if old is not tensor and not any(old is swapped for given, _ in _swaps.open for swapped in given.values()):
+        root = runs.thread.frames[-1].root
+        if root.may_loop and batched(tensor):  # The module would keep a batch, which is of no use outside vmap.
+            runs.stop(root, reason="each sample assigns its own value to a buffer")
         runs.note_new_buffer(module, name)
-    original(module, name, value)
+    original(module, name, tensor, *args, **kwargs)
 
 
 def current_weights() -> Callable[[], AbstractContextManager[None]]:

@@ -252,6 +252,17 @@ def _checked(function: Any) -> Any:
     return function.opmatrix_checked
 
 
+@last_resort.wraps("torch.linalg.LinAlgError.__init__")
+def linalg_error(original: Callable[..., None], error: Exception, /, *args: Any) -> None:
+    """Code catches this error to retry with jitter. In a loop, only the samples whose matrices fail would do that.
+
+    It is watched here, where it is made, because a kernel on each factorization would slow down those that succeed.
+    """
+    original(error, *args)
+    if runs.thread.frames and dispatch.vmap_sizes() and "Batch element" in str(error):
+        runs.stop(runs.thread.frames[-1].root, reason="a matrix of some sample cannot be factorized")
+
+
 @last_resort.wraps("torch.autograd.Function.apply")
 def function_apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_running() or function is Attached or levels.is_hook_function(function):

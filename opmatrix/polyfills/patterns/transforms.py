@@ -23,7 +23,7 @@ from opmatrix.internals import dispatch, levels
 from opmatrix.internals.levels import pytree
 from opmatrix.polyfills.patterns import last_resort as plain
 from opmatrix.polyfills.patterns import runs
-from opmatrix.polyfills.patterns.autograd_calls import inner_autograd, set_module_attribute, swap_parameters
+from opmatrix.polyfills.patterns.autograd_calls import inner_autograd, register_buffer, swap_parameters
 from opmatrix.polyfills.patterns.fresh import IN_PLACE_METHODS, WatchMode, fresh_tensors, statistics_written_by
 from opmatrix.polyfills.patterns.functions import adapted_functions
 from opmatrix.polyfills.patterns.last_resort import last_resort
@@ -402,7 +402,7 @@ _DRAWS = (
 for _rule in (read_and_split, fresh_tensors, adapted_functions, inner_autograd, last_resort):
     _rule.wraps(dispatch.FLAT_VMAP)(vmap)
     _rule.wraps(levels.SWAP_PARAMETERS)(swap_parameters)
-    _rule.wraps("torch.nn.Module.__setattr__")(set_module_attribute)
+    _rule.wraps("torch.nn.Module.register_buffer")(register_buffer)
     _rule.wraps(levels.GRAD)(grad)
     _rule.wraps(dispatch.VJP)(vjp)
     _rule.wraps(levels.JVP)(jvp)

@@ -199,6 +199,34 @@ def test_an_except_clause_does_not_change_the_result(pattern, caught):
     assert_close(vmap(function)(X), loop(pattern, X))
 
 
+@pytest.mark.parametrize(
+    "factorize", [torch.linalg.cholesky, torch.linalg.inv, lambda matrix: torch.linalg.solve(matrix, X[0])]
+)
+@pytest.mark.parametrize("transform", [lambda f: f, jacrev], ids=["alone", "jacrev"])
+def test_only_the_samples_whose_factorization_fails_catch_its_error(factorize, transform):
+    def with_jitter(x):
+        try:
+            return factorize(x.diag())
+        except torch.linalg.LinAlgError:
+            return factorize((x + 1).diag())
+
+    diagonals = X.abs() * torch.tensor([1, 0, 1, 1, 0, 1])[:, None]
+    assert_close(vmap(transform(with_jitter))(diagonals), loop(transform(with_jitter), diagonals))
+    with pytest.raises(torch.linalg.LinAlgError):
+        vmap(transform(lambda x: factorize(x.diag())))(diagonals)
+
+
+def test_a_shared_matrix_that_fails_costs_no_second_call():
+    @counted
+    def function(x):
+        with pytest.raises(torch.linalg.LinAlgError):
+            torch.linalg.cholesky(torch.zeros(2, 2))
+        return x
+
+    vmap(function)(X)
+    assert function.calls == 1
+
+
 WRITES = {
     "method": lambda x: x.mul_(2),
     "operator": lambda x: x.__iadd__(1),
@@ -293,6 +321,7 @@ def test_a_custom_operator_writes_as_a_loop_would(pattern):
     assert counter == len(X)
 
 
+@pytest.mark.torch_release("2.13.0")
 @pytest.mark.parametrize("pattern", [branch, through_numpy])
 @pytest.mark.parametrize("writer", ["operator by name", "scripted function", "scripted module"])
 def test_a_write_outside_python_is_not_repeated_silently(pattern, writer):
@@ -306,6 +335,7 @@ def test_a_write_outside_python_is_not_repeated_silently(pattern, writer):
         vmap(lambda x: (write(), pattern(x))[1])(X)
 
 
+@pytest.mark.torch_release("2.13.0")
 @each_mechanism
 def test_a_script_may_write_to_a_temporary(pattern):
     count = torch.jit.script(count_in_place)
