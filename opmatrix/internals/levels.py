@@ -78,6 +78,9 @@ def below(level: int) -> Iterator[None]:
             _functorch.push_dynamic_layer_stack(layer)
 
 
+without_function_modes: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+
+
 @contextmanager
 def plainly() -> Iterator[None]:
     """No transform, no autograd and no function mode sees the calls in the block."""

@@ -46,6 +46,9 @@ from opmatrix.system.package import __version__
 Wrapper = Callable[[Any], Any]
 """Takes one of torch's functions, and gives what stands in for it."""
 
+_SETTER = ".__set__"
+"""Ends the name of a patch for assignments to a property of Tensor."""
+
 _installed: set[Rule] = set()
 _kernels: dict[str, list[Replacement]] = {}
 _in_place: list["StandIn"] = []
@@ -78,7 +81,7 @@ def _prepare(names: frozenset[str]) -> tuple[list["StandIn"], list[Rule]]:
     for rule in rules:
         if rule.needed_once is None:
             _install_kernels(rule)
-    patched_names = dict.fromkeys(patch.name for rule in rules for patch in rule.python_patches)
+    patched_names = dict.fromkeys(patch.name.removesuffix(_SETTER) for rule in rules for patch in rule.python_patches)
     stand_ins = [stand_in for name in patched_names if (stand_in := _prepare_patches(name))]
     return stand_ins, [rule for rule in rules if rule.needed_once]
 
@@ -129,13 +132,18 @@ def _prepare_patches(name: str) -> "StandIn | None":
         return None
     # The rules for code patterns may run a call again, so their patches lie outside the others.
     rules = sorted(RULES.values(), key=lambda rule: rule.family == "patterns")
-    patches = [patch for rule in rules for patch in rule.python_patches if patch.name == name]
+    patches, setters = (
+        [patch for rule in rules for patch in rule.python_patches if patch.name == wanted]
+        for wanted in (name, name + _SETTER)
+    )
     path, _, attribute = name.rpartition(".")
     if find(path) is not Tensor:
         return StandIn(name, partial(_stand_in_function, patches))
     original = inspect.getattr_static(Tensor, attribute)
-    descriptor = _TensorProperty if isinstance(original, GetSetDescriptorType) else _TensorMethod
-    setattr(Tensor, attribute, descriptor(original, patches))
+    if isinstance(original, GetSetDescriptorType):
+        setattr(Tensor, attribute, _TensorProperty(original, patches, setters))
+    else:
+        setattr(Tensor, attribute, _TensorMethod(original, patches))
     return None
 
 
@@ -179,8 +187,9 @@ class _TensorMethod:
 
 
 class _TensorProperty:
-    def __init__(self, original: Any, patches: list[Patch]) -> None:
+    def __init__(self, original: Any, patches: list[Patch], setters: list[Patch]) -> None:
         self.original, self.patched = original, _with_patches(original.__get__, patches)
+        self.assign = _with_patches(original.__set__, setters)
 
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if switch.rules and tensor is not None and dispatch.in_transform():
@@ -188,7 +197,7 @@ class _TensorProperty:
         return self.original.__get__(tensor, owner)
 
     def __set__(self, tensor: Tensor, value: Any) -> None:
-        self.original.__set__(tensor, value)
+        self.assign(tensor, value)
 
     def __delete__(self, tensor: Tensor) -> None:
         self.original.__delete__(tensor)

@@ -7,7 +7,7 @@ updates can still be computed, provided that nothing else uses the buffers in be
 loop would interleave the two calls of each sample. If the function reads a buffer, each sample would see another value.
 
 So an update waits until the vmap returns, and is dropped if that raises. Until then the buffer has a class of its own,
-which raises when the buffer is used.
+which raises when the buffer is used. A use before the layer has run is seen by the watcher of the code patterns.
 """
 
 import threading
@@ -24,13 +24,14 @@ from torch.func import grad
 from opmatrix.internals import dispatch
 from opmatrix.polyfills.batching import run_on_sample, widened
 from opmatrix.polyfills.calls import batch_levels
-from opmatrix.polyfills.patterns.runs import note_write
+from opmatrix.polyfills.patterns.fresh import QUESTIONS
+from opmatrix.polyfills.patterns.runs import note_write, was_read
 from opmatrix.polyfills.rule import Rule, Values
 
 _USED_AGAIN = (
     "vmap: the samples share the running statistics of a batch norm or instance norm layer, and the function uses them "
-    "again after the layer has updated them, as when the layer is called twice. Only a loop over the samples can give "
-    "them their right values. Call the layer once, put it in eval mode, or set track_running_stats=False."
+    "beside the layer's update, as when the layer is called twice. Only a loop over the samples can give them their "
+    "right values. Call the layer once, put it in eval mode, or set track_running_stats=False."
 )
 
 
@@ -68,7 +69,7 @@ _thread = _Thread()
 class _AwaitingUpdate(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_question = function.__name__ in ("__get__", "size", "dim", "numel", "is_floating_point")
+        is_question = function.__name__ in QUESTIONS
         if _thread.updates and not is_question:
             raise RuntimeError(_USED_AGAIN)
         with dispatch.without_torch_function():
@@ -102,7 +103,7 @@ def _by_level(tensor: Tensor) -> Tensor:
     if isinstance(whole, _AwaitingUpdate):
         raise RuntimeError(_USED_AGAIN)
     levels = list(dispatch.vmap_sizes())
-    with dispatch.outside_transforms():
+    with dispatch.outside_transforms(hidden=True):
         whole = whole.data  # as in torch, an update of the statistics is no in-place change to autograd
         for position, level in enumerate(levels):
             whole = whole.movedim(position + dims[level], position) if level in dims else whole.unsqueeze(position)
@@ -130,6 +131,8 @@ def _update(buffer: Tensor, x: Tensor, new_value: Callable[[Tensor], Tensor]) ->
     if not levels:
         write()
         return
+    if was_read(buffer):
+        raise RuntimeError(_USED_AGAIN)
     classes = [(layer, type(layer)) for layer in dispatch.layers_of(buffer)]
     _thread.updates.append(_Update(min(levels), write, classes))
     for layer, _ in classes:

@@ -40,6 +40,8 @@ IN_PLACE_METHODS = frozenset(
     | {f"__i{operator}__" for operator in _OPERATORS}
     | {"__setitem__"}
 )
+QUESTIONS = ("__get__", "size", "dim", "numel", "is_floating_point", "untyped_storage")
+"""Calls that read no values."""
 
 
 def statistics_written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -69,6 +71,7 @@ class WatchMode(TorchFunctionMode):
         super().__init__()
         self.root = root
         self.sites: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
+        self.read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.misled = False
         """Whether the function was told `requires_grad` is False for a tensor that an outer level differentiates."""
 
@@ -92,6 +95,9 @@ class WatchMode(TorchFunctionMode):
             raise
         if unreported:
             raise runs.cannot_undo("a tensor that it did not make")
+        if self.root.notes_reads and getattr(function, "__name__", "") not in QUESTIONS:
+            storages = map(levels.storage_of, runs.tensors_of([args, kwargs]))
+            self.read.update(storage for storage in storages if storage is not None)
         if isinstance(result, tuple) and result and all(type(part) is Tensor for part in result):
             return levels.pytree.tree_map(lambda part: self._note_fresh(part, args, kwargs), result)
         return self._note_fresh(result, args, kwargs) if type(result) is Tensor else result

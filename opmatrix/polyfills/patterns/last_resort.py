@@ -252,6 +252,14 @@ def _checked(function: Any) -> Any:
     return function.opmatrix_checked
 
 
+@last_resort.wraps("torch.Tensor.data.__set__")
+def assign_data(original: Callable[..., None], tensor: Tensor, value: Tensor) -> None:
+    """As in `self.mean.data = 0.9 * self.mean + ...`. A wrapper in a plain tensor's place crashes the process."""
+    if runs.thread.frames and dispatch.depth() and levels.level_of(tensor) < levels.level_of(value):
+        runs.stop(runs.thread.frames[-1].root, reason="it assigns to the `.data` of a tensor from outside")
+    original(tensor, value)
+
+
 @last_resort.wraps("torch.linalg.LinAlgError.__init__")
 def linalg_error(original: Callable[..., None], error: Exception, /, *args: Any) -> None:
     """Code catches this error to retry with jitter. In a loop, only the samples whose matrices fail would do that.

@@ -155,6 +155,8 @@ class Needs:
     """For a line that makes a tensor, the levels of vmap at which that must be batched."""
     autograd_levels: set[int] = field(default_factory=set)
     """The levels whose function calls autograd itself."""
+    unread: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
+    """The memory of buffers that a watched run did not read before their layer updated them."""
     used: bool = False
 
 
@@ -213,6 +215,8 @@ class RunFrame:
     pending: Stop | None = None
     needs: Needs
     watcher: Any = None
+    notes_reads = False
+    """Whether this call runs under the watcher, which then keeps what memory has been read."""
     has_leaves = False
     """Whether the function has called `requires_grad_()`."""
 
@@ -245,7 +249,7 @@ class RunFrame:
     def save_input(self, tensor: Tensor, target: Tensor) -> None:
         if id(tensor) not in self._saved:
             # The copy is differentiable, because a write changes the history of a tensor as well as its values.
-            with levels.below(self.level), torch.enable_grad():
+            with levels.below(self.level), levels.without_function_modes(), torch.enable_grad():
                 copy = tensor.clone() if unwrapped(tensor).nbytes <= LARGEST_BACKUP else None
             self._saved[id(tensor)] = _SavedInput(tensor, copy, not levels.is_differentiated(tensor))
         self._saved[id(tensor)].with_history |= torch.is_grad_enabled() and levels.is_differentiated(target)
@@ -381,6 +385,27 @@ def note_new_buffer(module: nn.Module, name: str) -> None:
             place = _BufferPlace(module, name)
             frame.buffer_places += (place,)
         frame.save_state(place, lambda: _BufferPlace.restore)
+
+
+def was_read(buffer: Tensor) -> bool:
+    """Whether an earlier call in this run took the buffer. If nothing has kept track, the function starts over.
+
+    Watching doubles the time of a small model, so a function is watched only once for each buffer.
+    """
+    storage = levels.storage_of(buffer)
+    if not thread.frames or storage is None:
+        return False
+    root = thread.frames[-1].root
+    root.needs.used = True
+    if storage in root.needs.unread:
+        return False
+    if not root.notes_reads:
+        root.notes_reads = True
+        stop(root)
+    if root.watcher is not None and storage in root.watcher.read:
+        return True
+    root.needs.unread.add(storage)
+    return False
 
 
 def note_generator(generator: torch.Generator | None) -> None:

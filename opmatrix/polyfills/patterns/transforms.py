@@ -112,7 +112,7 @@ class RerunnableCall(runs.RunFrame):
         remembered = _remembered.pop(self._key(), None) if may_recall else None
         self.needs = remembered or Needs()
         while True:
-            watched = self.needs.watched
+            watched = self.needs.watched or self.notes_reads
             try:
                 result = self._watched_once() if watched else self._once()
                 if not self.repeated:

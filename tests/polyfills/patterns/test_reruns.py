@@ -479,6 +479,49 @@ def test_a_buffer_that_is_replaced_counts_as_state(pattern, transform):
     assert_close((result, ours.count), (expected, theirs.count))
 
 
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("transform", [lambda f: f, grad], ids=["alone", "grad"])
+def test_a_moving_average_that_is_assigned_ends_as_in_a_loop(through_data, transform):
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(4, dtype=X.dtype))
+
+        def forward(self, x):
+            y, mean = (x - self.mean).sin().sum(), 0.9 * self.mean + 0.1 * x.detach()
+            setattr(*((self.mean, "data") if through_data else (self, "mean")), mean)
+            return y
+
+    ours, theirs = Centred(), Centred()
+    expected = loop(lambda x: torch.autograd.functional.jacobian(theirs, x) if transform is grad else theirs(x), X)
+    assert_close((vmap(transform(ours))(X), ours.mean), (expected, theirs.mean))
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("transform", [lambda f: f, grad], ids=["alone", "grad"])
+def test_statistics_that_are_read_before_their_layer_need_the_loop(reads, momentum, transform, block):
+    def total(layer, x):
+        shift = layer.running_mean.clone() if reads else layer.running_mean.numel()
+        return (layer(x) + shift + x).sin().sum()
+
+    ours, theirs, batch = *(nn.BatchNorm1d(2, momentum=momentum).double() for _ in range(2)), X.view(3, 4, 2)
+    for _ in range(2):
+        result = vmap(transform(lambda x: total(ours, x)))(batch)
+        assert ("last_resort" in block.used) == reads
+        assert_close(result, loop(transform(lambda x: total(theirs, x)), batch))
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_buffers_that_are_passed_in_and_only_updated_cost_one_call_after_the_first(block):
+    layer = nn.BatchNorm1d(2).double()
+    total = counted(lambda x, buffers: functional_call(layer, buffers, x).sin().sum())
+    for _ in range(2):
+        total.calls = 0
+        vmap(grad(total), (0, None))(X.view(3, 4, 2), dict(layer.named_buffers()))
+    assert (total.calls, "last_resort" in block.used, layer.num_batches_tracked) == (1, False, 6)
+
+
 def test_a_random_branch_under_two_levels_of_vmap():
     def function(x):
         draw = torch.rand(())
