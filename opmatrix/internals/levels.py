@@ -296,7 +296,7 @@ def buffers_of_script(script: Any) -> list[Tensor]:
     modules = [owner for owner in owners if isinstance(owner, torch._C.ScriptModule)]
     for parent in modules:
         modules += [child for _, child in torch._C.ModuleDict(parent).items()]
-    return [buffer for module in modules for _, buffer in torch._C.BufferDict(module).items()]
+    return [buffer for module in modules for _, buffer in torch._C.BufferDict(module).items()]  # type: ignore[attr-defined]
 
 
 def has_repeated_module(module: torch.nn.Module) -> bool:
