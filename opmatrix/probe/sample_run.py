@@ -159,17 +159,20 @@ class SampleRun:
         return (self.deep and self.compiles) or COSTLY_STEPS.isdisjoint(steps)
 
     def outcome(self, steps: Steps) -> SampleOutcome:
+        """With no steps, that of the plain call, which can fail on a device other than the CPU."""
+        if not steps:
+            return self.prepared if isinstance(self.prepared, SampleOutcome) else SampleOutcome(Cause.PASSED)
         if steps not in self._outcomes:
             self._outcomes[steps] = self._with_rules(steps) if self.settings.polyfill else self._run(steps)
         return self._outcomes[steps]
 
     def outcome_in_one_way(self, steps: Steps, name: str, choose: Choose) -> SampleOutcome:
         """The outcome of the way with this name, whether or not simpler transforms fail."""
-        if isinstance(self.prepared, SampleOutcome):
-            return self.prepared
-        if steps and (steps, name) not in self._single_ways:
+        if isinstance(self.prepared, SampleOutcome) or not steps:
+            return self.outcome(())
+        if (steps, name) not in self._single_ways:
             self._single_ways[steps, name] = self._attempt(self.prepared, steps, f"{column_of(steps)}, {name}", choose)
-        return self._single_ways[steps, name] if steps else SampleOutcome(Cause.PASSED)
+        return self._single_ways[steps, name]
 
     def rules_used(self, steps: Steps) -> frozenset[str]:
         return self._outcomes[steps].rules if steps in self._outcomes else frozenset()
