@@ -141,7 +141,7 @@ class Summary(dict[str, Tally]):
     def __str__(self) -> str:
         from opmatrix.views.layout import page_text
         from opmatrix.views.page import Page
-        from opmatrix.views.summary import totals_table
+        from opmatrix.views.totals import totals_table
 
         return page_text(Page("", [totals_table(self)]), Terminal()).rstrip("\n")
 

@@ -33,8 +33,8 @@ COMMANDS = {
     "trace": ("trace:trace", "Run a program, and record the operators that it calls."),
     "usage": ("trace:usage", "List what a trace recorded."),
     "oplist": ("oplist:command", "Write PyTorch's selective-build YAML."),
-    "check": ("check:command", "Find what blocks a transform in your model."),
-    "diagnose": ("diagnose:command", "Run a program, and report on its torch.func calls."),
+    "check": ("check:check", "Find what blocks a transform in your model."),
+    "diagnose": ("check:diagnose", "Run a program, and report on its torch.func calls."),
 }
 
 

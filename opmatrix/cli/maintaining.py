@@ -93,7 +93,7 @@ def probe(settings: Settings, shard: str | None, output: Path | None) -> None:
 
     Shipped measurements are never used here. What is finished is cached, so an interrupted run goes on from there.
     """
-    from opmatrix.views.summary import probe_page
+    from opmatrix.views.totals import probe_page
 
     part = _parse_shard(shard) if shard else None
     if settings.any_device:

@@ -20,7 +20,8 @@ from opmatrix.project.settings import Settings
 from opmatrix.system.terminal import Terminal
 from opmatrix.system.text import json_text
 from opmatrix.views.layout import lay_out
-from opmatrix.views.summary import SCREEN_WIDTH, summary_csv, summary_page
+from opmatrix.views.summary import SCREEN_WIDTH, summary_page
+from opmatrix.views.totals import summary_csv
 
 
 def _percentage(text: str) -> float:
@@ -97,8 +98,8 @@ def summary(
 
 def _finding(row: Row, transform: str, cell: Cell) -> tuple[str, str]:
     """A No as a baseline names it: by its worst failure that is not by design."""
-    causes = (failure.cause for failure in failures_behind(row, transform, cell).values() if cell.failure)
-    return row.name, f"{transform}: {next(causes, cell.verdict.cause)}"
+    failures = list(failures_behind(row, transform, cell).values()) if cell.failure else []
+    return row.name, f"{transform}: {failures[0].cause if failures else cell.verdict.cause}"
 
 
 def _yes_percentages(matrix: Matrix, transforms: Sequence[str], baseline: Baseline) -> dict[str, float]:

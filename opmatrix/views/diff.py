@@ -1,6 +1,7 @@
 """A diff as release notes: a line for each fault that came or went, regressions first."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,6 +31,7 @@ from opmatrix.views.wording import (
 
 _LINES_AS_TEXT = 100
 _OPERATORS_IN_A_NOTE = 6
+_WORDS_OF_AN_ERROR = 8
 
 
 class _Heading(Struct, frozen=True):
@@ -160,21 +162,30 @@ def _failing_otherwise(change: Change) -> list[tuple[str, str]]:
 def _faults(occurrences: Sequence[Occurrence], heading: _Heading) -> list[Fault]:
     """The faults of one heading, with those joined that a single sentence states.
 
-    An error's root names its operator and its outermost step. So one change in PyTorch often has several roots.
+    An error's root names its operator and its outermost step, and quotes the message, which may differ between one
+    matrix and a batch of them. So one change in PyTorch often has several roots.
     """
+
+    def same_call(fault: Fault, words: FaultWords) -> object:
+        return words.condition, words.operators
 
     def same_error(fault: Fault, words: FaultWords) -> object:
         operator = fault.example.operator.removeprefix("nn.functional.")
-        return words.under, "" if heading is _FASTER else fault.root[1].removesuffix(operator)
+        return words.condition, words.under, "" if heading is _FASTER else fault.root[1].removesuffix(operator)
 
-    def joined(faults: list[Fault], key: Callable[[Fault, FaultWords], object]) -> list[Fault]:
+    def same_error_in_any_spelling(fault: Fault, words: FaultWords) -> object:
+        if fault.cause is not Cause.RAISES or not fault.triggers:
+            return id(fault)
+        opening = re.findall(r"\w+", fault.root[1])[:_WORDS_OF_AN_ERROR]
+        return words.under, fault.example.operator.rpartition(".")[2], *opening
+
+    faults = group_faults(occurrences)
+    for key in (same_call, same_error, same_error_in_any_spelling):
         groups: dict[object, list[Occurrence]] = {}
         for fault in faults:
-            words = fault_words(fault)
-            groups.setdefault((fault.rank, words.condition, key(fault, words)), []).extend(fault.occurrences)
-        return list(map(Fault.of, groups.values()))
-
-    return joined(joined(group_faults(occurrences), lambda _, words: words.operators), same_error)
+            groups.setdefault((fault.rank, key(fault, fault_words(fault))), []).extend(fault.occurrences)
+        faults = list(map(Fault.of, groups.values()))
+    return faults
 
 
 def _moves_in(change: Change, if_regressed: _Heading) -> Iterator[tuple[_Heading, Verdict | KnownIssue | None]]:

@@ -34,8 +34,8 @@ from opmatrix.system.files import MEGABYTE, read_text
 from opmatrix.system.package import __version__, bundled
 from opmatrix.system.text import printable
 from opmatrix.views.page import Code, Column
-from opmatrix.views.summary import describe_patterns, legend, tells_corners, totals_table
 from opmatrix.views.templating import render
+from opmatrix.views.totals import describe_patterns, legend, tells_corners, totals_table
 from opmatrix.views.wording import (
     CAUSE_WORDS,
     KIND_HEADINGS,

@@ -133,7 +133,7 @@ def _text_table(columns: list[Column], rows: list[list[str]], terminal: Terminal
 
 
 def _prose_table(rows: list[list[str]], terminal: Terminal) -> str:
-    """Each row's remark stands at the right edge of its first line, or in a narrow terminal after its text."""
+    """Each row's remark follows its text: at the right edge of the last line, or in a narrow terminal in brackets."""
     indent = max(len(label) for label, _, _ in rows) + 2
     edge = min(terminal.width, max(indent + len(text) + 2 + len(remark) for _, text, remark in rows))
     lines = []
@@ -141,9 +141,9 @@ def _prose_table(rows: list[list[str]], terminal: Terminal) -> str:
         room = terminal.width - len(remark) - 2 if remark else terminal.width
         if remark and room - indent < _NARROWEST_PROSE:
             text, remark, room = f"{text} ({remark})", "", terminal.width
-        first, *rest = replace(terminal, width=room).wrap(text, label=label.ljust(indent)).split("\n")
-        first = (first.ljust(edge - len(remark)) + one_line(remark)).rstrip()
-        lines += [terminal.paint(label, "bold" if label else "") + first[len(label) :], *rest]
+        wrapped = replace(terminal, width=room).wrap(text, label=label.ljust(indent)).split("\n")
+        wrapped[-1] = (wrapped[-1].ljust(edge - len(remark)) + one_line(remark)).rstrip()
+        lines += [terminal.paint(label, "bold" if label else "") + wrapped[0][len(label) :], *wrapped[1:]]
     return "\n".join(lines)
 
 

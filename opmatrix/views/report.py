@@ -38,8 +38,9 @@ from opmatrix.views.page import (
     parts,
     with_code,
 )
-from opmatrix.views.summary import describe_patterns, summary_context
+from opmatrix.views.summary import summary_context
 from opmatrix.views.templating import render
+from opmatrix.views.totals import describe_patterns
 from opmatrix.views.wording import (
     CAUSE_WORDS,
     KIND_HEADINGS,

@@ -10,7 +10,7 @@ from opmatrix.system.files import MEGABYTE, read_text
 from opmatrix.system.package import bundled
 from opmatrix.system.text import code_span, markdown_text, one_line, percent, plural
 from opmatrix.views.layout import blocks_markdown
-from opmatrix.views.summary import legend, totals_table
+from opmatrix.views.totals import legend, totals_table
 from opmatrix.views.wording import describe_share
 
 if TYPE_CHECKING:

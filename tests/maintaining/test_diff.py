@@ -107,6 +107,11 @@ def test_forward_mode_of_triangular_solve_was_fixed_between_shipped_releases(as_
     assert [each["before"]["cause"] for each in fixed if each["operator"] == "triangular_solve"] == ["wrong_result"]
 
 
+def test_one_error_under_two_spellings_and_at_two_edges_is_one_note(cli):
+    notes = " ".join(cli("diff", "2.13.0", "2.16.0", "--ops", "det,linalg.det").stdout.split())
+    assert notes.count("now raises in forward mode") == 1 and "exact zero. Also linalg.det." in notes
+
+
 def test_the_notes_fit_in_100_lines_unless_a_limit_is_given(cli):
     names = [f"op{number}" for number in range(120)]
     before, after = (
