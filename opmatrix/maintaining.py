@@ -88,7 +88,8 @@ class MaintainerSet(OperatorSet):
         matrix = audited.matrix()
         # Only a probe with edge inputs tries what PyTorch's tests demand beyond a right result.
         retest = rows_to_retest(matrix, self.lookup)
-        strict = Workspace(replace(settings, edges=True)) if retest and not settings.snapshot else workspace
+        is_stored = settings.snapshot or (workspace.stored and workspace.stored.shipped)
+        strict = Workspace(replace(settings, edges=True)) if retest and not is_stored else workspace
         related = self._of(strict, retest).matrix()
         return audit(matrix, related, workspace.declarations, self.lookup, workspace.skip_lists_in_evidence), matrix
 

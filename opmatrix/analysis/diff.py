@@ -18,7 +18,7 @@ from opmatrix.analysis.regressions import (
 from opmatrix.model.causes import Cause
 from opmatrix.model.names import Names
 from opmatrix.model.ranking import Ranking
-from opmatrix.model.records import Build, Catalog, ProbeSettings
+from opmatrix.model.records import Build, Catalog, Measurement, ProbeSettings
 from opmatrix.model.rule import CellRule, Evidence
 from opmatrix.model.snapshot import (
     Snapshot,
@@ -176,13 +176,22 @@ def measured_side(source: str, snapshot: Snapshot, rule: CellRule, polyfill: boo
     # Reading the declarations takes most of the time, and they matter only where the run does not decide.
     by_runs = replace(rule, evidence="measured") if rule.evidence == "both" else rule
 
+    # Most measurements are only counts of samples that passed, and the same ones come again and again.
+    passes: dict[Measurement, ComparedCell] = {}
+
     def decide(row: str, column: str) -> ComparedCell | None:
-        if row in rule.measurements and column not in rule.measurements[row]:
+        measurement = rule.measurements.get(row, {}).get(column)
+        if measurement is None and row in rule.measurements:
             return None
+        if measurement and (known := passes.get(measurement)):
+            return known
         cell = by_runs.cell(row, transform_named(column))
         if cell.unexempted.source is Source.NONE and row not in snapshot.patterns:
             cell = rule.cell(row, transform_named(column))
-        return ComparedCell(cell.verdict if cell.verdict.by_design else run_verdict(cell), detailed_run_of(cell))
+        compared = ComparedCell(cell.verdict if cell.verdict.by_design else run_verdict(cell), detailed_run_of(cell))
+        if measurement and compared.verdict.source is Source.MEASURED and compared.verdict.support is Support.YES:
+            passes[measurement] = compared
+        return compared
 
     rows, variants = frozenset(snapshot.measurements), _variants(names)
     without_opinfo = names.rows.difference(variants)

@@ -10,6 +10,7 @@ is stricter. The same question keeps a failure that the later probe only missed 
 """
 
 from collections.abc import Collection
+from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -64,6 +65,7 @@ class Method(Struct, frozen=True):
         return _probe_of(self.opmatrix) > _probe_of(other.opmatrix) or self.thorough > other.thorough
 
 
+@cache
 def _probe_of(opmatrix: str) -> tuple[int, ...]:
     """The release whose probe a version of opmatrix has. One that is newer than ours is taken to have its own."""
     release = minor_version(opmatrix)

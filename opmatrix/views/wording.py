@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 
 from msgspec import Struct
 
@@ -245,6 +246,7 @@ def short_operator(name: str) -> str:
     return f"F.{name.removeprefix('nn.functional.')}" if name.startswith("nn.functional.") else name
 
 
+@cache
 def func_name(transform: str) -> str:
     """torch.func's name for a column: `vmap(grad)` for `vmapvjp` and for `fast_vmapvjp`. Every command takes it."""
     name = transform_named(transform).runner
