@@ -397,9 +397,7 @@ def was_read(buffer: Tensor) -> bool:
         return False
     root = thread.frames[-1].root
     root.needs.used = True
-    if storage in root.needs.unread:
-        return False
-    if not root.notes_reads:
+    if not root.notes_reads and storage not in root.needs.unread:
         root.notes_reads = True
         stop(root)
     if root.watcher is not None and storage in root.watcher.read:
