@@ -398,6 +398,8 @@ def was_read(buffer: Tensor) -> bool:
     root = thread.frames[-1].root
     root.needs.used = True
     if not root.notes_reads and storage not in root.needs.unread:
+        if root.written_inputs():  # as by `ReLU(inplace=True)`, which could not be undone
+            return False
         root.notes_reads = True
         stop(root)
     if root.watcher is not None and storage in root.watcher.read:

@@ -522,6 +522,12 @@ def test_buffers_that_are_passed_in_and_only_updated_cost_one_call_after_the_fir
     assert (total.calls, "last_resort" in block.used, layer.num_batches_tracked) == (1, False, 6)
 
 
+def test_a_write_to_the_input_before_a_batch_norm_is_neither_refused_nor_repeated():
+    ours, theirs = (nn.Sequential(nn.ELU(inplace=True), nn.BatchNorm1d(2)).double() for _ in range(2))
+    assert_close(vmap(ours)(X.view(3, 4, 2).clone()), loop(theirs, X.view(3, 4, 2).clone()))
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_a_random_branch_under_two_levels_of_vmap():
     def function(x):
         draw = torch.rand(())
