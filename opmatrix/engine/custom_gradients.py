@@ -188,7 +188,8 @@ def _watch(problem: Problem, wrt: Sequence[int], primals: Sequence[Tensor], nudg
 
         outputs = problem.evaluate(watched, merged(problem.inputs, wrt, tracked))
     watcher.used.update(map(id, outputs))
-    watcher.outputs = [output.detach().clone() for output in outputs]
+    if watcher.read_by:
+        watcher.outputs = [output.detach().clone() for output in outputs]
     return watcher
 
 
