@@ -41,8 +41,8 @@ from opmatrix.engine.custom_gradients import call_name
 from opmatrix.internals import entries
 from opmatrix.internals.instruments import depends_on_a_transform
 from opmatrix.internals.lookup import patched
-from opmatrix.internals.tensors import distinct_tensors, substituted, tensors_in, unwrapped
-from opmatrix.internals.tracing import FUNCTION_MODES, script_callables, unobserved, without_torch_function
+from opmatrix.internals.tensors import distinct_tensors, substituted, tensors_in, unwrapped, without_torch_function
+from opmatrix.internals.tracing import FUNCTION_MODES, script_callables, unobserved
 from opmatrix.model.messages import brief
 
 _OUTER_FRAMES = 3

@@ -14,6 +14,7 @@ from torch._functorch import pyfunctorch
 
 from opmatrix.internals.functorch import enable_fallback_warnings
 from opmatrix.internals.lookup import find, require
+from opmatrix.internals.tensors import without_torch_function
 
 # Only calls under a function transform pass this key, and they pass it once at each level.
 _KEY = "FuncTorchDynamicLayerFrontMode"
@@ -247,7 +248,7 @@ def outside_transforms(hidden: bool = False) -> Iterator[None]:
     """Calls in the block run plainly and record no derivative. With `hidden`, no dispatch mode sees them either."""
     with pyfunctorch.temporarily_clear_interpreter_stack(), without_derivatives():
         if hidden:
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            with torch._C._DisableTorchDispatch(), without_torch_function():
                 yield
         else:
             yield
@@ -273,7 +274,7 @@ def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 
 
-def without_torch_function() -> Any:
+def without_subclass_overrides() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 

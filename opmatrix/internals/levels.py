@@ -20,7 +20,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opmatrix.internals.dispatch import depth, layers_of, outside_transforms, requires_grad, unwrap
-from opmatrix.internals.tensors import unwrapped
+from opmatrix.internals.tensors import unwrapped, without_torch_function
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
@@ -78,13 +78,10 @@ def below(level: int) -> Iterator[None]:
             _functorch.push_dynamic_layer_stack(layer)
 
 
-without_function_modes: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
-
-
 @contextmanager
 def plainly() -> Iterator[None]:
     """No transform, no autograd and no function mode sees the calls in the block."""
-    with torch._C.DisableTorchFunction(), outside_transforms():
+    with without_torch_function(), outside_transforms():
         yield
 
 
@@ -134,7 +131,7 @@ def has_tangent(tensor: Tensor) -> bool:
     forward = jvp_levels()
     for layer in layers_of(tensor):
         if level_of(layer) in forward or not is_wrapped(layer):
-            with below(max(level_of(layer), 0) + 1), torch._C.DisableTorchFunction():
+            with below(max(level_of(layer), 0) + 1), without_torch_function():
                 if torch.autograd.forward_ad.unpack_dual(layer).tangent is not None:
                     return True
     return False
@@ -151,7 +148,7 @@ def drops_tangent(tensor: Tensor) -> bool:
 
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether any level, or ordinary autograd, tracks it. `requires_grad` answers only for the top wrapper."""
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         return requires_grad(tensor) or has_tangent(tensor)
 
 

@@ -7,6 +7,7 @@ with tensors inside.
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,8 @@ _SHORT_CUT_DEPTH = 4
 _NUMBERS = int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool
 _ATOMS = frozenset({*_NUMBERS, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _is_dynamo_compiling = find("torch.compiler.is_dynamo_compiling") or (lambda: False)  # It came in torch 2.3.
+without_torch_function: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
+"""No function mode and no subclass sees the calls in the block."""
 
 Path = tuple[Any, ...]
 

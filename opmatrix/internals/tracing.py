@@ -20,7 +20,6 @@ _ATEN = "tracing ATen operators"
 graph_task: Callable[[], int] = require("torch._C._current_graph_task_id", "telling backward from forward")
 """Which backward pass this thread is in, or -1."""
 is_jit_tracing: Callable[[], bool] = find("torch.jit.is_tracing") or bool
-without_torch_function: Callable[[], AbstractContextManager[None]] = require("torch._C.DisableTorchFunction", _APIS)
 _enable_record_function = require("torch._C._autograd._enable_record_function", _APIS)
 
 

@@ -72,7 +72,7 @@ class _AwaitingUpdate(Tensor):
         is_question = function.__name__ in QUESTIONS
         if _thread.updates and not is_question:
             raise RuntimeError(_USED_AGAIN)
-        with dispatch.without_torch_function():
+        with dispatch.without_subclass_overrides():
             result = function(*args, **kwargs or {})
         if _thread.updates and isinstance(result, Tensor):
             raise RuntimeError(_USED_AGAIN)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from opmatrix.engine.naming import dtype_name
-from opmatrix.internals.tensors import unwrapped
-from opmatrix.internals.tracing import Schema, is_jit_tracing, unobserved, without_torch_function
+from opmatrix.internals.tensors import unwrapped, without_torch_function
+from opmatrix.internals.tracing import Schema, is_jit_tracing, unobserved
 from opmatrix.model.forms import (
     LONGEST_LIST,
     LONGEST_TEXT,

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from opmatrix.engine.naming import NAMESPACES, api_name
 from opmatrix.internals import tracing as internals
+from opmatrix.internals.tensors import without_torch_function
 from opmatrix.internals.tracing import FUNCTION_MODES, Schema, graph_task, kernel_calls
 from opmatrix.model.names import is_metadata
 from opmatrix.tracer import unseen
@@ -207,7 +208,7 @@ class _AtenMode:
         try:
             if isinstance(mode, ApiMode) and not _function_modes():
                 return call(*args, **kwargs)
-            with internals.without_torch_function():
+            with without_torch_function():
                 return call(*args, **kwargs)
         finally:
             _push_function_mode(mode)

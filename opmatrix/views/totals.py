@@ -16,10 +16,7 @@ from opmatrix.model.transforms import transform_named
 from opmatrix.model.verdict import Support
 from opmatrix.system.text import csv_text, percent, plural
 from opmatrix.views.page import Code, Column, Page, Table, Text, lines
-from opmatrix.views.wording import (
-    NO_LOOP,
-    func_name,
-)
+from opmatrix.views.wording import NO_LOOP, func_name
 
 if TYPE_CHECKING:
     from opmatrix.analysis.document import ForwardAd

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 import opmatrix
 from opmatrix.internals import dispatch, levels
-from opmatrix.internals.tensors import unwrapped
+from opmatrix.internals.tensors import unwrapped, without_torch_function
 
 LARGEST_BACKUP = 64 * 2**20
 """Bytes. A function that writes to a larger tensor from outside is not run twice."""
@@ -249,7 +249,7 @@ class RunFrame:
     def save_input(self, tensor: Tensor, target: Tensor) -> None:
         if id(tensor) not in self._saved:
             # The copy is differentiable, because a write changes the history of a tensor as well as its values.
-            with levels.below(self.level), levels.without_function_modes(), torch.enable_grad():
+            with levels.below(self.level), without_torch_function(), torch.enable_grad():
                 copy = tensor.clone() if unwrapped(tensor).nbytes <= LARGEST_BACKUP else None
             self._saved[id(tensor)] = _SavedInput(tensor, copy, not levels.is_differentiated(tensor))
         self._saved[id(tensor)].with_history |= torch.is_grad_enabled() and levels.is_differentiated(target)
